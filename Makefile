@@ -1,0 +1,25 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The release that the tests are run with. Any from 2.8 works, and the demo needs none.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test
+
+demo: $(VENV)/has-gemmgen
+	$(BIN)/gemmgen bench --batch_mode 1 --batch_count 8 -m 1024 -n 1024 -k 1024 --verify
+
+test: $(VENV)/has-tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/pytest -n auto
+
+$(VENV)/has-gemmgen: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[cuda]'
+	touch $@
+
+$(VENV)/has-tools: $(VENV)/has-gemmgen
+	$(BIN)/pip install --quiet --editable '.[cuda,dev]' '$(TORCH)'
+	touch $@

@@ -1,0 +1,91 @@
+"""Runs the suite beside its peers and the floor, and prints the ratios."""
+
+import os
+import sys
+from itertools import groupby
+from statistics import geometric_mean
+from typing import Annotated
+
+import typer
+
+# Where these are set, they hold NumPy's BLAS to an older processor's kernels.
+for _variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+    os.environ.pop(_variable, None)
+
+try:
+    import torch
+except ImportError:
+    sys.exit("the benchmarks need the torch extra: install gemmgen[torch]")
+
+from benchmarks.measure import Result, WrongResultError, measure  # noqa: E402
+from benchmarks.suite import rows  # noqa: E402
+from gemmgen.runtime.cpu import thread_count  # noqa: E402
+from gemmgen.targets.chip import host_chip  # noqa: E402
+
+_COLUMNS = "{:<10}{:<21}{:>11}{:>11}{:>11}{:>9}{:>9}  {}"
+
+
+def main(
+    names: Annotated[list[str] | None, typer.Argument(help="Families or rows; else all.")] = None,
+    cpu: Annotated[bool, typer.Option("--cpu", help="Run the CPU's rows, card or not.")] = False,
+    every_config: Annotated[bool, typer.Option("--every-config", help="Time each one.")] = False,
+) -> None:
+    """Speed against the fastest peer and against the floor. Above 1, gemmgen is the faster."""
+    device = "cuda" if torch.cuda.is_available() and not cpu else "cpu"
+    suite = rows("gpu" if device == "cuda" else "cpu")
+    for name in set(names or ()) - {x for row in suite for x in (row.family, row.name)}:
+        sys.exit(f"the suite has no family or row called {name!r} for {device}")
+    host = f"{host_chip().name}, {thread_count()} threads"
+    print(
+        f"{torch.cuda.get_device_name() if device == 'cuda' else host}; torch {torch.__version__}"
+    )
+    print(
+        _COLUMNS.format(
+            "family", "row", "gemmgen us", "peer us", "floor us", "vs peer", "vs floor", "peer"
+        )
+    )
+    chosen = (row for row in suite if not names or {row.family, row.name} & set(names))
+    for family, members in groupby(chosen, key=lambda row: row.family):
+        results = []
+        for row in members:
+            try:
+                results.append(measure(row, device, every_config))
+            except WrongResultError as error:
+                sys.exit(str(error))
+            _print_row(results[-1], every_config)
+        _print_family(family, results)
+
+
+def _print_row(result: Result, every_config: bool) -> None:
+    row, peer = result.row, result.fastest_peer
+    others = result.peers[peer], result.floor
+    ours, ratios = "no kernel", ["", ""]
+    if result.configs:
+        ours, ratios = f"{result.seconds * 1e6:.1f}", [f"{x / result.seconds:.2f}" for x in others]
+    print(
+        _COLUMNS.format(
+            row.family, row.name, ours, *(f"{x * 1e6:.1f}" for x in others), *ratios, peer
+        )
+    )
+    for config, seconds in result.configs.items() if every_config else ():
+        print(
+            _COLUMNS.format(
+                "", "", f"{seconds * 1e6:.1f}", "", "", f"{others[0] / seconds:.2f}", "", config
+            )
+        )
+
+
+def _print_family(family: str, results: list[Result]) -> None:
+    run = [result for result in results if result.configs]
+    if not run:
+        return
+    means = {"the fastest peer": [x.peers[x.fastest_peer] / x.seconds for x in run]}
+    for peer in run[0].peers:
+        if len(run[0].peers) > 1 and all(peer in x.peers for x in run):
+            means[peer] = [x.peers[peer] / x.seconds for x in run]
+    shown = ", ".join(f"{geometric_mean(ratios):.2f} of {name}" for name, ratios in means.items())
+    print(f"{family}: geometric mean of {len(run)} of {len(results)} rows: {shown}\n")
+
+
+if __name__ == "__main__":
+    typer.run(main)

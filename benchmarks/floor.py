@@ -1,0 +1,35 @@
+"""The time that no kernel should beat by much, from two rates measured in this run."""
+
+from functools import cache, partial
+
+import numpy as np
+import torch
+
+from benchmarks.timing import Call, median_seconds
+from benchmarks.workload import Workload
+
+_COPIED_BYTES = {"cuda": 2**30, "cpu": 2**27}
+_MATRIX_SIDES = {"cuda": 4096, "cpu": 1024}
+
+
+def floor_seconds(work: Workload, device: str) -> float:
+    """The longer of moving each operand once, and of the arithmetic at the peers' best rate."""
+    real = work.parts[0][0].dtype.to_real()
+    return max(work.least_bytes / _copy_rate(device), work.flop / _flop_rate(real, device))
+
+
+@cache
+def _copy_rate(device: str) -> float:
+    source = torch.randn(_COPIED_BYTES[device] // 4, device=device)
+    seconds = median_seconds({"copy": partial(torch.empty_like(source).copy_, source)}, device)
+    return 2 * _COPIED_BYTES[device] / seconds["copy"]
+
+
+@cache
+def _flop_rate(dtype: torch.dtype, device: str) -> float:
+    side = _MATRIX_SIDES[device]
+    a, b, d = torch.randn(3, side, side, dtype=dtype, device=device)
+    calls: dict[str, Call] = {"torch": partial(torch.matmul, a, b.mT, out=d)}
+    if device == "cpu":
+        calls["numpy"] = partial(np.matmul, a.numpy(), b.numpy(), out=d.numpy())
+    return 2 * side**3 / min(median_seconds(calls, device).values())

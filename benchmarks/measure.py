@@ -1,0 +1,77 @@
+"""One row: every contender is checked, and then timed."""
+
+import sys
+from dataclasses import dataclass
+from functools import partial
+
+import gemmgen
+from benchmarks import peers, workload
+from benchmarks.floor import floor_seconds
+from benchmarks.suite import Row
+from benchmarks.timing import Call, median_seconds
+from gemmgen.model.errors import ArgumentTypeError, UnsupportedError
+
+
+class WrongResultError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Result:
+    """Seconds. `configs` starts with the default, and is empty if gemmgen has no kernel."""
+
+    row: Row
+    floor: float
+    peers: dict[str, float]
+    configs: dict[str, float]
+
+    @property
+    def fastest_peer(self) -> str:
+        return min(self.peers, key=self.peers.__getitem__)
+
+    @property
+    def seconds(self) -> float:
+        return next(iter(self.configs.values()))
+
+
+def measure(row: Row, device: str, every_config: bool) -> Result:
+    work = workload.build(row, device)
+    ours = _our_calls(work, every_config)
+    for name, call in ours.items():
+        work.poison_outputs()
+        call()
+        if not work.is_right():
+            raise WrongResultError(f"{row.name}: the result of {name} is wrong")
+    offered = peers.gpu_peers(work) if device == "cuda" else peers.cpu_peers(work)
+    theirs = {name: call for name, call in offered.items() if _peer_is_right(work, name, call)}
+    seconds = median_seconds(ours | theirs, device)
+    return Result(
+        row,
+        floor_seconds(work, device),
+        {name: seconds[name] for name in theirs},
+        {name: seconds[name] for name in ours},
+    )
+
+
+def _our_calls(work: workload.Workload, every_config: bool) -> dict[str, Call]:
+    call = work.gemmgen_call()
+    try:
+        planned = gemmgen.plan(call.func, *call.args, **call.keywords)
+    except (UnsupportedError, ArgumentTypeError):
+        return {}
+    others = planned.candidates()[1:] if every_config else []
+    return {str(planned.config): call} | {str(x): partial(call, config=x) for x in others}
+
+
+def _peer_is_right(work: workload.Workload, name: str, call: Call) -> bool:
+    work.poison_outputs()
+    try:
+        result = call()
+    except RuntimeError as error:
+        print(f"{work.row.name}: {name} is left out: {error}", file=sys.stderr)
+        return False
+    if result is not None and work.whole:
+        work.whole[2].copy_(result)
+    if not (is_right := work.is_right()):
+        print(f"{work.row.name}: {name} is left out: its result is wrong", file=sys.stderr)
+    return is_right

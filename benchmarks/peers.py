@@ -1,0 +1,39 @@
+"""What users would run in gemmgen's place."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks import cublas
+from benchmarks.workload import Workload
+
+Peers = dict[str, Callable[[], torch.Tensor | None]]
+"""A peer writes the workload's outputs, or returns the whole result."""
+
+
+def gpu_peers(work: Workload) -> Peers:
+    if work.row.mode == "strided":
+        return {"torch.bmm": partial(_each, torch.bmm, work.parts)}
+    if work.row.mode == "array":
+        return {"cublasGemmBatchedEx": cublas.batched(work.parts)}
+    peers: Peers = {"cublasGemmGroupedBatchedEx": cublas.grouped(work.parts)}
+    if work.whole:
+        peers["torch._grouped_mm"] = partial(torch._grouped_mm, *work.whole[:2], offs=work.offsets)
+    return peers
+
+
+def cpu_peers(work: Workload) -> Peers:
+    """Neither has pointer arrays, so both get the strided batch that those came from."""
+    arrays = [[tensor.numpy() for tensor in part] for part in work.batches]
+    return {
+        "numpy.matmul": partial(_each, np.matmul, arrays),
+        "torch.matmul": partial(_each, torch.matmul, work.batches),
+    }
+
+
+def _each(multiply: Callable[..., Any], parts: Sequence[Sequence[Any]]) -> None:
+    for a, b, d in parts:
+        multiply(a, b, out=d)

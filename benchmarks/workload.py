@@ -1,0 +1,111 @@
+"""A row's operands, as PyTorch tensors on the device."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+import gemmgen
+from benchmarks.suite import Row
+
+Triple = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+
+
+@dataclass
+class Workload:
+    """`parts` are the (a, b, d) of each problem; a strided row has one part, the whole batch.
+
+    `whole` is the tensors that the parts are views of, where there are such.
+    """
+
+    row: Row
+    parts: list[Triple]
+    whole: Triple | None = None
+    offsets: torch.Tensor | None = None
+
+    @property
+    def batches(self) -> list[Triple]:
+        """The same work as `parts`, in as few pieces as matmul can take."""
+        return [self.whole] if self.whole and self.offsets is None else self.parts
+
+    @property
+    def flop(self) -> int:
+        for_each = 8 if self.parts[0][0].is_complex() else 2
+        return sum(for_each * a.numel() * b.shape[-1] for a, b, _ in self.batches)
+
+    @property
+    def least_bytes(self) -> int:
+        moved = (part for part in self.batches if part[2].numel())
+        return sum(x.numel() * x.element_size() for part in moved for x in part)
+
+    def gemmgen_call(self) -> partial[Any]:
+        """Tables are built beforehand, as the peers' are."""
+        if self.whole and self.row.mode == "strided":
+            a, b, d = self.whole
+            return partial(gemmgen.gemm, a, b, out=d)
+        if self.whole and self.row.mode == "ragged":
+            a, b, d = self.whole
+            return partial(gemmgen.gemm_ragged, a, b, self.offsets, out=d)
+        a, b, d = map(gemmgen.Pointers.of, zip(*self.parts, strict=True))
+        function = gemmgen.gemm_array if self.row.mode == "array" else gemmgen.gemm_grouped
+        return partial(function, a, b, out=d)
+
+    def poison_outputs(self) -> None:
+        for *_, d in [self.whole] if self.whole else self.parts:
+            d.fill_(float("nan"))
+
+    def is_right(self) -> bool:
+        """Every element is as near the float64 product as rounding allows."""
+        return bool(torch.stack([_is_right(*part) for part in self.batches]).all())
+
+
+def build(row: Row, device: str) -> Workload:
+    torch.manual_seed(0)
+    random = np.random.default_rng(0)
+
+    def normal(*shape: int, transposed: bool = False, pitch: int = 0) -> torch.Tensor:
+        *batch, rows, columns = shape
+        if transposed:
+            return normal(*batch, columns, rows, pitch=pitch).mT
+        stored = *batch, rows, max(pitch, columns)
+        return torch.randn(stored, dtype=getattr(torch, row.dtype), device=device)[..., :columns]
+
+    left, right = (partial(normal, transposed=letter == "T") for letter in row.layout)
+    count, m, n, k = row.batch, row.m, row.n, row.k
+    if row.mode == "grouped":
+        shapes = [[m, n, k]] * count
+        if row.sizes:
+            low, high, step = row.sizes
+            shapes = (random.integers(low // step, high // step + 1, (count, 3)) * step).tolist()
+        parts = [
+            (left(m, k, pitch=pitch), right(k, n, pitch=pitch), normal(m, n, pitch=pitch))
+            for (m, n, k), pitch in zip(shapes, row.pitches or [0] * count, strict=True)
+        ]
+        return Workload(row, parts)
+    if row.mode == "ragged":
+        weights = random.random(count) + 0.2
+        sizes = random.multinomial(getattr(row, row.split), weights / weights.sum()).tolist()
+        if row.split == "m":
+            a, b, d = left(m, k), right(count, k, n), normal(m, n)
+            pieces = a.split(sizes), b.unbind(), d.split(sizes)
+        else:
+            a, b, d = left(m, k), right(k, n), normal(count, m, n)
+            pieces = a.split(sizes, dim=1), b.split(sizes), d.unbind()
+        offsets = torch.tensor(np.cumsum(sizes), dtype=torch.int32, device=device)
+        return Workload(row, list(zip(*pieces, strict=True)), (a, b, d), offsets)
+    a, b, d = whole = left(count, m, k), right(count, k, n), normal(count, m, n)
+    if row.mode == "array":
+        return Workload(row, [(a[i], b[i], d[i]) for i in random.permutation(count)], whole)
+    return Workload(row, [whole], whole)
+
+
+def _is_right(a: torch.Tensor, b: torch.Tensor, d: torch.Tensor) -> torch.Tensor:
+    wide = torch.complex128 if a.is_complex() else torch.float64
+    output, sums = torch.finfo(d.dtype), torch.finfo(torch.promote_types(d.dtype, torch.float32))
+    a, b = a.to(wide), b.to(wide)
+    expected = a @ b
+    bound = (a.abs() @ b.abs()).mul_((a.shape[-1] + 4) * sums.eps)
+    bound += output.eps * (expected.abs() + output.tiny)
+    return ((d - expected).abs() <= bound).all()

@@ -1,0 +1,1 @@
+"""The gemm ops, and helpers that make builder code read like the kernel it builds."""

@@ -1,0 +1,135 @@
+"""The gemm dialect: what linalg cannot say about batches.
+
+IREE's bindings cannot define a dialect, so these ops are unregistered, and every target
+removes them before IREE sees the module.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from iree.compiler import ir
+
+from gemmgen.dialects import types
+from gemmgen.model.spec import Operand
+
+
+def argument_type(operand: Operand) -> ir.Type:
+    """A scalar, a memref, or a table with one memref for each problem."""
+    scalar = types.element(operand.dtype)
+    if operand.storage == "number":
+        return scalar
+    view = types.view(operand.axes, operand.unit_axis, scalar)
+    return ir.OpaqueType.get("gemm", f"table<{view}>") if operand.storage == "table" else view
+
+
+def argument_attributes(operand: Operand) -> ir.DictAttr:
+    labels = {"gemm.name": operand.name, "gemm.axes": operand.axes}
+    return ir.DictAttr.get({key: ir.StringAttr.get(text) for key, text in labels.items() if text})
+
+
+def operand_of(argument: ir.Value) -> Operand:
+    """Read back what `argument_type` and `argument_attributes` wrote."""
+    argument = ir.BlockArgument(argument)
+    attributes = argument.owner.owner.attributes["arg_attrs"][argument.arg_number]
+    name = attributes["gemm.name"].value
+    axes = attributes["gemm.axes"].value if "gemm.axes" in attributes else ""
+    type_ = argument.type
+    is_table = isinstance(type_, ir.OpaqueType)
+    if is_table:
+        type_ = ir.Type.parse(type_.data.removeprefix("table<").removesuffix(">"))
+    if not isinstance(type_, ir.MemRefType):
+        return Operand(name, types.dtype_of(type_), "number")
+    strides, _ = type_.get_strides_and_offset()
+    unit_axis = axes[strides.index(1)] if 1 in strides else ""
+    return Operand(name, types.dtype_of(type_), "table" if is_table else "array", axes, unit_axis)
+
+
+def gathered_type(operand: Operand) -> ir.Type:
+    return types.view(
+        operand.axes.replace("p", ""), operand.unit_axis, types.element(operand.dtype)
+    )
+
+
+@dataclass(frozen=True)
+class Gather:
+    """`gemm.gather(problem, offsets?, sources...)` gives one problem's view of each source.
+
+    A table gives its entry, and an array is indexed along its p axis, if it has one. With
+    `split`, that axis of every view is cut to the problem's range of the end offsets, which are
+    clamped to their running maximum and to the axis. Views agree in size along each axis: the
+    smallest counts, and a negative size is 0. `uniform` says that no size differs by problem.
+    """
+
+    NAME: ClassVar[str] = "gemm.gather"
+    op: ir.Operation
+
+    @staticmethod
+    def build(
+        problem: ir.Value,
+        sources: Sequence[ir.Value],
+        offsets: ir.Value | None,
+        split: str,
+        uniform: bool,
+    ) -> Sequence[ir.Value]:
+        attributes = {"split": ir.StringAttr.get(split)} if split else {}
+        if uniform:
+            attributes["uniform"] = ir.UnitAttr.get()
+        results = [gathered_type(operand_of(source)) for source in sources]
+        operands = [problem, *([offsets] if split else []), *sources]
+        return list(ir.Operation.create(Gather.NAME, results, operands, attributes).results)
+
+    @property
+    def split(self) -> str:
+        return str(self.op.attributes["split"].value) if "split" in self.op.attributes else ""
+
+    @property
+    def uniform(self) -> bool:
+        return "uniform" in self.op.attributes
+
+    @property
+    def problem(self) -> ir.Value:
+        return self.op.operands[0]
+
+    @property
+    def offsets(self) -> ir.Value:
+        return self.op.operands[1]
+
+    @property
+    def sources(self) -> list[ir.Value]:
+        return list(self.op.operands)[2 if self.split else 1 :]
+
+
+@dataclass(frozen=True)
+class FillTail:
+    """`gemm.fill_tail(offsets, output, source?)` writes the output past the last offset.
+
+    It copies the source there, or zeros without one.
+    """
+
+    NAME: ClassVar[str] = "gemm.fill_tail"
+    op: ir.Operation
+
+    @staticmethod
+    def build(offsets: ir.Value, output: ir.Value, source: ir.Value | None) -> None:
+        operands = [offsets, output] if source is None else [offsets, output, source]
+        ir.Operation.create(FillTail.NAME, [], operands)
+
+    @property
+    def output(self) -> ir.Value:
+        return self.op.operands[1]
+
+    @property
+    def source(self) -> ir.Value | None:
+        return self.op.operands[2] if len(self.op.operands) > 2 else None
+
+
+@dataclass(frozen=True)
+class Count:
+    """`gemm.count(source)` is the number of problems in a table or a list of offsets."""
+
+    NAME: ClassVar[str] = "gemm.count"
+
+    @staticmethod
+    def build(source: ir.Value) -> ir.Value:
+        return ir.Operation.create(Count.NAME, [types.index()], [source]).result

@@ -1,0 +1,56 @@
+"""MLIR types, and their sizes."""
+
+from iree.compiler import ir
+
+from gemmgen.model.dtypes import DType
+
+_SPELLINGS = {
+    DType.FLOAT16: "f16",
+    DType.BFLOAT16: "bf16",
+    DType.FLOAT32: "f32",
+    DType.FLOAT64: "f64",
+    DType.INT32: "i32",
+    DType.INT64: "i64",
+}
+_DTYPES = {spelling: dtype for dtype, spelling in _SPELLINGS.items()}
+
+
+def element(dtype: DType) -> ir.Type:
+    return ir.Type.parse(_SPELLINGS[dtype])
+
+
+def dtype_of(type_: ir.Type) -> DType:
+    """The element type of a scalar, vector, tensor or memref."""
+    return _DTYPES[str(scalar_of(type_))]
+
+
+def scalar_of(type_: ir.Type) -> ir.Type:
+    return type_.element_type if isinstance(type_, ir.ShapedType) else type_
+
+
+def integer(bits: int) -> ir.Type:
+    return ir.IntegerType.get_signless(bits)
+
+
+def index() -> ir.Type:
+    return ir.IndexType.get()
+
+
+def lanes(count: int, scalar: ir.Type) -> ir.Type:
+    return ir.VectorType.get([count], scalar)
+
+
+def pointer(address_space: int = 0) -> ir.Type:
+    return ir.Type.parse(f"!llvm.ptr<{address_space}>")
+
+
+def tensor(rank: int, scalar: ir.Type) -> ir.Type:
+    return ir.RankedTensorType.get([ir.ShapedType.get_dynamic_size()] * rank, scalar)
+
+
+def view(axes: str, unit_axis: str, scalar: ir.Type) -> ir.Type:
+    """A memref with run-time sizes and strides, but for the one stride that is known to be 1."""
+    unknown = ir.ShapedType.get_dynamic_stride_or_offset()
+    layout = ir.StridedLayoutAttr.get(0, [1 if axis == unit_axis else unknown for axis in axes])
+    shape = [ir.ShapedType.get_dynamic_size()] * len(axes)
+    return ir.MemRefType.get(shape, scalar, layout if axes else None)

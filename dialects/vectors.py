@@ -1,0 +1,54 @@
+"""One-dimensional vectors, and conversions between floating-point types."""
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, vector
+
+from gemmgen.dialects import types
+
+
+def splat(scalar: ir.Value, count: int) -> ir.Value:
+    return vector.broadcast(types.lanes(count, scalar.type), scalar)
+
+
+def from_lanes(scalars: Sequence[ir.Value]) -> ir.Value:
+    return vector.from_elements(types.lanes(len(scalars), scalars[0].type), scalars)
+
+
+def lane(source: ir.Value, position: int) -> ir.Value:
+    return vector.extract(source, [], [position])
+
+
+def pick(source: ir.Value, positions: Sequence[int]) -> ir.Value:
+    return vector.shuffle(source, source, list(positions))
+
+
+def zeros(count: int, scalar: ir.Type) -> ir.Value:
+    return splat(arith.constant(scalar, 0.0), count)
+
+
+def convert(value: ir.Value, scalar: ir.Type) -> ir.Value:
+    """Widen or round a scalar, or each lane of a vector."""
+    current = types.scalar_of(value.type)
+    if current == scalar:
+        return value
+    is_vector = isinstance(value.type, ir.VectorType)
+    result = types.lanes(value.type.shape[0], scalar) if is_vector else scalar
+    return (arith.extf if scalar.width > current.width else arith.truncf)(result, value)
+
+
+def transpose(rows: Sequence[ir.Value]) -> list[ir.Value]:
+    """Transpose a square whose side is a power of two.
+
+    Each round swaps blocks of one size, so only the widest rounds cross 128-bit lanes.
+    """
+    side, result = len(rows), list(rows)
+    for block in (1 << bit for bit in range(side.bit_length() - 1)):
+        upper = [side + i - block if i & block else i for i in range(side)]
+        lower = [side + i if i & block else i + block for i in range(side)]
+        for row in (row for row in range(side) if not row & block):
+            pair = result[row], result[row + block]
+            result[row] = vector.shuffle(*pair, upper)
+            result[row + block] = vector.shuffle(*pair, lower)
+    return result

@@ -1,0 +1,50 @@
+"""Batched matrix multiplication, compiled for the problem and the chip."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gemmgen.api import gemm, gemm_array, gemm_grouped, gemm_ragged
+    from gemmgen.arrays.placeholder import Placeholder
+    from gemmgen.arrays.pointers import Pointers
+    from gemmgen.cache import cache_info
+    from gemmgen.model.errors import Error
+    from gemmgen.plans import Plan, plan
+
+__all__ = [
+    "Error",
+    "Placeholder",
+    "Plan",
+    "Pointers",
+    "cache_info",
+    "gemm",
+    "gemm_array",
+    "gemm_grouped",
+    "gemm_ragged",
+    "plan",
+]
+
+# Names load on first use: the compiler's process and `gemmgen --help` need none of them.
+_HOMES = {
+    "Error": "model.errors",
+    "Placeholder": "arrays.placeholder",
+    "Plan": "plans",
+    "Pointers": "arrays.pointers",
+    "cache_info": "cache",
+    "gemm": "api",
+    "gemm_array": "api",
+    "gemm_grouped": "api",
+    "gemm_ragged": "api",
+    "plan": "plans",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'gemmgen' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f"gemmgen.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return __all__

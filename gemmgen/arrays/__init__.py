@@ -1,0 +1,1 @@
+"""The arrays that users pass, whatever their library, as addresses and layouts."""

@@ -1,0 +1,98 @@
+"""One array, and what gemmgen needs from the library that owns it."""
+
+from collections.abc import Iterable
+from math import gcd
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from gemmgen.model.dtypes import DType
+from gemmgen.model.errors import ArgumentTypeError
+from gemmgen.model.problem import WIDEST_ACCESS
+
+
+class Device(NamedTuple):
+    kind: str
+    ordinal: int = 0
+
+    def __str__(self) -> str:
+        return f"cuda:{self.ordinal}" if self.kind == "cuda" else self.kind
+
+
+CPU = Device("cpu")
+NOWHERE = Device("no device")
+
+
+class Layout(NamedTuple):
+    """An array without its address, but for that address's alignment. Strides count bytes."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    alignment: int
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """The strides, with 0 for those that no element uses: libraries disagree on them."""
+        is_empty = 0 in self.shape
+        pairs = zip(self.shape, self.strides, strict=True)
+        return tuple(0 if is_empty or size == 1 else stride for size, stride in pairs)
+
+    def outline(self) -> str:
+        strides = tuple(stride // self.dtype.size for stride in self.strides)
+        return f"{self.dtype} with shape {self.shape} and strides {strides}"
+
+    def matches(self, other: object) -> bool:
+        """Whether only the alignment differs."""
+        return isinstance(other, Layout) and self[:2] == other[:2] and self.steps == other.steps
+
+
+class Array(NamedTuple):
+    layout: Layout
+    address: int
+    device: Device
+    library: "Library"
+    owner: Any
+    """The library's own object, which keeps the memory alive."""
+    writable: bool = True
+
+
+class Library(Protocol):
+    """Memory comes from the operands' own library, so that it follows that library's streams."""
+
+    def view(self, name: str, array: Any) -> Array: ...
+
+    def empty(self, shape: tuple[int, ...], dtype: DType, device: Device, stream: int) -> Any:
+        """A new row-major array, for use on the stream."""
+
+    def upload(self, values: np.ndarray, device: Device, stream: int | None) -> Any:
+        """A copy on the device, ordered on the stream. With no stream, it is there on return."""
+
+    def current_stream(self, device: Device) -> int: ...
+
+    def note_write(self, array: Any) -> None:
+        """Tell the library that a kernel changes the array."""
+
+
+def alignment_of(*byte_counts: int) -> int:
+    return gcd(WIDEST_ACCESS, *byte_counts)
+
+
+def packed_strides(shape: Iterable[int], element: int) -> tuple[int, ...]:
+    strides: list[int] = []
+    for size in reversed(list(shape)):
+        strides.insert(0, element)
+        element *= max(size, 1)
+    return tuple(strides)
+
+
+def parse_dtype(name: str, dtype: Any) -> DType:
+    """A NumPy or PyTorch type, or its name."""
+    try:
+        if isinstance(dtype, type):
+            dtype = np.dtype(dtype)
+        return DType(str(dtype).removeprefix("torch."))
+    except (TypeError, ValueError):
+        raise ArgumentTypeError(
+            f"{name} has type {dtype}; the types are {', '.join(DType)}"
+        ) from None

@@ -1,0 +1,44 @@
+"""Finds the library that an argument belongs to."""
+
+import sys
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from gemmgen.arrays.array import Array, Library
+from gemmgen.arrays.driver_library import DriverArray, DriverLibrary
+from gemmgen.arrays.numpy_library import NumpyLibrary
+from gemmgen.arrays.placeholder import PLACEHOLDERS, Placeholder
+from gemmgen.model.errors import ArgumentTypeError
+
+
+def is_array(value: object) -> bool:
+    kind: type = type(value)
+    return _library_of(kind) is not None
+
+
+def view(name: str, array: Any) -> Array:
+    kind: type = type(array)
+    library = _library_of(kind)
+    if library is None:
+        raise ArgumentTypeError(
+            f"{name} is a {kind.__name__}; it must be a NumPy array or a PyTorch tensor"
+        )
+    return library.view(name, array)
+
+
+@cache
+def _library_of(kind: type) -> Library | None:
+    if issubclass(kind, np.ndarray):
+        # A kernel would ignore a masked array's mask.
+        return None if hasattr(kind, "mask") else NumpyLibrary()
+    if issubclass(kind, Placeholder):
+        return PLACEHOLDERS
+    if issubclass(kind, DriverArray):
+        return DriverLibrary()
+    if "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Tensor):
+        from gemmgen.arrays.torch_library import TorchLibrary
+
+        return TorchLibrary()
+    return None

@@ -1,0 +1,246 @@
+"""A matrix for each problem, each with an address, sizes and strides of its own."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gemmgen.arrays.array import NOWHERE, Array, Device, Library, alignment_of
+from gemmgen.arrays.libraries import view
+from gemmgen.arrays.placeholder import PLACEHOLDERS
+from gemmgen.model import fields
+from gemmgen.model.dtypes import DType
+from gemmgen.model.errors import ArgumentError, ArgumentTypeError
+from gemmgen.model.problem import WIDEST_ACCESS, Alignment
+from gemmgen.runtime.cuda_driver import card
+
+Column = int | np.ndarray | Array
+"""One value for all problems, int64 values that the host holds, or an array that it never reads."""
+
+Sizes = int | bytes | None
+"""The same three, hashable: the bytes of the host's values, and None for the device's."""
+
+
+class TableLayout(NamedTuple):
+    """What choosing a kernel needs to know of a table."""
+
+    dtype: DType
+    problems: int
+    shape: tuple[Sizes, ...]
+    unit_dimension: int | None
+    alignment: Alignment
+    max_shape: tuple[int, ...] | None
+
+    def sizes(self, dimension: int) -> np.ndarray | None:
+        """Each problem's size, if the host knows them."""
+        sizes = self.shape[dimension]
+        if isinstance(sizes, bytes):
+            return np.frombuffer(sizes, np.int64)
+        return None if sizes is None else np.broadcast_to(sizes, self.problems)
+
+    def outline(self) -> str:
+        sizes = ", ".join(str(x) if isinstance(x, int) else "varying" for x in self.shape)
+        return (
+            f"{self.problems} {self.dtype} entries with shape ({sizes})"
+            f" and a unit stride in dimension {self.unit_dimension}"
+        )
+
+    def matches(self, other: object) -> bool:
+        """Whether only the promises and the alignment differ."""
+        return isinstance(other, TableLayout) and self[:4] == other[:4]
+
+
+@dataclass
+class Table:
+    """`strides` and `offset` count steps of `unit` bytes."""
+
+    dtype: DType
+    problems: int
+    addresses: Column
+    offset: Column
+    shape: tuple[Column, ...]
+    strides: tuple[Column, ...]
+    unit: int
+    device: Device
+    library: Library
+    promised_alignment: int | None = None
+    max_shape: tuple[int, ...] | None = None
+    entries: Sequence[Array] = ()
+    _uploaded: Array | None = None
+    _fields: dict[str, dict[str, int]] = field(default_factory=dict)
+
+    @staticmethod
+    def of(name: str, arrays: Any, rank: int) -> "Table":
+        if not isinstance(arrays, Sequence) or isinstance(arrays, str | bytes):
+            raise ArgumentTypeError(
+                f"{name} is a {type(arrays).__name__}; it must be a sequence of {rank}-D arrays"
+            )
+        entries = [view(f"{name}[{number}]", array) for number, array in enumerate(arrays)]
+        if not entries:
+            empty = (np.zeros(0, np.int64),) * rank
+            return Table(DType.FLOAT32, 0, 0, 0, empty, empty, 1, NOWHERE, PLACEHOLDERS)
+        _check_alike(name, entries, rank)
+        first = entries[0]
+        addresses, shapes, strides = (
+            np.array(values, np.int64)
+            for values in zip(
+                *((x.address, x.layout.shape, x.layout.strides) for x in entries), strict=True
+            )
+        )
+        return Table(
+            first.layout.dtype,
+            len(entries),
+            addresses,
+            0,
+            tuple(map(host_column, shapes.T)),
+            tuple(map(host_column, strides.T)),
+            1,
+            first.device,
+            first.library,
+            entries=entries,
+        )
+
+    @cached_property
+    def layout(self) -> TableLayout:
+        shape = tuple(
+            None if isinstance(x, Array) else x if isinstance(x, int) else x.tobytes()
+            for x in self.shape
+        )
+        unit_dimension = self._unit_dimension()
+        alignment = self._alignment(unit_dimension)
+        return TableLayout(
+            self.dtype, self.problems, shape, unit_dimension, alignment, self.max_shape
+        )
+
+    @cached_property
+    def first_read_only(self) -> int | None:
+        return next((i for i, entry in enumerate(self.entries) if not entry.writable), None)
+
+    @cached_property
+    def host_rows(self) -> bytes | None:
+        """Each entry's start, sizes and strides in bytes, as int64, if the host knows them all."""
+        columns = [self.addresses, self.offset, *self.shape, *self.strides]
+        known = [np.broadcast_to(x, self.problems) for x in columns if not isinstance(x, Array)]
+        if len(known) < len(columns):
+            return None
+        addresses, offset, *rest = known
+        shape, strides = rest[: len(self.shape)], rest[len(self.shape) :]
+        steps = [
+            stride * self.unit * (size > 1) for size, stride in zip(shape, strides, strict=True)
+        ]
+        return np.stack([addresses + offset * self.unit, *shape, *steps], axis=1).tobytes()
+
+    def upload(self, stream: int | None) -> None:
+        """Copy the host's columns to the device, once."""
+        if self._uploaded or not (held := self._host_columns()):
+            return
+        if self.device.kind == "cuda":
+            current = self.library.current_stream(self.device) if stream is None else stream
+            if card(self.device.ordinal).is_capturing(current):
+                raise ArgumentError(
+                    "a table cannot be copied from the host while a graph is being captured;"
+                    " make its Pointers beforehand"
+                )
+        copy = self.library.upload(np.stack(held), self.device, stream)
+        self._uploaded = self.library.view("table", copy)
+
+    def fields(self, name: str) -> dict[str, int]:
+        """The kernel's arguments for an uploaded table that is passed as this operand."""
+        if name not in self._fields:
+            values = {fields.unit(name): self.unit}
+            next_row = self._uploaded.address if self._uploaded else 0
+            for key, column in self._columns(name).items():
+                if isinstance(column, Array):
+                    parts = 0, column.address, column.layout.strides[0], column.layout.dtype.size
+                elif isinstance(column, int):
+                    parts = column, 0, 0, 0
+                else:
+                    parts = 0, next_row, column.itemsize, column.itemsize
+                    next_row += column.nbytes
+                values.update(zip(fields.column(key), parts, strict=True))
+            self._fields[name] = values
+        return self._fields[name]
+
+    def _columns(self, name: str) -> dict[str, Column]:
+        columns = {fields.address(name): self.addresses, fields.offset(name): self.offset}
+        for dimension, (size, stride) in enumerate(zip(self.shape, self.strides, strict=True)):
+            columns[fields.size(name, dimension)] = size
+            columns[fields.stride(name, dimension)] = stride
+        return columns
+
+    def _host_columns(self) -> list[np.ndarray]:
+        return [x for x in self._columns("").values() if isinstance(x, np.ndarray)]
+
+    def _where(self, *least_sizes: int) -> np.ndarray:
+        """The problems that may be at least this large."""
+        chosen = np.ones(self.problems, bool)
+        for size, least in zip(self.shape, least_sizes, strict=True):
+            if not isinstance(size, Array):
+                chosen &= size >= least
+        return chosen
+
+    def _steps(self, dimension: int) -> np.ndarray | None:
+        """The strides, in bytes, of the problems in which some element uses this one."""
+        stride = self.strides[dimension]
+        if isinstance(stride, Array):
+            return None
+        is_used = self._where(*(1 + (x == dimension) for x in range(len(self.shape))))
+        return np.broadcast_to(stride * self.unit, self.problems)[is_used]
+
+    def _unit_dimension(self) -> int | None:
+        steps = {x: self._steps(x) for x in reversed(range(len(self.shape)))}
+        dense = {
+            x: y.size for x, y in steps.items() if y is not None and (y == self.dtype.size).all()
+        }
+        return max(dense, key=lambda dimension: dense[dimension] > 0, default=None)
+
+    def _alignment(self, unit_dimension: int | None) -> Alignment:
+        size = self.dtype.size
+        pitches = [self._steps(x) for x in range(len(self.shape)) if x != unit_dimension]
+        if unit_dimension is None or any(x is not None and (x < 0).any() for x in pitches):
+            return Alignment(1, 1)
+        # What only the device knows is as aligned as was promised. A plan hopes for the best.
+        assumed = self.promised_alignment or (WIDEST_ACCESS if self.device == NOWHERE else size)
+        start = alignment_of(
+            self._start_alignment(assumed),
+            *(assumed if x is None else int(np.gcd.reduce(x)) for x in pitches),
+        )
+        return Alignment(
+            start, alignment_of(start, self._common(self.shape[unit_dimension], size, size))
+        )
+
+    def _start_alignment(self, assumed: int) -> int:
+        if isinstance(self.addresses, Array) or isinstance(self.offset, Array):
+            return assumed
+        return self._common(self.addresses + self.offset * self.unit, 1, assumed)
+
+    def _common(self, column: Column, scale: int, unknown: int) -> int:
+        """The alignment of a column's values in all problems that are not empty."""
+        if isinstance(column, Array):
+            return unknown
+        values = np.broadcast_to(column, self.problems)[self._where(*[1] * len(self.shape))]
+        return alignment_of(int(np.gcd.reduce(values)) * scale)
+
+
+def host_column(values: np.ndarray) -> Column:
+    return int(values[0]) if values.size and (values == values[0]).all() else values
+
+
+def _check_alike(name: str, entries: Sequence[Array], rank: int) -> None:
+    first = entries[0]
+    for number, entry in enumerate(entries):
+        if len(entry.layout.shape) != rank:
+            raise ArgumentError(
+                f"{name}[{number}] has shape {entry.layout.shape}; it must be {rank}-D"
+            )
+        if entry.layout.dtype != first.layout.dtype:
+            raise ArgumentTypeError(
+                f"{name}[{number}] has type {entry.layout.dtype},"
+                f" but {name}[0] has type {first.layout.dtype}"
+            )
+        if entry.device != first.device:
+            raise ArgumentError(
+                f"{name}[{number}] is on {entry.device}, but {name}[0] is on {first.device}"
+            )

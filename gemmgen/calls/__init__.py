@@ -1,0 +1,1 @@
+"""From a call's arguments to a launch: operands, Problem, configuration, kernel."""

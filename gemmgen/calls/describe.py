@@ -1,0 +1,127 @@
+"""Turns the layouts of a call's operands into a Problem, or says why they do not make one."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+
+import numpy as np
+
+from gemmgen.arrays.array import Layout, alignment_of
+from gemmgen.arrays.table import TableLayout
+from gemmgen.calls import shapes, table_shapes
+from gemmgen.calls.shapes import Axes
+from gemmgen.calls.table_shapes import TABLE_AXES, argument_name
+from gemmgen.model import fields
+from gemmgen.model.dtypes import FLOATS, INTEGERS, DType
+from gemmgen.model.errors import ArgumentTypeError
+from gemmgen.model.problem import Alignment, Problem
+from gemmgen.model.spec import Mode, Operand, Spec
+
+Layouts = tuple[tuple[str, Layout | TableLayout | None], ...]
+"""By operand, in the kernel's order. A number has none."""
+
+
+@lru_cache(maxsize=256)
+def describe(mode: Mode, layouts: Layouts, activation: str | None) -> Problem:
+    arrays = {name: x for name, x in layouts if isinstance(x, Layout)}
+    tables = {name: x for name, x in layouts if isinstance(x, TableLayout)}
+    dtypes = {name: x.dtype for name, x in layouts if x is not None}
+    # An empty list has no type.
+    if "a" not in tables or tables["a"].problems:
+        check_types(
+            {name: x for name, x in dtypes.items() if name in arrays or tables[name].problems}
+        )
+
+    split = shapes.ragged_split(arrays["a"].shape, arrays["b"].shape) if mode == "ragged" else ""
+    if "a" in tables:
+        count = tables["a"].problems
+        axes, sizes = _table_geometry(arrays, tables, mode == "array")
+        is_empty = not (count and sizes["m"] and sizes["n"])
+    else:
+        axes = shapes.ragged_axes(arrays) if split else shapes.strided_axes(arrays)
+        count = axes["offsets" if split else "d"]["p"].size
+        sizes = {axis: (axes["a"] | axes["b"])[axis].size for axis in "mnk"}
+        is_empty = 0 in arrays["d"].shape
+        if bias := tables.get("bias"):
+            table_shapes.check_count("bias", bias, count)
+            table_shapes.check_widths(np.asarray(bias.sizes(0)), sizes["n"])
+    if split:
+        sizes[split] = -(-sizes[split] // max(count, 1))
+
+    described = [
+        _array(name, layout, axes[name], split)
+        if isinstance(layout, Layout)
+        else _table(name, layout)
+        if layout
+        else (Operand(name, dtypes["a"].sums, "number"), Alignment(1, 1))
+        for name, layout in layouts
+    ]
+    operands, alignments = zip(*described, strict=True)
+    spec = Spec(mode, operands, split, activation)
+    values = ((fields.COUNT, count), *_fields(axes))
+    return Problem(spec, count, sizes["m"], sizes["n"], sizes["k"], alignments, values, is_empty)
+
+
+def check_types(dtypes: Mapping[str, DType]) -> None:
+    a = dtypes["a"]
+    if a not in FLOATS:
+        raise ArgumentTypeError(f"a has type {a}; it must be one of {', '.join(FLOATS)}")
+    held = tuple(dtype for dtype in FLOATS if dtype.size <= a.sums.size)
+    allowed = {
+        "b": ("a", (a,)),
+        "d": ("a", tuple(dict.fromkeys((a, a.sums)))),
+        "c": ("d", (dtypes.get("d"),)),
+        "bias": ("a", held),
+        "alpha": ("a", FLOATS),
+        "beta": ("a", FLOATS),
+        "offsets": ("a", INTEGERS),
+    }
+    for name, (other, choices) in allowed.items():
+        if name in dtypes and other in dtypes and dtypes[name] not in choices:
+            raise ArgumentTypeError(
+                f"{argument_name(name)} has type {dtypes[name]}; where {argument_name(other)} has"
+                f" type {dtypes[other]}, it must be {' or '.join(map(str, choices))}"
+            )
+
+
+def _table_geometry(
+    arrays: Mapping[str, Layout], tables: Mapping[str, TableLayout], is_uniform: bool
+) -> tuple[dict[str, Axes], dict[str, int]]:
+    count = tables["a"].problems
+    known = table_shapes.known_sizes(tables, count, is_uniform)
+    if "bias" in arrays and arrays["bias"].shape and "n" in known:
+        table_shapes.check_widths(np.array(arrays["bias"].shape[-1]), known["n"])
+    axes = {name: shapes.per_problem_axes(name, x, count, None) for name, x in arrays.items()}
+    return axes, {axis: table_shapes.typical_size(tables, known, axis) for axis in "mnk"}
+
+
+def _array(name: str, layout: Layout, axes: Axes, split: str) -> tuple[Operand, Alignment]:
+    size, is_empty = layout.dtype.size, 0 in layout.shape
+    # A real unit stride is best. An axis of one element serves too, unless offsets cut it.
+    dense = [
+        axis
+        for axis, x in reversed(axes.items())
+        if axis != "p" and (x.stride == size or x.size == 1 or is_empty)
+    ]
+    unit_axis = max(dense, key=lambda axis: (axes[axis].stride == size, axis != split), default="")
+    operand = Operand(name, layout.dtype, "array", "".join(axes), unit_axis)
+    pitches = [x.stride for axis, x in axes.items() if axis != unit_axis]
+    if not unit_axis or min(pitches, default=0) < 0:
+        return operand, Alignment(1, 1)
+    # Along an axis that offsets cut, a group may start at any element.
+    start = alignment_of(*pitches, layout.alignment * (not is_empty), size * (unit_axis == split))
+    return operand, Alignment(start, alignment_of(start, axes[unit_axis].size * size))
+
+
+def _table(name: str, layout: TableLayout) -> tuple[Operand, Alignment]:
+    axes = TABLE_AXES[name]
+    unit_axis = "" if layout.unit_dimension is None else axes[layout.unit_dimension]
+    return Operand(name, layout.dtype, "table", axes, unit_axis), layout.alignment
+
+
+def _fields(axes: Mapping[str, Axes]) -> list[tuple[str, int]]:
+    return [
+        field
+        for name, dimensions in axes.items()
+        for position, (size, stride) in enumerate(dimensions.values())
+        for field in ((fields.size(name, position), size), (fields.stride(name, position), stride))
+    ]

@@ -1,0 +1,186 @@
+"""The shape rules of `gemm` and `gemm_ragged`: what the result is, and which axis is which."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from itertools import pairwise
+from math import prod
+from typing import NamedTuple
+
+from gemmgen.arrays.array import Layout
+from gemmgen.model.errors import ArgumentError, UnsupportedError
+
+LARGEST_SIZE = 2**31 - 1
+_MOST_BATCH_AXES = 8
+_RAGGED_AXES = {
+    (2, 3): ("m", "mk", "pkn", "mn"),
+    (3, 2): ("n", "pmk", "kn", "mn"),
+    (2, 2): ("k", "mk", "kn", "pmn"),
+}
+
+Shape = tuple[int, ...]
+
+
+class Dimension(NamedTuple):
+    size: int
+    stride: int
+
+
+Axes = dict[str, Dimension]
+"""An operand's dimensions by letter, in order."""
+
+
+def check_size(what: str, size: int) -> None:
+    if size > LARGEST_SIZE:
+        raise ArgumentError(f"{what} is {size}; the limit is {LARGEST_SIZE}")
+
+
+@lru_cache(maxsize=1024)
+def strided_result(a: Shape, b: Shape) -> Shape:
+    """As numpy.matmul has it."""
+    for name, shape in (("a", a), ("b", b)):
+        if not 1 <= len(shape) <= _MOST_BATCH_AXES + 2:
+            raise ArgumentError(
+                f"{name} has shape {shape}; it must have 1 to {_MOST_BATCH_AXES + 2} dimensions"
+            )
+    _check_depth(a, b, a[-1], b[-2:][0])
+    rank = max(len(a), len(b)) - 2
+    batch = []
+    for left, right in zip(_padded(a[:-2], rank), _padded(b[:-2], rank), strict=True):
+        if left != right and 1 not in (left, right):
+            raise ArgumentError(
+                f"a has shape {a} and b has shape {b}; their batches do not broadcast"
+            )
+        batch.append(left if right == 1 else right)
+    check_size(f"the batch of a {a} and b {b}", prod(batch))
+    return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+
+def strided_axes(layouts: Mapping[str, Layout]) -> dict[str, Axes]:
+    """Every operand, broadcast, with its batch axes joined into p."""
+    a, b = layouts["a"].shape, layouts["b"].shape
+    result = strided_result(a, b)
+    matrix = "m" * (len(a) > 1) + "n" * (len(b) > 1)
+    batch = result[: len(result) - len(matrix)]
+    check_result(layouts["d"].shape, result)
+    labelled = {}
+    for name, layout in layouts.items():
+        letters, full = matrix, result
+        if name in ("a", "b"):
+            letters = {"a": "mk", "b": "kn"}[name] if len(layout.shape) > 1 else "k"
+            full = (*batch, *layout.shape[-len(letters) :])
+        elif name in ("alpha", "beta"):
+            check_scalars(name, layout.shape, batch)
+            letters, full = "", batch
+        dimensions = _broadcast(name, layout, full)
+        given = dict(zip(letters, dimensions[len(batch) :], strict=True))
+        if name in ("c", "bias"):
+            # The kernel loads a row or a column just once if it knows that it repeats.
+            own = dict(zip(reversed(letters), reversed(layout.shape), strict=False))
+            given = {axis: x for axis, x in given.items() if own.get(axis) == x.size}
+        else:
+            wanted = {"a": "mk", "b": "kn", "d": "mn"}.get(name, "")
+            given = {axis: given.get(axis, Dimension(1, 0)) for axis in wanted}
+        labelled[name] = {"p": _joined(name, layout, dimensions[: len(batch)]), **given}
+    return labelled
+
+
+def ragged_split(a: Shape, b: Shape) -> str:
+    if (len(a), len(b)) not in _RAGGED_AXES:
+        raise ArgumentError(
+            f"a has shape {a} and b has shape {b}; a ragged product is (M, k) @ (G, k, n),"
+            " (G, m, k) @ (k, N) or (m, K) @ (K, n)"
+        )
+    return _RAGGED_AXES[len(a), len(b)][0]
+
+
+@lru_cache(maxsize=1024)
+def ragged_result(a: Shape, b: Shape, offsets: Shape) -> Shape:
+    split = ragged_split(a, b)
+    _check_depth(a, b, a[-1], b[-2])
+    if len(offsets) != 1:
+        raise ArgumentError(f"offsets has shape {offsets}; it must be 1-D")
+    check_size("the length of offsets", offsets[0])
+    for name, shape in (("a", a), ("b", b)):
+        if len(shape) == 3 and shape[0] != offsets[0]:
+            raise ArgumentError(
+                f"offsets has shape {offsets}, but {name} has shape {shape}: {shape[0]} groups"
+            )
+    return (*offsets * (split == "k"), a[-2], b[-1])
+
+
+def ragged_axes(layouts: Mapping[str, Layout]) -> dict[str, Axes]:
+    a, b, offsets = (layouts[name].shape for name in ("a", "b", "offsets"))
+    result = ragged_result(a, b, offsets)
+    check_result(layouts["d"].shape, result)
+    if "c" in layouts and layouts["c"].shape != result:
+        raise ArgumentError(f"c has shape {layouts['c'].shape}, but the product has shape {result}")
+    _, in_a, in_b, in_result = _RAGGED_AXES[len(a), len(b)]
+    letters = {"a": in_a, "b": in_b, "offsets": "p", "c": in_result, "d": in_result}
+    return {
+        name: label(layout, letters[name])
+        if name in letters
+        else per_problem_axes(name, layout, offsets[0], result[-1])
+        for name, layout in layouts.items()
+    }
+
+
+def per_problem_axes(name: str, layout: Layout, problems: int, n: int | None) -> Axes:
+    """A bias, alpha or beta, in the calls that have a list of problems. `n` may be unknown."""
+    if name != "bias":
+        check_scalars(name, layout.shape, (problems,))
+        return label(layout, "p") if layout.shape else {"p": Dimension(problems, 0)}
+    if n is None and layout.shape:
+        n = layout.shape[-1]
+    if layout.shape not in ((n,), (problems, n)):
+        raise ArgumentError(
+            f"bias has shape {layout.shape}; it must have shape {(n,)} or {(problems, n)}"
+        )
+    return label(layout, "pn"[-len(layout.shape) :])
+
+
+def label(layout: Layout, letters: str) -> Axes:
+    return dict(zip(letters, map(Dimension, layout.shape, layout.steps), strict=True))
+
+
+def check_result(out: Shape, result: Shape) -> None:
+    if out != result:
+        raise ArgumentError(f"out has shape {out}, but the product has shape {result}")
+
+
+def check_scalars(name: str, shape: Shape, batch: Shape) -> None:
+    if shape not in ((), batch):
+        raise ArgumentError(f"{name} has shape {shape}, but the batch has shape {batch}")
+
+
+def _check_depth(a: Shape, b: Shape, in_a: int, in_b: int) -> None:
+    if in_a != in_b:
+        raise ArgumentError(
+            f"a has shape {a} and b has shape {b}: k is {in_a} in a and {in_b} in b"
+        )
+    for name, shape in (("a", a), ("b", b)):
+        check_size(f"a dimension of {name}", max(shape[-2:]))
+
+
+def _padded(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + shape
+
+
+def _broadcast(name: str, layout: Layout, full: Shape) -> list[Dimension]:
+    shape = _padded(layout.shape, len(full))
+    if len(shape) > len(full) or any(x not in (1, y) for x, y in zip(shape, full, strict=True)):
+        raise ArgumentError(
+            f"{name} has shape {layout.shape}, which does not broadcast to the product's {full}"
+        )
+    return list(map(Dimension, full, (0,) * (len(full) - len(layout.shape)) + layout.steps))
+
+
+def _joined(name: str, layout: Layout, batch: list[Dimension]) -> Dimension:
+    count = prod(dimension.size for dimension in batch)
+    moving = [dimension for dimension in batch if dimension.size > 1] if count else []
+    for outer, inner in pairwise(moving):
+        if outer.stride != inner.stride * inner.size:
+            raise UnsupportedError(
+                f"{name} is {layout.outline()}; several batch axes run only where one stride"
+                " steps through them all"
+            )
+    return Dimension(count, moving[-1].stride if moving else 0)

@@ -1,0 +1,25 @@
+"""Every failure that gemmgen reports."""
+
+
+class Error(Exception):
+    """The base of all of gemmgen's errors."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument has the right type and a wrong value."""
+
+
+class ArgumentTypeError(Error, TypeError):
+    """An argument, or its elements, have the wrong type."""
+
+
+class UnsupportedError(Error):
+    """The call is legal, but this target has no kernel for it."""
+
+
+class CompileError(Error):
+    """The compiler failed, crashed or hung."""
+
+
+class DeviceError(Error):
+    """A device, its driver or the package that reaches it is missing or has failed."""

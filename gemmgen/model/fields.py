@@ -1,0 +1,48 @@
+"""The names of a kernel's arguments, which the compiler and the runtime must agree on.
+
+A number goes by its operand's name. An array has an address, and a size and a stride in bytes
+for each dimension. In a table each of those, and an offset, is a column.
+"""
+
+from typing import NamedTuple
+
+COUNT = "count"
+WORKSPACE = "workspace"
+WORKERS = "workers"
+TILES_PER_CLAIM = "tiles_per_claim"
+NEXT_TILE = "next_tile"
+
+
+def address(operand: str) -> str:
+    return f"{operand}.address"
+
+
+def size(operand: str, dimension: int) -> str:
+    return f"{operand}.size{dimension}"
+
+
+def stride(operand: str, dimension: int) -> str:
+    return f"{operand}.stride{dimension}"
+
+
+def offset(operand: str) -> str:
+    return f"{operand}.offset"
+
+
+def unit(operand: str) -> str:
+    """The bytes that one step of a table's strides and offset stands for."""
+    return f"{operand}.unit"
+
+
+class ColumnFields(NamedTuple):
+    """A value for each problem: integers `width` bytes wide and `step` bytes apart at
+    `entries`, or `constant` for all where `entries` is null."""
+
+    constant: str
+    entries: str
+    step: str
+    width: str
+
+
+def column(field: str) -> ColumnFields:
+    return ColumnFields(*(f"{field}.{part}" for part in ColumnFields._fields))

@@ -1,0 +1,86 @@
+"""A compiled kernel as plain data: all that a runtime needs to launch it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from gemmgen.model.dtypes import DType
+
+TENSOR_MAP_BYTES = 128
+
+
+class Field(Struct, frozen=True):
+    """Eight bytes of the argument block. `model/fields.py` gives the names."""
+
+    name: str
+    kind: Literal["integer", "real"] = "integer"
+
+
+class Sum(Struct, frozen=True):
+    """A value that the host computes: a constant plus multiples of named fields."""
+
+    constant: int = 0
+    terms: tuple[tuple[int, str], ...] = ()
+
+
+class TensorMap(Struct, frozen=True):
+    """A TMA descriptor for the host to encode. Axes run from the innermost out.
+
+    `strides` are in bytes and omit the innermost axis. A map is never used if a field in its
+    extents is 0.
+    """
+
+    dtype: DType
+    address: Sum
+    extents: tuple[Sum, ...]
+    strides: tuple[Sum, ...]
+    box: tuple[int, ...]
+    swizzle_bytes: int
+
+
+class Launch(Struct, frozen=True):
+    """One entry point. Its grid has a block for each worker, or a thread for each problem."""
+
+    function: str
+    grid: Literal["workers", "problems"] = "workers"
+    threads: int = 1
+    shared_bytes: int = 0
+
+
+class Precondition(Struct, frozen=True):
+    """The operand's rows must start and end on these multiples of bytes."""
+
+    operand: str
+    start: int
+    end: int = 1
+
+
+class Workspace(Struct, frozen=True):
+    """Scratch memory, in bytes."""
+
+    per_problem: int = 0
+    per_worker: int = 0
+
+    def size(self, problems: int, workers: int) -> int:
+        return self.per_problem * problems + self.per_worker * workers
+
+
+class Interface(Struct, frozen=True):
+    """How to call a binary.
+
+    Each launch, in order, takes the same argument block: the tensor maps, then the fields.
+    """
+
+    launches: tuple[Launch, ...]
+    fields: tuple[Field, ...]
+    tensor_maps: tuple[TensorMap, ...] = ()
+    preconditions: tuple[Precondition, ...] = ()
+    workspace: Workspace = Workspace()
+
+
+class Kernel(Struct, frozen=True, cache_hash=True):
+    """PTX or an IREE module, with its interface."""
+
+    target: str
+    binary: bytes
+    interface: Interface

@@ -1,0 +1,94 @@
+"""Launches GPU kernels through the CUDA driver, on the caller's stream."""
+
+import ctypes
+from functools import cache, lru_cache
+from operator import itemgetter
+from typing import Any
+
+from gemmgen.model import fields
+from gemmgen.model.dtypes import DType
+from gemmgen.model.kernel import TENSOR_MAP_BYTES, Kernel, Launch, Sum, TensorMap
+from gemmgen.runtime.block import FieldPacker, Values
+from gemmgen.runtime.cuda_driver import Card, card, driver
+
+_TENSOR_MAP_TYPES = {DType.FLOAT16: "FLOAT16", DType.BFLOAT16: "BFLOAT16"}
+_UNUSED_MAP = bytes(TENSOR_MAP_BYTES)
+
+
+def launch(kernel: Kernel, values: Values, ordinal: int, stream: int) -> None:
+    _load(kernel, ordinal).launch(values, stream)
+
+
+@cache
+def _load(kernel: Kernel, ordinal: int) -> "_Loaded":
+    return _Loaded(kernel, card(ordinal))
+
+
+class _Loaded:
+    def __init__(self, kernel: Kernel, device: Card) -> None:
+        self._card, self._cuda = device, driver()
+        interface = kernel.interface
+        module = device.call(self._cuda.cuModuleLoadData, kernel.binary + b"\0")
+        self._functions = [(entry, self._function(module, entry)) for entry in interface.launches]
+        self._packer = FieldPacker(interface.fields)
+        self._encoders = [_MapEncoder(device, tensor_map) for tensor_map in interface.tensor_maps]
+
+    def _function(self, module: Any, entry: Launch) -> Any:
+        cuda = self._cuda
+        function = self._card.call(cuda.cuModuleGetFunction, module, entry.function.encode())
+        limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self._card.call(cuda.cuFuncSetAttribute, function, limit, entry.shared_bytes)
+        return function
+
+    def launch(self, values: Values, stream: int) -> None:
+        maps = [encoder.encode(values) for encoder in self._encoders]
+        # The driver copies the block before it returns.
+        parameters = ctypes.c_char_p(b"".join([*maps, self._packer.pack(values)]))
+        for entry, function in self._functions:
+            if entry.grid == "workers":
+                blocks = values[fields.WORKERS]
+            else:
+                blocks = -(-values[fields.COUNT] // entry.threads)
+            shape = blocks, 1, 1, entry.threads, 1, 1, entry.shared_bytes
+            self._card.call(
+                self._cuda.cuLaunchKernel, function, *shape, stream, ctypes.addressof(parameters), 0
+            )
+
+
+class _MapEncoder:
+    """Encoding costs more than a launch, and the same operands come back, so maps are kept."""
+
+    def __init__(self, device: Card, tensor_map: TensorMap) -> None:
+        self._card, self._map = device, tensor_map
+        sums = (tensor_map.address, *tensor_map.extents, *tensor_map.strides)
+        self._names = list({name: None for total in sums for _, name in total.terms})
+        self._inputs = itemgetter(*self._names)
+        self._encoded = lru_cache(maxsize=1024)(self._encode)
+
+    def encode(self, values: Values) -> bytes:
+        return self._encoded(self._inputs(values))
+
+    def _encode(self, inputs: tuple[int, ...]) -> bytes:
+        cuda, layout = driver(), self._map
+        values = dict(zip(self._names, inputs, strict=True))
+
+        def evaluate(total: Sum) -> int:
+            return total.constant + sum(factor * values[name] for factor, name in total.terms)
+
+        if not all(values[name] for extent in layout.extents for _, name in extent.terms):
+            return _UNUSED_MAP
+        encoded = self._card.call(
+            cuda.cuTensorMapEncodeTiled,
+            cuda.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{_TENSOR_MAP_TYPES[layout.dtype]}"],
+            len(layout.box),
+            evaluate(layout.address) % 2**64,
+            [cuda.cuuint64_t(evaluate(extent)) for extent in layout.extents],
+            [cuda.cuuint64_t(evaluate(stride)) for stride in layout.strides],
+            [cuda.cuuint32_t(size) for size in layout.box],
+            [cuda.cuuint32_t(1)] * len(layout.box),
+            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            cuda.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{layout.swizzle_bytes}B"],
+            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)

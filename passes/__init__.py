@@ -1,0 +1,1 @@
+"""Target-independent rewrites, the schedules, and the reading of their result."""

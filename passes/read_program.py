@@ -1,0 +1,222 @@
+"""Reads the `vector` stage into a TileProgram, and refuses whatever it would have to ignore."""
+
+from iree.compiler import ir
+
+from gemmgen.dialects import gemm
+from gemmgen.model.errors import ArgumentError
+from gemmgen.model.spec import Operand
+from gemmgen.passes.tile_program import (
+    Access,
+    Elementwise,
+    Expression,
+    Index,
+    Loop,
+    Position,
+    Product,
+    Slice,
+    Sums,
+    TileProgram,
+    Uniform,
+    Write,
+)
+from gemmgen.passes.traversal import find, is_inside, producer, run_passes
+
+_NO_AXIS = "_"
+
+
+def read_program(module: ir.Module) -> TileProgram:
+    run_passes(module, "func.func(lower-affine)")
+    return _Reader(module.operation).program()
+
+
+def operand_behind(memref: ir.Value) -> Operand:
+    """The argument that a memref is, or is gathered from."""
+    if gather := producer(memref, gemm.Gather.NAME):
+        memref = gemm.Gather(gather).sources[memref.result_number]
+    return gemm.operand_of(memref)
+
+
+def viewed_memref(value: ir.Value) -> ir.Value:
+    load = producer(value, "iree_codegen.load_from_buffer")
+    return load.operands[0] if load else value
+
+
+class _Reader:
+    def __init__(self, root: ir.Operation) -> None:
+        k_loops = find(root, "scf.for")
+        if len(k_loops) != 1:
+            raise ArgumentError("the IR's result must depend on products that share one k")
+        self.root = root
+        (self.k_loop,) = k_loops
+        self.tile_loop = self.k_loop.parent
+        self.axes = "pmn"[-self.tile_loop.results[0].type.rank :]
+        self.accesses: dict[tuple[ir.Value, str], Access] = {}
+        self.expressions: dict[tuple[ir.Value, str], Expression] = {}
+        self.tile: dict[str, int] = {}
+
+    def program(self) -> TileProgram:
+        body = self.k_loop.regions[0].blocks[0]
+        loops = dict(zip(self.axes, _forall_loops(self.tile_loop), strict=True))
+        loops["k"] = Loop(body.arguments[0], self.k_loop.operands[1])
+        gather = next(map(gemm.Gather, find(self.root, gemm.Gather.NAME)), None)
+        if gather:
+            (loops["p"],) = _forall_loops(self.tile_loop.parent)
+        sums = body.operations[-1].operands
+        products = tuple(map(self._product, sums, list(self.k_loop.operands)[3:]))
+        writes = tuple(map(self._write, find(self.root, "iree_codegen.store_to_buffer")))
+        reads = tuple(dict.fromkeys(x for x in self.expressions.values() if isinstance(x, Access)))
+        tails = tuple(map(gemm.FillTail, find(self.root, gemm.FillTail.NAME)))
+        return TileProgram(loops, self.tile, products, reads, writes, gather, tails)
+
+    def _product(self, sums: ir.Value, initial: ir.Value) -> Product:
+        mask = producer(sums, "vector.mask")
+        contract = mask.regions[0].blocks[0].operations[0].operation if mask else sums.owner
+        if contract.name != "vector.contract":
+            raise ArgumentError(f"cannot lower a product made of {contract.name}")
+        *factor_maps, sums_map = (_positions(x) for x in contract.attributes["indexing_maps"])
+        letters = dict(zip(sums_map, self.axes, strict=True))
+        factors = []
+        for value, positions in zip(list(contract.operands)[:2], factor_maps, strict=True):
+            axes = "".join(letters.get(position, "k") for position in positions)
+            self.tile.update(zip(axes, value.type.shape, strict=True))
+            factors.append(self._read(value, axes))
+        if sorted("".join(sorted(x.axes.replace("p", ""))) for x in factors) != ["km", "kn"]:
+            raise ArgumentError("a product's factors must run along (m, k) and (k, n)")
+        start = self._expression(initial, self.axes)
+        assert isinstance(start, Uniform), "a linalg.fill gives one value"
+        return Product((factors[0], factors[1]), start)
+
+    def _write(self, store: ir.Operation) -> Write:
+        tensor, memref = store.operands
+        if producer(tensor, "scf.forall") != self.tile_loop:
+            raise ArgumentError("only results of the linalg.generic can be stored")
+        shared = (
+            self.tile_loop.regions[0].blocks[0].arguments[len(self.axes) + tensor.result_number]
+        )
+        inserts = find(self.tile_loop, "tensor.parallel_insert_slice")
+        insert = next(op for op in inserts if op.operands[1] == shared)
+        write = producer(insert.operands[0], "vector.transfer_write")
+        if write is None or _positions(write.attributes["permutation_map"]) != list(
+            range(len(self.axes))
+        ):
+            raise ArgumentError(
+                "the linalg.generic must write each result in the order of its loops"
+            )
+        access = Access(operand_behind(memref), memref, (_slice(insert),), self.axes)
+        return Write(access, self._expression(write.operands[0], self.axes))
+
+    def _expression(self, value: ir.Value, axes: str) -> Expression:
+        """`axes` names the loop that runs along each dimension of the vector."""
+        if (value, axes) not in self.expressions:
+            self.expressions[value, axes] = self._new_expression(value, axes)
+        return self.expressions[value, axes]
+
+    def _new_expression(self, value: ir.Value, axes: str) -> Expression:
+        if not isinstance(value.type, ir.VectorType) or producer(value, "arith.constant"):
+            return Uniform(value)
+        op = value.owner.operation
+        match op.name:
+            case "scf.for" if axes == self.axes:
+                return Sums(value.result_number)
+            case "vector.transfer_read":
+                return self._read(value, axes)
+            case "vector.step":
+                return Position(axes)
+            case "vector.broadcast" | "vector.shape_cast" | "vector.transpose":
+                return self._expression(op.operands[0], _source_axes(op, axes))
+            case name if name.startswith(("arith.", "math.")) and len(op.results) == 1:
+                return Elementwise(op, tuple(self._expression(x, axes) for x in op.operands))
+        raise ArgumentError(f"cannot lower an epilogue that needs {op.name} along {axes!r}")
+
+    def _read(self, value: ir.Value, vector_axes: str) -> Access:
+        if (value, vector_axes) in self.accesses:
+            return self.accesses[value, vector_axes]
+        read = producer(value, "vector.transfer_read")
+        if read is None:
+            raise ArgumentError("a product's factors must be operands, or slices of them")
+        tensor, slices = read.operands[0], list[ir.Operation]()
+        positions = _positions(read.attributes["permutation_map"])
+        axes = "".join(vector_axes[positions.index(x)] for x in range(tensor.type.rank))
+        while piece := producer(tensor, "tensor.extract_slice"):
+            tensor = piece.operands[0]
+            if tensor.type.rank != len(axes):
+                raise ArgumentError("a tensor.extract_slice must keep its source's rank")
+            slices.insert(0, piece)
+        if not producer(tensor, "iree_codegen.load_from_buffer"):
+            raise ArgumentError("the IR reads a tensor that is not loaded from an operand")
+        memref = viewed_memref(tensor)
+        stated = [_slice(piece) for piece in slices if not is_inside(piece, self.tile_loop)]
+        trimmed = "".join(
+            axis
+            for dimension, axis in enumerate(axes)
+            if not all(_is_whole(piece, memref, dimension) for piece in stated)
+        )
+        access = Access(operand_behind(memref), memref, tuple(map(_slice, slices)), axes, trimmed)
+        self.accesses[value, vector_axes] = access
+        return access
+
+
+def _forall_loops(forall: ir.Operation) -> list[Loop]:
+    starts, steps = (list(forall.attributes[x]) for x in ("staticLowerBound", "staticStep"))
+    if set(starts) != {0} or set(steps) != {1}:
+        raise ArgumentError("the loop over problems must start at 0 and step by 1")
+    stops = _mixed(forall.attributes["staticUpperBound"], forall.opview.dynamicUpperBound)
+    return list(map(Loop, forall.regions[0].blocks[0].arguments, stops))
+
+
+def _slice(op: ir.Operation) -> Slice:
+    view = op.opview
+    if len(view.strides):
+        raise ArgumentError("the steps of a tensor.extract_slice must be constants")
+    return Slice(
+        _mixed(view.static_offsets, view.offsets),
+        _mixed(view.static_sizes, view.sizes),
+        tuple(view.static_strides),
+    )
+
+
+def _mixed(static: ir.Attribute, dynamic: ir.OpOperandList) -> tuple[Index, ...]:
+    values = iter(dynamic)
+    return tuple(next(values) if ir.ShapedType.is_dynamic_size(x) else x for x in static)
+
+
+def _is_whole(piece: Slice, memref: ir.Value, dimension: int) -> bool:
+    """Whether a slice provably takes all of a dimension: operands agree on each named size."""
+    size = piece.sizes[dimension]
+    dim = None if isinstance(size, int) else producer(size, "memref.dim", "tensor.dim")
+    if dim is None or not isinstance(start := piece.offsets[dimension], int) or start != 0:
+        return False
+    measured = viewed_memref(dim.operands[0])
+    return _label(measured, constant_of(dim.operands[1])) == _label(memref, dimension)
+
+
+def _label(memref: ir.Value, dimension: int) -> str:
+    return operand_behind(memref).axes[dimension - memref.type.rank]
+
+
+def constant_of(value: ir.Value) -> int:
+    constant = producer(value, "arith.constant")
+    if constant is None:
+        raise ArgumentError("the dimension that a dim op measures must be a constant")
+    return int(constant.attributes["value"].value)
+
+
+def _positions(attribute: ir.Attribute) -> list[int | None]:
+    """The dimension in each result of an affine map; None where it broadcasts."""
+    results = attribute.value.results
+    return [x.position if isinstance(x, ir.AffineDimExpr) else None for x in results]
+
+
+def _source_axes(op: ir.Operation, axes: str) -> str:
+    """The loops along the source of an op that only moves or repeats elements."""
+    source = op.operands[0].type
+    if not isinstance(source, ir.VectorType):
+        return ""
+    if op.name == "vector.transpose":
+        order = list(op.attributes["permutation"])
+        return "".join(axes[order.index(dimension)] for dimension in range(source.rank))
+    if op.name == "vector.broadcast":
+        return axes[len(axes) - source.rank :]
+    # The schedules' shape casts only add and drop dimensions of size 1.
+    kept = iter(axis for axis, size in zip(axes, op.result.type.shape, strict=True) if size > 1)
+    return "".join(next(kept) if size > 1 else _NO_AXIS for size in source.shape)

@@ -1,0 +1,77 @@
+"""The transform-dialect schedules that make the `tiled` and `vector` stages."""
+
+from iree.compiler import ir
+from iree.compiler.dialects.transform import interpreter
+
+from gemmgen.model.config import Tile
+from gemmgen.passes.traversal import find, run_passes
+
+PRODUCTS = ("linalg.matmul", "linalg.batch_matmul")
+
+_SEQUENCE = """
+!op = !transform.any_op
+module attributes {{transform.with_named_sequence}} {{
+  transform.named_sequence @__transform_main(%root: !op {{transform.readonly}}) {{
+    %function = transform.structured.match ops{{["func.func"]}} in %root : (!op) -> !op
+    %epilogue = transform.structured.match ops{{["linalg.generic"]}} in %root : (!op) -> !op
+    %fills = transform.structured.match ops{{["linalg.fill"]}} in %root : (!op) -> !op
+    %products = transform.structured.match ops{{["linalg.matmul", "linalg.batch_matmul"]}}
+      in %root : (!op) -> !op
+    {steps}
+    transform.yield
+  }}
+}}"""
+
+# No CSE may run before vectorization: it can add an unmasked read of the output.
+_TILE = """
+    %tile, %tiles = transform.structured.tile_using_forall %epilogue tile_sizes {output}
+      : (!op) -> (!op, !op)
+    %fused, %with_products = transform.structured.fuse_into_containing_op %products into %tiles
+      : (!op, !op) -> (!op, !op)
+    %start, %with_fills = transform.structured.fuse_into_containing_op %fills into %with_products
+      : (!op, !op) -> (!op, !op)
+    %step, %depth = transform.structured.tile_using_for %fused tile_sizes {reduction}
+      : (!op) -> (!op, !op)
+    transform.apply_dce to %function : !op"""
+
+_VECTORIZE = """
+    transform.structured.vectorize %products vector_sizes {product} create_named_contraction : !op
+    transform.structured.vectorize %fills vector_sizes {output} : !op
+    transform.structured.vectorize %epilogue vector_sizes {output} : !op
+    transform.apply_patterns to %function {{
+      transform.apply_patterns.vector.lower_masked_transfers
+      transform.apply_patterns.canonicalization
+    }} : !op
+    transform.apply_cse to %function : !op"""
+
+_JOIN_FIRST_LOOPS = """
+    %loops = transform.structured.match ops{{["scf.for"]}} in %function : (!op) -> !op
+    %each:{count} = transform.split_handle %loops : (!op) -> ({handles})
+    %joined = transform.loop.fuse_sibling %each#0 into %each#1 : (!op, !op) -> !op"""
+
+_HOIST_SUMS = "func.func(iree-codegen-optimize-tensor-insert-extract-slices,canonicalize,cse)"
+
+
+def tile(module: ir.Module, sizes: Tile) -> None:
+    """Make a loop over output tiles, with the products fused in, each in a loop over k."""
+    output = _output_sizes(module, sizes)
+    _apply(module, _TILE.format(output=output, reduction=[0] * len(output) + [sizes.k]))
+
+
+def vectorize(module: ir.Module, sizes: Tile) -> None:
+    """Turn each tile into masked tile-sized vectors, and join the products' loops into one."""
+    output = _output_sizes(module, sizes)
+    _apply(module, _VECTORIZE.format(output=output, product=[*output, sizes.k]))
+    while (count := len(find(module.operation, "scf.for"))) > 1:
+        _apply(module, _JOIN_FIRST_LOOPS.format(count=count, handles=", ".join(["!op"] * count)))
+    run_passes(module, _HOIST_SUMS)
+
+
+def _output_sizes(module: ir.Module, sizes: Tile) -> list[int]:
+    (epilogue,) = find(module.operation, "linalg.generic")
+    return [1, sizes.m, sizes.n][-epilogue.results[0].type.rank :]
+
+
+def _apply(module: ir.Module, steps: str) -> None:
+    script = ir.Module.parse(_SEQUENCE.format(steps=steps))
+    interpreter.apply_named_sequence(module.operation, script.body.operations[0], script.operation)

@@ -1,0 +1,135 @@
+"""The `vector` stage as targets see it: a loop over tiles, products, an epilogue and writes.
+
+Axes are letters: p counts problems, m and n run over the output, and k is summed. Sizes and
+positions stay values of the IR, which a target evaluates where it needs them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from iree.compiler import ir
+
+from gemmgen.dialects import gemm
+from gemmgen.model.spec import Operand
+
+Index: TypeAlias = ir.Value | int
+
+
+@dataclass(frozen=True)
+class Slice:
+    offsets: tuple[Index, ...]
+    sizes: tuple[Index, ...]
+    steps: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    """A tile-sized read or write: `slices`, in order, of the view `memref` of `operand`.
+
+    `axes` gives the loop that runs along each of the view's dimensions. `trimmed` holds those
+    along which the linalg IR itself takes less than the whole view.
+    """
+
+    operand: Operand
+    memref: ir.Value
+    slices: tuple[Slice, ...]
+    axes: str
+    trimmed: str = ""
+
+    @property
+    def labels(self) -> str:
+        """The operand's own names for the view's dimensions."""
+        return self.operand.axes[len(self.operand.axes) - len(self.axes) :]
+
+    @property
+    def unit_axis(self) -> str:
+        """The loop along which elements are adjacent, if there is one."""
+        if not self.operand.unit_axis:
+            return ""
+        dimension = self.labels.index(self.operand.unit_axis)
+        is_dense = all(piece.steps[dimension] == 1 for piece in self.slices)
+        return self.axes[dimension] if is_dense else ""
+
+
+@dataclass(frozen=True)
+class Sums:
+    """The result of the product with this number."""
+
+    product: int
+
+
+@dataclass(frozen=True)
+class Uniform:
+    """One value for the whole tile: a scalar, or a splat constant."""
+
+    value: ir.Value
+
+
+@dataclass(frozen=True)
+class Position:
+    """Each element's place in the tile along an axis."""
+
+    axis: str
+
+
+@dataclass(frozen=True, eq=False)
+class Elementwise:
+    op: ir.Operation
+    inputs: tuple[Expression, ...]
+
+
+Expression = Sums | Uniform | Position | Access | Elementwise
+
+
+@dataclass(frozen=True)
+class Product:
+    factors: tuple[Access, Access]
+    initial: Uniform
+
+    def factor(self, axis: str) -> Access:
+        """The factor that runs along m, or the one along n."""
+        return next(access for access in self.factors if axis in access.axes)
+
+
+@dataclass(frozen=True)
+class Write:
+    access: Access
+    value: Expression
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A loop from 0. One over tiles counts them; the one over k steps by the tile's depth."""
+
+    variable: ir.Value
+    stop: Index
+
+
+@dataclass(frozen=True)
+class TileProgram:
+    loops: dict[str, Loop]
+    tile: dict[str, int]
+    products: tuple[Product, ...]
+    reads: tuple[Access, ...]
+    writes: tuple[Write, ...]
+    gather: gemm.Gather | None
+    tails: tuple[gemm.FillTail, ...]
+
+    @property
+    def across(self) -> str:
+        """The output axis for vectors to run along: the one whose elements are adjacent."""
+        return "m" if self.writes[0].access.unit_axis == "m" else "n"
+
+    @property
+    def down(self) -> str:
+        return "n" if self.across == "m" else "m"
+
+    @property
+    def split(self) -> str:
+        return self.gather.split if self.gather else ""
+
+    def factors(self, axis: str) -> list[Access]:
+        """The distinct factors along an output axis. Products that share one load it once."""
+        return list(dict.fromkeys(product.factor(axis) for product in self.products))

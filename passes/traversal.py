@@ -1,0 +1,35 @@
+"""Finding ops, and running MLIR's own passes."""
+
+from collections.abc import Iterator
+
+from iree.compiler import ir, passmanager
+
+
+def walk(op: ir.Operation) -> Iterator[ir.Operation]:
+    """Every op inside this one, outer ones first."""
+    for region in op.regions:
+        for block in region.blocks:
+            for child in block.operations:
+                yield child.operation
+                yield from walk(child.operation)
+
+
+def find(op: ir.Operation, *names: str) -> list[ir.Operation]:
+    return [child for child in walk(op) if child.name in names]
+
+
+def producer(value: ir.Value, *names: str) -> ir.Operation | None:
+    """The op that defines a value, if it is one of those named."""
+    owner = value.owner
+    if isinstance(owner, ir.Block) or owner.operation.name not in names:
+        return None
+    return owner.operation
+
+
+def is_inside(op: ir.Operation, ancestor: ir.Operation) -> bool:
+    parent = op.parent
+    return parent is not None and (parent == ancestor or is_inside(parent, ancestor))
+
+
+def run_passes(module: ir.Module, pipeline: str) -> None:
+    passmanager.PassManager.parse(f"builtin.module({pipeline})").run(module.operation)

@@ -1,0 +1,1 @@
+"""The cpu family: packed register tiles, run by IREE's runtime."""

@@ -1,0 +1,77 @@
+"""How a tile is cut into register tiles, and the scratch memory that takes."""
+
+from dataclasses import dataclass
+
+from gemmgen.model.dtypes import DType
+from gemmgen.targets.chip import CpuChip
+
+CACHE_LINE = 64
+STACK_BUDGET = 96 * 1024
+"""IREE's worker threads have stacks of 128 KiB."""
+
+
+@dataclass(frozen=True)
+class Panels:
+    """A factor's packed form: panels of `width` rows or columns, each k by `pitch` elements."""
+
+    width: int
+    pitch: int
+    depth: int
+    dtype: DType
+
+    @property
+    def step_bytes(self) -> int:
+        return self.pitch * self.dtype.size
+
+    @property
+    def panel_bytes(self) -> int:
+        return self.depth * self.step_bytes
+
+    def bytes_for(self, extent: int) -> int:
+        return -(-extent // self.width) * self.panel_bytes
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """A register tile is `rows` down and `vectors` across, and holds sums of `dtype`."""
+
+    chip: CpuChip
+    dtype: DType
+    depth: int
+
+    @property
+    def lanes(self) -> int:
+        return self.chip.vector_bytes // self.dtype.size
+
+    @property
+    def rows(self) -> int:
+        return self.chip.register_rows
+
+    @property
+    def vectors(self) -> int:
+        return self.chip.register_vectors
+
+    @property
+    def columns(self) -> int:
+        return self.lanes * self.vectors
+
+    @property
+    def down_panels(self) -> Panels:
+        # A power of two, so that packing moves whole vectors.
+        return Panels(self.rows, 1 << (self.rows - 1).bit_length(), self.depth, self.dtype)
+
+    @property
+    def across_panels(self) -> Panels:
+        return Panels(self.columns, self.columns, self.depth, self.dtype)
+
+    @property
+    def register_tile_bytes(self) -> int:
+        return self.rows * self.columns * self.dtype.size
+
+    def sums_bytes(self, down: int, across: int) -> int:
+        return -(-down // self.rows) * -(-across // self.columns) * self.register_tile_bytes
+
+    def scratch_bytes(self, down: int, across: int) -> int:
+        """The most that one product needs."""
+        packed = self.down_panels.bytes_for(down) + self.across_panels.bytes_for(across)
+        return packed + self.sums_bytes(down, across)

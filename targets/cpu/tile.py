@@ -1,0 +1,135 @@
+"""One output tile on one thread: pack, multiply by register tiles, then the epilogue."""
+
+from iree.compiler import ir
+
+from gemmgen.dialects import types, vectors
+from gemmgen.dialects.control import loop, when
+from gemmgen.dialects.values import Int, Pointer
+from gemmgen.passes.tile_program import Access, TileProgram
+from gemmgen.targets.chip import CpuChip
+from gemmgen.targets.cpu.blocking import CACHE_LINE, Blocking
+from gemmgen.targets.cpu.packing import Factor, pack
+from gemmgen.targets.cpu.register_tile import RegisterTile, Rows
+from gemmgen.targets.epilogue import Epilogue, Fragment
+from gemmgen.targets.scope import Scope
+
+
+class Scratch:
+    """Where a worker keeps each packed factor, and each product's sums between k steps."""
+
+    def __init__(self, program: TileProgram, chip: CpuChip) -> None:
+        dtype = types.dtype_of(program.products[0].initial.value.type)
+        self.blocking = blocking = Blocking(chip, dtype, program.tile["k"])
+        self.size = 0
+        down, across = program.tile[program.down], program.tile[program.across]
+        self.packed = {
+            access: self._reserve(blocking.across_panels.bytes_for(across))
+            for access in program.factors(program.across)
+        }
+        for access in program.factors(program.down):
+            # Rows that are contiguous along k are broadcast from where they lie.
+            if access.unit_axis != "k" or access.operand.dtype != dtype:
+                self.packed[access] = self._reserve(blocking.down_panels.bytes_for(down))
+        self.sums = [self._reserve(blocking.sums_bytes(down, across)) for _ in program.products]
+
+    def _reserve(self, size: int) -> int:
+        start = self.size
+        self.size += -(-size // CACHE_LINE) * CACHE_LINE
+        return start
+
+
+class TileEmitter:
+    def __init__(self, scope: Scope, scratch: Scratch, memory: Pointer) -> None:
+        self._scope, self._program = scope, scope.program
+        self._scratch, self._blocking, self._memory = scratch, scratch.blocking, memory
+        self._rows = scope.extent(self._program.down)
+        self._columns = scope.extent(self._program.across)
+        self._epilogue = Epilogue(scope, reads_runs=True)
+        self._outputs = [scope.window(write.access) for write in self._program.writes]
+
+    def emit(self) -> None:
+        blocking, stop = self._blocking, self._scope.stop("k")
+        # With k = 0, one step of no depth still leads to the epilogue.
+        with loop(0, stop.at_least(1), blocking.depth) as k:
+            depth = (stop - k).at_most(blocking.depth)
+            factors = self._pack_factors(self._scope.at({"k": k}), depth)
+            is_last = k + depth >= stop
+            with (
+                loop(0, self._rows, blocking.rows) as row,
+                loop(0, self._columns, blocking.columns) as column,
+            ):
+                self._multiply(factors, row, column, k > 0, is_last)
+                with when(is_last):
+                    self._finish(row, column)
+
+    def _pack_factors(self, step: Scope, depth: Int) -> dict[Access, Factor]:
+        program, blocking, factors = self._program, self._blocking, {}
+        for axis, extent, panels in (
+            (program.down, self._rows, blocking.down_panels),
+            (program.across, self._columns, blocking.across_panels),
+        ):
+            for access in program.factors(axis):
+                factors[access] = Factor(step.window(access), axis, access.unit_axis, extent, depth)
+                if access in self._scratch.packed:
+                    pack(factors[access], panels, blocking.lanes, self._packed(access))
+        return factors
+
+    def _multiply(
+        self, factors: dict[Access, Factor], row: Int, column: Int, is_resumed: Int, is_last: Int
+    ) -> None:
+        program, blocking = self._program, self._blocking
+        panel = column // blocking.columns
+        panels = -(-program.tile[program.across] // blocking.columns)
+        saved = (row // blocking.rows * panels + panel) * blocking.register_tile_bytes
+        needed = (self._columns - column).divided_up(blocking.lanes).at_most(blocking.vectors)
+        for product, offset in zip(program.products, self._scratch.sums, strict=True):
+            down, across = product.factor(program.down), product.factor(program.across)
+            rows = self._rows_of(down, factors[down], row)
+            columns = self._packed(across) + panel * blocking.across_panels.panel_bytes
+            initial, sums = self._scope.scalar(product.initial.value), self._memory + offset
+            for width in range(1, blocking.vectors + 1):
+                with when(needed.equals(width)):
+                    registers = RegisterTile(blocking, width, initial)
+                    registers.resume(is_resumed, sums + saved)
+                    registers.accumulate(rows, columns, factors[down].depth)
+                    # Finished sums all pass through the first slot, which stays in L1.
+                    registers.save(sums + is_last.select(0, saved))
+
+    def _rows_of(self, access: Access, factor: Factor, row: Int) -> Rows:
+        count, size = self._blocking.rows, self._blocking.dtype.size
+        if access not in self._scratch.packed:
+            return Rows([factor.at(row + i, Int.of(0)) for i in range(count)], size)
+        panels = self._blocking.down_panels
+        panel = self._packed(access) + row // count * panels.panel_bytes
+        return Rows([panel + i * size for i in range(count)], panels.step_bytes)
+
+    def _finish(self, top: Int, left: Int) -> None:
+        """Apply the epilogue to a register tile: by vectors, and then by elements at the edge."""
+        blocking = self._blocking
+        columns = (self._columns - left).at_most(blocking.columns)
+        whole_vectors = columns & -blocking.lanes
+        with loop(0, (self._rows - top).at_most(blocking.rows)) as row:
+            for start, stop, run in (
+                (0, whole_vectors, blocking.lanes),
+                (whole_vectors, columns, 1),
+            ):
+                with loop(start, stop, run) as column:
+                    place = (row * blocking.columns + column) * blocking.dtype.size
+                    type_ = types.lanes(run, types.element(blocking.dtype))
+                    sums = [(self._memory + x + place).load(type_) for x in self._scratch.sums]
+                    fragment = Fragment([top + row], [left + column], run, sums)
+                    self._store(fragment, self._epilogue.apply(fragment))
+
+    def _store(self, fragment: Fragment, results: list[ir.Value]) -> None:
+        down, across = self._program.down, self._program.across
+        (row,), (column,) = fragment.rows, fragment.columns
+        for write, output, values in zip(self._program.writes, self._outputs, results, strict=True):
+            if write.access.unit_axis == across:
+                output.store(output.at({down: row, across: column}), values)
+                continue
+            for lane in range(fragment.run):
+                place = output.at({down: row, across: column + lane})
+                output.store(place, vectors.lane(values, lane))
+
+    def _packed(self, access: Access) -> Pointer:
+        return self._memory + self._scratch.packed[access]

@@ -1,0 +1,1 @@
+"""The hopper family: TMA and wgmma, warp-specialized and persistent."""

@@ -1,0 +1,189 @@
+"""TMA's descriptors, and copies through them.
+
+An array's map is encoded by the host and passed in the argument block. A table has a map for
+each problem, which a first launch writes into the workspace.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from iree.compiler import ir
+from iree.compiler.dialects import nvvm
+
+from gemmgen.dialects import types, vectors
+from gemmgen.dialects.values import Int, Pointer, i32
+from gemmgen.model import fields
+from gemmgen.model.errors import UnsupportedError
+from gemmgen.model.kernel import TENSOR_MAP_BYTES, Sum, TensorMap
+from gemmgen.passes.tile_program import Access
+from gemmgen.targets.cuda.ring import Barrier
+from gemmgen.targets.cuda.threads import CLUSTER_SPACE
+from gemmgen.targets.scope import Box, Scope
+
+Shift = dict[str, Int | int]
+"""A box's corner within the tile, by axis."""
+
+
+@dataclass(frozen=True)
+class BoxMap(ABC):
+    """Moves boxes of `rows` rows by `width` adjacent elements, swizzled as wide as a row.
+
+    It is map `number` of the kernel's `total`.
+    """
+
+    access: Access
+    width: int
+    rows: int
+    number: int
+    total: int
+
+    def __post_init__(self) -> None:
+        # Only the map's extent stops a box at the end of k, and a box starts on 16 bytes.
+        access = self.access
+        has_step = any(step != 1 for piece in access.slices for step in piece.steps)
+        if has_step or {"k", access.unit_axis} & set(access.trimmed):
+            raise UnsupportedError(
+                f"sm_90a cannot slice {access.operand.name} with a step, along k or along its rows"
+            )
+
+    @property
+    def inner(self) -> str:
+        return self.access.unit_axis
+
+    @property
+    def outer(self) -> str:
+        return self.access.axes.replace("p", "").replace(self.inner, "")
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * self.access.operand.dtype.size
+
+    @property
+    def box_bytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    def load(self, tile: Scope, shift: Shift, buffer: Pointer, arrival: Barrier) -> None:
+        """Elements outside the problem arrive as zeros."""
+        nvvm.cp_async_bulk_tensor_shared_cluster_global(
+            buffer.in_space(CLUSTER_SPACE).value,
+            self.descriptor(tile).value,
+            list(map(i32, self._corner(tile, tile.box(self.access), shift))),
+            arrival.place.value,
+            [],
+        )
+
+    def store(self, tile: Scope, shift: Shift, buffer: Pointer) -> None:
+        corner = list(map(i32, self._corner(tile, tile.box(self.access), shift)))
+        nvvm.cp_async_bulk_tensor_global_shared_cta(
+            self.descriptor(tile).value, buffer.value, corner
+        )
+
+    def prefetch(self, scope: Scope) -> None:
+        nvvm.prefetch(self.descriptor(scope).value, tensormap=True)
+
+    @abstractmethod
+    def descriptor(self, scope: Scope) -> Pointer: ...
+
+    def _corner(self, tile: Scope, box: Box, shift: Shift) -> list[Int]:
+        return [box.origin[axis] + shift.get(axis, 0) for axis in (self.inner, self.outer)]
+
+    def _label(self, axis: str) -> str:
+        return self.access.labels[self.access.axes.index(axis)]
+
+
+class ArrayMap(BoxMap):
+    """One map for all problems.
+
+    Where offsets cut the rows into groups, a box must stop at its group's end: it would read a
+    neighbour's NaN, or overwrite its results. So the map has two axes that both step by a row.
+    One is just a box long, and a box starts on it as late as leaves only the wanted rows in
+    bounds. The other moves those rows into place.
+    """
+
+    def descriptor(self, scope: Scope) -> Pointer:
+        return scope.arguments.block + (self.number - self.total) * TENSOR_MAP_BYTES
+
+    def description(self, split: str) -> TensorMap:
+        operand = self.access.operand
+
+        def size(label: str, extra: int = 0) -> Sum:
+            return Sum(extra, ((1, fields.size(operand.name, operand.axes.index(label))),))
+
+        def stride(label: str) -> str:
+            return fields.stride(operand.name, operand.axes.index(label))
+
+        rows = self._label(self.outer)
+        address = [(1, fields.address(operand.name))]
+        extents, strides = [size(self._label(self.inner)), size(rows)], [stride(rows)]
+        if rows == split:
+            address.append((-self.rows, stride(rows)))
+            extents[1:] = Sum(self.rows), size(rows, extra=1)
+            strides.append(stride(rows))
+        if "p" in operand.axes:
+            extents.append(size("p"))
+            strides.append(stride("p"))
+        return TensorMap(
+            operand.dtype,
+            Sum(0, tuple(address)),
+            tuple(extents),
+            tuple(Sum(0, ((1, name),)) for name in strides),
+            (self.width, self.rows, *[1] * (len(extents) - 2)),
+            self.row_bytes,
+        )
+
+    def _corner(self, tile: Scope, box: Box, shift: Shift) -> list[Int]:
+        corner = super()._corner(tile, box, shift)
+        if tile.group and self._label(self.outer) == tile.program.split:
+            wanted = (
+                (box.sizes[self.outer] - shift.get(self.outer, 0)).at_least(0).at_most(self.rows)
+            )
+            corner[1:] = self.rows - wanted, tile.group.start + corner[1] + wanted
+        if "p" in self.access.operand.axes:
+            corner.append(box.origin.get("p", tile.indices["p"]))
+        return corner
+
+
+class TableMap(BoxMap):
+    def descriptor(self, scope: Scope) -> Pointer:
+        maps = Pointer.at(scope.arguments.integer(fields.WORKSPACE))
+        return maps + (scope.indices["p"].to(64) * self.total + self.number) * TENSOR_MAP_BYTES
+
+    def acquire(self, problem: Scope) -> None:
+        """A block must do this before it uses a map that a kernel wrote."""
+        place = self.descriptor(problem).value
+        nvvm.fence_proxy_acquire(nvvm.MemScopeKind.GPU, place, i32(TENSOR_MAP_BYTES))
+
+    def write(self, problem: Scope, draft: Pointer) -> None:
+        """Each edit reads and writes the map, so they are made on a draft in shared memory."""
+        assert problem.group
+        field, view = nvvm.TensormapField, problem.whole(self.access)
+        sizes = [problem.group.sizes[self._label(axis)] for axis in (self.inner, self.outer)]
+
+        def replace(which: nvvm.TensormapField, value: ir.Value, axis: int | None = None) -> None:
+            nvvm.tensormap_replace(which, draft.value, new_value=value, ord=axis)
+
+        def choose(which: nvvm.TensormapField, choice: str) -> None:
+            nvvm.tensormap_replace(which, draft.value, new_value_attr=ir.Attribute.parse(choice))
+
+        blank = vectors.splat(i32(0), TENSOR_MAP_BYTES // 4)
+        draft.store(blank, TENSOR_MAP_BYTES)
+        replace(field.GLOBAL_ADDRESS, view.start.address().value)
+        replace(field.RANK, i32(len(sizes) - 1))
+        for axis, (extent, box) in enumerate(zip(sizes, (self.width, self.rows), strict=True)):
+            replace(field.GLOBAL_DIM, i32(extent), axis)
+            replace(field.BOX_DIM, i32(box), axis)
+            replace(field.ELEMENT_STRIDE, i32(1), axis)
+        # A single row's pitch may be anything, aligned or not.
+        replace(field.GLOBAL_STRIDE, (sizes[1] > 1).select(view.strides[self.outer], 0).value, 0)
+        choose(field.ELEMTYPE, f"#nvvm.tensormap_elemtype<{types.element(view.dtype)}>")
+        choose(field.SWIZZLE_MODE, f"#nvvm.tensormap_swizzle_mode<b{self.row_bytes}>")
+        self.descriptor(problem).store(draft.load(blank.type, TENSOR_MAP_BYTES), TENSOR_MAP_BYTES)
+
+
+def box_maps(boxes: list[tuple[Access, int, int]]) -> dict[Access, BoxMap]:
+    """A map for each access, given its box's width and rows."""
+    storages = {access.operand.storage for access, _, _ in boxes}
+    if len(storages) > 1:
+        raise UnsupportedError("sm_90a needs its factors and outputs all in tables, or none")
+    kind = TableMap if storages == {"table"} else ArrayMap
+    return {box[0]: kind(*box, number, len(boxes)) for number, box in enumerate(boxes)}

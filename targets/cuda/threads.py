@@ -1,0 +1,56 @@
+"""Warps, and where a thread is among them."""
+
+from iree.compiler.dialects import llvm, nvvm
+
+from gemmgen.dialects.values import Int, i32
+
+WARP = 32
+WARPS_IN_GROUP = 4
+WARPGROUP = WARP * WARPS_IN_GROUP
+GLOBAL_SPACE, SHARED_SPACE, CLUSTER_SPACE = 1, 3, 7
+_ALL_LANES = -1
+
+
+def thread() -> Int:
+    return Int(nvvm.read_ptx_sreg_tid_x())
+
+
+def block() -> Int:
+    return Int(nvvm.read_ptx_sreg_ctaid_x())
+
+
+def blocks() -> Int:
+    return Int(nvvm.read_ptx_sreg_nctaid_x())
+
+
+class Warp:
+    """The running thread's warp. It is also the crew that walks the tiles."""
+
+    size = WARP
+
+    def __init__(self) -> None:
+        # After a shuffle, ptxas knows that all lanes agree, and uses the uniform registers.
+        self.number = self.fetch(thread() // WARP, 0)
+
+    def lane(self) -> Int:
+        return thread() % WARP
+
+    def is_leader(self) -> Int:
+        """True in one lane, the same one every time. ptxas knows that it is only one."""
+        return Int(nvvm.elect_sync())
+
+    def sync(self) -> None:
+        nvvm.bar_warp_sync(i32(_ALL_LANES))
+
+    def fetch(self, value: Int, lane: Int | int) -> Int:
+        if value.bits == 64:
+            low, high = (self.fetch(x.to(32), lane).to(64) for x in (value, value // 2**32))
+            return high * 2**32 | low & 2**32 - 1
+        last_lane = i32(WARP - 1)
+        return Int(
+            nvvm.shfl_sync(i32(_ALL_LANES), value.value, i32(lane), last_lane, nvvm.ShflKind.idx)
+        )
+
+    def tally(self, condition: Int) -> Int:
+        votes = nvvm.vote_sync(i32(_ALL_LANES), condition.value, nvvm.VoteSyncKind.ballot)
+        return Int(llvm.intr_ctpop(votes))

@@ -1,0 +1,1 @@
+"""The parts of a GPU kernel that no vendor owns."""

@@ -1,0 +1,130 @@
+"""Evaluates the `vector` stage's sizes, positions and views in the code being built."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith
+
+from gemmgen.dialects import gemm, types
+from gemmgen.dialects.values import Int
+from gemmgen.dialects.vectors import convert
+from gemmgen.model import fields
+from gemmgen.model.errors import ArgumentError
+from gemmgen.passes.read_program import constant_of, operand_behind, viewed_memref
+from gemmgen.passes.tile_program import Access, Index, TileProgram
+from gemmgen.passes.traversal import producer
+from gemmgen.targets.arguments import Arguments, View
+
+
+@dataclass(frozen=True)
+class Group:
+    """What `gemm.gather` finds for a problem: its sizes, and its start along the split axis."""
+
+    start: Int
+    sizes: dict[str, Int]
+
+
+@dataclass(frozen=True)
+class Box:
+    """Where an access starts in its problem's view, and how far it reaches, by axis."""
+
+    origin: dict[str, Int]
+    sizes: dict[str, Int]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """A place in the program's loops: the value of each loop that has been entered."""
+
+    program: TileProgram
+    arguments: Arguments
+    indices: dict[str, Int] = field(default_factory=dict)
+    group: Group | None = None
+
+    def at(self, indices: dict[str, Int], group: Group | None = None) -> Scope:
+        return replace(self, indices=self.indices | indices, group=group or self.group)
+
+    def stop(self, axis: str) -> Int:
+        return self.integer(self.program.loops[axis].stop)
+
+    def integer(self, index: Index) -> Int:
+        return Int.of(index) if isinstance(index, int) else Int(self.scalar(index))
+
+    def extent(self, axis: str) -> Int:
+        """How much of this tile lies inside the output."""
+        access = self.program.writes[0].access
+        return self.integer(access.slices[-1].sizes[access.axes.index(axis)])
+
+    def box(self, access: Access) -> Box:
+        origin, sizes = {}, {}
+        for dimension, axis in enumerate(access.axes):
+            start = Int.of(0)
+            for piece in reversed(access.slices):
+                start = start * piece.steps[dimension] + self.integer(piece.offsets[dimension])
+            origin[axis] = start
+            sizes[axis] = self.integer(access.slices[-1].sizes[dimension])
+        return Box(origin, sizes)
+
+    def whole(self, access: Access) -> View:
+        """The view that an access is cut from."""
+        operand, split = access.operand, self.program.split
+        if operand.storage == "table":
+            view = self.arguments.table_entry(operand, self.indices["p"])
+        else:
+            view = self.arguments.array(operand)
+        if self.group:
+            view = replace(view, start=view.at({"p": self.indices["p"], split: self.group.start}))
+        strides = zip(access.axes, access.labels, strict=True)
+        return replace(view, strides={axis: view.strides[label] for axis, label in strides})
+
+    def window(self, access: Access) -> View:
+        """The elements of an access, from the tile's corner."""
+        view = self.whole(access)
+        strides = dict(view.strides)
+        for piece in access.slices:
+            for axis, step in zip(access.axes, piece.steps, strict=True):
+                strides[axis] *= step
+        return replace(view, start=view.at(self.box(access).origin), strides=strides)
+
+    def scalar(self, value: ir.Value) -> ir.Value:
+        """Compute a scalar of the IR here. A splat constant gives its element."""
+        for axis, loop in self.program.loops.items():
+            if value == loop.variable:
+                return self.indices[axis].as_index()
+        if isinstance(value, ir.BlockArgument):
+            return convert(self.arguments.real(gemm.operand_of(value).name), value.type)
+        op = value.owner.operation
+        if op.name == gemm.Count.NAME:
+            return self.arguments.integer(fields.COUNT).as_index()
+        if op.name in ("memref.dim", "tensor.dim"):
+            return self._size(viewed_memref(op.operands[0]), constant_of(op.operands[1])).as_index()
+        if isinstance(value.type, ir.VectorType):
+            return _splat_element(op)
+        if op.name.startswith(("arith.", "math.")) and len(op.results) == 1:
+            return clone(op, [self.scalar(x) for x in op.operands], value.type)
+        raise ArgumentError(f"cannot lower a scalar computed by {op.name}")
+
+    def _size(self, memref: ir.Value, dimension: int) -> Int:
+        operand = operand_behind(memref)
+        axis = operand.axes[dimension - memref.type.rank]
+        if self.group and producer(memref, gemm.Gather.NAME):
+            return self.group.sizes[axis]
+        return self.arguments.size(operand, axis)
+
+
+def clone(op: ir.Operation, operands: Sequence[ir.Value], result_type: ir.Type) -> ir.Value:
+    copy = op.clone()
+    for position, operand in enumerate(operands):
+        copy.operands[position] = operand
+    copy.results[0].set_type(result_type)
+    return copy.results[0]
+
+
+def _splat_element(constant: ir.Operation) -> ir.Value:
+    elements = ir.DenseElementsAttr(constant.attributes["value"])
+    if not elements.is_splat:
+        raise ArgumentError("a constant in the epilogue must be one value for all elements")
+    return arith.ConstantOp(types.scalar_of(elements.type), elements.get_splat_value()).result

@@ -1,0 +1,41 @@
+"""Lowers `gemm.fill_tail`: the output that lies past a ragged batch's last offset."""
+
+from typing import NamedTuple
+
+from gemmgen.dialects import gemm, types, vectors
+from gemmgen.dialects.control import loop, when
+from gemmgen.dialects.values import Int
+from gemmgen.targets.scope import Scope
+
+
+class Share(NamedTuple):
+    """One thread's part of some work: every `step`th item from `first`."""
+
+    first: Int
+    step: Int | int
+
+
+def fill_tails(scope: Scope, covered: Int, rows: Share, runs: Share, run: int) -> None:
+    """Rows are written in runs of `run` elements, which must divide them."""
+    program, arguments = scope.program, scope.arguments
+    down, across = program.down, program.across
+    for tail in program.tails:
+        operand = gemm.operand_of(tail.output)
+        output = arguments.array(operand)
+        source = None if tail.source is None else arguments.array(gemm.operand_of(tail.source))
+        origin = {"m": Int.of(0), "n": Int.of(0), program.split: covered.to(64)}
+        sizes = {axis: arguments.size(operand, axis) for axis in "mn"}
+        is_needed = covered < sizes[program.split]
+        if source:
+            is_needed &= ~source.start.address().equals(output.start.address())
+        with (
+            when(is_needed),
+            loop(origin[down] + rows.first, sizes[down], rows.step) as row,
+            loop(origin[across] + runs.first * run, sizes[across], runs.step * run) as column,
+        ):
+            if source:
+                places = (source.at({down: row, across: column + i}) for i in range(run))
+                values = vectors.from_lanes([source.load(place) for place in places])
+            else:
+                values = vectors.zeros(run, types.element(operand.dtype))
+            output.store(output.at({down: row, across: column}), values)

@@ -1,0 +1,169 @@
+"""Walkers number every tile of every problem, and find the tile that has a given number."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from typing import Protocol
+
+from gemmgen.dialects import gemm
+from gemmgen.dialects.control import IntVariable, repeat_while
+from gemmgen.dialects.values import Int
+from gemmgen.targets.scope import Group, Scope
+
+_LARGEST_SIZE = 2**31 - 1
+
+
+class Crew(Protocol):
+    """Threads that walk in step, each looking at one problem: a warp, or one thread alone."""
+
+    size: int
+
+    def lane(self) -> Int: ...
+
+    def fetch(self, value: Int, lane: Int | int) -> Int:
+        """The value as another lane holds it."""
+
+    def tally(self, condition: Int) -> Int:
+        """In how many lanes the condition holds."""
+
+
+class Walker(Protocol):
+    def seek(self, number: Int) -> Int:
+        """Move to a tile, never backwards. The result says whether it exists."""
+
+    def tile(self, number: Int) -> Scope:
+        """The tile that `seek` has just found."""
+
+    def covered(self) -> Int:
+        """Where the last ragged group ends, once `seek` has run out of tiles."""
+
+
+def make_walker(scope: Scope, crew: Crew, band: int) -> Walker:
+    """Tiles are numbered down a band of `band` tile rows and then across it, so that tiles
+    with near numbers share their operands in the cache."""
+    gather = scope.program.gather
+    if gather is None or gather.uniform:
+        return _UniformWalker(scope, band)
+    return _ScanningWalker(scope, gather, crew, band)
+
+
+def gathered_sizes(scope: Scope, gather: gemm.Gather, problem: Int | None) -> dict[str, Int]:
+    """A problem's m, n and k before any split: the smallest that an operand gives."""
+    operands = [gemm.operand_of(source) for source in gather.sources]
+    sizes = {}
+    for axis in "mnk":
+        given = [scope.arguments.size(x, axis, problem) for x in operands if axis in x.axes]
+        sizes[axis] = reduce(Int.at_most, given).at_least(0).at_most(_LARGEST_SIZE).to(32)
+    return sizes
+
+
+def _tile_count(scope: Scope) -> Int:
+    return scope.stop("m") * scope.stop("n")
+
+
+def _place(problem: Scope, number: Int, band: int) -> Scope:
+    down, across = problem.program.down, problem.program.across
+    tiles_in_band = problem.stop(across) * band
+    top = number // tiles_in_band * band
+    height = (problem.stop(down) - top).at_most(band)
+    inner = number % tiles_in_band
+    return problem.at({down: top + inner % height, across: inner // height})
+
+
+class _UniformWalker:
+    """Every problem has as many tiles, so a division finds the one that holds a number."""
+
+    def __init__(self, scope: Scope, band: int) -> None:
+        if gather := scope.program.gather:
+            scope = scope.at({}, Group(Int.of(0), gathered_sizes(scope, gather, None)))
+        self._scope = scope
+        self._band = band
+        self._tiles_each = _tile_count(scope)
+
+    def seek(self, number: Int) -> Int:
+        return number < self._tiles_each * self._scope.stop("p")
+
+    def tile(self, number: Int) -> Scope:
+        problem = self._scope.at({"p": number // self._tiles_each})
+        return _place(problem, number % self._tiles_each, self._band)
+
+    def covered(self) -> Int:
+        return Int.of(0)
+
+
+@dataclass(frozen=True)
+class _Held:
+    """What one lane knows of its problem. Its tiles are numbered from `first` up to `stop`."""
+
+    first: IntVariable
+    stop: IntVariable
+    start: IntVariable
+    sizes: dict[str, IntVariable]
+
+
+class _ScanningWalker:
+    """Sums tile counts on the way through a table or offsets, a crew's worth at a time.
+
+    So sizes stay on the device, and no launch has to prepare a prefix sum.
+    """
+
+    def __init__(self, scope: Scope, gather: gemm.Gather, crew: Crew, band: int) -> None:
+        self._scope, self._gather, self._crew, self._band = scope, gather, crew, band
+        self._scanned = IntVariable(0)
+        self._reach = IntVariable(0)
+        self._covered = IntVariable(0, 32)
+        sizes = {axis: IntVariable(0, 32) for axis in "mnk"}
+        self._held = _Held(IntVariable(0), IntVariable(0), IntVariable(0, 32), sizes)
+
+    def seek(self, number: Int) -> Int:
+        count = self._scope.stop("p")
+        with repeat_while(lambda: (number >= self._reach.get()) & (self._scanned.get() < count)):
+            self._scan(count)
+        return number < self._reach.get()
+
+    def tile(self, number: Int) -> Scope:
+        crew, held = self._crew, self._held
+        owner = crew.tally(held.stop.get() <= number)
+        sizes = {axis: crew.fetch(size.get(), owner) for axis, size in held.sizes.items()}
+        group = Group(crew.fetch(held.start.get(), owner), sizes)
+        problem = self._scope.at({"p": self._scanned.get() - crew.size + owner}, group)
+        return _place(problem, number - crew.fetch(held.first.get(), owner), self._band)
+
+    def covered(self) -> Int:
+        return self._covered.get()
+
+    def _scan(self, count: Int) -> None:
+        crew, held = self._crew, self._held
+        wanted = self._scanned.get() + crew.lane()
+        problem = wanted.at_most(count - 1)
+        group = Group(Int.of(0), gathered_sizes(self._scope, self._gather, problem))
+        if self._gather.split:
+            group = self._cut(group, problem)
+        tiles = (wanted < count).select(_tile_count(self._scope.at({"p": problem}, group)), 0)
+        stop = self._reach.get() + self._running(tiles, Int.__add__)
+        held.first.set(stop - tiles)
+        held.stop.set(stop)
+        held.start.set(group.start)
+        for axis, size in group.sizes.items():
+            held.sizes[axis].set(size)
+        self._reach.set(crew.fetch(stop, crew.size - 1))
+        self._scanned.set(self._scanned.get() + crew.size)
+
+    def _cut(self, whole: Group, problem: Int) -> Group:
+        crew, split, covered = self._crew, self._gather.split, self._covered.get()
+        offsets = self._scope.arguments.array(gemm.operand_of(self._gather.offsets))
+        given = Int(offsets.load(offsets.at({"p": problem})))
+        end = self._running(
+            given.at_most(whole.sizes[split]).at_least(covered).to(32), Int.at_least
+        )
+        start = crew.lane().equals(0).select(covered, crew.fetch(end, crew.lane() - 1))
+        self._covered.set(crew.fetch(end, crew.size - 1))
+        return Group(start, whole.sizes | {split: end - start})
+
+    def _running(self, value: Int, combine: Callable[[Int, Int], Int]) -> Int:
+        """Combine each lane's value with those of all lanes before it."""
+        lane = self._crew.lane()
+        for distance in (1 << bit for bit in range(self._crew.size.bit_length() - 1)):
+            earlier = self._crew.fetch(value, lane - distance)
+            value = (lane >= distance).select(combine(value, earlier), value)
+        return value

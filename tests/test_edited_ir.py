@@ -1,0 +1,181 @@
+"""The linalg IR is the kernel: editing it changes the result."""
+
+import re
+
+import msgspec
+import numpy as np
+import pytest
+
+import gemmgen
+from gemmgen.calls.bind import bind
+from gemmgen.calls.launch import launch, prepare
+from gemmgen.model.kernel import Kernel
+from gemmgen.plans import outline
+from tests.support.programs import run_script
+
+
+def replaced(text, old, new):
+    assert text.count(old) == 1, text
+    return text.replace(old, new)
+
+
+@pytest.mark.parametrize("mode", ["strided", "array", "grouped", "ragged"])
+def test_changing_one_op(place, mode):
+    a, b, bias = place.integers(40, 24), place.integers(24, 72), place.integers(72)
+    left, right, given = place.input(a), place.input(b), place.input(bias)
+    function, arrays = {
+        "strided": (gemmgen.gemm, (left, right)),
+        "array": (gemmgen.gemm_array, ([left], [right])),
+        "grouped": (gemmgen.gemm_grouped, ([left], [right])),
+        "ragged": (gemmgen.gemm_ragged, (left, right[None], place.put(np.array([40])))),
+    }[mode]
+    plan = gemmgen.plan(function, *arrays, bias=given)
+    edited = plan.with_ir(replaced(plan.ir("linalg"), "arith.addf", "arith.subf"))
+    for planned, expected in [(edited, a @ b - bias), (plan, a @ b + bias)]:
+        result = planned(*arrays, bias=given)
+        place.check(result[0] if isinstance(result, list) else result, expected)
+    assert "arith.subf" in edited.ir("vector")
+
+
+@pytest.fixture
+def square(place):
+    a, b = place.integers(2, 2, 136, 136)
+    arrays = place.input(a), place.input(b)
+    plan = gemmgen.plan(gemmgen.gemm, *arrays)
+    return a, b, lambda old, new: plan.with_ir(replaced(plan.ir(), old, new))(*arrays)
+
+
+def test_changing_the_initial_sum(place, square):
+    a, b, edit = square
+    fill = "%zeros = linalg.fill ins(%zero"
+    place.check(
+        edit(fill, "%five = arith.constant 5.0 : f32\n" + fill.replace("(%zero", "(%five")),
+        a @ b + 5,
+    )
+
+
+def test_changing_the_products_maps(place, square):
+    a, b, edit = square
+    maps = ", ".join(f"affine_map<(p, m, n, k) -> (p, {x})>" for x in ("m, k", "n, k", "m, n"))
+    place.check(edit("batch_matmul", f"batch_matmul indexing_maps = [{maps}]"), a @ b.mT)
+
+
+def test_using_an_elements_position(place, square):
+    a, b, edit = square
+    causal = """%row = linalg.index 1 : index
+        %column = linalg.index 2 : index
+        %is_masked = arith.cmpi sgt, %column, %row : index
+        %kept = arith.select %is_masked, %zero, %product_element : f32"""
+    place.check(
+        edit("%kept = arith.select %skipped, %zero, %product_element : f32", causal), np.tril(a @ b)
+    )
+
+
+def test_several_products_share_one_loop(place):
+    a, b, c = place.integers(3, 2, 200, 200)
+    arrays = [place.input(x) for x in (a, b, c)]
+    smallest = min(
+        gemmgen.plan(gemmgen.gemm, *arrays).candidates(), key=lambda x: x.tile.m * x.tile.n
+    )
+    plan = gemmgen.plan(gemmgen.gemm, *arrays, config=smallest)
+    edited = plan.with_ir(with_second_product(plan.ir()))
+    assert edited.ir("vector").count("vector.contract") == 2
+    assert edited.ir("vector").count("scf.for ") == 1
+    place.check(edited(*arrays, beta=-2), a @ b - 2 * a @ c)
+
+
+def with_second_product(text):
+    """beta * (A @ C) in place of beta * C."""
+    (product,) = re.findall(r"%product = .*", text)
+    second = product.replace("%product", "%second").replace("%b_values", "%c_values")
+    text = replaced(text, product, f"{product}\n{second}")
+    text = re.sub(
+        r"ins\(%product, %c_values : (\S+), \S+\)", r"ins(%product, %second : \1, \1)", text
+    )
+    text = re.sub(r"%c_element: \w+", "%c_element: f32", text)
+    return re.sub(r"arith.extf %c_element : \w+ to f32", "arith.addf %c_element, %zero : f32", text)
+
+
+@pytest.mark.parametrize("n", [136, 131])
+def test_several_outputs(place, n):
+    """No call has a second output yet, so this one writes the bare product over its C."""
+    a, b = place.integers(2, 200, 72), place.integers(2, 72, n)
+    first, second = place.output((2, 200, n)), place.output((2, 200, n))
+    arrays = {"a": place.input(a), "b": place.input(b), "c": second.array}
+    planned = outline(gemmgen.gemm, (), None, {**arrays, "out": first.array})
+    text = with_second_output(gemmgen.Plan(planned).ir(), place.dtype)
+    kernel = run_script(
+        COMPILE_UNCHECKED, RECIPE=msgspec.json.encode(planned.recipe).decode(), IR=text
+    )
+    call = bind("strided", arrays, first.array, {"alpha": 2, "beta": 0})
+    prepared = prepare(planned.recipe, call.problem, planned.machine, None)
+    launch(call, prepared._replace(kernel=msgspec.json.decode(kernel, type=Kernel)))
+    first.check(2 * a @ b)
+    second.check(a @ b)
+
+
+COMPILE_UNCHECKED = """
+    import os, msgspec
+    from gemmgen.compiler import messages, pipeline
+
+    pipeline.check_edit = lambda edited, original: None
+    recipe = msgspec.json.decode(os.environ["RECIPE"], type=messages.Recipe)
+    recipe = msgspec.structs.replace(recipe, edited_ir=os.environ["IR"])
+    print(msgspec.json.encode(pipeline.compile_kernel(recipe)).decode())
+"""
+
+
+def with_second_output(text, dtype):
+    element = "f" + dtype.removeprefix("float")
+    tensor = f"tensor<?x?x?x{element}>"
+    rounding = "arith.addf %product_element, %zero : f32"
+    if element != "f32":
+        rounding = f"arith.truncf %product_element : f32 to {element}"
+    (store,) = re.findall(r"iree_codegen.store_to_buffer .*", text)
+    (yielded,) = re.findall(r"linalg.yield (\S+)", text)
+    for old, new in [
+        (
+            "%result = linalg.generic {indexing_maps = [",
+            "%result:2 = linalg.generic {indexing_maps = [#map, ",
+        ),
+        (f"outs(%unset : {tensor})", f"outs(%unset, %unset : {tensor}, {tensor})"),
+        (f"%d_element: {element}", f"%d_element: {element}, %other: {element}"),
+        (
+            f"linalg.yield {yielded} :",
+            f"%bare = {rounding}\nlinalg.yield {yielded}, %bare : {element},",
+        ),
+        (f"}} -> {tensor}", f"}} -> ({tensor}, {tensor})"),
+        (
+            store,
+            store.replace("%result", "%result#0")
+            + "\n"
+            + store.replace("%result, %d", "%result#1, %c"),
+        ),
+    ]:
+        text = replaced(text, old, new)
+    return text
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("arith.mulf", "arith.mlf", "invalid.*arith.mlf"),
+        ("f32", "f64", "must keep its signature"),
+        ('"pkn"', '"pnk"', "must keep its argument labels"),
+        (", %d :", ", %a :", "must keep its outputs"),
+        ("    return", '"other.op"() : () -> ()\nreturn', "holds other.op"),
+        ("ins(%product :", "ins(%a_values :", "feed the linalg.generic"),
+    ],
+)
+def test_bad_edits_are_refused(old, new, message):
+    plan = gemmgen.plan(gemmgen.gemm, *np.ones((2, 8, 8), np.float32))
+    with pytest.raises(ValueError, match=message) as caught:
+        plan.with_ir(plan.ir().replace(old, new))
+    assert isinstance(caught.value, gemmgen.Error)
+
+
+def test_text_as_windows_saves_it(host):
+    a, b = host.integers(2, 8, 8).astype(np.float32)
+    plan = gemmgen.plan(gemmgen.gemm, a, b, alpha=3)
+    text = "\N{BYTE ORDER MARK}// Added, not scaled.\n\n" + plan.ir().replace("mulf", "addf")
+    host.check(plan.with_ir(text.replace("\n", "\r\n"))(a, b), a @ b + 3)

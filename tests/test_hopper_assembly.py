@@ -1,0 +1,85 @@
+"""What ptxas says of the sm_90a kernels. No card is needed."""
+
+import re
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+import gemmgen
+from gemmgen import Placeholder, Pointers
+from gemmgen.cache import kernel_for
+from gemmgen.plans import outline
+
+SIDE = 2048
+
+
+def matrices(dtype, *batch, transposed=False):
+    strides = [SIDE * SIDE] * len(batch) + ([1, SIDE] if transposed else [SIDE, 1])
+    return Placeholder((*batch, SIDE, SIDE), dtype, strides)
+
+
+def arguments(mode, dtype="bfloat16", transposed="b"):
+    def operand(name, *batch):
+        return matrices(dtype, *batch, transposed=name in transposed)
+
+    offsets = Placeholder((8,), "int32")
+    return {
+        "strided": (gemmgen.gemm, [operand("a", 8), operand("b", 8)]),
+        "array": (gemmgen.gemm_array, [[operand("a")] * 8, [operand("b")] * 8]),
+        "grouped": (gemmgen.gemm_grouped, [[operand("a")] * 8, [operand("b")] * 8]),
+        "ragged": (gemmgen.gemm_ragged, [operand("a"), operand("b", 8), offsets]),
+        "ragged-k": (gemmgen.gemm_ragged, [operand("a"), operand("b"), offsets]),
+    }[mode]
+
+
+def check_assembles_cleanly(folder, function, arrays, **options):
+    ptx = kernel_for(outline(function, arrays, "sm_90a", options).recipe).binary.decode()
+    for instruction in ("wgmma.mma_async", "cp.async.bulk.tensor", "setmaxnreg"):
+        assert instruction in ptx
+    assert ".local" not in ptx
+    (folder / "kernel.ptx").write_text(ptx)
+    packaged = Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/ptxas")
+    ptxas = next(packaged, None) or shutil.which("ptxas")
+    command = [ptxas, "-v", "-arch=sm_90a", "kernel.ptx"]
+    report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    assert set(re.findall(r"(\d+) bytes (?:spill|stack)", report)) == {"0"}, report
+    assert not re.search("serialized|Performance Loss|ignored|warning", report), report
+    # With fewer, the consumers would wait forever for the registers that they ask for.
+    assert "Used 168 registers" in report
+
+
+@pytest.mark.parametrize("mode", ["strided", "grouped", "ragged"])
+def test_every_candidate(tmp_path, mode):
+    function, arrays = arguments(mode)
+    for config in gemmgen.plan(function, *arrays, target="sm_90a").candidates():
+        check_assembles_cleanly(tmp_path, function, arrays, config=config)
+
+
+@pytest.mark.parametrize("transposed", ["", "a", "b", "ab"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_type_and_transpose(tmp_path, dtype, transposed):
+    check_assembles_cleanly(tmp_path, *arguments("strided", dtype, transposed))
+
+
+@pytest.mark.parametrize(("mode", "transposed"), [("array", ""), ("ragged-k", "a")])
+def test_the_other_walkers(tmp_path, mode, transposed):
+    check_assembles_cleanly(tmp_path, *arguments(mode, transposed=transposed))
+
+
+def test_the_element_storer(tmp_path):
+    check_assembles_cleanly(tmp_path, *arguments("strided"), out_dtype="float32")
+
+
+def test_one_binary_serves_all_sizes():
+    def recipe(m, n, k, count, **options):
+        a, b, d = (
+            Pointers(Placeholder((count,), "int64"), "float16", shape)
+            for shape in [(m, k), (k, n), (m, n)]
+        )
+        return outline(gemmgen.gemm_array, [a, b], "sm_90a", {"out": d, **options}).recipe
+
+    large = recipe(4096, 4096, 4096, 2)
+    assert recipe(3, 24, 8, 1000, config=large.config) == large

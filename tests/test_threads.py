@@ -1,0 +1,45 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import gemmgen
+from tests.support.programs import run_script
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_the_thread_count_is_obeyed(threads):
+    script = """
+        import pathlib, numpy as np, gemmgen
+        a = np.ones((8, 300, 300), np.float32)
+        assert (gemmgen.gemm(a, a) == 300).all()
+        names = [x.read_text() for x in pathlib.Path("/proc/self/task").glob("*/comm")]
+        print(sum("iree-worker" in name for name in names))
+    """
+    assert int(run_script(script, GEMMGEN_NUM_THREADS=threads)) == (threads if threads > 1 else 0)
+
+
+@pytest.mark.parametrize("setting", ["0", "-2", "many"])
+def test_a_bad_thread_count_is_named(monkeypatch, setting):
+    monkeypatch.setenv("GEMMGEN_NUM_THREADS", setting)
+    with pytest.raises(gemmgen.Error, match=f"GEMMGEN_NUM_THREADS is '{setting}'"):
+        gemmgen.gemm(*np.ones((2, 8, 8), np.float32))
+
+
+def test_callers_share_the_workers(host, monkeypatch):
+    monkeypatch.setenv("GEMMGEN_NUM_THREADS", "3")
+    a, b = host.integers(2, 24, 2, 300, 300).astype(np.float32)
+    with ThreadPoolExecutor(6) as pool:
+        host.check(np.array(list(pool.map(gemmgen.gemm, a, b))), a @ b)
+
+
+def test_a_forked_child_works():
+    script = """
+        import os, sys, numpy as np, gemmgen
+        a = np.ones((8, 300, 300), np.float32)
+        gemmgen.gemm(a, a)
+        if child := os.fork():
+            print(os.waitpid(child, 0)[1])
+        assert (gemmgen.gemm(a, a) == 300).all()
+    """
+    assert run_script(script, GEMMGEN_NUM_THREADS=2) == "0"

@@ -1,0 +1,64 @@
+import numpy as np
+import pytest
+
+import gemmgen
+
+torch = pytest.importorskip("torch")
+
+
+def integers(*shape, dtype=torch.float32):
+    return torch.randint(-3, 4, shape, generator=torch.Generator().manual_seed(sum(shape))).to(
+        dtype
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_result_is_of_as_library(dtype):
+    a, b = integers(2, 9, 8, dtype=dtype), integers(2, 7, 8, dtype=dtype).mT
+    d = gemmgen.gemm(a, b, out_dtype=torch.float32)
+    assert d.is_contiguous()
+    assert torch.equal(d, a.float() @ b.float())
+
+
+def test_libraries_may_mix_on_the_cpu():
+    a, b = integers(9, 8), integers(8, 7)
+    np.testing.assert_array_equal(gemmgen.gemm(a.numpy(), b), (a @ b).numpy(), strict=True)
+
+
+def test_tables_of_tensors():
+    a, b, d = integers(3, 9, 8), integers(3, 8, 7), torch.empty(3, 9, 7)
+    table = gemmgen.Pointers(torch.tensor([x.data_ptr() for x in a]), torch.float32, (9, 8))
+    gemmgen.gemm_array(table, b.unbind(), out=gemmgen.Pointers.of(d.unbind()))
+    assert torch.equal(d, a @ b)
+
+
+def test_a_lazy_negation_is_honoured():
+    a, b = torch.complex(integers(9, 8), integers(9, 8) + 1).conj().imag, integers(8, 7)
+    assert a.is_neg()
+    assert torch.equal(gemmgen.gemm(a, b), a @ b)
+
+
+def test_a_gradient_is_never_silently_lost():
+    a = integers(8, 8).requires_grad_()
+    with pytest.raises(gemmgen.Error, match="a requires a gradient"):
+        gemmgen.gemm(a, a)
+    with torch.no_grad():
+        assert torch.equal(gemmgen.gemm(a, a), a @ a)
+
+
+def test_autograd_sees_that_out_was_written():
+    saved, weight = integers(8, 8), integers(8, 8).requires_grad_()
+    loss = (saved * weight).sum()
+    gemmgen.gemm(integers(8, 4), integers(4, 8), out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_tensors_with_no_dense_memory_are_refused():
+    dense = integers(8, 8)
+    for tensor, message in [
+        (dense.to("meta"), "b is on meta"),
+        (dense.to_sparse(), "b is a sparse"),
+    ]:
+        with pytest.raises(gemmgen.Error, match=message):
+            gemmgen.gemm(dense, tensor)
