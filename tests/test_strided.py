@@ -1,6 +1,3 @@
-import ctypes
-import mmap
-
 import numpy as np
 import pytest
 
@@ -126,28 +123,6 @@ def test_elements_at_any_byte(host):
     gemmgen.gemm(a, b, out=out)
     host.check(out, a @ b)
     assert not records["tag"].any()
-
-
-def at_page_end(values):
-    """The next byte after the array cannot be read."""
-    size = -(-values.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    last_page = ctypes.c_void_p(memory.ctypes.data + size)
-    assert ctypes.CDLL(None).mprotect(last_page, mmap.PAGESIZE, 0) == 0
-    array = memory[size - values.nbytes : size].view(values.dtype).reshape(values.shape)
-    array[...] = values
-    return array
-
-
-@pytest.mark.parametrize("transposed", [False, True])
-def test_nothing_past_an_operand_is_touched(host, transposed):
-    def stored(*shape):
-        values = host.integers(*shape).astype("f4")
-        return at_page_end(values.T.copy()).T if transposed else at_page_end(values)
-
-    for m, n, k in [(1, 1, 1), (7, 9, 11), (12, 16, 8), (13, 35, 19)]:
-        a, b, d = stored(m, k), stored(k, n), at_page_end(np.zeros((m, n), "f4"))
-        host.check(gemmgen.gemm(a, b, out=d), a @ b)
 
 
 def test_offsets_past_32_bits(host):

@@ -58,7 +58,7 @@ def test_tensors_with_no_dense_memory_are_refused():
     dense = integers(8, 8)
     for tensor, message in [
         (dense.to("meta"), "b is on meta"),
-        (dense.to_sparse(), "b is a sparse"),
+        (dense.to_sparse(), "b is a Tensor with no dense memory"),
     ]:
         with pytest.raises(gemmgen.Error, match=message):
             gemmgen.gemm(dense, tensor)

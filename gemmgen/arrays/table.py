@@ -77,7 +77,8 @@ class Table:
             raise ArgumentTypeError(
                 f"{name} is a {type(arrays).__name__}; it must be a sequence of {rank}-D arrays"
             )
-        entries = [view(f"{name}[{number}]", array) for number, array in enumerate(arrays)]
+        whose = f"an entry of {name}"
+        entries = [view(whose, array) for array in arrays]
         if not entries:
             empty = (np.zeros(0, np.int64),) * rank
             return Table(DType.FLOAT32, 0, 0, 0, empty, empty, 1, NOWHERE, PLACEHOLDERS)
@@ -187,7 +188,7 @@ class Table:
         if isinstance(stride, Array):
             return None
         is_used = self._where(*(1 + (x == dimension) for x in range(len(self.shape))))
-        return np.broadcast_to(stride * self.unit, self.problems)[is_used]
+        return np.broadcast_to(stride * self.unit, self.problems).compress(is_used)
 
     def _unit_dimension(self) -> int | None:
         steps = {x: self._steps(x) for x in reversed(range(len(self.shape)))}

@@ -1,7 +1,7 @@
 """PyTorch's tensors. This module is imported only once a caller has passed one."""
 
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,29 +10,30 @@ import torch
 from gemmgen.arrays.array import CPU, Array, Device, Layout, alignment_of, parse_dtype
 from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from gemmgen.model.problem import WIDEST_ACCESS
 
 _TORCH_DTYPES = {dtype: getattr(torch, dtype) for dtype in DType}
-_DTYPES = {torch_dtype: dtype for dtype, torch_dtype in _TORCH_DTYPES.items()}
 
 
 class TorchLibrary:
     def view(self, name: str, array: torch.Tensor) -> Array:
-        dtype = _DTYPES.get(array.dtype) or parse_dtype(name, array.dtype)
         if array.requires_grad and torch.is_grad_enabled():
             raise ArgumentError(
                 f"{name} requires a gradient, which this call would lose;"
                 " detach it, or call under torch.no_grad()"
             )
-        if array.layout != torch.strided or array.is_nested:
-            raise ArgumentTypeError(f"{name} is a sparse or nested tensor; it must be dense")
         # The memory behind a lazily negated tensor holds the opposite values.
-        is_negated = array.is_neg()
-        if is_negated:
+        if is_negated := array.is_neg():
             array = array.resolve_neg()
-        device = _device(array.device) or _refuse_device(name, array.device)
-        address, size, shape = _address(name, array), dtype.size, tuple(array.shape)
-        strides = tuple([stride * size for stride in array.stride()])
-        layout = Layout(dtype, shape, strides, alignment_of(address))
+        try:
+            address, shape, strides = array.data_ptr(), array.shape, array.stride()
+        except RuntimeError:
+            raise _not_dense(name, array) from None
+        layout, device = _described(
+            name, array.dtype, shape, strides, address % WIDEST_ACCESS, array.device
+        )
+        if array.is_nested or (not address and 0 not in shape):
+            raise _not_dense(name, array)
         return Array(layout, address, device, self, array, not is_negated)
 
     def empty(
@@ -55,8 +56,7 @@ class TorchLibrary:
 
     def note_write(self, array: torch.Tensor) -> None:
         # So that autograd notices if it had saved the old values.
-        if not array.is_inference():
-            torch.autograd.graph.increment_version(array)
+        torch.autograd.graph.increment_version(array)
 
     def _on(self, device: Device, stream: int) -> Any:
         """The allocator reuses freed memory in the order of the stream it was taken on."""
@@ -67,26 +67,30 @@ class TorchLibrary:
         return torch.cuda.stream(torch.cuda.ExternalStream(stream, device.ordinal))
 
 
-def _address(name: str, tensor: torch.Tensor) -> int:
-    """Wrappers, such as fake and distributed tensors, have elements and no memory."""
-    try:
-        address: int = tensor.data_ptr()
-    except RuntimeError:
-        address = 0
-    if not address and tensor.numel():
-        raise ArgumentTypeError(f"{name} is a {type(tensor).__name__} with no memory of its own")
-    return address
+def _not_dense(name: str, tensor: torch.Tensor) -> ArgumentTypeError:
+    return ArgumentTypeError(
+        f"{name} is a {type(tensor).__name__} with no dense memory of its own: it may be sparse,"
+        " nested, fake or distributed"
+    )
 
 
-@cache
-def _device(device: torch.device) -> Device | None:
+@lru_cache(maxsize=1024)
+def _described(
+    name: str,
+    dtype: torch.dtype,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    misalignment: int,
+    device: torch.device,
+) -> tuple[Layout, Device]:
+    element = parse_dtype(name, dtype)
+    in_bytes = tuple(stride * element.size for stride in strides)
+    layout = Layout(element, tuple(shape), in_bytes, alignment_of(misalignment))
     if device.type == "cuda" and torch.version.cuda:
-        return Device("cuda", device.index)
-    return CPU if device.type == "cpu" else None
-
-
-def _refuse_device(name: str, device: torch.device) -> Device:
-    raise UnsupportedError(f"{name} is on {device}; kernels run on the CPU and on NVIDIA cards")
+        return layout, Device("cuda", device.index)
+    if device.type != "cpu":
+        raise UnsupportedError(f"{name} is on {device}; kernels run on the CPU and on NVIDIA cards")
+    return layout, CPU
 
 
 @cache

@@ -70,6 +70,9 @@ def bind(
     problem = describe(mode, layouts, settings.activation)
     if given is not None:
         check_output(given, inputs)
+        if not dry and not isinstance(out, Pointers):
+            for entry in given.entries if isinstance(given, Table) else (given,):
+                entry.library.note_write(entry.owner)
     return Call(problem, operands, settings, device, library, stream, out)
 
 

@@ -83,10 +83,6 @@ def launch(call: Call, prepared: Prepared) -> None:
             values.update(operand.fields(name))
         else:
             values[name] = operand
-    output = call.operands["d"]
-    assert not isinstance(output, float)
-    for entry in output.entries if isinstance(output, Table) else (output,):
-        entry.library.note_write(entry.owner)
     if call.device.kind == "cpu":
         cpu.launch(prepared.kernel, values, prepared.workspace_bytes)
         return

@@ -38,7 +38,12 @@ class Settings(NamedTuple):
     max_workspace: int | None
 
 
+_DEFAULTS = Settings(None, None, None, None, None)
+
+
 def settings_of(options: Mapping[str, Any]) -> Settings:
+    if not options:
+        return _DEFAULTS
     for name in options.keys() - Options.__optional_keys__:
         raise ArgumentTypeError(
             f"{name}={options[name]!r} is not an option;"
@@ -60,7 +65,7 @@ def settings_of(options: Mapping[str, Any]) -> Settings:
 
 def scalar(name: str, value: Any) -> float | Array:
     """A number, or an array for the kernel to read. A 0-d array on the host is a number."""
-    if isinstance(value, Real):
+    if isinstance(value, float | Real):
         try:
             return float(value)
         except OverflowError:

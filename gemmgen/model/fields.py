@@ -4,6 +4,7 @@ A number goes by its operand's name. An array has an address, and a size and a s
 for each dimension. In a table each of those, and an offset, is a column.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 COUNT = "count"
@@ -13,6 +14,7 @@ TILES_PER_CLAIM = "tiles_per_claim"
 NEXT_TILE = "next_tile"
 
 
+@cache
 def address(operand: str) -> str:
     return f"{operand}.address"
 

@@ -16,24 +16,17 @@ class Field(Struct, frozen=True):
     kind: Literal["integer", "real"] = "integer"
 
 
-class Sum(Struct, frozen=True):
-    """A value that the host computes: a constant plus multiples of named fields."""
-
-    constant: int = 0
-    terms: tuple[tuple[int, str], ...] = ()
-
-
 class TensorMap(Struct, frozen=True):
     """A TMA descriptor for the host to encode. Axes run from the innermost out.
 
-    `strides` are in bytes and omit the innermost axis. A map is never used if a field in its
-    extents is 0.
+    A string names a field. `strides` are in bytes and omit the innermost axis. A map with an
+    extent of 0 is never used.
     """
 
     dtype: DType
-    address: Sum
-    extents: tuple[Sum, ...]
-    strides: tuple[Sum, ...]
+    address: str
+    extents: tuple[str | int, ...]
+    strides: tuple[str, ...]
     box: tuple[int, ...]
     swizzle_bytes: int
 

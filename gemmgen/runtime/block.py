@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 
 from gemmgen.model.kernel import Field
 
@@ -10,8 +11,8 @@ Values = Mapping[str, float]
 
 class FieldPacker:
     def __init__(self, layout: Sequence[Field]) -> None:
-        self._names = [field.name for field in layout]
+        self._select = itemgetter(*(field.name for field in layout))
         self._struct = struct.Struct("".join("d" if x.kind == "real" else "q" for x in layout))
 
     def pack(self, values: Values) -> bytes:
-        return self._struct.pack(*map(values.__getitem__, self._names))
+        return self._struct.pack(*self._select(values))

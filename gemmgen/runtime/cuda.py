@@ -6,12 +6,10 @@ from operator import itemgetter
 from typing import Any
 
 from gemmgen.model import fields
-from gemmgen.model.dtypes import DType
-from gemmgen.model.kernel import TENSOR_MAP_BYTES, Kernel, Launch, Sum, TensorMap
+from gemmgen.model.kernel import TENSOR_MAP_BYTES, Kernel, Launch, TensorMap
 from gemmgen.runtime.block import FieldPacker, Values
 from gemmgen.runtime.cuda_driver import Card, card, driver
 
-_TENSOR_MAP_TYPES = {DType.FLOAT16: "FLOAT16", DType.BFLOAT16: "BFLOAT16"}
 _UNUSED_MAP = bytes(TENSOR_MAP_BYTES)
 
 
@@ -60,8 +58,8 @@ class _MapEncoder:
 
     def __init__(self, device: Card, tensor_map: TensorMap) -> None:
         self._card, self._map = device, tensor_map
-        sums = (tensor_map.address, *tensor_map.extents, *tensor_map.strides)
-        self._names = list({name: None for total in sums for _, name in total.terms})
+        inputs = tensor_map.address, *tensor_map.extents, *tensor_map.strides
+        self._names = [name for name in inputs if isinstance(name, str)]
         self._inputs = itemgetter(*self._names)
         self._encoded = lru_cache(maxsize=1024)(self._encode)
 
@@ -71,23 +69,20 @@ class _MapEncoder:
     def _encode(self, inputs: tuple[int, ...]) -> bytes:
         cuda, layout = driver(), self._map
         values = dict(zip(self._names, inputs, strict=True))
-
-        def evaluate(total: Sum) -> int:
-            return total.constant + sum(factor * values[name] for factor, name in total.terms)
-
-        if not all(values[name] for extent in layout.extents for _, name in extent.terms):
+        extents = [values[x] if isinstance(x, str) else x for x in layout.extents]
+        if not all(extents):
             return _UNUSED_MAP
         encoded = self._card.call(
             cuda.cuTensorMapEncodeTiled,
-            cuda.CUtensorMapDataType[f"CU_TENSOR_MAP_DATA_TYPE_{_TENSOR_MAP_TYPES[layout.dtype]}"],
+            getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{layout.dtype.upper()}"),
             len(layout.box),
-            evaluate(layout.address) % 2**64,
-            [cuda.cuuint64_t(evaluate(extent)) for extent in layout.extents],
-            [cuda.cuuint64_t(evaluate(stride)) for stride in layout.strides],
+            values[layout.address],
+            [cuda.cuuint64_t(extent) for extent in extents],
+            [cuda.cuuint64_t(values[stride]) for stride in layout.strides],
             [cuda.cuuint32_t(size) for size in layout.box],
             [cuda.cuuint32_t(1)] * len(layout.box),
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            cuda.CUtensorMapSwizzle[f"CU_TENSOR_MAP_SWIZZLE_{layout.swizzle_bytes}B"],
+            getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{layout.swizzle_bytes}B"),
             cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

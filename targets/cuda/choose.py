@@ -26,6 +26,7 @@ class _Shape(NamedTuple):
 _SHAPES = (
     _Shape(128, 256, 4, "cooperative"),
     _Shape(256, 128, 4, "cooperative"),
+    _Shape(128, 192, 4, "pingpong"),
     _Shape(128, 128, 5, "pingpong"),
     _Shape(64, 256, 4, "pingpong"),
     _Shape(64, 128, 8, "pingpong"),

@@ -14,7 +14,7 @@ from gemmgen.dialects import types, vectors
 from gemmgen.dialects.values import Int, Pointer, i32
 from gemmgen.model import fields
 from gemmgen.model.errors import UnsupportedError
-from gemmgen.model.kernel import TENSOR_MAP_BYTES, Sum, TensorMap
+from gemmgen.model.kernel import TENSOR_MAP_BYTES, TensorMap
 from gemmgen.passes.tile_program import Access
 from gemmgen.targets.cuda.ring import Barrier
 from gemmgen.targets.cuda.threads import CLUSTER_SPACE
@@ -94,10 +94,12 @@ class BoxMap(ABC):
 class ArrayMap(BoxMap):
     """One map for all problems.
 
-    Where offsets cut the rows into groups, a box must stop at its group's end: it would read a
-    neighbour's NaN, or overwrite its results. So the map has two axes that both step by a row.
-    One is just a box long, and a box starts on it as late as leaves only the wanted rows in
-    bounds. The other moves those rows into place.
+    Where offsets cut k, a group's last box must not take in its neighbour's values, which may be
+    NaN. So the map has two axes that both step by a row. The second moves to the box's first row.
+    The first is one box long, and a short box starts before 0 on it, so that zeros lead its rows.
+    Both factors shift alike, which leaves the sums as they were.
+
+    The address must be the operand's own: TMA touches it when it fills in zeros.
     """
 
     def descriptor(self, scope: Scope) -> Pointer:
@@ -106,27 +108,26 @@ class ArrayMap(BoxMap):
     def description(self, split: str) -> TensorMap:
         operand = self.access.operand
 
-        def size(label: str, extra: int = 0) -> Sum:
-            return Sum(extra, ((1, fields.size(operand.name, operand.axes.index(label))),))
+        def size(label: str) -> str:
+            return fields.size(operand.name, operand.axes.index(label))
 
         def stride(label: str) -> str:
             return fields.stride(operand.name, operand.axes.index(label))
 
         rows = self._label(self.outer)
-        address = [(1, fields.address(operand.name))]
-        extents, strides = [size(self._label(self.inner)), size(rows)], [stride(rows)]
-        if rows == split:
-            address.append((-self.rows, stride(rows)))
-            extents[1:] = Sum(self.rows), size(rows, extra=1)
+        extents: list[str | int] = [size(self._label(self.inner)), size(rows)]
+        strides = [stride(rows)]
+        if rows == split == "k":
+            extents.insert(1, self.rows)
             strides.append(stride(rows))
         if "p" in operand.axes:
             extents.append(size("p"))
             strides.append(stride("p"))
         return TensorMap(
             operand.dtype,
-            Sum(0, tuple(address)),
+            fields.address(operand.name),
             tuple(extents),
-            tuple(Sum(0, ((1, name),)) for name in strides),
+            tuple(strides),
             (self.width, self.rows, *[1] * (len(extents) - 2)),
             self.row_bytes,
         )
@@ -134,10 +135,9 @@ class ArrayMap(BoxMap):
     def _corner(self, tile: Scope, box: Box, shift: Shift) -> list[Int]:
         corner = super()._corner(tile, box, shift)
         if tile.group and self._label(self.outer) == tile.program.split:
-            wanted = (
-                (box.sizes[self.outer] - shift.get(self.outer, 0)).at_least(0).at_most(self.rows)
-            )
-            corner[1:] = self.rows - wanted, tile.group.start + corner[1] + wanted
+            corner[1] += tile.group.start
+            if tile.program.split == "k":
+                corner.insert(1, box.sizes[self.outer] - self.rows)
         if "p" in self.access.operand.axes:
             corner.append(box.origin.get("p", tile.indices["p"]))
         return corner
