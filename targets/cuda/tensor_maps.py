@@ -165,8 +165,10 @@ class TableMap(BoxMap):
         def choose(which: nvvm.TensormapField, choice: str) -> None:
             nvvm.tensormap_replace(which, draft.value, new_value_attr=ir.Attribute.parse(choice))
 
-        blank = vectors.splat(i32(0), TENSOR_MAP_BYTES // 4)
-        draft.store(blank, TENSOR_MAP_BYTES)
+        # In pieces, since LLVM would copy a whole map byte by byte.
+        blank, pieces = vectors.splat(i32(0), 4), range(0, TENSOR_MAP_BYTES, 16)
+        for piece in pieces:
+            (draft + piece).store(blank, 16)
         replace(field.GLOBAL_ADDRESS, view.start.address().value)
         replace(field.RANK, i32(len(sizes) - 1))
         for axis, (extent, box) in enumerate(zip(sizes, (self.width, self.rows), strict=True)):
@@ -177,7 +179,8 @@ class TableMap(BoxMap):
         replace(field.GLOBAL_STRIDE, (sizes[1] > 1).select(view.strides[self.outer], 0).value, 0)
         choose(field.ELEMTYPE, f"#nvvm.tensormap_elemtype<{types.element(view.dtype)}>")
         choose(field.SWIZZLE_MODE, f"#nvvm.tensormap_swizzle_mode<b{self.row_bytes}>")
-        self.descriptor(problem).store(draft.load(blank.type, TENSOR_MAP_BYTES), TENSOR_MAP_BYTES)
+        for piece in pieces:
+            (self.descriptor(problem) + piece).store((draft + piece).load(blank.type, 16), 16)
 
 
 def box_maps(boxes: list[tuple[Access, int, int]]) -> dict[Access, BoxMap]:
