@@ -24,20 +24,27 @@ class _Shape(NamedTuple):
 
 
 _SHAPES = (
-    _Shape(128, 256, 4, "cooperative"),
-    _Shape(256, 128, 4, "cooperative"),
-    _Shape(128, 192, 4, "pingpong"),
     _Shape(128, 128, 5, "pingpong"),
+    _Shape(128, 192, 4, "pingpong"),
+    _Shape(128, 256, 4, "cooperative"),
     _Shape(64, 256, 4, "pingpong"),
     _Shape(64, 128, 8, "pingpong"),
     _Shape(64, 64, 12, "pingpong"),
     _Shape(64, 16, 16, "pingpong"),
 )
+_WGMMA_ROWS = 64
 
-# For one multiprocessor, in each cycle.
+# One multiprocessor's rates in each cycle, fitted to timings of every tile on an H200.
 _MULTIPLY_ADDS = 2048
-_ELEMENTS_LOADED = 24
-_ELEMENTS_STORED = 24
+_ELEMENTS_FROM_L2 = 48
+_ELEMENTS_ZERO_FILLED = 9
+_ELEMENTS_THROUGH_EPILOGUE = 32
+_ELEMENTS_OF_MEMORY = 12
+_CYCLES_TO_START_A_STEP = 80
+# Memory takes long rows best: starting one costs as much as this many more elements.
+_ELEMENTS_TO_START_A_ROW = 16
+# Work that is hidden behind other work still costs power, and so clock speed.
+_COST_OF_HIDDEN_WORK = 0.1
 
 
 def candidates(
@@ -94,27 +101,42 @@ def _check_supported(problem: Problem, max_workspace: int | None) -> None:
 
 
 def _cycles(problem: Problem, shape: _Shape, down: str, across: str, multiprocessors: int) -> float:
-    """An estimate of the busiest multiprocessor's time."""
-    tiles_down, rows = _cut(problem, down, shape.down)
-    tiles_across, columns = _cut(problem, across, shape.across)
-    steps, _ = _cut(problem, "k", STEP_DEPTH)
-    multiplied_rows: float = shape.down
-    if shape.consumers == "cooperative":
-        # A warpgroup whose half of the tile lies outside the output does no arithmetic.
-        multiplied_rows = shape.down / 2 * _cut(problem, down, shape.down // 2)[0] / tiles_down
-    arithmetic = multiplied_rows * shape.across * STEP_DEPTH / _MULTIPLY_ADDS
-    loading = (rows + columns) * STEP_DEPTH / _ELEMENTS_LOADED
-    main_loop = steps * max(arithmetic, loading)
-    epilogue = multiplied_rows * shape.across / _ELEMENTS_STORED
+    """An estimate: the busiest multiprocessor's time, or the memory's."""
+    tiles_down, tiles_across = (
+        _tiles(problem, down, shape.down),
+        _tiles(problem, across, shape.across),
+    )
+    # Row blocks past the output are left out, but a cooperating pair is no faster for an idle half.
+    block = _WGMMA_ROWS if shape.consumers == "pingpong" else shape.down
+    rows = block * _tiles(problem, down, block) / tiles_down
+    arithmetic = rows * shape.across * STEP_DEPTH / _MULTIPLY_ADDS
+    loading = _loading(problem, down, shape.down) + _loading(problem, across, shape.across)
+    main_loop = _tiles(problem, "k", STEP_DEPTH) * _overlapped(
+        arithmetic, loading + _CYCLES_TO_START_A_STEP
+    )
+    epilogue = shape.down * shape.across / _ELEMENTS_THROUGH_EPILOGUE
     waves = ceil(problem.count * tiles_down * tiles_across / multiprocessors)
-    if shape.consumers == "cooperative":
-        return waves * (main_loop + epilogue)
-    return waves * max(main_loop, epilogue) + min(main_loop, epilogue)
+    busy = waves * (main_loop + epilogue)
+    if shape.consumers == "pingpong":
+        busy = waves * max(main_loop, epilogue) + min(main_loop, epilogue)
+    written = problem.size(down) * (problem.size(across) + tiles_across * _ELEMENTS_TO_START_A_ROW)
+    moved = problem.count * ((problem.m + problem.n) * problem.k + written)
+    return _overlapped(busy, moved / _ELEMENTS_OF_MEMORY / multiprocessors)
 
 
-def _cut(problem: Problem, axis: str, tile: int) -> tuple[float, float]:
-    """How many tiles an average problem has along an axis, and how much of each it fills."""
-    size = max(problem.size(axis), 1)
+def _loading(problem: Problem, axis: str, tile: int) -> float:
+    """One step of one factor. Past a ragged group's end, a box reads the next group."""
+    inside = (
+        tile if axis == problem.spec.split else problem.size(axis) / _tiles(problem, axis, tile)
+    )
+    return STEP_DEPTH * (inside / _ELEMENTS_FROM_L2 + (tile - inside) / _ELEMENTS_ZERO_FILLED)
+
+
+def _tiles(problem: Problem, axis: str, tile: int) -> float:
+    """How many an average problem has along an axis."""
     varies = problem.spec.split == axis or problem.spec.mode == "grouped"
-    count = max(1, size / tile + 0.5) if varies else ceil(size / tile)
-    return count, size / count
+    return max(1, problem.size(axis) / tile + 0.5 if varies else ceil(problem.size(axis) / tile))
+
+
+def _overlapped(first: float, second: float) -> float:
+    return max(first, second) + _COST_OF_HIDDEN_WORK * min(first, second)

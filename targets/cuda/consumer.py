@@ -38,6 +38,7 @@ class Consumer:
         group = self._number // WARPS_IN_GROUP
         self._team = group // layout.groups_in_team
         self._top = group % layout.groups_in_team * (layout.row_blocks * BLOCK_ROWS)
+        self._position, self._previous = IntVariable(0, 32), IntVariable(0, 32)
         # The first team's first wait, for parity 1, passes at once.
         self._turn_parity = IntVariable(self._team ^ 1, 32)
 
@@ -47,44 +48,46 @@ class Consumer:
             layout.queue(self._shared), self._warp, self._scope, self._team, layout.teams
         )
         with queue.each_ticket() as ticket:
-            if layout.groups_in_team == 1:
-                self._compute(ticket)
-            else:
-                # Half of a ragged group's last tiles have no rows for the second warpgroup.
-                inside, outside = either(self._top < ticket.tile.extent(self._program.down))
-                with inside:
-                    self._compute(ticket)
-                with outside, self._each_stage(ticket) as (_, position):
-                    self._release(position)
+            self._position.set(ticket.position)
+            self._compute_inside(ticket.tile, layout.row_blocks)
         self._fill_tails(queue.covered())
         nvvm.cp_async_bulk_wait_group(0, read=True)
 
-    def _compute(self, ticket: Ticket) -> None:
-        tile, layout = ticket.tile, self._layout
-        sums = [
-            [Sums(layout.columns, tile.scalar(x.initial.value)) for x in self._program.products]
-            for _ in range(layout.row_blocks)
-        ]
-        previous = IntVariable(0, 32)
-        with self._in_turn(), self._each_stage(ticket) as (step, position):
+    def _compute_inside(self, tile: Scope, blocks: int) -> None:
+        """Leave out row blocks that lie past the output, as in half of all ragged groups.
+
+        Each count has its own code through to the store. If branches met while the sums were
+        still in their registers, ptxas would serialize the wgmmas.
+        """
+        always_inside = 1 if self._layout.groups_in_team == 1 else 0
+        if blocks == always_inside:
+            self._compute(tile, blocks)
+            return
+        last_top = self._top + (blocks - 1) * BLOCK_ROWS
+        inside, outside = either(last_top < tile.extent(self._program.down))
+        with inside:
+            self._compute(tile, blocks)
+        with outside:
+            self._compute_inside(tile, blocks - 1)
+
+    def _compute(self, tile: Scope, blocks: int) -> None:
+        steps, columns = step_count(tile), self._layout.columns
+        initial = [tile.scalar(product.initial.value) for product in self._program.products]
+        sums = [[Sums(columns, value) for value in initial] for _ in range(blocks)]
+        with self._in_turn(), loop(0, steps) as step:
+            position = self._position.get()
+            self._ring.wait_until_full(position)
             self._multiply(sums, self._ring.slot(position))
             # One step stays in flight, so that the tensor cores never wait for this thread.
             nvvm.wgmma_wait_group_sync_aligned(1)
             with when(step > 0):
-                self._release(previous.get())
-            previous.set(position)
+                self._release(self._previous.get())
+            self._previous.set(position)
+            self._position.set(self._ring.advance(position))
         nvvm.wgmma_wait_group_sync_aligned(0)
-        with when(step_count(tile) > 0):
-            self._release(previous.get())
+        with when(steps > 0):
+            self._release(self._previous.get())
         self._finish(tile, sums)
-
-    @contextmanager
-    def _each_stage(self, ticket: Ticket) -> Iterator[tuple[Int, Int]]:
-        position = IntVariable(ticket.position, 32)
-        with loop(0, step_count(ticket.tile)) as step:
-            self._ring.wait_until_full(position.get())
-            yield step, position.get()
-            position.set(self._ring.advance(position.get()))
 
     def _release(self, position: Int) -> None:
         with when(self._warp.is_leader()):
@@ -138,6 +141,8 @@ class Consumer:
                     storer.store(top, left, epilogue.apply(fragment))
                 else:
                     storer.store(fragment, epilogue.apply(fragment))
+        if isinstance(storer, TmaStorer):
+            storer.finish()
 
     def _fill_tails(self, covered: Int) -> None:
         rows = Share(

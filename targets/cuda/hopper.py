@@ -93,10 +93,10 @@ class Hopper:
         with repeat_while(lambda: walker.seek(number.get())):
             tile = walker.tile(number.get())
             # This warp runs tiles ahead of the others, so they never wait for a map's fence.
+            # A prefetch here would stall the copies in flight.
             with when(tile.indices["p"] > acquired.get()):
                 for box_map in self._table_maps():
                     box_map.acquire(tile)
-                    box_map.prefetch(tile)
             acquired.set(tile.indices["p"])
             queue.send(Ticket(tile, position.get()))
             position.set(ring.advance(position.get(), step_count(tile)))

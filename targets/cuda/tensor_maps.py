@@ -78,9 +78,6 @@ class BoxMap(ABC):
             self.descriptor(tile).value, buffer.value, corner
         )
 
-    def prefetch(self, scope: Scope) -> None:
-        nvvm.prefetch(self.descriptor(scope).value, tensormap=True)
-
     @abstractmethod
     def descriptor(self, scope: Scope) -> Pointer: ...
 
@@ -104,6 +101,9 @@ class ArrayMap(BoxMap):
 
     def descriptor(self, scope: Scope) -> Pointer:
         return scope.arguments.block + (self.number - self.total) * TENSOR_MAP_BYTES
+
+    def prefetch(self, scope: Scope) -> None:
+        nvvm.prefetch(self.descriptor(scope).value, tensormap=True)
 
     def description(self, split: str) -> TensorMap:
         operand = self.access.operand

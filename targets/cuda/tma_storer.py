@@ -1,7 +1,6 @@
 """The TMA storer: each warp passes its slabs through swizzled buffers of its own."""
 
 from collections.abc import Sequence
-from itertools import count
 
 from iree.compiler import ir
 from iree.compiler.dialects import nvvm, vector
@@ -24,7 +23,7 @@ class TmaStorer:
 
     def __init__(self, tile: Scope, layout: Layout, warp: Warp, buffers: Pointer) -> None:
         self._tile, self._layout, self._warp, self._buffers = tile, layout, warp, buffers
-        self._slabs = count()
+        self._slabs = 0
 
     def store(self, top: Int, left: int, results: Sequence[ir.Value]) -> None:
         tile, layout, warp = self._tile, self._layout, self._warp
@@ -32,7 +31,8 @@ class TmaStorer:
         rows, columns = tile.extent(down).to(32) - top, tile.extent(across).to(32) - left
         for write, values in zip(tile.program.writes, results, strict=True):
             box_map = layout.maps[write.access]
-            buffer = self._buffers + next(self._slabs) % layout.buffers * layout.buffer_bytes
+            buffer = self._buffers + self._slabs % layout.buffers * layout.buffer_bytes
+            self._slabs += 1
             nvvm.cp_async_bulk_wait_group(layout.buffers - 1, read=True)
             warp.sync()
             self._fill(buffer, box_map, values)
@@ -47,6 +47,11 @@ class TmaStorer:
             if least_rows > 1:
                 with when(rows < least_rows):
                     self._copy_masked(buffer, box_map, (top, left), (rows, columns))
+
+    def finish(self) -> None:
+        """Pass over the buffers that a short tile left, since the next starts with the first."""
+        for _ in range(-self._slabs % self._layout.buffers):
+            nvvm.cp_async_bulk_commit_group()
 
     def _fill(self, buffer: Pointer, box_map: BoxMap, values: ir.Value) -> None:
         """stmatrix writes 16 x 16 elements, and takes from each lane the place of 8 of them."""
