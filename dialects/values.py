@@ -151,5 +151,9 @@ class Pointer:
     def load(self, type_: ir.Type, alignment: int = 1) -> ir.Value:
         return llvm.load(type_, self.value, alignment=alignment)
 
+    def prefetch(self) -> None:
+        """Into L2, for reading. No address can make it fault."""
+        llvm.intr_prefetch(self.value, rw=0, hint=2, cache=1)
+
     def store(self, value: ir.Value, alignment: int = 1) -> None:
         llvm.store(value, self.value, alignment=alignment)

@@ -25,7 +25,8 @@ class Panels:
 
     @property
     def panel_bytes(self) -> int:
-        return self.depth * self.step_bytes
+        # Packing writes to every panel in turn. A spare line keeps them out of one cache set.
+        return self.depth * self.step_bytes + CACHE_LINE
 
     def bytes_for(self, extent: int) -> int:
         return -(-extent // self.width) * self.panel_bytes

@@ -58,6 +58,7 @@ class TileEmitter:
                 loop(0, self._rows, blocking.rows) as row,
                 loop(0, self._columns, blocking.columns) as column,
             ):
+                self._prefetch(factors, row, column)
                 self._multiply(factors, row, column, k > 0, is_last)
                 with when(is_last):
                     self._finish(row, column)
@@ -73,6 +74,17 @@ class TileEmitter:
                 if access in self._scratch.packed:
                     pack(factors[access], panels, blocking.lanes, self._packed(access))
         return factors
+
+    def _prefetch(self, factors: dict[Access, Factor], row: Int, column: Int) -> None:
+        """Rows are too short for the hardware's prefetcher to get ahead of them.
+
+        Each register tile asks for one line of each of the next rows that will be read in place.
+        """
+        blocking = self._blocking
+        k = column // blocking.columns * (CACHE_LINE // blocking.dtype.size)
+        for access, factor in factors.items():
+            for i in range(blocking.rows) if access not in self._scratch.packed else ():
+                factor.view.at({factor.axis: row + (blocking.rows + i), "k": k}).prefetch()
 
     def _multiply(
         self, factors: dict[Access, Factor], row: Int, column: Int, is_resumed: Int, is_last: Int
