@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# The release that the tests are run with. Any from 2.8 works, and the demo needs none.
+# The release that the tests are run with. The demo needs none.
 TORCH ?= torch==2.13.0
 
 .PHONY: demo test

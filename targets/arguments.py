@@ -34,12 +34,14 @@ class View:
     strides: dict[str, Int | int]
     memory: Memory
 
-    def at(self, position: dict[str, Int]) -> Pointer:
-        """An element's address. Axes that the view lacks are broadcast."""
-        offsets = (
+    def offset(self, position: dict[str, Int]) -> Int | int:
+        """Axes that the view lacks are broadcast."""
+        return sum(
             position[axis].to(64) * x for axis, x in self.strides.items() if axis in position
         )
-        return self.start + sum(offsets)
+
+    def at(self, position: dict[str, Int]) -> Pointer:
+        return self.start + self.offset(position)
 
     def load(self, pointer: Pointer, count: int | None = None) -> ir.Value:
         """One element, or a vector of adjacent ones."""

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from iree.compiler import ir
 
 from gemmgen.dialects import types, vectors
-from gemmgen.dialects.values import Int
+from gemmgen.dialects.values import Int, Pointer
 from gemmgen.passes.tile_program import Access, Elementwise, Expression, Position, Sums, Uniform
 from gemmgen.targets.scope import Scope, clone
 
@@ -15,12 +16,14 @@ from gemmgen.targets.scope import Scope, clone
 class Fragment:
     """Elements of a tile: at each column, for each row, a run of adjacent elements across.
 
-    `sums` has a vector in that order for each product. With `last`, the tile's last row and
-    column inside the output, the fragment may overhang, and what it reads there is meaningless.
+    Columns count from `left`. `sums` has a vector in that order for each product. With `last`,
+    the tile's last row and column inside the output, the fragment may overhang, and what it
+    reads there is meaningless.
     """
 
     rows: Sequence[Int]
-    columns: Sequence[Int]
+    left: Int
+    columns: Sequence[int]
     run: int
     sums: Sequence[ir.Value]
     last: tuple[Int, Int] | None = None
@@ -29,14 +32,10 @@ class Fragment:
     def size(self) -> int:
         return len(self.rows) * len(self.columns) * self.run
 
-    def places(self) -> list[tuple[int, int, int]]:
-        """For each lane, its row's and its column's number, and its place in the run."""
-        return [
-            (row, column, step)
-            for column in range(len(self.columns))
-            for row in range(len(self.rows))
-            for step in range(self.run)
-        ]
+    def places(self) -> list[tuple[Int, int]]:
+        """Each lane's row and column."""
+        steps = range(self.run)
+        return [(row, start + x) for start in self.columns for row in self.rows for x in steps]
 
 
 class Epilogue:
@@ -75,30 +74,35 @@ class Epilogue:
     def _positions(self, axis: str, fragment: Fragment) -> ir.Value:
         program = self._scope.program
         positions = [
-            {program.down: fragment.rows[row], program.across: fragment.columns[column] + step}
-            for row, column, step in fragment.places()
+            {program.down: row, program.across: fragment.left + column}
+            for row, column in fragment.places()
         ]
         return vectors.from_lanes([x.get(axis, Int.of(0)).as_index() for x in positions])
 
     def _read(self, access: Access, fragment: Fragment) -> ir.Value:
         window, program = self._windows[access], self._scope.program
-        has_rows, has_columns = program.down in access.axes, program.across in access.axes
         width = fragment.run if self._reads_runs and access.unit_axis == program.across else 1
 
-        def load(row_number: int, column_number: int, step: int) -> ir.Value:
-            row, column = fragment.rows[row_number], fragment.columns[column_number] + step
-            if fragment.last:
-                # Clamping needs no branch. An aligned run that starts inside stays in its page.
-                row = row.at_most(fragment.last[0])
-                column = column.at_most(fragment.last[1] & -width)
-            return window.load(window.at({program.down: row, program.across: column}), width)
-
-        sources = [
-            (
-                (row * has_rows, column * has_columns, (step - step % width) * has_columns),
-                step % width,
+        # Clamping needs no branch. An aligned run that starts inside the operand stays in its page.
+        @cache
+        def row_start(row: Int) -> Pointer:
+            return window.at(
+                {program.down: row.at_most(fragment.last[0]) if fragment.last else row}
             )
-            for row, column, step in fragment.places()
-        ]
-        loaded = {place: load(*place) for place in dict.fromkeys(place for place, _ in sources)}
-        return vectors.from_lanes([vectors.lane(loaded[place], lane) for place, lane in sources])
+
+        @cache
+        def column_offset(column: int) -> Int | int:
+            place = fragment.left + column
+            place = place.at_most(fragment.last[1] & -width) if fragment.last else place
+            return window.offset({program.across: place})
+
+        @cache
+        def load(row: Int, column: int) -> ir.Value:
+            return window.load(row_start(row) + column_offset(column), width)
+
+        def element(row: Int, column: int) -> ir.Value:
+            row = row if program.down in access.axes else fragment.rows[0]
+            column = column if program.across in access.axes else 0
+            return vectors.lane(load(row, column - column % width), column % width)
+
+        return vectors.from_lanes([element(*place) for place in fragment.places()])

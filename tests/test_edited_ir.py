@@ -11,6 +11,7 @@ from gemmgen.calls.bind import bind
 from gemmgen.calls.launch import launch, prepare
 from gemmgen.model.kernel import Kernel
 from gemmgen.plans import outline
+from tests.support.places import Card
 from tests.support.programs import run_script
 
 
@@ -69,6 +70,34 @@ def test_using_an_elements_position(place, square):
     place.check(
         edit("%kept = arith.select %skipped, %zero, %product_element : f32", causal), np.tril(a @ b)
     )
+
+
+def test_calling_a_function(place, square):
+    a, b, edit = square
+    d = edit("arith.mulf %scale, %kept", "math.tanh %kept")
+    np.testing.assert_allclose(place.get(d), np.tanh(a @ b), atol=1e-3)
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_factor_may_be_a_slice(place, step):
+    """A times the transpose of some of its own rows."""
+    a = place.integers(2, 200, 72)
+    arrays = place.input(a), place.input(place.integers(2, 72, 40))
+    plan = gemmgen.plan(gemmgen.gemm, *arrays)
+    (tensor,) = re.findall(r"%a_values = .* -> (.*)", plan.ir())
+    maps = ", ".join(f"affine_map<(p, m, n, k) -> (p, {x})>" for x in ("m, k", "n, k", "m, n"))
+    text = replaced(
+        plan.ir(),
+        "%product = linalg.batch_matmul ins(%a_values, %b_values",
+        f"""%rows = tensor.extract_slice %a_values[0, 5, 0] [%p, %n, %k] [1, {step}, 1]
+            : {tensor} to {tensor}
+        %product = linalg.batch_matmul indexing_maps = [{maps}] ins(%a_values, %rows""",
+    )
+    if step > 1 and isinstance(place, Card):
+        with pytest.raises(gemmgen.Error, match="cannot slice a with a step"):
+            plan.with_ir(text)
+    else:
+        place.check(plan.with_ir(text)(*arrays), a @ a[:, 5::step][:, :40].mT)
 
 
 def test_several_products_share_one_loop(place):

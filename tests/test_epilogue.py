@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -90,6 +91,15 @@ def test_halves_are_summed_in_float32(place):
 def test_halves_round_once_to_even(place):
     a, b = place.integers(40, 512) * 3, place.integers(512, 40) * 5
     place.check(gemmgen.gemm(place.input(a, "bfloat16"), place.input(b, "bfloat16")), a @ b)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_halves_keep_their_extremes(place, dtype):
+    limits = ml_dtypes.finfo(dtype)
+    values = [np.nan, np.inf, -np.inf, float(limits.max), float(limits.smallest_subnormal)]
+    a, b = np.array(values)[:, None], np.array([[1, 2, 0.25] * 8])
+    with np.errstate(over="ignore", invalid="ignore"):
+        place.check(gemmgen.gemm(place.input(a, dtype), place.input(b, dtype)), a * b)
 
 
 def test_scalars_are_run_time_values(place):

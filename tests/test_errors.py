@@ -139,6 +139,13 @@ def test_sizes_past_the_limit_are_refused_before_any_allocation():
     refused(ValueError, "the batch", gemmgen.gemm, tall[..., None], ones(1, 1))
 
 
+def test_a_result_too_large_for_memory():
+    tall = np.broadcast_to(ones(1), (2**31 - 1, 1))
+    refused(
+        MemoryError, r"float32 result of \(2147483647, 2147483647\)", gemmgen.gemm, tall, tall.T
+    )
+
+
 def test_bad_outputs():
     memory = ones(9, 8)
     a, read_only = memory[:8], np.broadcast_to(ones(8, 8), (8, 8))

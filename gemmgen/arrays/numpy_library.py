@@ -5,6 +5,7 @@ import numpy as np
 
 from gemmgen.arrays.array import CPU, Array, Device, Layout, alignment_of, parse_dtype
 from gemmgen.model.dtypes import DType
+from gemmgen.model.errors import OutOfMemoryError
 
 NUMPY_DTYPES: dict[DType, np.dtype] = {
     dtype: np.dtype(ml_dtypes.bfloat16 if dtype == DType.BFLOAT16 else dtype.value)
@@ -23,7 +24,10 @@ class NumpyLibrary:
     def empty(
         self, shape: tuple[int, ...], dtype: DType, device: Device, stream: int
     ) -> np.ndarray:
-        return np.empty(shape, NUMPY_DTYPES[dtype])
+        try:
+            return np.empty(shape, NUMPY_DTYPES[dtype])
+        except (MemoryError, ValueError):
+            raise OutOfMemoryError(f"there is no memory for a {dtype} result of {shape}") from None
 
     def upload(self, values: np.ndarray, device: Device, stream: int | None) -> np.ndarray:
         return values

@@ -20,7 +20,8 @@ Layouts = tuple[tuple[str, Layout | TableLayout | None], ...]
 """By operand, in the kernel's order. A number has none."""
 
 
-@lru_cache(maxsize=256)
+# Few, because the layout of a table holds the sizes of all its problems.
+@lru_cache(maxsize=128)
 def describe(mode: Mode, layouts: Layouts, activation: str | None) -> Problem:
     arrays = {name: x for name, x in layouts if isinstance(x, Layout)}
     tables = {name: x for name, x in layouts if isinstance(x, TableLayout)}
@@ -47,15 +48,14 @@ def describe(mode: Mode, layouts: Layouts, activation: str | None) -> Problem:
     if split:
         sizes[split] = -(-sizes[split] // max(count, 1))
 
-    described = [
-        _array(name, layout, axes[name], split)
-        if isinstance(layout, Layout)
-        else _table(name, layout)
-        if layout
-        else (Operand(name, dtypes["a"].sums, "number"), Alignment(1, 1))
-        for name, layout in layouts
-    ]
-    operands, alignments = zip(*described, strict=True)
+    def described(name: str, layout: Layout | TableLayout | None) -> tuple[Operand, Alignment]:
+        if layout is None:
+            return Operand(name, dtypes["a"].sums, "number"), Alignment(1, 1)
+        if isinstance(layout, Layout):
+            return _array(name, layout, axes[name], split)
+        return _table(name, layout)
+
+    operands, alignments = zip(*(described(*entry) for entry in layouts), strict=True)
     spec = Spec(mode, operands, split, activation)
     values = ((fields.COUNT, count), *_fields(axes))
     return Problem(spec, count, sizes["m"], sizes["n"], sizes["k"], alignments, values, is_empty)

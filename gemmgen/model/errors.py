@@ -17,6 +17,10 @@ class UnsupportedError(Error):
     """The call is legal, but this target has no kernel for it."""
 
 
+class OutOfMemoryError(Error, MemoryError):
+    """The host has no room for a result."""
+
+
 class CompileError(Error):
     """The compiler failed, crashed or hung."""
 

@@ -129,12 +129,12 @@ class TileEmitter:
                     place = (row * blocking.columns + column) * blocking.dtype.size
                     type_ = types.lanes(run, types.element(blocking.dtype))
                     sums = [(self._memory + x + place).load(type_) for x in self._scratch.sums]
-                    fragment = Fragment([top + row], [left + column], run, sums)
+                    fragment = Fragment([top + row], left + column, [0], run, sums)
                     self._store(fragment, self._epilogue.apply(fragment))
 
     def _store(self, fragment: Fragment, results: list[ir.Value]) -> None:
         down, across = self._program.down, self._program.across
-        (row,), (column,) = fragment.rows, fragment.columns
+        (row,), column = fragment.rows, fragment.left
         for write, output, values in zip(self._program.writes, self._outputs, results, strict=True):
             if write.access.unit_axis == across:
                 output.store(output.at({down: row, across: column}), values)

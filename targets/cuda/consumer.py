@@ -14,7 +14,7 @@ from gemmgen.targets.cuda.choose import TMA_ALIGNMENT
 from gemmgen.targets.cuda.layout import CONSUMER_WARPS, Layout
 from gemmgen.targets.cuda.ring import BARRIER_BYTES, Barrier
 from gemmgen.targets.cuda.threads import WARP, WARPS_IN_GROUP, Warp
-from gemmgen.targets.cuda.tile_queue import Receiver, Ticket
+from gemmgen.targets.cuda.tile_queue import Receiver
 from gemmgen.targets.cuda.tma_storer import TmaStorer
 from gemmgen.targets.cuda.wgmma import BLOCK_ROWS, WARP_ROWS, SharedFactor, Sums
 from gemmgen.targets.epilogue import Epilogue, Fragment
@@ -134,9 +134,9 @@ class Consumer:
         for block, block_sums in enumerate(sums):
             top = self._top + self._number % WARPS_IN_GROUP * WARP_ROWS + block * BLOCK_ROWS
             for left in range(0, layout.columns, width):
-                rows, columns = Sums.places(self._warp.lane(), top, left, width)
+                places = Sums.places(self._warp.lane(), top, left, width)
                 values = [product_sums.slab(left, width) for product_sums in block_sums]
-                fragment = Fragment(rows, columns, Sums.RUN, values, last)
+                fragment = Fragment(*places, Sums.RUN, values, last)
                 if isinstance(storer, TmaStorer):
                     storer.store(top, left, epilogue.apply(fragment))
                 else:

@@ -88,7 +88,7 @@ class Sums:
         return vectors.from_lanes([llvm.extractvalue(scalar, registers, [x]) for x in numbers])
 
     @staticmethod
-    def places(lane: Int, top: Int, left: int, width: int) -> tuple[list[Int], list[Int]]:
-        """A thread's rows, and the starts of its pairs, in a slab of its warp."""
-        row, column = top + lane // 4, lane % 4 * Sums.RUN
-        return [row, row + 8], [column + x for x in range(left, left + width, 8)]
+    def places(lane: Int, top: Int, left: int, width: int) -> tuple[list[Int], Int, range]:
+        """A thread's rows, first column, and the starts of its pairs, in a slab of its warp."""
+        row = top + lane // 4
+        return [row, row + 8], lane % 4 * Sums.RUN + left, range(0, width, 8)

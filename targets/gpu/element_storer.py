@@ -19,8 +19,12 @@ class ElementStorer:
         assert fragment.last
         last_row, last_column = fragment.last
         down, across = self._program.down, self._program.across
-        for lane, (row_number, column_number, step) in enumerate(fragment.places()):
-            row, column = fragment.rows[row_number], fragment.columns[column_number] + step
-            with when((row <= last_row) & (column <= last_column)):
-                for output, values in zip(self._outputs, results, strict=True):
-                    output.store(output.at({down: row, across: column}), vectors.lane(values, lane))
+        places = fragment.places()
+        for row in fragment.rows:
+            starts = [output.at({down: row, across: fragment.left}) for output in self._outputs]
+            reach = (row <= last_row).select(last_column - fragment.left, -1)
+            for lane, column in ((i, x) for i, (own, x) in enumerate(places) if own is row):
+                with when(reach >= column):
+                    for output, start, values in zip(self._outputs, starts, results, strict=True):
+                        place = start + column * output.strides[across]
+                        output.store(place, vectors.lane(values, lane))
