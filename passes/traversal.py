@@ -1,17 +1,18 @@
 """Finding ops, and running MLIR's own passes."""
 
-from collections.abc import Iterator
-
 from iree.compiler import ir, passmanager
 
 
-def walk(op: ir.Operation) -> Iterator[ir.Operation]:
+def walk(op: ir.Operation) -> list[ir.Operation]:
     """Every op inside this one, outer ones first."""
-    for region in op.regions:
-        for block in region.blocks:
-            for child in block.operations:
-                yield child.operation
-                yield from walk(child.operation)
+    found = []
+
+    def visit(child: ir.Operation) -> ir.WalkResult:
+        found.append(child)
+        return ir.WalkResult.ADVANCE
+
+    op.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found[1:]
 
 
 def find(op: ir.Operation, *names: str) -> list[ir.Operation]:
