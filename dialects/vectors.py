@@ -20,10 +20,6 @@ def lane(source: ir.Value, position: int) -> ir.Value:
     return vector.extract(source, [], [position])
 
 
-def pick(source: ir.Value, positions: Sequence[int]) -> ir.Value:
-    return vector.shuffle(source, source, list(positions))
-
-
 def zeros(count: int, scalar: ir.Type) -> ir.Value:
     return splat(arith.constant(scalar, 0.0), count)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
@@ -76,9 +77,8 @@ class Plan:
     def __init__(self, planned: Outline) -> None:
         self._planned = planned
         limit = planned.settings.max_workspace
-        first = prepare(planned.recipe, planned.problem, planned.machine, limit)
-        self._workspace_bytes = first.workspace_bytes
-        self._prepared = {(planned.problem, planned.machine): first}
+        self._first = prepare(planned.recipe, planned.problem, planned.machine, limit)
+        self._prepared = lru_cache(maxsize=64)(partial(_prepare, planned))
         numbers = {name: x for name, x in planned.layouts.items() if isinstance(x, float)}
         self._options = {**numbers, **planned.settings._asdict()}
         self._options["out_dtype"] = planned.problem.spec["d"].dtype
@@ -88,10 +88,7 @@ class Plan:
         call = _bind(self._planned.problem.spec.mode, arrays, self._options | options, dry=False)
         self._check_same(call)
         if not call.problem.is_empty:
-            key = call.problem, self._machine(call)
-            if key not in self._prepared:
-                self._prepared[key] = self._prepare(*key)
-            launch(call, self._prepared[key])
+            launch(call, self._prepared(call.problem, self._machine(call)))
         return call.result
 
     @property
@@ -101,7 +98,7 @@ class Plan:
     @property
     def workspace_bytes(self) -> int:
         """The scratch memory that each call takes."""
-        return self._workspace_bytes
+        return self._first.workspace_bytes
 
     def candidates(self) -> list[Config]:
         """The values that `config=` may take for this problem, the likely fastest first."""
@@ -150,12 +147,13 @@ class Plan:
             )
         return machine
 
-    def _prepare(self, problem: Problem, machine: Machine) -> Prepared:
-        """Another alignment may rule out some of the planned parts, but not the tile."""
-        limit, recipe = self._planned.settings.max_workspace, self._planned.recipe
-        legal = candidates(problem, machine, limit)
-        config = max(legal, key=lambda x: (x == recipe.config, x.tile == recipe.config.tile))
-        return prepare(msgspec.structs.replace(recipe, config=config), problem, machine, limit)
+
+def _prepare(planned: Outline, problem: Problem, machine: Machine) -> Prepared:
+    """Another alignment may rule out the planned configuration. Its nearest is then taken."""
+    limit, recipe = planned.settings.max_workspace, planned.recipe
+    legal = candidates(problem, machine, limit)
+    config = max(legal, key=lambda x: (x == recipe.config, x.tile == recipe.config.tile))
+    return prepare(msgspec.structs.replace(recipe, config=config), problem, machine, limit)
 
 
 def _bind(mode: Mode, arrays: Sequence[Any], options: Mapping[str, Any], dry: bool) -> Call:

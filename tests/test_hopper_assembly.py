@@ -69,6 +69,15 @@ def test_the_other_walkers(tmp_path, mode, transposed):
     check_assembles_cleanly(tmp_path, *arguments(mode, transposed=transposed))
 
 
+@pytest.mark.parametrize("mode", ["strided", "ragged"])
+def test_the_whole_epilogue(tmp_path, mode):
+    function, arrays = arguments(mode)
+    bias = Placeholder((SIDE,), "float32")
+    check_assembles_cleanly(
+        tmp_path, function, arrays, c=matrices("bfloat16"), bias=bias, activation="relu"
+    )
+
+
 def test_the_element_storer(tmp_path):
     check_assembles_cleanly(tmp_path, *arguments("strided"), out_dtype="float32")
 

@@ -60,6 +60,18 @@ def test_placeholders_stand_for_tables(host):
     host.check(d, a @ b)
 
 
+def test_placeholders_stand_for_sizes(host):
+    column = Placeholder((2,), "int64")
+    table = Pointers(column, "float32", (column, 8))
+    b = [host.input(np.eye(8))] * 2
+    plan = gemmgen.plan(gemmgen.gemm_grouped, table, b, out=table)
+    for rows in ([3, 20], [7, 1]):
+        a, d = [host.integers(m, 8) for m in rows], [host.output((m, 8)) for m in rows]
+        plan([host.input(x) for x in a], b, out=[x.array for x in d])
+        for output, expected in zip(d, a, strict=True):
+            output.check(expected)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -121,6 +121,16 @@ def test_sizes_on_the_device_are_read_at_each_launch(gpu):
         check_all(d, [np.where(x, y, np.nan) for x, y in zip(written, expected, strict=True)])
 
 
+@pytest.mark.gpu
+def test_a_width_on_the_device_may_end_a_row_anywhere(gpu):
+    (a,), (b,), (expected,) = problems(gpu, [(20, 40, 16)])
+    right, d = gpu.input(b, pitch=40), gpu.output((20, 40))
+    shape = 16, gpu.put(np.array([13]))
+    table = Pointers(addresses(gpu, [right]), "float16", shape, (40, 1), alignment=16)
+    gemmgen.gemm_grouped([gpu.input(a)], table, out=[d.array])
+    d.check(np.where(np.arange(40) < 13, expected, np.nan))
+
+
 def test_an_empty_problems_addresses_are_not_followed(place):
     null = place.put(np.zeros(2, np.int64))
     factors = [

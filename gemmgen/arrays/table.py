@@ -48,8 +48,13 @@ class TableLayout(NamedTuple):
         )
 
     def matches(self, other: object) -> bool:
-        """Whether only the promises and the alignment differ."""
-        return isinstance(other, TableLayout) and self[:4] == other[:4]
+        """Whether only the promises and the alignment differ. Unknown sizes match any."""
+        return (
+            isinstance(other, TableLayout)
+            and (self.dtype, self.problems) == (other.dtype, other.problems)
+            and self.unit_dimension == other.unit_dimension
+            and all(x in (None, y) for x, y in zip(self.shape, other.shape, strict=True))
+        )
 
 
 @dataclass

@@ -53,7 +53,7 @@ def describe(mode: Mode, layouts: Layouts, activation: str | None) -> Problem:
             return Operand(name, dtypes["a"].sums, "number"), Alignment(1, 1)
         if isinstance(layout, Layout):
             return _array(name, layout, axes[name], split)
-        return _table(name, layout)
+        return _table(name, tables)
 
     operands, alignments = zip(*(described(*entry) for entry in layouts), strict=True)
     spec = Spec(mode, operands, split, activation)
@@ -112,10 +112,15 @@ def _array(name: str, layout: Layout, axes: Axes, split: str) -> tuple[Operand, 
     return operand, Alignment(start, alignment_of(start, axes[unit_axis].size * size))
 
 
-def _table(name: str, layout: TableLayout) -> tuple[Operand, Alignment]:
-    axes = TABLE_AXES[name]
+def _table(name: str, tables: Mapping[str, TableLayout]) -> tuple[Operand, Alignment]:
+    layout, axes = tables[name], TABLE_AXES[name]
     unit_axis = "" if layout.unit_dimension is None else axes[layout.unit_dimension]
-    return Operand(name, layout.dtype, "table", axes, unit_axis), layout.alignment
+    alignment = layout.alignment
+    # The smallest size counts, so one that only the device knows may end these rows anywhere.
+    for other, table in tables.items():
+        if (unit_axis, None) in zip(TABLE_AXES[other], table.shape, strict=True):
+            alignment = alignment._replace(end=min(alignment.end, layout.dtype.size))
+    return Operand(name, layout.dtype, "table", axes, unit_axis), alignment
 
 
 def _fields(axes: Mapping[str, Axes]) -> list[tuple[str, int]]:

@@ -16,7 +16,7 @@ from gemmgen.runtime.block import FieldPacker
 
 _CACHE_LINE = 64
 # One IREE executor holds no more workers.
-_MOST_THREADS = 64
+_MOST_THREADS = 256
 # Few enough that the shared counter stays quiet, and enough that threads finish together.
 _CLAIMS_FOR_EACH_WORKER = 64
 

@@ -22,6 +22,10 @@ class _Shape(NamedTuple):
     stages: int
     consumers: Literal["cooperative", "pingpong"]
 
+    @property
+    def sums_in_a_thread(self) -> int:
+        return self.down * self.across // (128 if self.consumers == "pingpong" else 256)
+
 
 _SHAPES = (
     _Shape(128, 128, 5, "pingpong"),
@@ -33,6 +37,8 @@ _SHAPES = (
     _Shape(64, 16, 16, "pingpong"),
 )
 _WGMMA_ROWS = 64
+# With more, an epilogue that reads inputs spills, and the element storer compiles slowly.
+_MOST_SUMS_BESIDE_A_LONG_EPILOGUE = 128
 
 # One multiprocessor's rates in each cycle, fitted to timings of every tile on an H200.
 _MULTIPLY_ADDS = 2048
@@ -53,15 +59,16 @@ def candidates(
     _check_supported(problem, max_workspace)
     spec = problem.spec
     down, across, factor = ("n", "m", "a") if spec["d"].unit_axis == "m" else ("m", "n", "b")
-    # wgmma reads a factor that is not contiguous along k in blocks of 64.
-    shapes = [x for x in _SHAPES if x.across % 64 == 0 or spec[factor].unit_axis == "k"]
-    shapes.sort(key=lambda shape: _cycles(problem, shape, down, across, multiprocessors))
     # A TMA store writes whole 16-byte units, so it would overwrite padding after an odd row.
     by_tma = spec["d"].dtype in HALVES and min(problem.alignment("d")) >= TMA_ALIGNMENT
-    inputs = [x for x in spec.operands if x.name in ("c", "bias") and x.unit_axis == across]
-    paired = bool(inputs) and all(
-        problem.alignment(x.name).start >= 2 * x.dtype.size for x in inputs
-    )
+    inputs = [x for x in spec.operands if x.name in ("c", "bias")]
+    runs = [x for x in inputs if x.unit_axis == across]
+    paired = bool(runs) and all(problem.alignment(x.name).start >= 2 * x.dtype.size for x in runs)
+    # wgmma reads a factor that is not contiguous along k in blocks of 64.
+    shapes = [x for x in _SHAPES if x.across % 64 == 0 or spec[factor].unit_axis == "k"]
+    if inputs or not by_tma:
+        shapes = [x for x in shapes if x.sums_in_a_thread <= _MOST_SUMS_BESIDE_A_LONG_EPILOGUE]
+    shapes.sort(key=lambda shape: _cycles(problem, shape, down, across, multiprocessors))
     return [
         HopperConfig(
             Tile(k=STEP_DEPTH, **{down: shape.down, across: shape.across}),
@@ -102,18 +109,15 @@ def _check_supported(problem: Problem, max_workspace: int | None) -> None:
 
 def _cycles(problem: Problem, shape: _Shape, down: str, across: str, multiprocessors: int) -> float:
     """An estimate: the busiest multiprocessor's time, or the memory's."""
-    tiles_down, tiles_across = (
-        _tiles(problem, down, shape.down),
-        _tiles(problem, across, shape.across),
-    )
+    tiles_down = _tiles(problem, down, shape.down)
+    tiles_across = _tiles(problem, across, shape.across)
     # Row blocks past the output are left out, but a cooperating pair is no faster for an idle half.
     block = _WGMMA_ROWS if shape.consumers == "pingpong" else shape.down
     rows = block * _tiles(problem, down, block) / tiles_down
     arithmetic = rows * shape.across * STEP_DEPTH / _MULTIPLY_ADDS
     loading = _loading(problem, down, shape.down) + _loading(problem, across, shape.across)
-    main_loop = _tiles(problem, "k", STEP_DEPTH) * _overlapped(
-        arithmetic, loading + _CYCLES_TO_START_A_STEP
-    )
+    step = _overlapped(arithmetic, loading + _CYCLES_TO_START_A_STEP)
+    main_loop = _tiles(problem, "k", STEP_DEPTH) * step
     epilogue = shape.down * shape.across / _ELEMENTS_THROUGH_EPILOGUE
     waves = ceil(problem.count * tiles_down * tiles_across / multiprocessors)
     busy = waves * (main_loop + epilogue)
@@ -126,9 +130,8 @@ def _cycles(problem: Problem, shape: _Shape, down: str, across: str, multiproces
 
 def _loading(problem: Problem, axis: str, tile: int) -> float:
     """One step of one factor. Past a ragged group's end, a box reads the next group."""
-    inside = (
-        tile if axis == problem.spec.split else problem.size(axis) / _tiles(problem, axis, tile)
-    )
+    is_ragged = axis == problem.spec.split
+    inside = tile if is_ragged else problem.size(axis) / _tiles(problem, axis, tile)
     return STEP_DEPTH * (inside / _ELEMENTS_FROM_L2 + (tile - inside) / _ELEMENTS_ZERO_FILLED)
 
 
