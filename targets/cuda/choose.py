@@ -40,7 +40,7 @@ _WGMMA_ROWS = 64
 # With more, an epilogue that reads inputs spills, and the element storer compiles slowly.
 _MOST_SUMS_BESIDE_A_LONG_EPILOGUE = 128
 
-# One multiprocessor's rates in each cycle, fitted to timings of every tile on an H200.
+# One multiprocessor's rates in each cycle, fitted to timings of every tile on an H100 and an H200.
 _MULTIPLY_ADDS = 2048
 _ELEMENTS_FROM_L2 = 48
 _ELEMENTS_ZERO_FILLED = 9
@@ -50,7 +50,7 @@ _CYCLES_TO_START_A_STEP = 80
 # Memory takes long rows best: starting one costs as much as this many more elements.
 _ELEMENTS_TO_START_A_ROW = 16
 # Work that is hidden behind other work still costs power, and so clock speed.
-_COST_OF_HIDDEN_WORK = 0.1
+_COST_OF_HIDDEN_WORK = 0.2
 
 
 def candidates(
@@ -111,12 +111,14 @@ def _cycles(problem: Problem, shape: _Shape, down: str, across: str, multiproces
     """An estimate: the busiest multiprocessor's time, or the memory's."""
     tiles_down = _tiles(problem, down, shape.down)
     tiles_across = _tiles(problem, across, shape.across)
-    # Row blocks past the output are left out, but a cooperating pair is no faster for an idle half.
-    block = _WGMMA_ROWS if shape.consumers == "pingpong" else shape.down
-    rows = block * _tiles(problem, down, block) / tiles_down
-    arithmetic = rows * shape.across * STEP_DEPTH / _MULTIPLY_ADDS
+    arithmetic = shape.down * shape.across * STEP_DEPTH / _MULTIPLY_ADDS
     loading = _loading(problem, down, shape.down) + _loading(problem, across, shape.across)
-    step = _overlapped(arithmetic, loading + _CYCLES_TO_START_A_STEP)
+    whole, half = (_overlapped(arithmetic / x, loading + _CYCLES_TO_START_A_STEP) for x in (1, 2))
+    # A row block past the output is left out, but a cooperating pair is no faster for it.
+    halved = 0.0
+    if shape.consumers == "pingpong" and shape.down == 2 * _WGMMA_ROWS:
+        halved = 2 - _tiles(problem, down, _WGMMA_ROWS) / tiles_down
+    step = halved * half + (1 - halved) * whole
     main_loop = _tiles(problem, "k", STEP_DEPTH) * step
     epilogue = shape.down * shape.across / _ELEMENTS_THROUGH_EPILOGUE
     waves = ceil(problem.count * tiles_down * tiles_across / multiprocessors)

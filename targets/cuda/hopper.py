@@ -26,8 +26,8 @@ THREADS = (1 + CONSUMER_GROUPS) * WARPGROUP
 # Every thread starts with 168 registers, and the first warpgroup gives up what it does not need.
 _HELPER_REGISTERS, _CONSUMER_REGISTERS = 56, 224
 _PRODUCER_WARP, _SCHEDULER_WARP = 0, 1
-# Tiles in flight at one time then cover a near square of the output, which needs the least of L2.
-_ROWS_IN_A_BAND = 2048
+# A band's factor is reread by every wave across it, so it must outlast them in the H100's L2.
+_ROWS_IN_A_BAND = 1024
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from iree.compiler import ir
-from iree.compiler.dialects import nvvm
+from iree.compiler.dialects import llvm, nvvm
 
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.values import Int, Pointer, i32
@@ -74,8 +74,12 @@ class BoxMap(ABC):
 
     def store(self, tile: Scope, shift: Shift, buffer: Pointer) -> None:
         corner = list(map(i32, self._corner(tile, tile.box(self.access), shift)))
+        # Results are not read again here, so they should leave L2 before the factors do.
+        policy = llvm.inline_asm(
+            types.integer(64), [], "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", "=l"
+        )
         nvvm.cp_async_bulk_tensor_global_shared_cta(
-            self.descriptor(tile).value, buffer.value, corner
+            self.descriptor(tile).value, buffer.value, corner, l2_cache_hint=policy
         )
 
     @abstractmethod
