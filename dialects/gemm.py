@@ -13,6 +13,9 @@ from iree.compiler import ir
 from gemmgen.dialects import types
 from gemmgen.model.spec import Operand
 
+COMPUTE = "gemm.compute"
+"""A function's attribute. As "tf32", it lets products round their float32 factors to that."""
+
 
 def argument_type(operand: Operand) -> ir.Type:
     """A scalar, a memref, or a table with one memref for each problem."""
@@ -47,7 +50,9 @@ def operand_of(argument: ir.Value) -> Operand:
 
 def gathered_type(operand: Operand) -> ir.Type:
     return types.view(
-        operand.axes.replace("p", ""), operand.unit_axis, types.element(operand.dtype)
+        operand.axes.removeprefix(operand.batch_axes),
+        operand.unit_axis,
+        types.element(operand.dtype),
     )
 
 
@@ -55,7 +60,7 @@ def gathered_type(operand: Operand) -> ir.Type:
 class Gather:
     """`gemm.gather(problem, offsets?, sources...)` gives one problem's view of each source.
 
-    A table gives its entry, and an array is indexed along its p axis, if it has one. With
+    A table gives its entry, and an array is indexed along its batch axes, the last fastest. With
     `split`, that axis of every view is cut to the problem's range of the end offsets, which are
     clamped to their running maximum and to the axis. Views agree in size along each axis: the
     smallest counts, and a negative size is 0. `uniform` says that no size differs by problem.
@@ -104,16 +109,24 @@ class Gather:
 class FillTail:
     """`gemm.fill_tail(offsets, output, source?)` writes the output past the last offset.
 
-    It copies the source there, or zeros without one.
+    It copies the source there, or with `conjugate` its conjugate, or zeros without one.
     """
 
     NAME: ClassVar[str] = "gemm.fill_tail"
     op: ir.Operation
 
     @staticmethod
-    def build(offsets: ir.Value, output: ir.Value, source: ir.Value | None) -> None:
+    def build(
+        offsets: ir.Value, output: ir.Value, source: ir.Value | None, conjugate: bool
+    ) -> None:
         operands = [offsets, output] if source is None else [offsets, output, source]
-        ir.Operation.create(FillTail.NAME, [], operands)
+        ir.Operation.create(
+            FillTail.NAME, [], operands, {"conjugate": ir.UnitAttr.get()} if conjugate else {}
+        )
+
+    @property
+    def conjugate(self) -> bool:
+        return "conjugate" in self.op.attributes
 
     @property
     def output(self) -> ir.Value:
@@ -125,8 +138,26 @@ class FillTail:
 
 
 @dataclass(frozen=True)
+class Parts:
+    """`gemm.parts(source)` gives the real and imaginary parts of a number, or views of a view's."""
+
+    NAME: ClassVar[str] = "gemm.parts"
+
+    @staticmethod
+    def build(source: ir.Value) -> Sequence[ir.Value]:
+        """A real source is its own only part."""
+        dtype = types.dtype_of(source.type)
+        if dtype.parts == 1:
+            return [source]
+        part = types.element(dtype.real)
+        if isinstance(source.type, ir.MemRefType):
+            part = types.view("_" * source.type.rank, "", part)
+        return list(ir.Operation.create(Parts.NAME, [part, part], [source]).results)
+
+
+@dataclass(frozen=True)
 class Count:
-    """`gemm.count(source)` is the number of problems in a table or a list of offsets."""
+    """`gemm.count(source)` is the number of problems in a table, a batch or offsets."""
 
     NAME: ClassVar[str] = "gemm.count"
 

@@ -9,6 +9,8 @@ _SPELLINGS = {
     DType.BFLOAT16: "bf16",
     DType.FLOAT32: "f32",
     DType.FLOAT64: "f64",
+    DType.COMPLEX64: "complex<f32>",
+    DType.COMPLEX128: "complex<f64>",
     DType.INT32: "i32",
     DType.INT64: "i64",
 }

@@ -93,13 +93,16 @@ class Int:
     def equals(self, other: Int | int) -> Int:
         return self._compare(arith.CmpIPredicate.eq, other)
 
+    def unsigned(self) -> Int:
+        return Int(arith.extui(types.integer(64), self.value)) if self.bits < 64 else self
+
     def at_most(self, other: Int | int) -> Int:
         return self._apply(arith.minsi, other)
 
     def at_least(self, other: Int | int) -> Int:
         return self._apply(arith.maxsi, other)
 
-    def divided_up(self, divisor: int) -> Int:
+    def divided_up(self, divisor: Int | int) -> Int:
         return (self + (divisor - 1)) // divisor
 
     def select(self, if_true: Int | int, if_false: Int | int) -> Int:
@@ -148,8 +151,9 @@ class Pointer:
     def in_space(self, address_space: int) -> Pointer:
         return Pointer(llvm.addrspacecast(types.pointer(address_space), self.value))
 
-    def load(self, type_: ir.Type, alignment: int = 1) -> ir.Value:
-        return llvm.load(type_, self.value, alignment=alignment)
+    def load(self, type_: ir.Type, alignment: int = 1, is_invariant: bool = False) -> ir.Value:
+        """LLVM merges repeated invariant loads, and lifts them over the kernel's stores."""
+        return llvm.load(type_, self.value, alignment=alignment, invariant=is_invariant)
 
     def prefetch(self) -> None:
         """Into L2, for reading. No address can make it fault."""

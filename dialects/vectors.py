@@ -1,6 +1,6 @@
 """One-dimensional vectors, and conversions between floating-point types."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, vector
@@ -18,6 +18,24 @@ def from_lanes(scalars: Sequence[ir.Value]) -> ir.Value:
 
 def lane(source: ir.Value, position: int) -> ir.Value:
     return vector.extract(source, [], [position])
+
+
+def lanes_of(source: ir.Value, positions: Iterable[int]) -> ir.Value:
+    return vector.shuffle(source, source, list(positions))
+
+
+def interleave(parts: Sequence[ir.Value]) -> ir.Value:
+    """Complex elements as memory holds them, from a vector of each part. A lone part is kept."""
+    if len(parts) == 1:
+        return parts[0]
+    count = parts[0].type.shape[0]
+    return vector.shuffle(*parts, [i + part * count for i in range(count) for part in range(2)])
+
+
+def separate(elements: ir.Value, parts: int) -> list[ir.Value]:
+    """Undo `interleave`."""
+    count = elements.type.shape[0]
+    return [lanes_of(elements, range(part, count, parts)) for part in range(parts)]
 
 
 def zeros(count: int, scalar: ir.Type) -> ir.Value:

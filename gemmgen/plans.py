@@ -11,7 +11,7 @@ import msgspec
 
 from gemmgen import api
 from gemmgen.arrays.array import CPU, NOWHERE, Layout
-from gemmgen.arrays.table import TableLayout
+from gemmgen.arrays.table_layout import TableLayout
 from gemmgen.calls.bind import Call, bind
 from gemmgen.calls.launch import Prepared, choose, launch, machine_of, prepare
 from gemmgen.calls.options import Settings
@@ -31,6 +31,15 @@ _MODES: dict[Callable[..., Any], Mode] = {
     api.gemm_grouped: "grouped",
     api.gemm_ragged: "ragged",
 }
+_PLANNED_SETTINGS = (
+    "activation",
+    "conj_a",
+    "conj_b",
+    "batch_axis",
+    "compute",
+    "config",
+    "max_workspace",
+)
 
 
 def plan(
@@ -51,7 +60,7 @@ class Outline:
     problem: Problem
     machine: Machine
     settings: Settings
-    layouts: Mapping[str, Layout | TableLayout | float]
+    layouts: Mapping[str, Layout | TableLayout | complex]
 
 
 def outline(
@@ -66,7 +75,7 @@ def outline(
     call = _bind(_MODES[function], arrays, options, dry=True)
     machine = _machine_for(call, target)
     config = choose(call.problem, machine, call.settings.config, call.settings.max_workspace)
-    layouts = {n: x if isinstance(x, float) else x.layout for n, x in call.operands.items()}
+    layouts = {n: x if isinstance(x, complex) else x.layout for n, x in call.operands.items()}
     recipe = Recipe(call.problem.spec, config, machine.chip.name)
     return Outline(recipe, call.problem, machine, call.settings, layouts)
 
@@ -79,7 +88,11 @@ class Plan:
         limit = planned.settings.max_workspace
         self._first = prepare(planned.recipe, planned.problem, planned.machine, limit)
         self._prepared = lru_cache(maxsize=64)(partial(_prepare, planned))
-        numbers = {name: x for name, x in planned.layouts.items() if isinstance(x, float)}
+        numbers = {
+            name: x if x.imag else x.real
+            for name, x in planned.layouts.items()
+            if isinstance(x, complex)
+        }
         self._options = {**numbers, **planned.settings._asdict()}
         self._options["out_dtype"] = planned.problem.spec["d"].dtype
 
@@ -125,13 +138,13 @@ class Plan:
 
     def _check_same(self, call: Call) -> None:
         planned = self._planned
-        for name in ("activation", "config", "max_workspace"):
+        for name in _PLANNED_SETTINGS:
             before, now = getattr(planned.settings, name), getattr(call.settings, name)
             if before != now:
                 raise ArgumentError(f"{name} is {now!r}, but was planned as {before!r}")
         for name in {**planned.layouts, **call.operands}:
             before, given = planned.layouts.get(name), call.operands.get(name)
-            now = given if given is None or isinstance(given, float) else given.layout
+            now = given if given is None or isinstance(given, complex) else given.layout
             if not _is_alike(before, now):
                 raise ArgumentError(
                     f"{argument_name(name)} is {_shown(now)}, but was planned as {_shown(before)}"
@@ -177,13 +190,13 @@ def _machine_for(call: Call, target: str | None) -> Machine:
     return Machine(chip, chip.multiprocessors)
 
 
-def _is_alike(before: Layout | TableLayout | float | None, now: object) -> bool:
-    if before is None or isinstance(before, float):
+def _is_alike(before: Layout | TableLayout | complex | None, now: object) -> bool:
+    if before is None or isinstance(before, complex):
         return type(now) is type(before)
     return before == now or before.matches(now)
 
 
-def _shown(layout: Layout | TableLayout | float | None) -> str:
+def _shown(layout: Layout | TableLayout | complex | None) -> str:
     if layout is None:
         return "None"
-    return "a number" if isinstance(layout, float) else layout.outline()
+    return "a number" if isinstance(layout, complex) else layout.outline()

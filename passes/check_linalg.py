@@ -26,6 +26,7 @@ _STRUCTURE = {
     gemm.Count.NAME,
     gemm.Gather.NAME,
     gemm.FillTail.NAME,
+    gemm.Parts.NAME,
 }
 
 
@@ -61,7 +62,9 @@ def check_edit(edited: ir.Module, original: ir.Module) -> None:
 def _contract(module: ir.Module) -> list[str]:
     (function,) = find(module.operation, "func.func")
     labels = function.attributes.get("arg_attrs")
-    batching = find(function, gemm.Count.NAME, gemm.Gather.NAME, gemm.FillTail.NAME)
+    batching = find(
+        function, gemm.Count.NAME, gemm.Gather.NAME, gemm.FillTail.NAME, gemm.Parts.NAME
+    )
     stores = find(function, "iree_codegen.store_to_buffer")
     return [
         f"signature {function.attributes['function_type']}",

@@ -1,5 +1,7 @@
 """Reads the `vector` stage into a TileProgram, and refuses whatever it would have to ignore."""
 
+from dataclasses import replace
+
 from iree.compiler import ir
 
 from gemmgen.dialects import gemm
@@ -31,9 +33,16 @@ def read_program(module: ir.Module) -> TileProgram:
 
 def operand_behind(memref: ir.Value) -> Operand:
     """The argument that a memref is, or is gathered from."""
+    memref = whole_memref(memref)
     if gather := producer(memref, gemm.Gather.NAME):
         memref = gemm.Gather(gather).sources[memref.result_number]
     return gemm.operand_of(memref)
+
+
+def whole_memref(memref: ir.Value) -> ir.Value:
+    """The view of complex elements behind a view of one of their parts."""
+    parts = producer(memref, gemm.Parts.NAME)
+    return parts.operands[0] if parts else memref
 
 
 def viewed_memref(value: ir.Value) -> ir.Value:
@@ -52,6 +61,7 @@ class _Reader:
         self.axes = "pmn"[-self.tile_loop.results[0].type.rank :]
         self.accesses: dict[tuple[ir.Value, str], Access] = {}
         self.expressions: dict[tuple[ir.Value, str], Expression] = {}
+        self.wholes: dict[tuple[ir.Value, tuple[Slice, ...], str], Access] = {}
         self.tile: dict[str, int] = {}
 
     def program(self) -> TileProgram:
@@ -66,7 +76,9 @@ class _Reader:
         writes = tuple(map(self._write, find(self.root, "iree_codegen.store_to_buffer")))
         reads = tuple(dict.fromkeys(x for x in self.expressions.values() if isinstance(x, Access)))
         tails = tuple(map(gemm.FillTail, find(self.root, gemm.FillTail.NAME)))
-        return TileProgram(loops, self.tile, products, reads, writes, gather, tails)
+        (function,) = find(self.root, "func.func")
+        tf32 = str(function.attributes.get(gemm.COMPUTE)) == '"tf32"'
+        return TileProgram(loops, self.tile, products, reads, writes, gather, tails, tf32)
 
     def _product(self, sums: ir.Value, initial: ir.Value) -> Product:
         mask = producer(sums, "vector.mask")
@@ -102,7 +114,7 @@ class _Reader:
             raise ArgumentError(
                 "the linalg.generic must write each result in the order of its loops"
             )
-        access = Access(operand_behind(memref), memref, (_slice(insert),), self.axes)
+        access = self._access(memref, (_slice(insert),), self.axes, "")
         return Write(access, self._expression(write.operands[0], self.axes))
 
     def _expression(self, value: ir.Value, axes: str) -> Expression:
@@ -151,9 +163,19 @@ class _Reader:
             for dimension, axis in enumerate(axes)
             if not all(_is_whole(piece, memref, dimension) for piece in stated)
         )
-        access = Access(operand_behind(memref), memref, tuple(map(_slice, slices)), axes, trimmed)
+        access = self._access(memref, tuple(map(_slice, slices)), axes, trimmed)
         self.accesses[value, vector_axes] = access
         return access
+
+    def _access(
+        self, memref: ir.Value, slices: tuple[Slice, ...], axes: str, trimmed: str
+    ) -> Access:
+        stored = whole_memref(memref)
+        access = Access(operand_behind(stored), stored, slices, axes, trimmed)
+        if stored == memref:
+            return access
+        whole = self.wholes.setdefault((stored, slices, axes), access)
+        return replace(access, part=memref.result_number, whole=whole)
 
 
 def _forall_loops(forall: ir.Operation) -> list[Loop]:

@@ -11,7 +11,8 @@ from typing import TypeAlias
 
 from iree.compiler import ir
 
-from gemmgen.dialects import gemm
+from gemmgen.dialects import gemm, types
+from gemmgen.model.dtypes import DType
 from gemmgen.model.spec import Operand
 
 Index: TypeAlias = ir.Value | int
@@ -29,7 +30,8 @@ class Access:
     """A tile-sized read or write: `slices`, in order, of the view `memref` of `operand`.
 
     `axes` gives the loop that runs along each of the view's dimensions. `trimmed` holds those
-    along which the linalg IR itself takes less than the whole view.
+    along which the linalg IR itself takes less than the whole view. An access to one `part` of
+    complex elements shares its `whole`, the access to those elements, with the other part's.
     """
 
     operand: Operand
@@ -37,6 +39,17 @@ class Access:
     slices: tuple[Slice, ...]
     axes: str
     trimmed: str = ""
+    part: int = 0
+    whole: Access | None = None
+
+    @property
+    def stored(self) -> Access:
+        """The access to the elements as memory holds them."""
+        return self.whole or self
+
+    @property
+    def dtype(self) -> DType:
+        return self.operand.dtype.real if self.whole else self.operand.dtype
 
     @property
     def labels(self) -> str:
@@ -46,7 +59,7 @@ class Access:
     @property
     def unit_axis(self) -> str:
         """The loop along which elements are adjacent, if there is one."""
-        if not self.operand.unit_axis:
+        if self.whole or not self.operand.unit_axis:
             return ""
         dimension = self.labels.index(self.operand.unit_axis)
         is_dense = all(piece.steps[dimension] == 1 for piece in self.slices)
@@ -116,11 +129,12 @@ class TileProgram:
     writes: tuple[Write, ...]
     gather: gemm.Gather | None
     tails: tuple[gemm.FillTail, ...]
+    allows_tf32: bool
 
     @property
     def across(self) -> str:
         """The output axis for vectors to run along: the one whose elements are adjacent."""
-        return "m" if self.writes[0].access.unit_axis == "m" else "n"
+        return "m" if self.writes[0].access.stored.unit_axis == "m" else "n"
 
     @property
     def down(self) -> str:
@@ -129,6 +143,20 @@ class TileProgram:
     @property
     def split(self) -> str:
         return self.gather.split if self.gather else ""
+
+    @property
+    def sums_dtype(self) -> DType:
+        return types.dtype_of(self.products[0].initial.value.type)
+
+    def outputs(self) -> dict[Access, list[Write]]:
+        """Each output as memory holds it, with the write of each of its parts."""
+        outputs: dict[Access, list[Write]] = {}
+        for write in sorted(self.writes, key=lambda write: write.access.part):
+            outputs.setdefault(write.access.stored, []).append(write)
+        return outputs
+
+    def stored_factors(self, axis: str) -> list[Access]:
+        return list(dict.fromkeys(access.stored for access in self.factors(axis)))
 
     def factors(self, axis: str) -> list[Access]:
         """The distinct factors along an output axis. Products that share one load it once."""

@@ -1,16 +1,15 @@
 """How a kernel reaches its operands: the argument block, arrays and tables."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from iree.compiler import ir
-from iree.compiler.dialects import llvm
 
 from gemmgen.dialects import types
-from gemmgen.dialects.control import IntVariable, either, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model import fields
 from gemmgen.model.dtypes import DType
 from gemmgen.model.kernel import Field
+from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.model.spec import Operand
 
 
@@ -22,7 +21,7 @@ class Memory:
     is_aligned: bool
 
     def alignment(self, size: int) -> int:
-        return size if self.is_aligned else 1
+        return min(size, WIDEST_ACCESS) if self.is_aligned else 1
 
 
 @dataclass(frozen=True)
@@ -43,15 +42,28 @@ class View:
     def at(self, position: dict[str, Int]) -> Pointer:
         return self.start + self.offset(position)
 
+    def part(self, number: int) -> "View":
+        """The real parts of the elements, or their imaginary ones."""
+        return replace(
+            self, dtype=self.dtype.real, start=self.start + number * self.dtype.real.size
+        )
+
+    def is_aligned(self, unit_axis: str, size: int) -> Int:
+        """Whether, at run time, every row starts on a multiple of `size` bytes."""
+        bits = self.start.address(32)
+        for axis, stride in self.strides.items():
+            bits |= 0 if axis in (unit_axis, "p") else Int.of(stride, 32)
+        return (bits & size - 1).equals(0)
+
     def load(self, pointer: Pointer, count: int | None = None) -> ir.Value:
-        """One element, or a vector of adjacent ones."""
-        scalar = types.element(self.dtype)
-        type_ = scalar if count is None else types.lanes(count, scalar)
+        """One real element, or a vector of the parts of adjacent elements."""
+        scalar = types.element(self.dtype.real)
+        type_ = scalar if count is None else types.lanes(count * self.dtype.parts, scalar)
         return pointer.load(type_, self.memory.alignment(self.dtype.size * (count or 1)))
 
     def store(self, pointer: Pointer, value: ir.Value) -> None:
         count = value.type.shape[0] if isinstance(value.type, ir.VectorType) else 1
-        pointer.store(value, self.memory.alignment(self.dtype.size * count))
+        pointer.store(value, self.memory.alignment(self.dtype.real.size * count))
 
 
 class Arguments:
@@ -108,16 +120,16 @@ class Arguments:
         return View(operand.dtype, start, strides, self.memory)
 
     def _column(self, name: str, problem: Int) -> Int:
+        """With no branch, so that the loads of all columns are in flight together."""
         column = fields.column(name)
-        value = IntVariable(self.integer(column.constant))
-        with when(~self.integer(column.entries).equals(0)):
-            entry = self.pointer(column.entries) + problem.to(64) * self.integer(column.step)
-            arms = either(self.integer(column.width).equals(4))
-            for arm, width in zip(arms, (4, 8), strict=True):
-                with arm:
-                    value.set(Int(entry.load(types.integer(8 * width), width)))
-        return value.get()
+        width = self.integer(column.width).to(32)
+        entry = self.pointer(column.entries) + problem.to(64) * self.integer(column.step)
+        low, high = (
+            Int(word.load(types.integer(32), 4, is_invariant=True))
+            for word in (entry, entry + (width & 8) // 2)
+        )
+        value = width.equals(4).select(low, high.to(64) * 2**32 | low.unsigned())
+        return width.equals(0).select(self.integer(column.constant), value)
 
     def _load(self, field: Field, type_: ir.Type) -> ir.Value:
-        # Invariant, so that LLVM merges repeated loads and lifts them over the kernel's stores.
-        return llvm.load(type_, self.slot(field).value, alignment=8, invariant=True)
+        return self.slot(field).load(type_, 8, is_invariant=True)

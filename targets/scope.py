@@ -13,7 +13,8 @@ from gemmgen.dialects.values import Int
 from gemmgen.dialects.vectors import convert
 from gemmgen.model import fields
 from gemmgen.model.errors import ArgumentError
-from gemmgen.passes.read_program import constant_of, operand_behind, viewed_memref
+from gemmgen.model.spec import Operand
+from gemmgen.passes.read_program import constant_of, operand_behind, viewed_memref, whole_memref
 from gemmgen.passes.tile_program import Access, Index, TileProgram
 from gemmgen.passes.traversal import producer
 from gemmgen.targets.arguments import Arguments, View
@@ -68,6 +69,14 @@ class Scope:
             sizes[axis] = self.integer(access.slices[-1].sizes[dimension])
         return Box(origin, sizes)
 
+    def batch_position(self, operand: Operand) -> dict[str, Int]:
+        """The problem's index along each of an array's batch axes."""
+        rest, position = self.indices["p"].to(32), {}
+        for axis in reversed(operand.batch_axes[1:]):
+            size = self.arguments.size(operand, axis).to(32)
+            rest, position[axis] = rest // size, rest % size
+        return {"p": rest, **position}
+
     def whole(self, access: Access) -> View:
         """The view that an access is cut from."""
         operand, split = access.operand, self.program.split
@@ -76,7 +85,10 @@ class Scope:
         else:
             view = self.arguments.array(operand)
         if self.group:
-            view = replace(view, start=view.at({"p": self.indices["p"], split: self.group.start}))
+            position = {**self.batch_position(operand), split: self.group.start}
+            view = replace(view, start=view.at(position))
+        if access.whole:
+            view = view.part(access.part)
         strides = zip(access.axes, access.labels, strict=True)
         return replace(view, strides={axis: view.strides[label] for axis, label in strides})
 
@@ -97,6 +109,10 @@ class Scope:
         if isinstance(value, ir.BlockArgument):
             return convert(self.arguments.real(gemm.operand_of(value).name), value.type)
         op = value.owner.operation
+        if op.name == gemm.Parts.NAME:
+            name = gemm.operand_of(op.operands[0]).name
+            field = fields.imaginary(name) if value.result_number else name
+            return convert(self.arguments.real(field), value.type)
         if op.name == gemm.Count.NAME:
             return self.arguments.integer(fields.COUNT).as_index()
         if op.name in ("memref.dim", "tensor.dim"):
@@ -110,7 +126,7 @@ class Scope:
     def _size(self, memref: ir.Value, dimension: int) -> Int:
         operand = operand_behind(memref)
         axis = operand.axes[dimension - memref.type.rank]
-        if self.group and producer(memref, gemm.Gather.NAME):
+        if self.group and producer(whole_memref(memref), gemm.Gather.NAME):
             return self.group.sizes[axis]
         return self.arguments.size(operand, axis)
 

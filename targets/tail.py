@@ -1,10 +1,15 @@
 """Lowers `gemm.fill_tail`: the output that lies past a ragged batch's last offset."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith
 
 from gemmgen.dialects import gemm, types, vectors
 from gemmgen.dialects.control import loop, when
-from gemmgen.dialects.values import Int
+from gemmgen.dialects.values import Int, Pointer
+from gemmgen.targets.arguments import View
 from gemmgen.targets.scope import Scope
 
 
@@ -26,7 +31,7 @@ def fill_tails(scope: Scope, covered: Int, rows: Share, runs: Share, run: int) -
         origin = {"m": Int.of(0), "n": Int.of(0), program.split: covered.to(64)}
         sizes = {axis: arguments.size(operand, axis) for axis in "mn"}
         is_needed = covered < sizes[program.split]
-        if source:
+        if source and not tail.conjugate:
             is_needed &= ~source.start.address().equals(output.start.address())
         with (
             when(is_needed),
@@ -35,7 +40,16 @@ def fill_tails(scope: Scope, covered: Int, rows: Share, runs: Share, run: int) -
         ):
             if source:
                 places = (source.at({down: row, across: column + i}) for i in range(run))
-                values = vectors.from_lanes([source.load(place) for place in places])
+                values = _copied(source, places, tail.conjugate)
             else:
-                values = vectors.zeros(run, types.element(operand.dtype))
+                values = vectors.zeros(run * operand.dtype.parts, types.element(operand.dtype.real))
             output.store(output.at({down: row, across: column}), values)
+
+
+def _copied(source: View, places: Iterable[Pointer], conjugate: bool) -> ir.Value:
+    elements = [source.load(place, 1) for place in places]
+    real, *imaginary = (
+        vectors.from_lanes([vectors.lane(x, part) for x in elements])
+        for part in range(source.dtype.parts)
+    )
+    return vectors.interleave([real, *(arith.negf(x) if conjugate else x for x in imaginary)])

@@ -39,7 +39,7 @@ def refused(kind, message, function, *arguments, **options):
         ({"a": np.ma.ones((2, 3, 4), "f4")}, TypeError, "a is a MaskedArray"),
         ({"a": Placeholder((2, 3, 4), "float32")}, TypeError, "a is a Placeholder"),
         ({"alpha": 1j}, TypeError, "alpha is 1j"),
-        ({"beta": 2}, ValueError, "beta is 2.0, but c is None"),
+        ({"beta": 2}, ValueError, "beta is 2, but c is None"),
         ({"activation": "tanh"}, ValueError, "activation is 'tanh'"),
         ({"alhpa": 2}, TypeError, "alhpa=2 is not an option"),
         ({"stream": 7}, ValueError, "stream is 7, but the operands are on cpu"),

@@ -24,12 +24,16 @@ NOWHERE = Device("no device")
 
 
 class Layout(NamedTuple):
-    """An array without its address, but for that address's alignment. Strides count bytes."""
+    """An array without its address, but for that address's alignment.
+
+    Strides count bytes. With `conjugate`, memory holds the conjugates of the values.
+    """
 
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     alignment: int
+    conjugate: bool = False
 
     @property
     def steps(self) -> tuple[int, ...]:
@@ -40,11 +44,16 @@ class Layout(NamedTuple):
 
     def outline(self) -> str:
         strides = tuple(stride // self.dtype.size for stride in self.strides)
-        return f"{self.dtype} with shape {self.shape} and strides {strides}"
+        dtype = "conjugated " * self.conjugate + self.dtype
+        return f"{dtype} with shape {self.shape} and strides {strides}"
 
     def matches(self, other: object) -> bool:
         """Whether only the alignment differs."""
-        return isinstance(other, Layout) and self[:2] == other[:2] and self.steps == other.steps
+        return (
+            isinstance(other, Layout)
+            and (self.dtype, self.shape, self.steps) == (other.dtype, other.shape, other.steps)
+            and self.conjugate == other.conjugate
+        )
 
 
 class Array(NamedTuple):
@@ -67,6 +76,9 @@ class Library(Protocol):
 
     def upload(self, values: np.ndarray, device: Device, stream: int | None) -> Any:
         """A copy on the device, ordered on the stream. With no stream, it is there on return."""
+
+    def download(self, array: Any) -> np.ndarray:
+        """An array of integers, on the host."""
 
     def current_stream(self, device: Device) -> int: ...
 

@@ -55,6 +55,13 @@ class DriverLibrary:
         memory.send()
         return memory.view(values)
 
+    def download(self, array: DriverArray) -> np.ndarray:
+        memory, layout = array.memory, array.layout
+        memory.fetch()
+        start = array.address - memory.address
+        dtype = NUMPY_DTYPES[layout.dtype]
+        return np.ndarray(layout.shape, dtype, memory.host.data, start, layout.strides)
+
     def current_stream(self, device: Device) -> int:
         return 0
 

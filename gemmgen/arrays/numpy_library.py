@@ -32,6 +32,9 @@ class NumpyLibrary:
     def upload(self, values: np.ndarray, device: Device, stream: int | None) -> np.ndarray:
         return values
 
+    def download(self, array: np.ndarray) -> np.ndarray:
+        return array
+
     def current_stream(self, device: Device) -> int:
         return 0
 

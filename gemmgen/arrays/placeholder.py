@@ -61,6 +61,9 @@ class PlaceholderLibrary:
     def upload(self, values: np.ndarray, device: Device, stream: int | None) -> Placeholder:
         return Placeholder(values.shape, values.dtype)
 
+    def download(self, array: Placeholder) -> np.ndarray:
+        raise ArgumentTypeError(f"{array!r} has no values to read")
+
     def current_stream(self, device: Device) -> int:
         return 0
 

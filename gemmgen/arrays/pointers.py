@@ -48,7 +48,7 @@ class Pointers:
         self._table = Table(
             element,
             table.layout.shape[0],
-            _column("addresses", addresses, table),
+            table.library.download(addresses).copy() if table.device == CPU else table,
             _column("offset", offset, table),
             sizes,
             (sizes[1], 1) if strides is None else _pair("strides", strides, table),
@@ -58,7 +58,7 @@ class Pointers:
             _checked_alignment(alignment),
             None if max_shape is None else integers("max_shape", max_shape),
         )
-        _check_sizes(self._table)
+        check_sizes(self._table, "shape")
         self._table.upload(None)
 
     @classmethod
@@ -99,7 +99,7 @@ def _column(name: str, values: Any, addresses: Array) -> Column:
             f" but addresses has shape {addresses.layout.shape}"
         )
     if array.device == CPU:
-        return host_column(np.asarray(array.owner).astype(np.int64))
+        return host_column(array.library.download(array.owner).astype(np.int64))
     if array.device != addresses.device:
         raise ArgumentError(f"{name} is on {array.device}, but addresses is on {addresses.device}")
     return array
@@ -113,7 +113,7 @@ def _checked_alignment(alignment: Any) -> int | None:
     return min(int(alignment), WIDEST_ACCESS)
 
 
-def _check_sizes(table: Table) -> None:
+def check_sizes(table: Table, name: str) -> None:
     if table.max_shape is not None and (len(table.max_shape) != 2 or min(table.max_shape) < 0):
         raise ArgumentError(f"max_shape is {table.max_shape}; it must be two sizes")
     for dimension in range(2):
@@ -121,8 +121,10 @@ def _check_sizes(table: Table) -> None:
         if sizes is None or not sizes.size:
             continue
         if sizes.min() < 0:
-            raise ArgumentError(f"shape[{dimension}] holds {sizes.min()}; sizes cannot be negative")
+            raise ArgumentError(
+                f"{name}[{dimension}] holds {sizes.min()}; sizes cannot be negative"
+            )
         if table.max_shape and sizes.max() > table.max_shape[dimension]:
             raise ArgumentError(
-                f"shape[{dimension}] holds {sizes.max()}, but max_shape is {table.max_shape}"
+                f"{name}[{dimension}] holds {sizes.max()}, but max_shape is {table.max_shape}"
             )

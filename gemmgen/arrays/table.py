@@ -1,60 +1,24 @@
 """A matrix for each problem, each with an address, sizes and strides of its own."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gemmgen.arrays.array import NOWHERE, Array, Device, Library, alignment_of
 from gemmgen.arrays.libraries import view
 from gemmgen.arrays.placeholder import PLACEHOLDERS
+from gemmgen.arrays.table_layout import TableLayout
 from gemmgen.model import fields
 from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
-from gemmgen.model.problem import WIDEST_ACCESS, Alignment
+from gemmgen.model.problem import WIDEST_ACCESS, Alignment, Placement
 from gemmgen.runtime.cuda_driver import card
 
 Column = int | np.ndarray | Array
 """One value for all problems, int64 values that the host holds, or an array that it never reads."""
-
-Sizes = int | bytes | None
-"""The same three, hashable: the bytes of the host's values, and None for the device's."""
-
-
-class TableLayout(NamedTuple):
-    """What choosing a kernel needs to know of a table."""
-
-    dtype: DType
-    problems: int
-    shape: tuple[Sizes, ...]
-    unit_dimension: int | None
-    alignment: Alignment
-    max_shape: tuple[int, ...] | None
-
-    def sizes(self, dimension: int) -> np.ndarray | None:
-        """Each problem's size, if the host knows them."""
-        sizes = self.shape[dimension]
-        if isinstance(sizes, bytes):
-            return np.frombuffer(sizes, np.int64)
-        return None if sizes is None else np.broadcast_to(sizes, self.problems)
-
-    def outline(self) -> str:
-        sizes = ", ".join(str(x) if isinstance(x, int) else "varying" for x in self.shape)
-        return (
-            f"{self.problems} {self.dtype} entries with shape ({sizes})"
-            f" and a unit stride in dimension {self.unit_dimension}"
-        )
-
-    def matches(self, other: object) -> bool:
-        """Whether only the promises and the alignment differ. Unknown sizes match any."""
-        return (
-            isinstance(other, TableLayout)
-            and (self.dtype, self.problems) == (other.dtype, other.problems)
-            and self.unit_dimension == other.unit_dimension
-            and all(x in (None, y) for x, y in zip(self.shape, other.shape, strict=True))
-        )
 
 
 @dataclass
@@ -88,6 +52,8 @@ class Table:
             empty = (np.zeros(0, np.int64),) * rank
             return Table(DType.FLOAT32, 0, 0, 0, empty, empty, 1, NOWHERE, PLACEHOLDERS)
         _check_alike(name, entries, rank)
+        if len({entry.layout.conjugate for entry in entries}) > 1:
+            entries = [_resolved(whose, x) if x.layout.conjugate else x for x in entries]
         first = entries[0]
         addresses, shapes, strides = (
             np.array(values, np.int64)
@@ -116,8 +82,32 @@ class Table:
         )
         unit_dimension = self._unit_dimension()
         alignment = self._alignment(unit_dimension)
+        strides = tuple(x * self.unit if isinstance(x, int) else None for x in self.strides)
         return TableLayout(
-            self.dtype, self.problems, shape, unit_dimension, alignment, self.max_shape
+            self.dtype,
+            self.problems,
+            shape,
+            unit_dimension,
+            alignment,
+            Placement(self._start_alignment(), strides),
+            self.max_shape,
+            any(entry.layout.conjugate for entry in self.entries[:1]),
+        )
+
+    def downloaded(self) -> "Table":
+        """The table as it now stands on the device, with every column on the host."""
+
+        def held(column: Column) -> Column:
+            if isinstance(column, Array):
+                return column.library.download(column.owner).astype(np.int64)
+            return column
+
+        return replace(
+            self,
+            addresses=held(self.addresses),
+            offset=held(self.offset),
+            shape=tuple(map(held, self.shape)),
+            strides=tuple(map(held, self.strides)),
         )
 
     @cached_property
@@ -157,11 +147,13 @@ class Table:
         if name not in self._fields:
             values = {fields.unit(name): self.unit}
             next_row = self._uploaded.address if self._uploaded else 0
+            # The addresses are never a constant, so any column may point at them.
+            readable = self.addresses.address if isinstance(self.addresses, Array) else next_row
             for key, column in self._columns(name).items():
                 if isinstance(column, Array):
                     parts = 0, column.address, column.layout.strides[0], column.layout.dtype.size
                 elif isinstance(column, int):
-                    parts = column, 0, 0, 0
+                    parts = column, readable, 0, 0
                 else:
                     parts = 0, next_row, column.itemsize, column.itemsize
                     next_row += column.nbytes
@@ -207,17 +199,21 @@ class Table:
         pitches = [self._steps(x) for x in range(len(self.shape)) if x != unit_dimension]
         if unit_dimension is None or any(x is not None and (x < 0).any() for x in pitches):
             return Alignment(1, 1)
-        # What only the device knows is as aligned as was promised. A plan hopes for the best.
-        assumed = self.promised_alignment or (WIDEST_ACCESS if self.device == NOWHERE else size)
         start = alignment_of(
-            self._start_alignment(assumed),
-            *(assumed if x is None else int(np.gcd.reduce(x)) for x in pitches),
+            self._start_alignment(),
+            *(self._assumed_alignment() if x is None else int(np.gcd.reduce(x)) for x in pitches),
         )
         return Alignment(
             start, alignment_of(start, self._common(self.shape[unit_dimension], size, size))
         )
 
-    def _start_alignment(self, assumed: int) -> int:
+    def _assumed_alignment(self) -> int:
+        """What only the device knows is as aligned as was promised. A plan hopes for the best."""
+        unpromised = WIDEST_ACCESS if self.device == NOWHERE else self.dtype.size
+        return self.promised_alignment or unpromised
+
+    def _start_alignment(self) -> int:
+        assumed = self._assumed_alignment()
         if isinstance(self.addresses, Array) or isinstance(self.offset, Array):
             return assumed
         return self._common(self.addresses + self.offset * self.unit, 1, assumed)
@@ -232,6 +228,11 @@ class Table:
 
 def host_column(values: np.ndarray) -> Column:
     return int(values[0]) if values.size and (values == values[0]).all() else values
+
+
+def _resolved(name: str, entry: Array) -> Array:
+    """A copy of a lazily conjugated tensor, for a table whose other entries are not."""
+    return view(name, entry.owner.resolve_conj())._replace(writable=False)
 
 
 def _check_alike(name: str, entries: Sequence[Array], rank: int) -> None:

@@ -34,6 +34,8 @@ class TorchLibrary:
         )
         if array.is_nested or (not address and 0 not in shape):
             raise _not_dense(name, array)
+        if array.is_conj():
+            layout = layout._replace(conjugate=True)
         return Array(layout, address, device, self, array, not is_negated)
 
     def empty(
@@ -49,6 +51,9 @@ class TorchLibrary:
         # A copy from pageable memory would wait for the stream.
         with self._on(device, stream):
             return host.pin_memory().to(_torch_device(device), non_blocking=True)
+
+    def download(self, array: torch.Tensor) -> np.ndarray:
+        return np.asarray(array.cpu())
 
     def current_stream(self, device: Device) -> int:
         # torch.cuda.current_stream takes fifty times as long.

@@ -2,19 +2,20 @@
 
 from collections.abc import Mapping
 from functools import lru_cache
+from math import prod
 
 import numpy as np
 
 from gemmgen.arrays.array import Layout, alignment_of
-from gemmgen.arrays.table import TableLayout
+from gemmgen.arrays.table_layout import TableLayout
 from gemmgen.calls import shapes, table_shapes
 from gemmgen.calls.shapes import Axes
 from gemmgen.calls.table_shapes import TABLE_AXES, argument_name
 from gemmgen.model import fields
 from gemmgen.model.dtypes import FLOATS, INTEGERS, DType
-from gemmgen.model.errors import ArgumentTypeError
-from gemmgen.model.problem import Alignment, Problem
-from gemmgen.model.spec import Mode, Operand, Spec
+from gemmgen.model.errors import ArgumentError, ArgumentTypeError
+from gemmgen.model.problem import Alignment, Placement, Problem
+from gemmgen.model.spec import BATCH_AXES, Compute, Mode, Operand, Spec
 
 Layouts = tuple[tuple[str, Layout | TableLayout | None], ...]
 """By operand, in the kernel's order. A number has none."""
@@ -22,7 +23,13 @@ Layouts = tuple[tuple[str, Layout | TableLayout | None], ...]
 
 # Few, because the layout of a table holds the sizes of all its problems.
 @lru_cache(maxsize=128)
-def describe(mode: Mode, layouts: Layouts, activation: str | None) -> Problem:
+def describe(
+    mode: Mode,
+    layouts: Layouts,
+    activation: str | None,
+    conjugates: tuple[bool, bool],
+    compute: Compute,
+) -> Problem:
     arrays = {name: x for name, x in layouts if isinstance(x, Layout)}
     tables = {name: x for name, x in layouts if isinstance(x, TableLayout)}
     dtypes = {name: x.dtype for name, x in layouts if x is not None}
@@ -31,16 +38,22 @@ def describe(mode: Mode, layouts: Layouts, activation: str | None) -> Problem:
         check_types(
             {name: x for name, x in dtypes.items() if name in arrays or tables[name].problems}
         )
+        if compute == "tf32" and dtypes["a"].real != DType.FLOAT32:
+            raise ArgumentError(
+                f"compute is 'tf32', but a has type {dtypes['a']}, not float32 or complex64"
+            )
 
     split = shapes.ragged_split(arrays["a"].shape, arrays["b"].shape) if mode == "ragged" else ""
     if "a" in tables:
         count = tables["a"].problems
-        axes, sizes = _table_geometry(arrays, tables, mode == "array")
+        axes, sizes, largest = _table_geometry(arrays, tables, mode == "array")
         is_empty = not (count and sizes["m"] and sizes["n"])
     else:
         axes = shapes.ragged_axes(arrays) if split else shapes.strided_axes(arrays)
-        count = axes["offsets" if split else "d"]["p"].size
+        counted = axes["offsets" if split else "d"]
+        count = prod(x.size for axis, x in counted.items() if axis in BATCH_AXES)
         sizes = {axis: (axes["a"] | axes["b"])[axis].size for axis in "mnk"}
+        largest = sizes["m"], sizes["n"]
         is_empty = 0 in arrays["d"].shape
         if bias := tables.get("bias"):
             table_shapes.check_count("bias", bias, count)
@@ -48,31 +61,44 @@ def describe(mode: Mode, layouts: Layouts, activation: str | None) -> Problem:
     if split:
         sizes[split] = -(-sizes[split] // max(count, 1))
 
-    def described(name: str, layout: Layout | TableLayout | None) -> tuple[Operand, Alignment]:
+    def described(
+        name: str, layout: Layout | TableLayout | None
+    ) -> tuple[Operand, Alignment, Placement]:
         if layout is None:
-            return Operand(name, dtypes["a"].sums, "number"), Alignment(1, 1)
+            return Operand(name, dtypes["a"].sums, "number"), Alignment(1, 1), Placement(1, ())
         if isinstance(layout, Layout):
-            return _array(name, layout, axes[name], split)
-        return _table(name, tables)
+            strides = tuple(x.stride for x in axes[name].values())
+            return *_array(name, layout, axes[name], split), Placement(layout.alignment, strides)
+        return *_table(name, tables), layout.placement
 
-    operands, alignments = zip(*(described(*entry) for entry in layouts), strict=True)
-    spec = Spec(mode, operands, split, activation)
+    operands, alignments, placements = zip(*(described(*entry) for entry in layouts), strict=True)
+    asked = dict(zip("ab", conjugates, strict=True))
+    conjugated = tuple(
+        name
+        for name, x in layouts
+        if x and x.dtype.parts > 1 and x.conjugate != asked.get(name, False)
+    )
+    spec = Spec(mode, operands, split, activation, conjugated, compute)
+    if activation and dtypes["a"].parts > 1:
+        raise ArgumentError(f"activation is {activation!r}, but a has complex type {dtypes['a']}")
     values = ((fields.COUNT, count), *_fields(axes))
-    return Problem(spec, count, sizes["m"], sizes["n"], sizes["k"], alignments, values, is_empty)
+    m, n, k = (sizes[axis] for axis in "mnk")
+    return Problem(spec, count, m, n, k, largest, alignments, placements, values, is_empty)
 
 
 def check_types(dtypes: Mapping[str, DType]) -> None:
     a = dtypes["a"]
     if a not in FLOATS:
         raise ArgumentTypeError(f"a has type {a}; it must be one of {', '.join(FLOATS)}")
-    held = tuple(dtype for dtype in FLOATS if dtype.size <= a.sums.size)
+    scalars = tuple(dtype for dtype in FLOATS if dtype.parts <= a.parts)
+    held = tuple(dtype for dtype in scalars if dtype.real.size <= a.sums.real.size)
     allowed = {
         "b": ("a", (a,)),
         "d": ("a", tuple(dict.fromkeys((a, a.sums)))),
         "c": ("d", (dtypes.get("d"),)),
         "bias": ("a", held),
-        "alpha": ("a", FLOATS),
-        "beta": ("a", FLOATS),
+        "alpha": ("a", scalars),
+        "beta": ("a", scalars),
         "offsets": ("a", INTEGERS),
     }
     for name, (other, choices) in allowed.items():
@@ -85,13 +111,14 @@ def check_types(dtypes: Mapping[str, DType]) -> None:
 
 def _table_geometry(
     arrays: Mapping[str, Layout], tables: Mapping[str, TableLayout], is_uniform: bool
-) -> tuple[dict[str, Axes], dict[str, int]]:
+) -> tuple[dict[str, Axes], dict[str, int], tuple[int, int]]:
     count = tables["a"].problems
     known = table_shapes.known_sizes(tables, count, is_uniform)
     if "bias" in arrays and arrays["bias"].shape and "n" in known:
         table_shapes.check_widths(np.array(arrays["bias"].shape[-1]), known["n"])
     axes = {name: shapes.per_problem_axes(name, x, count, None) for name, x in arrays.items()}
-    return axes, {axis: table_shapes.typical_size(tables, known, axis) for axis in "mnk"}
+    m, n = (table_shapes.largest_size(tables, known, axis) for axis in "mn")
+    return axes, {axis: table_shapes.typical_size(tables, known, axis) for axis in "mnk"}, (m, n)
 
 
 def _array(name: str, layout: Layout, axes: Axes, split: str) -> tuple[Operand, Alignment]:
@@ -100,7 +127,7 @@ def _array(name: str, layout: Layout, axes: Axes, split: str) -> tuple[Operand, 
     dense = [
         axis
         for axis, x in reversed(axes.items())
-        if axis != "p" and (x.stride == size or x.size == 1 or is_empty)
+        if axis not in BATCH_AXES and (x.stride == size or x.size == 1 or is_empty)
     ]
     unit_axis = max(dense, key=lambda axis: (axes[axis].stride == size, axis != split), default="")
     operand = Operand(name, layout.dtype, "array", "".join(axes), unit_axis)

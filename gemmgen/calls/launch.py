@@ -82,7 +82,7 @@ def launch(call: Call, prepared: Prepared) -> None:
             operand.upload(call.stream)
             values.update(operand.fields(name))
         else:
-            values[name] = operand
+            values[name], values[fields.imaginary(name)] = operand.real, operand.imag
     if call.device.kind == "cpu":
         cpu.launch(prepared.kernel, values, prepared.workspace_bytes)
         return

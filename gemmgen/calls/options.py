@@ -1,8 +1,8 @@
 """The keyword options of the four calls."""
 
 from collections.abc import Mapping
-from numbers import Integral, Real
-from typing import Any, NamedTuple, TypedDict
+from numbers import Complex, Integral, Real
+from typing import Any, NamedTuple, TypedDict, get_args
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from gemmgen.arrays.libraries import is_array, view
 from gemmgen.model.config import Config
 from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
+from gemmgen.model.spec import Compute
 
 ACTIVATIONS = ("relu",)
 
@@ -23,22 +24,32 @@ class Options(TypedDict, total=False):
     bias: Any
     activation: str | None
     out_dtype: Any
+    conj_a: bool
+    conj_b: bool
+    batch_axis: int
+    compute: Compute
     stream: Any
     config: Config | str | None
     max_workspace: int | None
+    check: bool
 
 
 class Settings(NamedTuple):
     """The options that are not operands, checked."""
 
-    activation: str | None
-    out_dtype: DType | None
-    stream: int | None
-    config: str | None
-    max_workspace: int | None
+    activation: str | None = None
+    out_dtype: DType | None = None
+    conj_a: bool = False
+    conj_b: bool = False
+    batch_axis: int = 0
+    compute: Compute = "strict"
+    stream: int | None = None
+    config: str | None = None
+    max_workspace: int | None = None
+    check: bool = False
 
 
-_DEFAULTS = Settings(None, None, None, None, None)
+_DEFAULTS = Settings()
 
 
 def settings_of(options: Mapping[str, Any]) -> Settings:
@@ -49,33 +60,52 @@ def settings_of(options: Mapping[str, Any]) -> Settings:
             f"{name}={options[name]!r} is not an option;"
             f" the options are {', '.join(Options.__annotations__)}"
         )
-    activation, out_dtype = options.get("activation"), options.get("out_dtype")
-    if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
-        raise ArgumentError(
-            f"activation is {activation!r}; it must be {', '.join(ACTIVATIONS)} or None"
-        )
+    out_dtype = options.get("out_dtype")
     return Settings(
-        activation,
+        _choice(options, "activation", (None, *ACTIVATIONS), str),
         None if out_dtype is None else parse_dtype("out_dtype", out_dtype),
+        _flag(options, "conj_a"),
+        _flag(options, "conj_b"),
+        _choice(options, "batch_axis", (0, -1), Integral),
+        _choice(options, "compute", get_args(Compute), str),
         _stream_handle(options.get("stream")),
         _config_name(options.get("config")),
         _byte_limit(options.get("max_workspace")),
+        _flag(options, "check"),
     )
 
 
-def scalar(name: str, value: Any) -> float | Array:
+def scalar(name: str, value: Any, product: DType) -> complex | Array:
     """A number, or an array for the kernel to read. A 0-d array on the host is a number."""
-    if isinstance(value, float | Real):
-        try:
-            return float(value)
-        except OverflowError:
-            raise ArgumentError(f"{name} is {value}, which no float can hold") from None
-    if isinstance(value, np.generic):
-        value = np.asarray(value)
-    if not is_array(value):
-        raise ArgumentTypeError(f"{name} is {value!r}; it must be a real number or an array")
-    array = view(name, value)
-    return float(array.owner) if array.device == CPU and not array.layout.shape else array
+    if not isinstance(value, float | Complex):
+        value = np.asarray(value) if isinstance(value, np.generic) else value
+        if not is_array(value):
+            raise ArgumentTypeError(f"{name} is {value!r}; it must be a number or an array")
+        array = view(name, value)
+        if array.device != CPU or array.layout.shape:
+            return array
+        value = complex(value) if array.layout.dtype.parts > 1 else float(value)
+    if product.parts == 1 and not isinstance(value, float | Real):
+        raise ArgumentTypeError(f"{name} is {value!r}; where a has type {product}, it must be real")
+    try:
+        return complex(value)
+    except OverflowError:
+        raise ArgumentError(f"{name} is {value}, which no float can hold") from None
+
+
+def _choice(options: Mapping[str, Any], name: str, choices: tuple[Any, ...], kind: type) -> Any:
+    """The first choice is the default."""
+    value = options.get(name, choices[0])
+    if not (value is None or isinstance(value, kind)) or value not in choices:
+        raise ArgumentError(f"{name} is {value!r}; it must be {' or '.join(map(repr, choices))}")
+    return value
+
+
+def _flag(options: Mapping[str, Any], name: str) -> bool:
+    value = options.get(name, False)
+    if not isinstance(value, bool | np.bool_):
+        raise ArgumentTypeError(f"{name} is {value!r}; it must be True or False")
+    return bool(value)
 
 
 def _stream_handle(stream: Any) -> int | None:

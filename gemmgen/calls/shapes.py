@@ -1,16 +1,16 @@
 """The shape rules of `gemm` and `gemm_ragged`: what the result is, and which axis is which."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from itertools import pairwise
 from math import prod
 from typing import NamedTuple
 
 from gemmgen.arrays.array import Layout
-from gemmgen.model.errors import ArgumentError, UnsupportedError
+from gemmgen.model.errors import ArgumentError
+from gemmgen.model.spec import BATCH_AXES
 
 LARGEST_SIZE = 2**31 - 1
-_MOST_BATCH_AXES = 8
+_MOST_BATCH_AXES = len(BATCH_AXES)
 _RAGGED_AXES = {
     (2, 3): ("m", "mk", "pkn", "mn"),
     (3, 2): ("n", "pmk", "kn", "mn"),
@@ -56,13 +56,13 @@ def strided_result(a: Shape, b: Shape) -> Shape:
 
 
 def strided_axes(layouts: Mapping[str, Layout]) -> dict[str, Axes]:
-    """Every operand, broadcast, with its batch axes joined into p."""
+    """Every operand, broadcast, with as few batch axes as all of them allow."""
     a, b = layouts["a"].shape, layouts["b"].shape
     result = strided_result(a, b)
     matrix = "m" * (len(a) > 1) + "n" * (len(b) > 1)
     batch = result[: len(result) - len(matrix)]
     check_result(layouts["d"].shape, result)
-    labelled = {}
+    matrices, batches = {}, {}
     for name, layout in layouts.items():
         letters, full = matrix, result
         if name in ("a", "b"):
@@ -80,8 +80,14 @@ def strided_axes(layouts: Mapping[str, Layout]) -> dict[str, Axes]:
         else:
             wanted = {"a": "mk", "b": "kn", "d": "mn"}.get(name, "")
             given = {axis: given.get(axis, Dimension(1, 0)) for axis in wanted}
-        labelled[name] = {"p": _joined(name, layout, dimensions[: len(batch)]), **given}
-    return labelled
+        matrices[name], batches[name] = given, dimensions[: len(batch)]
+    joined = _joined(list(zip(*batches.values(), strict=True))) or [
+        [Dimension(1, 0)] * len(layouts)
+    ]
+    return {
+        name: {letter: axis[i] for letter, axis in zip(BATCH_AXES, joined, strict=False)} | given
+        for i, (name, given) in enumerate(matrices.items())
+    }
 
 
 def ragged_split(a: Shape, b: Shape) -> str:
@@ -174,13 +180,15 @@ def _broadcast(name: str, layout: Layout, full: Shape) -> list[Dimension]:
     return list(map(Dimension, full, (0,) * (len(full) - len(layout.shape)) + layout.steps))
 
 
-def _joined(name: str, layout: Layout, batch: list[Dimension]) -> Dimension:
-    count = prod(dimension.size for dimension in batch)
-    moving = [dimension for dimension in batch if dimension.size > 1] if count else []
-    for outer, inner in pairwise(moving):
-        if outer.stride != inner.stride * inner.size:
-            raise UnsupportedError(
-                f"{name} is {layout.outline()}; several batch axes run only where one stride"
-                " steps through them all"
-            )
-    return Dimension(count, moving[-1].stride if moving else 0)
+def _joined(axes: Sequence[Sequence[Dimension]]) -> list[Sequence[Dimension]]:
+    """Each axis has every operand's dimension. Neighbours join if one stride steps through both."""
+    joined: list[Sequence[Dimension]] = []
+    for axis in (axis for axis in axes if axis[0].size != 1):
+        pairs = list(zip(joined[-1], axis, strict=True)) if joined else []
+        if pairs and all(outer.stride == inner.stride * inner.size for outer, inner in pairs):
+            joined[-1] = [
+                Dimension(outer.size * inner.size, inner.stride) for outer, inner in pairs
+            ]
+        else:
+            joined.append(axis)
+    return joined

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from gemmgen.arrays.table import TableLayout
-from gemmgen.calls.shapes import check_size
+from gemmgen.arrays.table_layout import TableLayout
+from gemmgen.calls.shapes import LARGEST_SIZE, check_size
 from gemmgen.model.errors import ArgumentError
 
 TABLE_AXES = {"a": "mk", "b": "kn", "c": "mn", "d": "mn", "bias": "n"}
@@ -63,12 +63,22 @@ def typical_size(
 ) -> int:
     if axis in known:
         return -(-int(known[axis].sum()) // max(len(known[axis]), 1))
-    promised = (
+    largest = largest_size(tables, known, axis)
+    # Never 0, which would mean that the call has no output, on the strength of a promise.
+    return _TYPICAL_UNKNOWN_SIZE if largest == LARGEST_SIZE else largest // 2 + 1
+
+
+def largest_size(
+    tables: Mapping[str, TableLayout], known: Mapping[str, np.ndarray], axis: str
+) -> int:
+    if axis in known:
+        return int(known[axis].max(initial=0))
+    promised = [
         table.max_shape[TABLE_AXES[name].index(axis)]
         for name, table in tables.items()
         if table.max_shape and axis in TABLE_AXES[name]
-    )
-    return min(promised, default=_TYPICAL_UNKNOWN_SIZE)
+    ]
+    return min([*promised, LARGEST_SIZE])
 
 
 def _varying(name: str, table: TableLayout, sizes: np.ndarray | None) -> ArgumentError:

@@ -1,12 +1,13 @@
 """Writes a Spec as linalg IR, the only statement of a kernel's arithmetic."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, func, iree_codegen, linalg, memref, scf, tensor
 
+from gemmgen.compiler import numbers
+from gemmgen.compiler.numbers import Number
 from gemmgen.dialects import gemm, types
-from gemmgen.dialects.vectors import convert
 from gemmgen.model.spec import Spec
 
 Values = Mapping[str, ir.Value]
@@ -17,13 +18,15 @@ def build(spec: Spec) -> ir.Module:
     with ir.InsertionPoint(module.body):
         function = func.FuncOp("gemm", ([gemm.argument_type(x) for x in spec.operands], []))
     function.arg_attrs = ir.ArrayAttr.get([gemm.argument_attributes(x) for x in spec.operands])
+    if spec.compute != "strict":
+        function.attributes[gemm.COMPUTE] = ir.StringAttr.get(spec.compute)
     names = [operand.name for operand in spec.operands]
     body = function.body.blocks.append(
         *function.type.inputs, arg_locs=[ir.Location.name(name) for name in names]
     )
     arguments = dict(zip(names, body.arguments, strict=True))
     with ir.InsertionPoint(body):
-        if spec.mode == "strided":
+        if spec.mode == "strided" and spec["d"].batch_axes == "p":
             _multiply(spec, arguments, "pmn")
         else:
             _multiply_each(spec, arguments)
@@ -43,82 +46,125 @@ def _multiply_each(spec: Spec, arguments: Values) -> None:
     with ir.InsertionPoint(problems.body):
         with ir.Location.name("views"):
             sources = [arguments[name] for name in gathered]
-            views = gemm.Gather.build(problem, sources, offsets, spec.split, spec.mode == "array")
+            uniform = spec.mode in ("strided", "array")
+            views = gemm.Gather.build(problem, sources, offsets, spec.split, uniform)
         _multiply(spec, {**arguments, **dict(zip(gathered, views, strict=True))}, "mn")
         scf.InParallelOp()
     if spec.split in ("m", "n"):
-        gemm.FillTail.build(offsets, arguments["d"], arguments.get("c"))
+        conjugate = ("c" in spec.conjugated) != ("d" in spec.conjugated)
+        gemm.FillTail.build(offsets, arguments["d"], arguments.get("c"), conjugate)
 
 
 def _multiply(spec: Spec, views: Values, axes: str) -> None:
-    """The product, then one generic for the whole epilogue. `axes` are the output's."""
-    sums, output = types.element(spec["a"].dtype.sums), types.element(spec["d"].dtype)
-    arrays = [
-        x.name for x in spec.operands if x.storage != "number" and x.name not in ("d", "offsets")
-    ]
-    tensors = {name: _load(name, views[name]) for name in arrays}
-    sizes = [_size(axis, views["d"], position) for position, axis in enumerate(axes)]
+    """The products, then one generic for the whole epilogue. `axes` are the output's.
+
+    Complex factors make four real products, one for each pair of their parts.
+    """
+    sums, output = types.element(spec["a"].dtype.sums.real), types.element(spec["d"].dtype.real)
+    parts = {name: _parts(name, view) for name, view in views.items() if name != "offsets"}
+    scalars = {x.name: parts.pop(x.name) for x in spec.operands if x.storage == "number"}
+    destinations = parts.pop("d")
+    tensors = {name: [_load(name, view) for view in each] for name, each in parts.items()}
+    sizes = {axis: _size(axis, views["d"], position) for position, axis in enumerate(axes)}
     depth = _size("k", views["a"], len(axes) - 1)
     with ir.Location.name("zero"):
         zero = arith.constant(sums, 0.0)
-    numbers = {x.name: views[x.name] for x in spec.operands if x.storage == "number"}
     # Stated before the product, so that a zero alpha can skip it.
-    scaling = _scaling(numbers["alpha"], depth, zero) if "alpha" in numbers else None
-
-    with ir.Location.name("unset_sums"):
-        unset_sums = tensor.empty(sizes, sums)
-    with ir.Location.name("zeros"):
-        zeros = linalg.fill(zero, outs=[unset_sums])
-    with ir.Location.name("product"):
-        multiply = linalg.batch_matmul if "p" in axes else linalg.matmul
-        product = multiply(tensors.pop("a"), tensors.pop("b"), outs=[zeros])
+    scaling = _scaling(scalars["alpha"], depth, zero) if "alpha" in scalars else None
+    products = _products(tensors.pop("a"), tensors.pop("b"), sizes, depth, zero)
 
     with ir.Location.name("unset"):
-        unset = tensor.empty(sizes, output)
+        unset = [tensor.empty(list(sizes.values()), output) for _ in destinations]
+    arguments = {"product": products, **tensors, "d": unset}
+    labels = [name for name, each in arguments.items() for _ in each]
     with ir.Location.name("result"):
-        maps = [_map(axes, x) for x in (axes, *(spec[name].axes for name in tensors), axes)]
         epilogue = linalg.GenericOp(
-            [types.tensor(len(axes), output)],
-            [product, *tensors.values()],
-            [unset],
-            ir.ArrayAttr.get(maps),
+            [each.type for each in unset],
+            [value for each in (products, *tensors.values()) for value in each],
+            unset,
+            ir.ArrayAttr.get([_map(axes, spec[x].axes if x in tensors else axes) for x in labels]),
             ir.ArrayAttr.get([ir.Attribute.parse("#linalg.iterator_type<parallel>")] * len(axes)),
         )
     body = epilogue.regions[0].blocks.append(
         *(operand.type.element_type for operand in epilogue.operands),
-        arg_locs=[ir.Location.name(f"{name}_element") for name in ("product", *tensors, "d")],
+        arg_locs=[ir.Location.name(f"{name}_element") for name in labels],
     )
     with ir.InsertionPoint(body):
-        x, *elements, _ = body.arguments
-        inputs = numbers | {n: convert(e, sums) for n, e in zip(tensors, elements, strict=True)}
+        remaining = iter(body.arguments)
+        elements = {name: [next(remaining) for _ in each] for name, each in arguments.items()}
+        inputs = scalars | {
+            name: _as_stored(spec, name, numbers.converted(elements[name], sums))
+            for name in tensors
+        }
         scale, skipped = scaling or _scaling(inputs["alpha"], depth, zero)
-        x = arith.mulf(scale, arith.select(skipped, zero, x, loc=ir.Location.name("kept")))
-        linalg.YieldOp([convert(_finish(x, inputs, zero, spec.activation), output)])
-    iree_codegen.store_to_buffer(epilogue.result, views["d"])
+        with ir.Location.name("kept"):
+            kept = numbers.select(skipped, [zero] * len(products), elements["product"])
+        x = numbers.combine(kept, "a" in spec.conjugated, "b" in spec.conjugated)
+        x = _finish(numbers.multiply(scale, x), inputs, zero, spec.activation)
+        linalg.YieldOp(numbers.converted(_as_stored(spec, "d", x), output))
+    for result, destination in zip(epilogue.results, destinations, strict=True):
+        iree_codegen.store_to_buffer(result, destination)
 
 
-def _scaling(alpha: ir.Value, depth: ir.Value, zero: ir.Value) -> tuple[ir.Value, ir.Value]:
+def _products(
+    a: Sequence[ir.Value], b: Sequence[ir.Value], sizes: Values, depth: ir.Value, zero: ir.Value
+) -> list[ir.Value]:
+    with ir.Location.name("unset_sums"):
+        unset_sums = tensor.empty(list(sizes.values()), zero.type)
+    with ir.Location.name("zeros"):
+        zeros = linalg.fill(zero, outs=[unset_sums])
+    batch = [sizes["p"]] if "p" in sizes else []
+    if len(a) > 1:
+        # The products' k loops can be joined only if one value is the end of all.
+        a = [_resized(part, [*batch, sizes["m"], depth]) for part in a]
+        b = [_resized(part, [*batch, depth, sizes["n"]]) for part in b]
+    with ir.Location.name("product"):
+        multiply = linalg.batch_matmul if batch else linalg.matmul
+        return [multiply(left, right, outs=[zeros]) for left in a for right in b]
+
+
+def _scaling(alpha: Number, depth: ir.Value, zero: ir.Value) -> tuple[Number, ir.Value]:
     """The product's factor and whether it is dropped: BLAS ignores it if alpha or k is 0."""
     is_empty = arith.cmpi(arith.CmpIPredicate.eq, depth, arith.constant(types.index(), 0))
     with ir.Location.name("scale"):
-        scale = arith.select(is_empty, zero, alpha)
+        scale = numbers.select(is_empty, [zero] * len(alpha), alpha)
     with ir.Location.name("skipped"):
-        return scale, arith.cmpf(arith.CmpFPredicate.OEQ, scale, zero)
+        return scale, numbers.is_zero(scale, zero)
 
 
-def _finish(x: ir.Value, inputs: Values, zero: ir.Value, activation: str | None) -> ir.Value:
+def _finish(
+    x: Number, inputs: Mapping[str, Number], zero: ir.Value, activation: str | None
+) -> Number:
     if "c" in inputs:
-        ignores_c = arith.cmpf(arith.CmpFPredicate.OEQ, inputs["beta"], zero)
-        x = arith.select(ignores_c, x, arith.addf(x, arith.mulf(inputs["beta"], inputs["c"])))
+        ignores_c = numbers.is_zero(inputs["beta"], zero)
+        x = numbers.select(
+            ignores_c, x, numbers.add(x, numbers.multiply(inputs["beta"], inputs["c"]))
+        )
     if "bias" in inputs:
-        x = arith.addf(x, inputs["bias"])
-    return arith.maximumf(x, zero) if activation == "relu" else x
+        x = numbers.add(x, inputs["bias"])
+    return [arith.maximumf(x[0], zero)] if activation == "relu" else x
+
+
+def _as_stored(spec: Spec, name: str, x: Number) -> Number:
+    return numbers.conjugate(x) if name in spec.conjugated else x
+
+
+def _parts(name: str, source: ir.Value) -> Sequence[ir.Value]:
+    with ir.Location.name(f"{name}_parts"):
+        return gemm.Parts.build(source)
 
 
 def _load(name: str, view: ir.Value) -> ir.Value:
     with ir.Location.name(f"{name}_values"):
         loaded = types.tensor(view.type.rank, view.type.element_type)
         return iree_codegen.load_from_buffer(loaded, view)
+
+
+def _resized(source: ir.Value, sizes: Sequence[ir.Value]) -> ir.Value:
+    rank, unknown = len(sizes), ir.ShapedType.get_dynamic_size()
+    return tensor.extract_slice(
+        source.type, source, [], sizes, [], [0] * rank, [unknown] * rank, [1] * rank
+    )
 
 
 def _size(axis: str, view: ir.Value, dimension: int) -> ir.Value:

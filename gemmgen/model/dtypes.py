@@ -10,6 +10,8 @@ class DType(StrEnum):
     BFLOAT16 = "bfloat16"
     FLOAT32 = "float32"
     FLOAT64 = "float64"
+    COMPLEX64 = "complex64"
+    COMPLEX128 = "complex128"
     INT32 = "int32"
     INT64 = "int64"
 
@@ -23,9 +25,19 @@ class DType(StrEnum):
         """The type in which products of this type are summed, and their epilogue runs."""
         return DType.FLOAT32 if self in HALVES else self
 
+    @property
+    def real(self) -> "DType":
+        """The type of each of an element's `parts`."""
+        return COMPLEX.get(self, self)
 
-_SIZES = {dtype: int(dtype[-2:]) // 8 for dtype in DType}
+    @property
+    def parts(self) -> int:
+        return 2 if self in COMPLEX else 1
+
+
+_SIZES = {dtype: int("".join(filter(str.isdigit, dtype))) // 8 for dtype in DType}
 
 HALVES = (DType.FLOAT16, DType.BFLOAT16)
-FLOATS = (*HALVES, DType.FLOAT32, DType.FLOAT64)
+COMPLEX = {DType.COMPLEX64: DType.FLOAT32, DType.COMPLEX128: DType.FLOAT64}
+FLOATS = (*HALVES, DType.FLOAT32, DType.FLOAT64, *COMPLEX)
 INTEGERS = (DType.INT32, DType.INT64)

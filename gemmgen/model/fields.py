@@ -12,6 +12,23 @@ WORKSPACE = "workspace"
 WORKERS = "workers"
 TILES_PER_CLAIM = "tiles_per_claim"
 NEXT_TILE = "next_tile"
+LAUNCH_NUMBER = "launch_number"
+SLICES = "slices"
+"""How many workers share each tile's sum along k."""
+TEAM_SIZE = "team_size"
+"""How many blocks share the tiles of a warp's worth of a table's problems."""
+SET_UP_BLOCKS = "set_up_blocks"
+FINISHING_BLOCKS = "finishing_blocks"
+
+
+@cache
+def imaginary(number: str) -> str:
+    return f"{number}.imaginary"
+
+
+def repacked(operand: str) -> str:
+    """The name of an operand's aligned copy in the workspace."""
+    return f"{operand}.repacked"
 
 
 @cache
@@ -38,7 +55,7 @@ def unit(operand: str) -> str:
 
 class ColumnFields(NamedTuple):
     """A value for each problem: integers `width` bytes wide and `step` bytes apart at
-    `entries`, or `constant` for all where `entries` is null."""
+    `entries`, or `constant` for all where the width is 0. `entries` can be read even then."""
 
     constant: str
     entries: str

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
+from gemmgen.model import fields
 from gemmgen.model.spec import Spec
 
 WIDEST_ACCESS = 16
@@ -21,11 +22,20 @@ class Alignment(NamedTuple):
     end: int
 
 
+class Placement(NamedTuple):
+    """The alignment of an array's address, or of all in a table, and its strides in bytes by
+    dimension. A stride that differs by problem, or that only the device knows, is None."""
+
+    base: int
+    strides: tuple[int | None, ...]
+
+
 class Problem(Struct, frozen=True, cache_hash=True):
     """What a configuration is chosen from.
 
-    `m`, `n` and `k` are those of an average problem of the `count`. `fields` holds the kernel
-    arguments that stay the same from one such call to the next. An empty problem has no output.
+    `m`, `n` and `k` are those of an average problem of the `count`, and `largest` bounds m and n.
+    `fields` holds the kernel arguments that stay the same from one such call to the next. An
+    empty problem has no output.
     """
 
     spec: Spec
@@ -33,12 +43,27 @@ class Problem(Struct, frozen=True, cache_hash=True):
     m: int
     n: int
     k: int
+    largest: tuple[int, int]
     alignments: tuple[Alignment, ...]
+    placements: tuple[Placement, ...]
     fields: tuple[tuple[str, int], ...]
     is_empty: bool
 
     def alignment(self, name: str) -> Alignment:
         return self.alignments[self.spec.operands.index(self.spec[name])]
+
+    def base(self, name: str) -> int:
+        return self.placements[self.spec.operands.index(self.spec[name])].base
+
+    def strides(self, name: str) -> dict[str, int | None]:
+        operand = self.spec[name]
+        placement = self.placements[self.spec.operands.index(operand)]
+        return dict(zip(operand.axes, placement.strides, strict=True))
+
+    def shape(self, name: str) -> dict[str, int]:
+        """An array's sizes, by axis."""
+        values, axes = dict(self.fields), self.spec[name].axes
+        return {axis: values[fields.size(name, i)] for i, axis in enumerate(axes)}
 
     def size(self, axis: str) -> int:
         return {"m": self.m, "n": self.n, "k": self.k}[axis]

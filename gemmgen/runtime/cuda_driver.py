@@ -90,5 +90,8 @@ class Card:
     def copy_to_host(self, host: np.ndarray, address: int) -> None:
         self.call(self._cuda.cuMemcpyDtoH, host.ctypes.data, address, host.nbytes)
 
+    def wait_for(self, stream: int) -> None:
+        self.call(self._cuda.cuStreamSynchronize, stream)
+
     def synchronize(self) -> None:
         self.call(self._cuda.cuCtxSynchronize)

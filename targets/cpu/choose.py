@@ -20,7 +20,7 @@ _CYCLES_TO_WAKE_A_THREAD = 100_000
 def candidates(
     problem: Problem, chip: CpuChip, threads: int, max_workspace: int | None
 ) -> list[CpuConfig]:
-    sums = problem.spec["a"].dtype.sums
+    sums = problem.spec["a"].dtype.sums.real
     is_column_major = problem.spec["d"].unit_axis == "m"
     m, n = (problem.n, problem.m) if is_column_major else (problem.m, problem.n)
     threads = useful_threads(problem, chip, threads)
@@ -39,7 +39,7 @@ def candidates(
 
 
 def useful_threads(problem: Problem, chip: CpuChip, threads: int) -> int:
-    blocking = Blocking(chip, problem.spec["a"].dtype.sums, max(problem.k, 1))
+    blocking = Blocking(chip, problem.spec["a"].dtype.sums.real, max(problem.k, 1))
     cycles = problem.count * _tile_cycles(blocking, problem.m, problem.n, problem.k)
     return max(1, min(threads, int(cycles / _CYCLES_TO_WAKE_A_THREAD)))
 

@@ -18,7 +18,7 @@ class Scratch:
     """Where a worker keeps each packed factor, and each product's sums between k steps."""
 
     def __init__(self, program: TileProgram, chip: CpuChip) -> None:
-        dtype = types.dtype_of(program.products[0].initial.value.type)
+        dtype = program.sums_dtype
         self.blocking = blocking = Blocking(chip, dtype, program.tile["k"])
         self.size = 0
         down, across = program.tile[program.down], program.tile[program.across]
@@ -28,7 +28,7 @@ class Scratch:
         }
         for access in program.factors(program.down):
             # Rows that are contiguous along k are broadcast from where they lie.
-            if access.unit_axis != "k" or access.operand.dtype != dtype:
+            if access.unit_axis != "k" or access.dtype != dtype:
                 self.packed[access] = self._reserve(blocking.down_panels.bytes_for(down))
         self.sums = [self._reserve(blocking.sums_bytes(down, across)) for _ in program.products]
 

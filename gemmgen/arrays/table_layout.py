@@ -1,0 +1,48 @@
+"""A table without its addresses."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gemmgen.model.dtypes import DType
+from gemmgen.model.problem import Alignment, Placement
+
+Sizes = int | bytes | None
+"""One size for all problems, the bytes of the host's int64 sizes, or None for the device's."""
+
+
+class TableLayout(NamedTuple):
+    """What choosing a kernel needs to know of a table."""
+
+    dtype: DType
+    problems: int
+    shape: tuple[Sizes, ...]
+    unit_dimension: int | None
+    alignment: Alignment
+    placement: Placement
+    max_shape: tuple[int, ...] | None
+    conjugate: bool
+
+    def sizes(self, dimension: int) -> np.ndarray | None:
+        """Each problem's size, if the host knows them."""
+        sizes = self.shape[dimension]
+        if isinstance(sizes, bytes):
+            return np.frombuffer(sizes, np.int64)
+        return None if sizes is None else np.broadcast_to(sizes, self.problems)
+
+    def outline(self) -> str:
+        sizes = ", ".join(str(x) if isinstance(x, int) else "varying" for x in self.shape)
+        dtype = "conjugated " * self.conjugate + self.dtype
+        return (
+            f"{self.problems} {dtype} entries with shape ({sizes})"
+            f" and a unit stride in dimension {self.unit_dimension}"
+        )
+
+    def matches(self, other: object) -> bool:
+        """Whether only the promises and the alignment differ. Unknown sizes match any."""
+        return (
+            isinstance(other, TableLayout)
+            and (self.dtype, self.problems) == (other.dtype, other.problems)
+            and (self.unit_dimension, self.conjugate) == (other.unit_dimension, other.conjugate)
+            and all(x in (None, y) for x, y in zip(self.shape, other.shape, strict=True))
+        )

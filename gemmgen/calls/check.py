@@ -1,0 +1,71 @@
+"""`check=True`: reads offsets and tables back from the device, and says what is wrong in them."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from gemmgen.arrays.array import Array
+from gemmgen.arrays.pointers import check_sizes
+from gemmgen.arrays.table import Table
+from gemmgen.calls import table_shapes
+from gemmgen.calls.overlap import check_output
+from gemmgen.calls.table_shapes import argument_name
+from gemmgen.model.errors import ArgumentError
+from gemmgen.model.problem import Problem
+from gemmgen.runtime.cuda_driver import card
+
+
+def check_contents(problem: Problem, operands: Mapping[str, Array | Table], stream: int) -> None:
+    device = operands["d"].device
+    if device.kind == "cuda":
+        if card(device.ordinal).is_capturing(stream):
+            raise ArgumentError("check is True, but a graph being captured cannot be waited for")
+        card(device.ordinal).wait_for(stream)
+    if isinstance(offsets := operands.get("offsets"), Array):
+        _check_offsets(problem, offsets)
+    elif problem.count and isinstance(operands["d"], Table):
+        _check_tables(problem, operands)
+
+
+def _check_offsets(problem: Problem, offsets: Array) -> None:
+    split = problem.spec.split
+    cut = problem.shape("b" if split == "n" else "a")[split]
+    ends = offsets.library.download(offsets.owner).astype(np.int64)
+    starts = np.concatenate([[0], ends[:-1]])
+    for i in np.flatnonzero(ends < starts)[:1]:
+        raise ArgumentError(f"offsets[{i}] is {ends[i]}, but its group starts at {starts[i]}")
+    for i in np.flatnonzero(ends > cut)[:1]:
+        raise ArgumentError(f"offsets[{i}] is {ends[i]}, but {split} ends at {cut}")
+
+
+def _check_tables(problem: Problem, operands: Mapping[str, Array | Table]) -> None:
+    tables = {name: x.downloaded() for name, x in operands.items() if isinstance(x, Table)}
+    for name, table in tables.items():
+        check_sizes(table, f"{argument_name(name)}'s shape")
+        _check_addresses(argument_name(name), table)
+    layouts = {name: table.layout for name, table in tables.items()}
+    sizes = table_shapes.known_sizes(layouts, problem.count, is_uniform=False)
+    if isinstance(bias := operands.get("bias"), Array):
+        table_shapes.check_widths(np.array(bias.layout.shape[-1]), sizes["n"])
+    check_output(
+        tables["d"], {name: tables.get(name, x) for name, x in operands.items() if name != "d"}
+    )
+
+
+def _check_addresses(name: str, table: Table) -> None:
+    assert table.host_rows is not None
+    starts, shapes, strides = np.split(
+        np.frombuffer(table.host_rows, np.int64).reshape(table.problems, -1),
+        [1, 1 + len(table.shape)],
+        axis=1,
+    )
+    is_used = (shapes > 0).all(axis=1)
+    for i in np.flatnonzero(is_used & (np.asarray(table.addresses) == 0))[:1]:
+        raise ArgumentError(f"{name}[{i}] has a null address")
+    needed = max(table.promised_alignment or 1, table.dtype.size * (table.device.kind != "cpu"))
+    pitches = np.where(strides == table.dtype.size, 0, strides)
+    for i in np.flatnonzero(is_used & (np.hstack([starts, pitches]) % needed).any(axis=1))[:1]:
+        raise ArgumentError(
+            f"{name}[{i}] starts at {starts[i, 0]:#x} with strides of {strides[i].tolist()} bytes;"
+            f" its start and pitch must be multiples of {needed}"
+        )
