@@ -22,7 +22,7 @@ from benchmarks.suite import rows  # noqa: E402
 from gemmgen.runtime.cpu import thread_count  # noqa: E402
 from gemmgen.targets.chip import host_chip  # noqa: E402
 
-_COLUMNS = "{:<10}{:<21}{:>11}{:>11}{:>11}{:>9}{:>9}  {}"
+_COLUMNS = "{:<14}{:<22}{:>11}{:>11}{:>11}{:>9}{:>9}  {}"
 
 
 def main(

@@ -19,8 +19,25 @@ class Row(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     split: Literal["m", "k"] = "m"
     sizes: tuple[int, int, int] | None = None
     pitches: tuple[int, ...] | None = None
+    batch_last: bool = False
+    sizes_on_device: bool = False
 
 
 def rows(device: str) -> list[Row]:
+    """On a card, two more families are the tiny and mixed rows in another form."""
     text = Path(__file__).with_name("suite.toml").read_bytes()
-    return msgspec.toml.decode(text, type=dict[str, list[Row]])[device]
+    listed = msgspec.toml.decode(text, type=dict[str, list[Row]])[device]
+    if device == "cpu":
+        return listed
+    tiny = [x for x in listed if x.family == "tiny" and x.mode == "strided"]
+    return [
+        *listed,
+        *(_variant(x, "last", batch_last=True) for x in tiny),
+        *(_variant(x, "device", sizes_on_device=True) for x in listed if x.family == "mixed"),
+    ]
+
+
+def _variant(row: Row, suffix: str, **changes: bool) -> Row:
+    return msgspec.structs.replace(
+        row, family=f"{row.family}-{suffix}", name=f"{row.name}-{suffix}", **changes
+    )

@@ -1,7 +1,9 @@
 """A row's operands, as PyTorch tensors on the device."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from math import gcd
 from typing import Any
 
 import numpy as np
@@ -48,7 +50,8 @@ class Workload:
         if self.whole and self.row.mode == "ragged":
             a, b, d = self.whole
             return partial(gemmgen.gemm_ragged, a, b, self.offsets, out=d)
-        a, b, d = map(gemmgen.Pointers.of, zip(*self.parts, strict=True))
+        table = _on_device if self.row.sizes_on_device else gemmgen.Pointers.of
+        a, b, d = map(table, zip(*self.parts, strict=True))
         function = gemmgen.gemm_array if self.row.mode == "array" else gemmgen.gemm_grouped
         return partial(function, a, b, out=d)
 
@@ -69,6 +72,11 @@ def build(row: Row, device: str) -> Workload:
         *batch, rows, columns = shape
         if transposed:
             return normal(*batch, columns, rows, pitch=pitch).mT
+        if row.batch_last:
+            stored = rows, columns, *batch
+            return torch.randn(stored, dtype=getattr(torch, row.dtype), device=device).movedim(
+                -1, 0
+            )
         stored = *batch, rows, max(pitch, columns)
         return torch.randn(stored, dtype=getattr(torch, row.dtype), device=device)[..., :columns]
 
@@ -99,6 +107,21 @@ def build(row: Row, device: str) -> Workload:
     if row.mode == "array":
         return Workload(row, [(a[i], b[i], d[i]) for i in random.permutation(count)], whole)
     return Workload(row, [whole], whole)
+
+
+def _on_device(matrices: Sequence[torch.Tensor]) -> gemmgen.Pointers:
+    """A table of row-major matrices that the host cannot see, with true promises."""
+    rows = np.array([[x.data_ptr(), *x.shape, x.stride(0)] for x in matrices])
+    addresses, m, n, pitch = torch.from_numpy(rows.T.copy()).to(matrices[0].device)
+    starts = [*rows[:, 0], *rows[:, 3] * matrices[0].element_size()]
+    return gemmgen.Pointers(
+        addresses,
+        matrices[0].dtype,
+        (m, n),
+        (pitch, 1),
+        alignment=gcd(16, *starts),
+        max_shape=rows[:, 1:3].max(axis=0),
+    )
 
 
 def _is_right(a: torch.Tensor, b: torch.Tensor, d: torch.Tensor) -> torch.Tensor:

@@ -148,6 +148,9 @@ class Pointer:
     def address(self, bits: int = 64) -> Int:
         return Int(llvm.ptrtoint(types.integer(bits), self.value))
 
+    def where(self, condition: Int, otherwise: Pointer) -> Pointer:
+        return Pointer(llvm.select(condition.value, self.value, otherwise.value))
+
     def in_space(self, address_space: int) -> Pointer:
         return Pointer(llvm.addrspacecast(types.pointer(address_space), self.value))
 

@@ -24,6 +24,13 @@ def lanes_of(source: ir.Value, positions: Iterable[int]) -> ir.Value:
     return vector.shuffle(source, source, list(positions))
 
 
+def concatenate(pieces: Sequence[ir.Value]) -> ir.Value:
+    if len(pieces) == 1:
+        return pieces[0]
+    halves = concatenate(pieces[: len(pieces) // 2]), concatenate(pieces[len(pieces) // 2 :])
+    return vector.shuffle(*halves, list(range(sum(x.type.shape[0] for x in halves))))
+
+
 def interleave(parts: Sequence[ir.Value]) -> ir.Value:
     """Complex elements as memory holds them, from a vector of each part. A lone part is kept."""
     if len(parts) == 1:

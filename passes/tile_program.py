@@ -57,6 +57,12 @@ class Access:
         return self.operand.axes[len(self.operand.axes) - len(self.axes) :]
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it takes the whole view, along the loops that the operand's axes name."""
+        has_step = any(step != 1 for piece in self.slices for step in piece.steps)
+        return not (self.trimmed or has_step) and self.axes == self.labels
+
+    @property
     def unit_axis(self) -> str:
         """The loop along which elements are adjacent, if there is one."""
         if self.whole or not self.operand.unit_axis:

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from iree.compiler import ir
 
-from gemmgen.model.config import Config, HopperConfig
+from gemmgen.model.config import Config, GpuConfig
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.chip import CpuChip, chip_named
 from gemmgen.targets.iree import Lowered
@@ -28,5 +28,5 @@ def backend_for(target: str, config: Config) -> Backend:
         return CpuBackend(chip)
     from gemmgen.targets.cuda.backend import CudaBackend
 
-    assert isinstance(config, HopperConfig)
+    assert isinstance(config, GpuConfig)
     return CudaBackend(chip, config)

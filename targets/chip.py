@@ -3,6 +3,7 @@
 import tomllib
 from functools import cache
 from pathlib import Path
+from typing import ClassVar
 
 import msgspec
 
@@ -24,14 +25,32 @@ class CpuChip(msgspec.Struct, frozen=True, cache_hash=True, tag_field="kind", ta
     register_vectors: int
 
 
-class CudaChip(msgspec.Struct, frozen=True, cache_hash=True, tag_field="kind", tag="cuda"):
-    """`multiprocessors` is for planning with no card. A launch asks the device."""
+class CudaChip(msgspec.Struct, frozen=True, tag_field="kind", tag="cuda"):
+    """`multiprocessors` is for planning with no card. A launch asks the device.
+
+    `float64_atom` is the rows and depth of its fastest mma.sync. The rest are one
+    multiprocessor's rates in a cycle: from memory, and in the staged family's atoms.
+    """
+
+    warp_size: ClassVar[int] = 32
 
     name: str
     capability: tuple[int, int]
     ptx: str
     multiprocessors: int
     shared_bytes: int
+    float64_atom: tuple[int, int]
+    memory_bytes: int
+    multiply_adds: dict[str, int]
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def runs_on(self, capability: tuple[int, int]) -> bool:
+        """Newer cards assemble older PTX, unless its target's name ends in "a"."""
+        if self.name.endswith("a"):
+            return capability == self.capability
+        return capability >= self.capability
 
 
 Chip = CpuChip | CudaChip
@@ -71,11 +90,11 @@ def host_chip() -> CpuChip:
     return max(usable, key=lambda chip: chip.vector_bytes)
 
 
+@cache
 def cuda_chip(capability: tuple[int, int]) -> CudaChip:
-    for chip in chips().values():
-        if isinstance(chip, CudaChip) and chip.capability == capability:
-            return chip
-    major, minor = capability
-    raise UnsupportedError(
-        f"there are no kernels for this card, sm_{major}{minor}; only for sm_90a"
-    )
+    """The card's own target, or else the oldest."""
+    usable = [x for x in chips().values() if isinstance(x, CudaChip) and x.runs_on(capability)]
+    if not usable:
+        major, minor = capability
+        raise UnsupportedError(f"this card is sm_{major}{minor}; kernels need sm_80 or later")
+    return min(usable, key=lambda chip: (chip.capability != capability, chip.capability))

@@ -1,12 +1,24 @@
-"""Choosing a configuration: a pure function of the problem and the machine."""
+"""Choosing a configuration and its grid: pure functions of the problem and the machine."""
 
 from typing import NamedTuple
 
-from gemmgen.model.config import Config
+from gemmgen.model import fields
+from gemmgen.model.config import (
+    Config,
+    CpuConfig,
+    HopperConfig,
+    StagedConfig,
+    TinyConfig,
+    TinyCpuConfig,
+)
 from gemmgen.model.problem import Problem
-from gemmgen.targets.chip import Chip, CpuChip
+from gemmgen.targets.chip import Chip, CpuChip, CudaChip
 from gemmgen.targets.cpu import choose as cpu
-from gemmgen.targets.cuda import choose as cuda
+from gemmgen.targets.cuda.hopper import choose as hopper
+from gemmgen.targets.gpu import repack_sizes
+from gemmgen.targets.gpu.staged import choose as staged
+from gemmgen.targets.gpu.tiny import choose as tiny
+from gemmgen.targets.ranking import Candidate
 
 
 class Machine(NamedTuple):
@@ -16,16 +28,46 @@ class Machine(NamedTuple):
     workers: int
 
 
-def candidates(problem: Problem, machine: Machine, max_workspace: int | None) -> list[Config]:
-    """Every configuration that can run the problem, the likely fastest first."""
-    chip = machine.chip
+class Sizing(NamedTuple):
+    """The fields that size the launches, and the workspace that repacked factors take."""
+
+    fields: dict[str, int]
+    repacked_bytes: int = 0
+
+
+def rank(problem: Problem, machine: Machine, max_workspace: int | None) -> list[Candidate]:
+    """Every configuration that can run the problem, the default first."""
+    chip, workers = machine
     if isinstance(chip, CpuChip):
-        return list(cpu.candidates(problem, chip, machine.workers, max_workspace))
-    return list(cuda.candidates(problem, machine.workers, max_workspace))
+        found = list(cpu.candidates(problem, chip, workers, max_workspace))
+    else:
+        found = [
+            *tiny.candidates(problem, chip, workers),
+            *hopper.candidates(problem, chip, workers, max_workspace),
+            *staged.candidates(problem, chip, workers, max_workspace),
+        ]
+    return sorted(found, key=lambda candidate: (not candidate.is_eager, candidate.cycles))
 
 
-def workers_for(problem: Problem, machine: Machine) -> int:
-    """How many of the machine's workers are worth starting."""
-    if isinstance(machine.chip, CpuChip):
-        return cpu.useful_threads(problem, machine.chip, machine.workers)
-    return machine.workers
+def candidates(problem: Problem, machine: Machine, max_workspace: int | None) -> list[Config]:
+    return [candidate.config for candidate in rank(problem, machine, max_workspace)]
+
+
+def sizing(problem: Problem, config: Config, machine: Machine, max_workspace: int | None) -> Sizing:
+    chip, workers = machine
+    if isinstance(config, CpuConfig | TinyCpuConfig):
+        assert isinstance(chip, CpuChip)
+        return Sizing(cpu.grid(problem, config, chip, workers, max_workspace))
+    assert isinstance(chip, CudaChip)
+    match config:
+        case TinyConfig():
+            return Sizing(tiny.grid(problem, config))
+        case StagedConfig():
+            grid = staged.grid(problem, config, chip, workers, max_workspace)
+        case HopperConfig():
+            grid = {
+                fields.WORKERS: workers,
+                fields.SET_UP_BLOCKS: -(-problem.count // chip.warp_size),
+            }
+    copies = repack_sizes.copies(problem, config.repacked)
+    return Sizing(grid | copies.fields, copies.size)

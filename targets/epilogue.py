@@ -1,6 +1,6 @@
 """Clones the epilogue onto the elements of a tile that one thread holds."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -9,6 +9,7 @@ from iree.compiler import ir
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.passes.tile_program import Access, Elementwise, Expression, Position, Sums, Uniform
+from gemmgen.targets.arguments import View
 from gemmgen.targets.scope import Scope, clone
 
 
@@ -39,12 +40,18 @@ class Fragment:
 
 
 class Epilogue:
-    """The epilogue of one tile. With `reads_runs`, a run of an input is loaded as one vector."""
+    """The epilogue of one tile. With `reads_runs`, a run of an input is loaded as one vector.
 
-    def __init__(self, scope: Scope, reads_runs: bool) -> None:
+    `staged` holds the inputs that have been copied nearer.
+    """
+
+    def __init__(self, scope: Scope, reads_runs: bool, staged: Mapping[Access, View] = {}) -> None:
         self._scope = scope
         self._reads_runs = reads_runs
-        self._windows = {access: scope.window(access) for access in scope.program.reads}
+        self._windows = {
+            x: staged[x.stored].part(x.part) if x.stored in staged else scope.window(x)
+            for x in scope.program.reads
+        }
 
     def apply(self, fragment: Fragment) -> list[ir.Value]:
         """A vector of results for each of the program's writes."""

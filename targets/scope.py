@@ -59,6 +59,11 @@ class Scope:
         access = self.program.writes[0].access
         return self.integer(access.slices[-1].sizes[access.axes.index(axis)])
 
+    def last(self) -> tuple[Int, Int]:
+        """The tile's last row and column inside the output."""
+        down, across = self.program.down, self.program.across
+        return self.extent(down).to(32) - 1, self.extent(across).to(32) - 1
+
     def box(self, access: Access) -> Box:
         origin, sizes = {}, {}
         for dimension, axis in enumerate(access.axes):

@@ -38,13 +38,23 @@ class Walker(Protocol):
         """Where the last ragged group ends, once `seek` has run out of tiles."""
 
 
-def make_walker(scope: Scope, crew: Crew, band: int) -> Walker:
+def make_walker(scope: Scope, crew: Crew, band: int, team: Int | None = None) -> Walker:
     """Tiles are numbered down a band of `band` tile rows and then across it, so that tiles
-    with near numbers share their operands in the cache."""
+    with near numbers share their operands in the cache. A `team` numbers only the tiles of its
+    own crew's worth of a table's problems."""
     gather = scope.program.gather
     if gather is None or gather.uniform:
         return _UniformWalker(scope, band)
-    return _ScanningWalker(scope, gather, crew, band)
+    first, stop = Int.of(0), scope.stop("p")
+    if team is not None:
+        first = team.to(64) * crew.size
+        stop = stop.at_most(first + crew.size)
+    return _ScanningWalker(scope, gather, crew, band, (first, stop))
+
+
+def with_uniform_sizes(scope: Scope) -> Scope:
+    gather = scope.program.gather
+    return scope.at({}, Group(Int.of(0), gathered_sizes(scope, gather, None))) if gather else scope
 
 
 def gathered_sizes(scope: Scope, gather: gemm.Gather, problem: Int | None) -> dict[str, Int]:
@@ -74,11 +84,9 @@ class _UniformWalker:
     """Every problem has as many tiles, so a division finds the one that holds a number."""
 
     def __init__(self, scope: Scope, band: int) -> None:
-        if gather := scope.program.gather:
-            scope = scope.at({}, Group(Int.of(0), gathered_sizes(scope, gather, None)))
-        self._scope = scope
+        self._scope = with_uniform_sizes(scope)
         self._band = band
-        self._tiles_each = _tile_count(scope)
+        self._tiles_each = _tile_count(self._scope)
 
     def seek(self, number: Int) -> Int:
         return number < self._tiles_each * self._scope.stop("p")
@@ -107,16 +115,18 @@ class _ScanningWalker:
     So sizes stay on the device, and no launch has to prepare a prefix sum.
     """
 
-    def __init__(self, scope: Scope, gather: gemm.Gather, crew: Crew, band: int) -> None:
+    def __init__(
+        self, scope: Scope, gather: gemm.Gather, crew: Crew, band: int, problems: tuple[Int, Int]
+    ) -> None:
         self._scope, self._gather, self._crew, self._band = scope, gather, crew, band
-        self._scanned = IntVariable(0)
+        self._scanned, self._stop = IntVariable(problems[0]), problems[1]
         self._reach = IntVariable(0)
         self._covered = IntVariable(0, 32)
         sizes = {axis: IntVariable(0, 32) for axis in "mnk"}
         self._held = _Held(IntVariable(0), IntVariable(0), IntVariable(0, 32), sizes)
 
     def seek(self, number: Int) -> Int:
-        count = self._scope.stop("p")
+        count = self._stop
         with repeat_while(lambda: (number >= self._reach.get()) & (self._scanned.get() < count)):
             self._scan(count)
         return number < self._reach.get()

@@ -4,7 +4,7 @@ import tempfile
 
 import pytest
 
-from gemmgen.runtime.cuda_driver import card, card_count
+from gemmgen.runtime.cuda_driver import card_count
 from tests.support.places import Card, Host
 
 
@@ -16,13 +16,35 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not (card_count() and card(0).capability == (9, 0)):
-        pytest.skip("no Hopper card")
+    if item.get_closest_marker("gpu") and not card_count():
+        pytest.skip("no card")
 
 
-@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=["host", GPU])
 def place(request):
-    return Host() if request.param == "cpu" else Card()
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["lanes", GPU])
+def card(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["host", "lanes", GPU])
+def anywhere(request):
+    """For tests small enough to run lane by lane."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def lanes(monkeypatch):
+    pytest.importorskip("llvmlite")
+    from tests.support.lanes.place import Lanes
+
+    return Lanes(monkeypatch)
 
 
 @pytest.fixture

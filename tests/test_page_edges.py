@@ -1,40 +1,12 @@
 """Operands that start or end where mapped memory does, so that a stray access is a fault."""
 
-import ctypes
-import mmap
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
 import gemmgen
-from gemmgen.runtime.cuda_driver import card, driver
+from tests.support.fences import CARD_PAGE, fenced_on_card, fenced_on_host
 from tests.support.places import Host
 from tests.test_ragged import product
-
-CARD_PAGE = 2**21
-
-
-def fenced_on_host(size):
-    memory = np.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), np.uint8)
-    for fence in (0, size + mmap.PAGESIZE):
-        page = ctypes.c_void_p(memory.ctypes.data + fence)
-        assert ctypes.CDLL(None).mprotect(page, mmap.PAGESIZE, 0) == 0
-    return memory[mmap.PAGESIZE : -mmap.PAGESIZE]
-
-
-def fenced_on_card(torch, size):
-    cuda, call = driver(), card(0).call
-    properties, access = cuda.CUmemAllocationProp(), cuda.CUmemAccessDesc()
-    properties.type = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-    for request in (properties, access):
-        request.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-    access.flags = cuda.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-    start = int(call(cuda.cuMemAddressReserve, size + 2 * CARD_PAGE, 0, 0, 0)) + CARD_PAGE
-    call(cuda.cuMemMap, start, size, 0, call(cuda.cuMemCreate, size, properties, 0), 0)
-    call(cuda.cuMemSetAccess, start, size, [access], 1)
-    interface = {"shape": (size,), "typestr": "|u1", "data": (start, False), "version": 2}
-    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
 
 
 @pytest.fixture(params=["start", "end"])
@@ -44,7 +16,7 @@ def fenced(request, place):
             return put(values.mT).mT
         source = place.put(np.ascontiguousarray(values, place.dtype))
         if isinstance(place, Host):
-            memory = fenced_on_host(CARD_PAGE)
+            memory = fenced_on_host(CARD_PAGE).view(type(source))
         else:
             memory = fenced_on_card(place.torch, CARD_PAGE)
         piece = memory[: source.nbytes] if request.param == "start" else memory[-source.nbytes :]

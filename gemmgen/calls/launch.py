@@ -18,7 +18,7 @@ from gemmgen.model.problem import Problem
 from gemmgen.runtime import cpu, cuda
 from gemmgen.runtime.cuda_driver import card
 from gemmgen.targets.chip import cuda_chip, host_chip
-from gemmgen.targets.choose import Machine, candidates, workers_for
+from gemmgen.targets.choose import Machine, candidates, sizing
 
 
 class Prepared(NamedTuple):
@@ -27,6 +27,7 @@ class Prepared(NamedTuple):
     kernel: Kernel
     fields: dict[str, float]
     workspace_bytes: int
+    repacked_bytes: int
 
 
 def machine_of(device: Device) -> Machine:
@@ -66,11 +67,11 @@ def prepare(recipe: Recipe, problem: Problem, machine: Machine, limit: int | Non
                 f"the rows of {argument_name(needed.operand)} start and end on multiples of"
                 f" {start} and {end} bytes; this kernel needs {needed.start} and {needed.end}"
             )
-    workers = workers_for(problem, machine)
-    workspace = kernel.interface.workspace.size(problem.count, workers)
+    grid, repacked = sizing(problem, recipe.config, machine, limit)
+    workspace = repacked + kernel.interface.workspace.size(problem.count, grid[fields.WORKERS])
     if limit is not None and workspace > limit:
         raise UnsupportedError(f"max_workspace is {limit}, but this kernel needs {workspace} bytes")
-    return Prepared(kernel, {**dict(problem.fields), fields.WORKERS: workers}, workspace)
+    return Prepared(kernel, {**dict(problem.fields), **grid}, workspace, repacked)
 
 
 def launch(call: Call, prepared: Prepared) -> None:
@@ -86,9 +87,12 @@ def launch(call: Call, prepared: Prepared) -> None:
     if call.device.kind == "cpu":
         cpu.launch(prepared.kernel, values, prepared.workspace_bytes)
         return
-    if prepared.workspace_bytes:
+    if prepared.workspace_bytes or prepared.kernel.interface.repacked:
         # Freeing it on return is safe: the library reuses memory only in stream order.
         words = -(-prepared.workspace_bytes // DType.INT64.size)
         workspace = call.library.empty((words,), DType.INT64, call.device, call.stream)
-        values[fields.WORKSPACE] = call.library.view("workspace", workspace).address
+        start = call.library.view("workspace", workspace).address
+        values[fields.WORKSPACE] = start + prepared.repacked_bytes
+        for copy in prepared.kernel.interface.repacked:
+            values[fields.address(copy)] = start + values[fields.offset(copy)]
     cuda.launch(prepared.kernel, values, call.device.ordinal, call.stream)

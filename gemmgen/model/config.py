@@ -20,30 +20,101 @@ class Tile(NamedTuple):
 
 
 class CpuConfig(Struct, frozen=True, tag="cpu"):
-    """Packed register tiles inside a tile that is sized for the cache."""
+    """Packed register tiles inside a tile that is sized for the cache.
+
+    With `sliced`, several threads share each tile's sum along k.
+    """
 
     tile: Tile
+    sliced: bool = False
 
     def __str__(self) -> str:
-        return f"cpu-{self.tile}"
+        return f"cpu-{self.tile}" + "-sliced" * self.sliced
+
+
+class TinyCpuConfig(Struct, frozen=True, tag="cpu-tiny"):
+    """The tile is a whole problem. With several `lanes`, a vector holds one element of that many
+    problems, and the `adjacent` operands have those side by side in memory."""
+
+    tile: Tile
+    lanes: int = 1
+    adjacent: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"cpu-tiny-{self.tile}" + f"-{self.lanes}lanes" * (self.lanes > 1)
 
 
 class HopperConfig(Struct, frozen=True, tag="hopper"):
     """TMA loads into a ring of up to `stages` steps, and wgmma.
 
     The two consumer warpgroups share each tile (cooperative) or take tiles in turn (pingpong).
-    With `paired_reads`, the epilogue loads two adjacent elements of its inputs at once.
+    With `paired_reads`, the epilogue loads two adjacent elements of its inputs at once. The
+    `repacked` factors are first copied to aligned rows in the workspace.
     """
 
     tile: Tile
     stages: int
     consumers: Literal["cooperative", "pingpong"]
-    storer: Literal["tma", "elements"]
+    storer: Literal["tma", "rows"]
     paired_reads: bool = False
+    repacked: str = ""
 
     def __str__(self) -> str:
         parts = f"{self.tile}-{self.stages}-{self.consumers}-{self.storer}"
-        return f"hopper-{parts}" + "-paired" * self.paired_reads
+        return f"hopper-{parts}" + "-paired" * self.paired_reads + _repacking(self.repacked)
 
 
-Config = CpuConfig | HopperConfig
+class StagedConfig(Struct, frozen=True, tag="staged"):
+    """Copies into a ring of up to `stages` steps, shared by `warps` warps down and across.
+
+    A's and B's rows start on multiples of `alignments` bytes, once the `repacked` ones are in the
+    workspace. With `sliced`, several blocks share each tile's sum along k.
+    """
+
+    tile: Tile
+    warps: tuple[int, int]
+    stages: int
+    alignments: tuple[int, int]
+    repacked: str = ""
+    sliced: bool = False
+
+    def __str__(self) -> str:
+        warps, alignments = "x".join(map(str, self.warps)), ",".join(map(str, self.alignments))
+        parts = f"{self.tile}-{self.stages}-{warps}warps-aligned{alignments}"
+        return f"staged-{parts}" + _repacking(self.repacked) + "-sliced" * self.sliced
+
+
+class Run(NamedTuple):
+    """An operand's elements are adjacent along `axes`, from the innermost out, and move `width`
+    bytes at a time. With `is_common`, all problems have the same ones."""
+
+    operand: str
+    axes: str
+    width: int
+    is_common: bool
+
+
+class TinyConfig(Struct, frozen=True, tag="tiny"):
+    """A block takes a tile of each of `problems` problems, and a thread `thread_tile` (m by n).
+
+    The tile spans the `exact` axes. `inner_batch` is the size of the second of two batch axes,
+    if the block takes it whole.
+    """
+
+    tile: Tile
+    exact: str
+    problems: int
+    inner_batch: int
+    thread_tile: tuple[int, int]
+    runs: tuple[Run, ...]
+
+    def __str__(self) -> str:
+        return f"tiny-{self.tile}-{self.problems}problems-{'x'.join(map(str, self.thread_tile))}"
+
+
+GpuConfig = HopperConfig | StagedConfig | TinyConfig
+Config = CpuConfig | TinyCpuConfig | GpuConfig
+
+
+def _repacking(factors: str) -> str:
+    return f"-repacked_{factors}" if factors else ""

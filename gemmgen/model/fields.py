@@ -31,6 +31,15 @@ def repacked(operand: str) -> str:
     return f"{operand}.repacked"
 
 
+def units(copy: str) -> str:
+    """The 16-byte units in a repacked operand."""
+    return f"{copy}.units"
+
+
+def row_units(copy: str) -> str:
+    return f"{copy}.row_units"
+
+
 @cache
 def address(operand: str) -> str:
     return f"{operand}.address"

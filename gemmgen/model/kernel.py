@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from gemmgen.model.dtypes import DType
+from gemmgen.model.fields import WORKERS
 
 TENSOR_MAP_BYTES = 128
 
@@ -32,10 +33,10 @@ class TensorMap(Struct, frozen=True):
 
 
 class Launch(Struct, frozen=True):
-    """One entry point. Its grid has a block for each worker, or a thread for each problem."""
+    """One entry point. `grid` names the field that holds its number of blocks."""
 
     function: str
-    grid: Literal["workers", "problems"] = "workers"
+    grid: str = WORKERS
     threads: int = 1
     shared_bytes: int = 0
 
@@ -61,7 +62,8 @@ class Workspace(Struct, frozen=True):
 class Interface(Struct, frozen=True):
     """How to call a binary.
 
-    Each launch, in order, takes the same argument block: the tensor maps, then the fields.
+    Each launch, in order, takes the same argument block: the tensor maps, then the fields. The
+    workspace starts with copies of the `repacked` operands, each at its offset field.
     """
 
     launches: tuple[Launch, ...]
@@ -69,6 +71,7 @@ class Interface(Struct, frozen=True):
     tensor_maps: tuple[TensorMap, ...] = ()
     preconditions: tuple[Precondition, ...] = ()
     workspace: Workspace = Workspace()
+    repacked: tuple[str, ...] = ()
 
 
 class Kernel(Struct, frozen=True, cache_hash=True):

@@ -5,7 +5,6 @@ from functools import cache, lru_cache
 from operator import itemgetter
 from typing import Any
 
-from gemmgen.model import fields
 from gemmgen.model.kernel import TENSOR_MAP_BYTES, Kernel, Launch, TensorMap
 from gemmgen.runtime.block import FieldPacker, Values
 from gemmgen.runtime.cuda_driver import Card, card, driver
@@ -43,11 +42,7 @@ class _Loaded:
         # The driver copies the block before it returns.
         parameters = ctypes.c_char_p(b"".join([*maps, self._packer.pack(values)]))
         for entry, function in self._functions:
-            if entry.grid == "workers":
-                blocks = values[fields.WORKERS]
-            else:
-                blocks = -(-values[fields.COUNT] // entry.threads)
-            shape = blocks, 1, 1, entry.threads, 1, 1, entry.shared_bytes
+            shape = values[entry.grid], 1, 1, entry.threads, 1, 1, entry.shared_bytes
             self._card.call(
                 self._cuda.cuLaunchKernel, function, *shape, stream, ctypes.addressof(parameters), 0
             )

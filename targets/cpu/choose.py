@@ -6,6 +6,7 @@ from gemmgen.model.config import CpuConfig, Tile
 from gemmgen.model.problem import Problem
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu.blocking import STACK_BUDGET, Blocking
+from gemmgen.targets.ranking import Candidate
 
 # Rows down, columns across, and bytes along k. The widest packed factor, 256 KiB, stays in L2.
 # The last tile's buffers fit on the stack, so it needs no workspace.
@@ -19,7 +20,7 @@ _CYCLES_TO_WAKE_A_THREAD = 100_000
 
 def candidates(
     problem: Problem, chip: CpuChip, threads: int, max_workspace: int | None
-) -> list[CpuConfig]:
+) -> list[Candidate]:
     sums = problem.spec["a"].dtype.sums.real
     is_column_major = problem.spec["d"].unit_axis == "m"
     m, n = (problem.n, problem.m) if is_column_major else (problem.m, problem.n)
@@ -35,7 +36,14 @@ def candidates(
             # Threads claim tiles as they go, so the last one ends about half a tile late.
             rounds = max(1, tiles / threads + 0.5 * (threads > 1))
             ranked.append((rounds * cycles, scratch, CpuConfig(Tile(*sizes, blocking.depth))))
-    return [config for *_, config in sorted(ranked, key=lambda entry: entry[:2])]
+    return [
+        Candidate(config, cycles)
+        for cycles, _, config in sorted(ranked, key=lambda entry: entry[:2])
+    ]
+
+
+def grid(problem, config, chip, threads, limit):
+    return {"workers": useful_threads(problem, chip, threads)}
 
 
 def useful_threads(problem: Problem, chip: CpuChip, threads: int) -> int:

@@ -1,8 +1,6 @@
 """One output tile on one thread: pack, multiply by register tiles, then the epilogue."""
 
-from iree.compiler import ir
-
-from gemmgen.dialects import types, vectors
+from gemmgen.dialects import types
 from gemmgen.dialects.control import loop, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.passes.tile_program import Access, TileProgram
@@ -10,7 +8,8 @@ from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu.blocking import CACHE_LINE, Blocking
 from gemmgen.targets.cpu.packing import Factor, pack
 from gemmgen.targets.cpu.register_tile import RegisterTile, Rows
-from gemmgen.targets.epilogue import Epilogue, Fragment
+from gemmgen.targets.epilogue import Fragment
+from gemmgen.targets.outputs import Outputs
 from gemmgen.targets.scope import Scope
 
 
@@ -44,8 +43,7 @@ class TileEmitter:
         self._scratch, self._blocking, self._memory = scratch, scratch.blocking, memory
         self._rows = scope.extent(self._program.down)
         self._columns = scope.extent(self._program.across)
-        self._epilogue = Epilogue(scope, reads_runs=True)
-        self._outputs = [scope.window(write.access) for write in self._program.writes]
+        self._outputs = Outputs(scope)
 
     def emit(self) -> None:
         blocking, stop = self._blocking, self._scope.stop("k")
@@ -129,19 +127,7 @@ class TileEmitter:
                     place = (row * blocking.columns + column) * blocking.dtype.size
                     type_ = types.lanes(run, types.element(blocking.dtype))
                     sums = [(self._memory + x + place).load(type_) for x in self._scratch.sums]
-                    fragment = Fragment([top + row], left + column, [0], run, sums)
-                    self._store(fragment, self._epilogue.apply(fragment))
-
-    def _store(self, fragment: Fragment, results: list[ir.Value]) -> None:
-        down, across = self._program.down, self._program.across
-        (row,), column = fragment.rows, fragment.left
-        for write, output, values in zip(self._program.writes, self._outputs, results, strict=True):
-            if write.access.unit_axis == across:
-                output.store(output.at({down: row, across: column}), values)
-                continue
-            for lane in range(fragment.run):
-                place = output.at({down: row, across: column + lane})
-                output.store(place, vectors.lane(values, lane))
+                    self._outputs.write(Fragment([top + row], left + column, [0], run, sums))
 
     def _packed(self, access: Access) -> Pointer:
         return self._memory + self._scratch.packed[access]

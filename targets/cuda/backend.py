@@ -1,6 +1,5 @@
 """From the `vector` stage to PTX."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from iree.compiler import ir
@@ -8,26 +7,21 @@ from iree.compiler.dialects import llvm
 
 from gemmgen.dialects import types
 from gemmgen.dialects.values import Pointer
-from gemmgen.model.config import HopperConfig
-from gemmgen.model.kernel import (
-    TENSOR_MAP_BYTES,
-    Field,
-    Interface,
-    Launch,
-    Precondition,
-    Workspace,
-)
+from gemmgen.model import fields
+from gemmgen.model.config import GpuConfig, HopperConfig, StagedConfig, TinyConfig
+from gemmgen.model.kernel import TENSOR_MAP_BYTES, Field, Interface
 from gemmgen.passes.legalize import keep_nan_in_extremes, round_in_hardware
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.passes.traversal import find, run_passes
 from gemmgen.targets.arguments import Arguments, Memory
 from gemmgen.targets.chip import CudaChip
-from gemmgen.targets.cuda.choose import TMA_ALIGNMENT
-from gemmgen.targets.cuda.hopper import THREADS, Hopper
-from gemmgen.targets.cuda.layout import Layout
-from gemmgen.targets.cuda.tensor_maps import ArrayMap
-from gemmgen.targets.cuda.threads import GLOBAL_SPACE, SHARED_SPACE, WARP
-from gemmgen.targets.cuda.wgmma import Sums
+from gemmgen.targets.cuda.hardware import CudaHardware
+from gemmgen.targets.cuda.hopper.kernel import hopper_entries
+from gemmgen.targets.cuda.threads import GLOBAL_SPACE, SHARED_SPACE
+from gemmgen.targets.gpu.hardware import Entries, Entry
+from gemmgen.targets.gpu.repack import repack
+from gemmgen.targets.gpu.staged.kernel import Staged
+from gemmgen.targets.gpu.tiny.kernel import Tiny
 from gemmgen.targets.iree import Lowered, Outputs, run_iree
 from gemmgen.targets.scope import Scope
 
@@ -51,7 +45,7 @@ hal.executable public @kernels {{
 _EXPORT = """hal.executable.export public @{launch.function} ordinal({ordinal}) layout(#layout)
       <{{workgroup_size = [{launch.threads} : index, 1 : index, 1 : index]}}>"""
 _FUNCTION = """llvm.func @{launch.function}(%block: !llvm.ptr)
-        attributes {{nvvm.kernel, nvvm.minctasm = 1 : i32}} {{ llvm.return }}"""
+        attributes {{nvvm.kernel, nvvm.minctasm = {residents} : i32}} {{ llvm.return }}"""
 _BY_VALUE = "[{{llvm.byval = !llvm.array<{size} x i8>, llvm.align = 64 : i64, nvvm.grid_constant}}]"
 _IN_VARIANT = "hal.executable(hal.executable.variant(builtin.module({})))"
 
@@ -62,36 +56,35 @@ _SWIZZLE_PERIOD = 1024
 @dataclass(frozen=True)
 class CudaBackend:
     chip: CudaChip
-    config: HopperConfig
+    config: GpuConfig
 
     def lower(self, program: TileProgram) -> Lowered:
-        layout = Layout(program, self.config, self.chip)
-        maps = tuple(
-            x.description(program.split) for x in layout.maps.values() if isinstance(x, ArrayMap)
-        )
-        bodies: dict[Launch, Callable[[Hopper], None]] = {}
-        if not maps:
-            bodies[Launch("describe", "problems", WARP, WARP * TENSOR_MAP_BYTES)] = Hopper.describe
-        bodies[Launch("multiply", "workers", THREADS, layout.shared_bytes)] = Hopper.multiply
-
-        module, fields = self._shell(list(bodies)), list[Field]()
-        functions, maps_bytes = find(module.operation, "llvm.func"), len(maps) * TENSOR_MAP_BYTES
-        for function, build in zip(functions, bodies.values(), strict=True):
+        repacked = "" if isinstance(self.config, TinyConfig) else self.config.repacked
+        program, repacking = repack(program, repacked, CudaHardware(self.chip))
+        family = self._family(program)
+        entries, maps_bytes = repacking + family.entries, len(family.tensor_maps) * TENSOR_MAP_BYTES
+        module, layout = self._shell(entries), list[Field]()
+        functions = find(module.operation, "llvm.func")
+        for function, entry in zip(functions, entries, strict=True):
             body = function.regions[0].blocks[0]
             with ir.InsertionPoint.at_block_terminator(body):
-                arguments = Arguments(Pointer(body.arguments[0]) + maps_bytes, fields, _MEMORY)
+                arguments = Arguments(Pointer(body.arguments[0]) + maps_bytes, layout, _MEMORY)
                 shared = Pointer(llvm.mlir_addressof(types.pointer(SHARED_SPACE), "shared"))
-                build(Hopper(Scope(program, arguments), self.config, layout, shared))
+                entry.build(Scope(program, arguments), shared)
         for function in functions:
-            by_value = _BY_VALUE.format(size=maps_bytes + 8 * len(fields))
+            by_value = _BY_VALUE.format(size=maps_bytes + 8 * len(layout))
             function.attributes["arg_attrs"] = ir.Attribute.parse(by_value)
         keep_nan_in_extremes(module)
         round_in_hardware(module)
         run_passes(module, _IN_VARIANT.format("canonicalize,cse"))
 
-        workspace = Workspace(per_problem=len(layout.maps) * TENSOR_MAP_BYTES - maps_bytes)
-        needs = self._preconditions(program, layout)
-        return Lowered(module, Interface(tuple(bodies), tuple(fields), maps, needs, workspace))
+        copies = tuple(map(fields.repacked, repacked))
+        needs = tuple(x for x in family.preconditions if x.operand not in copies)
+        launches = tuple(entry.launch for entry in entries)
+        return Lowered(
+            module,
+            Interface(launches, tuple(layout), family.tensor_maps, needs, family.workspace, copies),
+        )
 
     def binary(self, module: ir.Module) -> bytes:
         return self._compile(module, "binaries").ending(".ptx")
@@ -101,27 +94,23 @@ class CudaBackend:
             return self.binary(module).decode()
         return self._compile(module, "intermediates").ending(".optimized.ll").decode()
 
-    def _shell(self, launches: list[Launch]) -> ir.Module:
-        exports = (_EXPORT.format(launch=x, ordinal=i) for i, x in enumerate(launches))
-        functions = (_FUNCTION.format(launch=x) for x in launches)
+    def _family(self, program: TileProgram) -> Entries:
+        match self.config:
+            case HopperConfig():
+                return hopper_entries(program, self.config, self.chip)
+            case StagedConfig():
+                return Staged(program, self.config, CudaHardware(self.chip)).entries()
+            case TinyConfig():
+                return Tiny(program, self.config, CudaHardware(self.chip)).entries()
+
+    def _shell(self, entries: list[Entry]) -> ir.Module:
+        exports = (_EXPORT.format(launch=x.launch, ordinal=i) for i, x in enumerate(entries))
+        functions = (_FUNCTION.format(launch=x.launch, residents=x.residents) for x in entries)
         return ir.Module.parse(
             _SHELL.format(
                 chip=self.chip, exports="\n".join(exports), functions="\n".join(functions)
             )
         )
-
-    def _preconditions(self, program: TileProgram, layout: Layout) -> tuple[Precondition, ...]:
-        stored = [write.access for write in program.writes]
-        needs = [
-            Precondition(x.operand.name, TMA_ALIGNMENT, TMA_ALIGNMENT if x in stored else 1)
-            for x in layout.maps
-        ]
-        for access in program.reads if self.config.paired_reads else ():
-            if access.unit_axis == program.across:
-                needs.append(
-                    Precondition(access.operand.name, Sums.RUN * access.operand.dtype.size)
-                )
-        return tuple(needs)
 
     def _compile(self, module: ir.Module, dump: str) -> Outputs:
         conversion = "convert-scf-to-cf,iree-convert-to-nvvm,reconcile-unrealized-casts"

@@ -19,6 +19,11 @@ class Place:
     def integers(self, *shape):
         return self.random.integers(-3, 4, shape).astype(np.float64)
 
+    def numbers(self, dtype, *shape):
+        """Integers, with imaginary parts if the type has them."""
+        real = self.integers(*shape)
+        return real + 1j * self.integers(*shape) if "complex" in dtype else real
+
     def input(self, values, dtype=None, **layout):
         """Padded with NaN."""
         return Stored(self, np.asarray(values), dtype or self.dtype, np.nan, **layout).array
@@ -30,7 +35,7 @@ class Place:
     def check(self, array, expected):
         actual = self.get(array)
         assert actual.shape == np.shape(expected)
-        assert_same(actual, np.asarray(expected, np.float64).astype(actual.dtype))
+        assert_same(actual, np.asarray(expected).astype(actual.dtype))
 
 
 class Host(Place):
@@ -57,12 +62,14 @@ class Card(Place):
         self.torch = pytest.importorskip("torch")
 
     def put(self, values):
-        bits = self.torch.from_numpy(values.copy().view(f"i{values.itemsize}"))
-        return bits.cuda().view(getattr(self.torch, values.dtype.name))
+        if values.dtype.name != "bfloat16":
+            return self.torch.from_numpy(values.copy()).cuda()
+        return self.torch.from_numpy(values.copy().view(np.int16)).cuda().view(self.torch.bfloat16)
 
     def get(self, array):
-        bits = array.view(getattr(self.torch, f"int{8 * array.element_size()}"))
-        return bits.cpu().numpy().view(NUMPY_DTYPES[str(array.dtype).removeprefix("torch.")])
+        if array.dtype != self.torch.bfloat16:
+            return array.cpu().numpy()
+        return array.view(self.torch.int16).cpu().numpy().view(NUMPY_DTYPES["bfloat16"])
 
     def strided(self, memory, shape, strides, offset):
         return memory.as_strided(shape, strides, offset)
@@ -116,4 +123,5 @@ def strided(memory, shape, strides, offset):
 
 
 def assert_same(actual, expected):
-    np.testing.assert_array_equal(actual.astype(np.float64), expected.astype(np.float64))
+    wide = np.complex128 if actual.dtype.kind == "c" else np.float64
+    np.testing.assert_array_equal(actual.astype(wide), expected.astype(wide))

@@ -88,7 +88,7 @@ class Sums:
         return vectors.from_lanes([llvm.extractvalue(scalar, registers, [x]) for x in numbers])
 
     @staticmethod
-    def places(lane: Int, top: Int, left: int, width: int) -> tuple[list[Int], Int, range]:
+    def places(lane: Int, top: Int | int, left: int, width: int) -> tuple[list[Int], Int, range]:
         """A thread's rows, first column, and the starts of its pairs, in a slab of its warp."""
         row = top + lane // 4
         return [row, row + 8], lane % 4 * Sums.RUN + left, range(0, width, 8)

@@ -8,11 +8,12 @@ from gemmgen.model.dtypes import HALVES
 from gemmgen.model.errors import UnsupportedError
 from gemmgen.passes.tile_program import Access, TileProgram
 from gemmgen.targets.chip import CudaChip
-from gemmgen.targets.cuda.ring import BARRIER_BYTES, Ring
-from gemmgen.targets.cuda.tensor_maps import box_maps
+from gemmgen.targets.cuda.hopper.ring import BARRIER_BYTES, Ring
+from gemmgen.targets.cuda.hopper.tensor_maps import box_maps
+from gemmgen.targets.cuda.hopper.tile_queue import QUEUE_SLOTS, RECORD_BYTES
+from gemmgen.targets.cuda.hopper.wgmma import BLOCK_ROWS, SWIZZLE_WIDTH, WARP_ROWS
 from gemmgen.targets.cuda.threads import WARPGROUP, WARPS_IN_GROUP
-from gemmgen.targets.cuda.tile_queue import QUEUE_SLOTS, RECORD_BYTES
-from gemmgen.targets.cuda.wgmma import BLOCK_ROWS, SWIZZLE_WIDTH, WARP_ROWS
+from gemmgen.targets.gpu.row_storer import slab_buffer
 
 CONSUMER_GROUPS = 2
 CONSUMER_WARPS = CONSUMER_GROUPS * WARPS_IN_GROUP
@@ -50,8 +51,9 @@ class Layout:
         self.maps = box_maps(boxes + [(access, self.slab_width, WARP_ROWS) for access in stored])
 
         # Stages come first, given two buffers for each warp's slabs. Buffers get what is left.
-        slabs = self.row_blocks * self.columns // self.slab_width * len(stored)
-        self.buffer_bytes = self.maps[stored[0]].box_bytes if stored else 0
+        slabs = self.row_blocks * self.columns // self.slab_width * len(stored) or 1
+        self.slab = slab_buffer(program, WARP_ROWS, self.slab_width)
+        self.buffer_bytes = self.maps[stored[0]].box_bytes if stored else self.slab.size
         one_each = CONSUMER_WARPS * self.buffer_bytes
         room = chip.shared_bytes - _BOOKKEEPING_BYTES
         self.stages = min(config.stages, (room - min(slabs, 2) * one_each) // self.stage_bytes)

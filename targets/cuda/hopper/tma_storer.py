@@ -8,10 +8,10 @@ from iree.compiler.dialects import nvvm, vector
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import loop, when
 from gemmgen.dialects.values import Int, Pointer
-from gemmgen.targets.cuda.layout import Layout
-from gemmgen.targets.cuda.tensor_maps import BoxMap
+from gemmgen.targets.cuda.hopper.layout import Layout
+from gemmgen.targets.cuda.hopper.tensor_maps import BoxMap
+from gemmgen.targets.cuda.hopper.wgmma import WARP_ROWS
 from gemmgen.targets.cuda.threads import WARP, Warp
-from gemmgen.targets.cuda.wgmma import WARP_ROWS
 from gemmgen.targets.scope import Scope
 
 _UNIT_BYTES = 16

@@ -16,7 +16,7 @@ from gemmgen.model import fields
 from gemmgen.model.errors import UnsupportedError
 from gemmgen.model.kernel import TENSOR_MAP_BYTES, TensorMap
 from gemmgen.passes.tile_program import Access
-from gemmgen.targets.cuda.ring import Barrier
+from gemmgen.targets.cuda.hopper.ring import Barrier
 from gemmgen.targets.cuda.threads import CLUSTER_SPACE
 from gemmgen.targets.scope import Box, Scope
 
@@ -124,9 +124,9 @@ class ArrayMap(BoxMap):
         if rows == split == "k":
             extents.insert(1, self.rows)
             strides.append(stride(rows))
-        if "p" in operand.axes:
-            extents.append(size("p"))
-            strides.append(stride("p"))
+        for axis in reversed(operand.batch_axes):
+            extents.append(size(axis))
+            strides.append(stride(axis))
         return TensorMap(
             operand.dtype,
             fields.address(operand.name),
@@ -142,9 +142,9 @@ class ArrayMap(BoxMap):
             corner[1] += tile.group.start
             if tile.program.split == "k":
                 corner.insert(1, box.sizes[self.outer] - self.rows)
-        if "p" in self.access.operand.axes:
-            corner.append(box.origin.get("p", tile.indices["p"]))
-        return corner
+        operand = self.access.operand
+        batch = box.origin if "p" in box.origin else tile.batch_position(operand)
+        return corner + [batch[axis] for axis in reversed(operand.batch_axes)]
 
 
 class TableMap(BoxMap):

@@ -4,21 +4,28 @@ A scheduler warp walks the tiles and queues them. A producer warp copies their k
 ring of stages with TMA. Two consumer warpgroups multiply and store them.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from iree.compiler.dialects import nvvm
 
 from gemmgen.dialects.control import IntVariable, either, loop, repeat_while, when
 from gemmgen.dialects.values import Int, Pointer
+from gemmgen.model import fields
 from gemmgen.model.config import HopperConfig
-from gemmgen.model.kernel import TENSOR_MAP_BYTES
+from gemmgen.model.kernel import TENSOR_MAP_BYTES, Launch, Precondition, Workspace
+from gemmgen.passes.tile_program import TileProgram
+from gemmgen.targets.chip import CudaChip
 from gemmgen.targets.cuda import threads
-from gemmgen.targets.cuda.consumer import Consumer, step_count
-from gemmgen.targets.cuda.layout import CONSUMER_GROUPS, Layout
-from gemmgen.targets.cuda.ring import BARRIER_BYTES, Barrier
-from gemmgen.targets.cuda.tensor_maps import ArrayMap, TableMap
+from gemmgen.targets.cuda.hopper.choose import TMA_ALIGNMENT
+from gemmgen.targets.cuda.hopper.consumer import Consumer, step_count
+from gemmgen.targets.cuda.hopper.layout import CONSUMER_GROUPS, Layout
+from gemmgen.targets.cuda.hopper.ring import BARRIER_BYTES, Barrier
+from gemmgen.targets.cuda.hopper.tensor_maps import ArrayMap, TableMap
+from gemmgen.targets.cuda.hopper.tile_queue import Receiver, Sender, Ticket
+from gemmgen.targets.cuda.hopper.wgmma import Sums
 from gemmgen.targets.cuda.threads import WARP, WARPGROUP, WARPS_IN_GROUP, Warp
-from gemmgen.targets.cuda.tile_queue import Receiver, Sender, Ticket
+from gemmgen.targets.gpu.hardware import Entries, Entry
 from gemmgen.targets.scope import Group, Scope
 from gemmgen.targets.walkers import gathered_sizes, make_walker
 
@@ -28,6 +35,39 @@ _HELPER_REGISTERS, _CONSUMER_REGISTERS = 56, 224
 _PRODUCER_WARP, _SCHEDULER_WARP = 0, 1
 # A band's factor is reread by every wave across it, so it must outlast them in the H100's L2.
 _ROWS_IN_A_BAND = 1024
+
+
+def hopper_entries(program: TileProgram, config: HopperConfig, chip: CudaChip) -> Entries:
+    layout = Layout(program, config, chip)
+    maps = tuple(
+        x.description(program.split) for x in layout.maps.values() if isinstance(x, ArrayMap)
+    )
+
+    def entry(launch: Launch, body: Callable[[Hopper], None]) -> Entry:
+        return Entry(launch, lambda scope, shared: body(Hopper(scope, config, layout, shared)))
+
+    entries = [
+        entry(Launch("multiply", fields.WORKERS, THREADS, layout.shared_bytes), Hopper.multiply)
+    ]
+    if not maps:
+        launch = Launch("describe", fields.SET_UP_BLOCKS, WARP, WARP * TENSOR_MAP_BYTES)
+        entries.insert(0, entry(launch, Hopper.describe))
+    workspace = Workspace(per_problem=(len(layout.maps) - len(maps)) * TENSOR_MAP_BYTES)
+    return Entries(entries, _preconditions(program, config, layout), workspace, maps)
+
+
+def _preconditions(
+    program: TileProgram, config: HopperConfig, layout: Layout
+) -> tuple[Precondition, ...]:
+    stored = program.outputs()
+    needs = [
+        Precondition(x.operand.name, TMA_ALIGNMENT, TMA_ALIGNMENT if x in stored else 1)
+        for x in layout.maps
+    ]
+    for access in program.reads if config.paired_reads else ():
+        if access.unit_axis == program.across:
+            needs.append(Precondition(access.operand.name, Sums.RUN * access.dtype.size))
+    return tuple(needs)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import IntVariable, Variable, repeat_while, when
 from gemmgen.dialects.values import Int, i32
-from gemmgen.targets.cuda.ring import Ring
+from gemmgen.targets.cuda.hopper.ring import Ring
 from gemmgen.targets.cuda.threads import Warp
 from gemmgen.targets.scope import Group, Scope
 

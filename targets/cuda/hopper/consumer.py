@@ -10,15 +10,15 @@ from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.config import HopperConfig
 from gemmgen.passes.tile_program import Access
 from gemmgen.targets.cuda import threads
-from gemmgen.targets.cuda.choose import TMA_ALIGNMENT
-from gemmgen.targets.cuda.layout import CONSUMER_WARPS, Layout
-from gemmgen.targets.cuda.ring import BARRIER_BYTES, Barrier
+from gemmgen.targets.cuda.hopper.choose import TMA_ALIGNMENT
+from gemmgen.targets.cuda.hopper.layout import CONSUMER_WARPS, Layout
+from gemmgen.targets.cuda.hopper.ring import BARRIER_BYTES, Barrier
+from gemmgen.targets.cuda.hopper.tile_queue import Receiver
+from gemmgen.targets.cuda.hopper.tma_storer import TmaStorer
+from gemmgen.targets.cuda.hopper.wgmma import BLOCK_ROWS, WARP_ROWS, SharedFactor, Sums
 from gemmgen.targets.cuda.threads import WARP, WARPS_IN_GROUP, Warp
-from gemmgen.targets.cuda.tile_queue import Receiver
-from gemmgen.targets.cuda.tma_storer import TmaStorer
-from gemmgen.targets.cuda.wgmma import BLOCK_ROWS, WARP_ROWS, SharedFactor, Sums
 from gemmgen.targets.epilogue import Epilogue, Fragment
-from gemmgen.targets.gpu.element_storer import ElementStorer
+from gemmgen.targets.gpu.row_storer import RowStorer
 from gemmgen.targets.scope import Scope
 from gemmgen.targets.tail import Share, fill_tails
 
@@ -122,27 +122,33 @@ class Consumer:
         nvvm.wgmma_commit_group_sync_aligned()
 
     def _finish(self, tile: Scope, sums: list[list[Sums]]) -> None:
-        layout, program, width = self._layout, self._program, self._layout.slab_width
-        epilogue = Epilogue(tile, self._config.paired_reads)
-        last = tile.extent(program.down).to(32) - 1, tile.extent(program.across).to(32) - 1
-        own_buffers = layout.buffers_offset + self._number * (layout.buffers * layout.buffer_bytes)
-        storer = (
-            TmaStorer(tile, layout, self._warp, self._shared + own_buffers)
-            if self._config.storer == "tma"
-            else ElementStorer(tile)
+        layout, width, lane = self._layout, self._layout.slab_width, self._warp.lane()
+        buffers = self._shared + (
+            layout.buffers_offset + self._number * (layout.buffers * layout.buffer_bytes)
         )
-        for block, block_sums in enumerate(sums):
-            top = self._top + self._number % WARPS_IN_GROUP * WARP_ROWS + block * BLOCK_ROWS
-            for left in range(0, layout.columns, width):
-                places = Sums.places(self._warp.lane(), top, left, width)
-                values = [product_sums.slab(left, width) for product_sums in block_sums]
-                fragment = Fragment(*places, Sums.RUN, values, last)
-                if isinstance(storer, TmaStorer):
-                    storer.store(top, left, epilogue.apply(fragment))
-                else:
-                    storer.store(fragment, epilogue.apply(fragment))
-        if isinstance(storer, TmaStorer):
+        top = self._top + self._number % WARPS_IN_GROUP * WARP_ROWS
+        slabs = {
+            (block * BLOCK_ROWS, left): [
+                product_sums.slab(left, width) for product_sums in block_sums
+            ]
+            for block, block_sums in enumerate(sums)
+            for left in range(0, layout.columns, width)
+        }
+        if self._config.storer == "tma":
+            epilogue = Epilogue(tile, self._config.paired_reads)
+            storer = TmaStorer(tile, layout, self._warp, buffers)
+            for (row, left), values in slabs.items():
+                fragment = Fragment(
+                    *Sums.places(lane, top + row, left, width), Sums.RUN, values, tile.last()
+                )
+                storer.store(top + row, left, epilogue.apply(fragment))
             storer.finish()
+        elif slabs:
+            places, across = Sums.places(lane, 0, 0, width), layout.columns // width
+            RowStorer(tile, self._warp, layout.slab, buffers).store(
+                [Fragment(*places, Sums.RUN, values) for values in slabs.values()],
+                lambda number: (top + number // across * BLOCK_ROWS, number % across * width),
+            )
 
     def _fill_tails(self, covered: Int) -> None:
         rows = Share(

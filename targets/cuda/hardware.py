@@ -1,0 +1,50 @@
+"""NVIDIA's side of the staged and tiny families."""
+
+from iree.compiler.dialects import nvvm
+
+from gemmgen.dialects.values import Int, Pointer, i32
+from gemmgen.model.dtypes import HALVES, DType
+from gemmgen.passes.tile_program import TileProgram
+from gemmgen.targets.chip import CudaChip
+from gemmgen.targets.cuda import threads
+from gemmgen.targets.cuda.mma import HalfMma, WideMma
+from gemmgen.targets.gpu.fma_atom import FmaAtom
+from gemmgen.targets.gpu.hardware import Atom
+
+
+class CudaHardware:
+    warp_size = threads.WARP
+    thread = staticmethod(threads.thread)
+    block = staticmethod(threads.block)
+    blocks = staticmethod(threads.blocks)
+
+    def __init__(self, chip: CudaChip) -> None:
+        self._chip = chip
+        self.shared_bytes = chip.shared_bytes
+
+    def warp(self) -> threads.Warp:
+        return threads.Warp()
+
+    def barrier(self) -> None:
+        nvvm.barrier()
+
+    def copy(self, shared: Pointer, source: Pointer, width: int, valid: Int | None) -> None:
+        # Only the widest copy may pass L1 by.
+        cache = nvvm.LoadCacheModifierKind.CG if width == 16 else nvvm.LoadCacheModifierKind.CA
+        size = None if valid is None else i32(valid)
+        nvvm.cp_async_shared_global(shared.value, source.value, width, cache, cp_size=size)
+
+    def commit(self) -> None:
+        nvvm.cp_async_commit_group()
+
+    def wait(self, pending: int) -> None:
+        nvvm.cp_async_wait_group(pending)
+
+    def atom(self, program: TileProgram, factors: DType) -> Atom:
+        if factors in HALVES:
+            return HalfMma(factors)
+        if factors.real == DType.FLOAT64:
+            return WideMma(factors, *self._chip.float64_atom, "f64")
+        if program.allows_tf32:
+            return WideMma(factors, 16, 8, "tf32")
+        return FmaAtom(factors, self.warp_size)

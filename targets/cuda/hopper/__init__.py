@@ -1,0 +1,1 @@
+"""The hopper family: TMA and wgmma, with a role for each warp."""

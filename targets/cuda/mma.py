@@ -1,0 +1,108 @@
+"""The mma.sync atoms.
+
+In all of them lane l holds row l // 4 of a factor, and in an atom of 16 rows also the one 8
+below it. The four lanes of a row divide its k, or its 8 columns of sums, among them.
+"""
+
+from dataclasses import dataclass
+
+from iree.compiler import ir
+from iree.compiler.dialects import llvm, vector
+
+from gemmgen.dialects import types, vectors
+from gemmgen.dialects.values import Int, Pointer
+from gemmgen.model.dtypes import DType
+from gemmgen.targets.gpu.hardware import Panel, Registers
+
+_WORD = "i32"
+
+
+@dataclass
+class _Mma:
+    dtype: DType
+    rows: int
+    depth: int
+    suffix: str
+    columns: int = 8
+    run: int = 2
+
+    def places(self, lane: Int) -> tuple[list[Int], Int]:
+        return [lane // 4 + top for top in range(0, self.rows, 8)], lane % 4 * self.run
+
+    def multiply(self, down: Registers, across: Registers, sums: ir.Value) -> ir.Value:
+        name = f"mma.m{self.rows}n{self.columns}k{self.depth}.row.col.{self.suffix}"
+        before = [vectors.lane(sums, i) for i in range(sums.type.shape[0])]
+        after = _call(name, [*down, *across, *before], str(sums.type.element_type), len(before))
+        return vectors.from_lanes(after)
+
+
+class HalfMma(_Mma):
+    """ldmatrix loads four 8 x 8 blocks, from the address of one of their rows in each lane."""
+
+    def __init__(self, dtype: DType) -> None:
+        super().__init__(dtype, 16, 16, "bf16" if dtype == DType.BFLOAT16 else "f32.f32")
+
+    def layout(self, axis: str, unit_axis: str) -> tuple[str, int]:
+        return unit_axis or "k", 16
+
+    def load(
+        self, panel: Panel, corner: Pointer, is_down: bool, count: int, lane: Int
+    ) -> list[list[Registers]]:
+        # The four blocks make one atom down, or two across.
+        fast, slow = (panel.axis, "k") if is_down else ("k", panel.axis)
+        position = {fast: lane & 8, slow: lane // 16 * 8}
+        position[panel.outer] += lane % 8
+        start = corner + panel.offset(position)
+        name = "ldmatrix.sync.aligned.m8n8.x4" + ".trans" * (panel.inner != "k") + ".b16"
+        each = 4 if is_down else 2
+        words = [
+            self._as_factor(word)
+            for number in range(count * each // 4)
+            for word in _call(
+                name, [(start + panel.offset({panel.axis: 16 * number})).value], _WORD, 4
+            )
+        ]
+        return [[words[first : first + each]] for first in range(0, len(words), each)]
+
+    def _as_factor(self, word: ir.Value) -> ir.Value:
+        if self.dtype == DType.BFLOAT16:
+            return word
+        return vector.bitcast(types.lanes(2, types.element(self.dtype)), vectors.splat(word, 1))
+
+
+class WideMma(_Mma):
+    """For tf32 and float64. Each lane loads its own elements: one of every four along k."""
+
+    def layout(self, axis: str, unit_axis: str) -> tuple[str, int]:
+        return (axis, 32) if unit_axis == axis else ("k", 4 * self.dtype.size)
+
+    def load(
+        self, panel: Panel, corner: Pointer, is_down: bool, count: int, lane: Int
+    ) -> list[list[Registers]]:
+        start = corner + panel.offset({panel.axis: lane // 4, "k": lane % 4})
+        extent = self.rows if is_down else self.columns
+        type_ = types.lanes(self.dtype.parts, types.element(self.dtype.real))
+        atoms: list[list[Registers]] = []
+        for first in range(0, count * extent, extent):
+            elements = [
+                (start + panel.offset({panel.axis: first + row, "k": k})).load(
+                    type_, self.dtype.size
+                )
+                for k in range(0, self.depth, 4)
+                for row in range(0, extent, 8)
+            ]
+            parts = range(self.dtype.parts)
+            atoms.append([[self._rounded(vectors.lane(x, i)) for x in elements] for i in parts])
+        return atoms
+
+    def _rounded(self, element: ir.Value) -> ir.Value:
+        if self.suffix != "tf32":
+            return element
+        # The instruction itself would truncate.
+        return llvm.call_intrinsic(types.integer(32), "llvm.nvvm.f2tf32.rna", [element], [], [])
+
+
+def _call(name: str, operands: Registers, scalar: str, count: int) -> list[ir.Value]:
+    results = ir.Type.parse(f"!llvm.struct<({', '.join([scalar] * count)})>")
+    packed = llvm.call_intrinsic(results, f"llvm.nvvm.{name}", operands, [], [])
+    return [llvm.extractvalue(ir.Type.parse(scalar), packed, [i]) for i in range(count)]

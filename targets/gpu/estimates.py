@@ -1,0 +1,48 @@
+"""What the GPU families' estimates share. All count one multiprocessor's cycles."""
+
+from math import ceil
+
+from gemmgen.model.dtypes import HALVES
+from gemmgen.model.problem import Problem
+from gemmgen.model.spec import Spec
+from gemmgen.targets.chip import CudaChip
+from gemmgen.targets.gpu.repack_sizes import copies
+
+CYCLES_TO_LAUNCH = 6000
+"""What a second launch adds, with its first trip to memory."""
+# Work that is hidden behind other work still costs power, and so clock speed.
+_COST_OF_HIDDEN_WORK = 0.2
+
+
+def overlapped(first: float, second: float) -> float:
+    return max(first, second) + _COST_OF_HIDDEN_WORK * min(first, second)
+
+
+def tiles(problem: Problem, axis: str, tile: int) -> float:
+    """How many an average problem has along an axis."""
+    count = problem.size(axis) / tile
+    if problem.spec.split == axis:
+        return max(1, count + 0.5)
+    if problem.spec.mode != "grouped":
+        return max(1, ceil(count))
+    most = ceil(problem.largest["mn".index(axis)] / tile) if axis != "k" else count + 1
+    return max(1, min(count + 0.5, most))
+
+
+def multiply_adds(spec: Spec, chip: CudaChip) -> int:
+    """The peak rate of the atom that the staged family would use."""
+    dtype = spec["a"].dtype
+    kind = "half" if dtype in HALVES else "tf32" if spec.compute == "tf32" else dtype.real
+    return chip.multiply_adds[kind]
+
+
+def memory_cycles(problem: Problem, chip: CudaChip, multiprocessors: int) -> float:
+    spec = problem.spec
+    factors = (problem.m + problem.n) * problem.k * spec["a"].dtype.size
+    moved = problem.count * (factors + problem.m * problem.n * spec["d"].dtype.size)
+    return moved / chip.memory_bytes / multiprocessors
+
+
+def repacking_cycles(problem: Problem, names: str, chip: CudaChip, multiprocessors: int) -> float:
+    moved = 2 * copies(problem, names).size
+    return CYCLES_TO_LAUNCH + moved / chip.memory_bytes / multiprocessors if names else 0

@@ -1,0 +1,119 @@
+"""The storer that takes any output: sums pass through shared memory, and leave it along rows.
+
+So each access to the output, to C and to a bias is coalesced whatever their alignment, and the
+epilogue is compiled once in a loop, not once for each register.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from iree.compiler import ir
+
+from gemmgen.dialects import types, vectors
+from gemmgen.dialects.control import either, loop, when
+from gemmgen.dialects.values import Int, Pointer
+from gemmgen.model.dtypes import DType
+from gemmgen.model.problem import WIDEST_ACCESS
+from gemmgen.passes.tile_program import TileProgram
+from gemmgen.targets.epilogue import Fragment
+from gemmgen.targets.gpu.hardware import Warp
+from gemmgen.targets.outputs import Outputs
+from gemmgen.targets.scope import Scope
+
+# With this, the rows that a warp writes at once lie in different banks.
+_PADDING = 8
+_ROWS_IN_FLIGHT = 4
+
+
+@dataclass(frozen=True)
+class SumsBuffer:
+    """`rows` rows of `pitch` sums for each of the products."""
+
+    dtype: DType
+    products: int
+    rows: int
+    pitch: int
+
+    @property
+    def size(self) -> int:
+        return self.products * self._product_bytes
+
+    @property
+    def _product_bytes(self) -> int:
+        return self.rows * self.pitch * self.dtype.size
+
+    def offset(self, row: Int | int, column: Int | int) -> Int | int:
+        return (row * self.pitch + column) * self.dtype.size
+
+    def fill(self, start: Pointer, fragment: Fragment) -> None:
+        run, rows = fragment.run, len(fragment.rows)
+        for j, row in enumerate(fragment.rows):
+            own = start + self.offset(row, fragment.left)
+            for product, sums in enumerate(fragment.sums):
+                for i, column in enumerate(fragment.columns):
+                    first = (i * rows + j) * run
+                    place = own + (product * self._product_bytes + self.offset(0, column))
+                    place.store(vectors.lanes_of(sums, range(first, first + run)), self._width(run))
+
+    def load(self, places: Sequence[Pointer], run: int) -> list[ir.Value]:
+        """For each product, the runs at these places of the first, end to end."""
+        type_, width = types.lanes(run, types.element(self.dtype)), self._width(run)
+        return [
+            vectors.concatenate([(x + first).load(type_, width) for x in places])
+            for first in range(0, self.size, self._product_bytes)
+        ]
+
+    def _width(self, run: int) -> int:
+        return min(run * self.dtype.size, WIDEST_ACCESS)
+
+
+def slab_buffer(program: TileProgram, rows: int, columns: int) -> SumsBuffer:
+    return SumsBuffer(program.sums_dtype, len(program.products), rows, columns + _PADDING)
+
+
+class RowStorer:
+    """One warp's. A slab is the part of its sums that its buffer holds at a time."""
+
+    def __init__(self, tile: Scope, warp: Warp, buffer: SumsBuffer, start: Pointer) -> None:
+        self._program, self._warp, self._buffer, self._start = tile.program, warp, buffer, start
+        self._columns = buffer.pitch - _PADDING
+        self._outputs = Outputs(tile)
+        self._last = tile.last()
+
+    def store(self, slabs: Sequence[Fragment], corner: Callable[[Int], tuple[Int, Int]]) -> None:
+        """Each fragment counts from its slab's corner, which `corner` finds from its number."""
+        run = WIDEST_ACCESS // max(access.dtype.size for access in self._program.outputs())
+        takes_runs = self._outputs.takes_runs(run)
+        last_row, last_column = self._last
+        with loop(Int.of(0, 32), len(slabs)) as number:
+            top, left = corner(number)
+            with when((top <= last_row) & (left <= last_column)):
+                for i, slab in enumerate(slabs):
+                    with when(number.equals(i)):
+                        self._buffer.fill(self._start, slab)
+                self._warp.sync()
+                columns = (last_column + 1 - left).at_most(self._columns)
+                if run > 1:
+                    runs, elements = either(takes_runs & (columns % run).equals(0))
+                    with runs:
+                        self._drain(top, left, columns, run)
+                    with elements:
+                        self._drain(top, left, columns, 1)
+                else:
+                    self._drain(top, left, columns, 1)
+                self._warp.sync()
+
+    def _drain(self, top: Int, left: Int, columns: Int, run: int) -> None:
+        buffer, lane = self._buffer, self._warp.lane()
+        along = min(self._columns // run, self._warp.size)
+        step = self._warp.size // along
+        in_flight = max(1, min(buffer.rows // step, _ROWS_IN_FLIGHT, 16 // run))
+        rows = (self._last[0] + 1 - top).at_most(buffer.rows)
+        with (
+            loop(lane // along, rows, step * in_flight) as first,
+            loop(lane % along * run, columns, along * run) as column,
+        ):
+            own = [first + i * step for i in range(in_flight)]
+            sums = buffer.load([self._start + buffer.offset(row, column) for row in own], run)
+            placed = [top + row for row in own]
+            self._outputs.write(Fragment(placed, left + column, [0], run, sums, self._last))

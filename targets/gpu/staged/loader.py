@@ -1,0 +1,116 @@
+"""Copies one k step of a factor into its panel, with zeros where the factor ends."""
+
+from collections.abc import Iterator
+
+from iree.compiler.dialects import arith
+
+from gemmgen.dialects import types, vectors
+from gemmgen.dialects.control import either, when
+from gemmgen.dialects.values import Int, Pointer
+from gemmgen.model.problem import WIDEST_ACCESS
+from gemmgen.passes.tile_program import Access
+from gemmgen.targets.gpu.hardware import Hardware, Panel
+from gemmgen.targets.gpu.realign import load_realigned
+from gemmgen.targets.scope import Scope
+
+_NARROWEST_COPY = 4
+# In a copy that transposes, this many lanes take a sector, and the rest go to other banks.
+_LANES_ALONG_A_TRANSPOSED_ROW = 8
+
+
+class Loader:
+    """Lanes lie along the factor's rows, and each takes one unit of `width` bytes at a time."""
+
+    def __init__(
+        self,
+        hardware: Hardware,
+        threads: int,
+        tile: Scope,
+        access: Access,
+        panel: Panel,
+        alignment: int,
+    ) -> None:
+        self._hardware, self._threads, self._panel = hardware, threads, panel
+        self._window = tile.at({"k": Int.of(0)}).window(access)
+        self._extent = tile.extent(panel.axis).to(32)
+        self._inner = access.unit_axis or panel.inner
+        self._outer = panel.axis if self._inner == "k" else "k"
+        self._is_dense = access.unit_axis == panel.inner
+        self._width = max(alignment if self._is_dense else 0, panel.dtype.size)
+        self._varies = access.operand.storage == "table"
+
+    def copy(self, k: Int, depth: Int, stage: Pointer) -> None:
+        """`depth` is what is left of k."""
+        panel, width = self._panel, self._width
+        extents = {panel.axis: self._extent, "k": depth}
+        source = self._window.at({"k": k})
+        if width >= _NARROWEST_COPY:
+            whole, cut = either(
+                (self._extent >= panel.sizes[panel.axis]) & (depth >= panel.sizes["k"])
+            )
+            with whole:
+                self._start_copies(source, stage, width, None)
+            with cut:
+                self._start_copies(source, stage, width, extents)
+        elif not self._is_dense:
+            self._move_elements(source, stage, extents)
+        elif self._varies:
+            aligned, unaligned = either(self._window.is_aligned(self._inner, WIDEST_ACCESS))
+            with aligned:
+                self._start_copies(source, stage, WIDEST_ACCESS, extents)
+            with unaligned:
+                self._realign(source, stage, extents)
+        else:
+            self._realign(source, stage, extents)
+
+    def _start_copies(
+        self, source: Pointer, stage: Pointer, width: int, extents: dict[str, Int] | None
+    ) -> None:
+        for origin, place, valid in self._units(source, stage, width, extents, width):
+            self._hardware.copy(place, origin, width, valid if extents else None)
+
+    def _realign(self, source: Pointer, stage: Pointer, extents: dict[str, Int]) -> None:
+        for origin, place, valid in self._units(source, stage, WIDEST_ACCESS, extents, 1):
+            place.store(load_realigned(origin, valid, source), WIDEST_ACCESS)
+
+    def _move_elements(self, source: Pointer, stage: Pointer, extents: dict[str, Int]) -> None:
+        dtype = self._panel.dtype
+        zero = vectors.zeros(1, types.element(dtype))
+        for origin, place, valid in self._units(source, stage, dtype.size, extents, 1):
+            element = self._window.load(origin.where(valid > 0, source), 1)
+            place.store(arith.select((valid > 0).value, element, zero), dtype.size)
+
+    def _units(
+        self,
+        source: Pointer,
+        stage: Pointer,
+        width: int,
+        extents: dict[str, Int] | None,
+        alignment: int,
+    ) -> Iterator[tuple[Pointer, Pointer, Int]]:
+        """Each of this thread's units: where it is, where it goes, and how many bytes exist."""
+        panel, inner, outer, thread = self._panel, self._inner, self._outer, self._hardware.thread()
+        run = width // panel.dtype.size
+        most = self._hardware.warp_size if inner == panel.inner else _LANES_ALONG_A_TRANSPOSED_ROW
+        along = min(panel.sizes[inner] // run, most)
+        row, column = thread // along, thread % along * run
+        # A lone row's pitch may be anything, and even a copy of no bytes must be aligned.
+        pitch = Int.of(self._window.strides[outer])
+        pitch = pitch & -alignment if self._varies else pitch
+        step = self._window.strides[inner]
+        source += row.to(64) * pitch + column.to(64) * step
+        stage += panel.offset({outer: row, inner: column})
+        sizes = extents or panel.sizes
+        rows_left, bytes_left = sizes[outer] - row, (sizes[inner] - column) * panel.dtype.size
+        rows_at_once = self._threads // along
+        is_needed = row < panel.sizes[outer] if rows_at_once > panel.sizes[outer] else Int.of(1, 1)
+        with when(is_needed):
+            for i in range(0, panel.sizes[outer], rows_at_once):
+                row_start = source + pitch * i
+                for j in range(0, panel.sizes[inner], along * run):
+                    left = bytes_left - j * panel.dtype.size
+                    if run == 1:
+                        valid = ((rows_left > i) & (left > 0)).select(Int.of(width, 32), 0)
+                    else:
+                        valid = (rows_left > i).select(left.at_least(0).at_most(width), 0)
+                    yield row_start + step * j, stage + panel.offset({outer: i, inner: j}), valid

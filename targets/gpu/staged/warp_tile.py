@@ -1,0 +1,83 @@
+"""A warp's share of a tile: a grid of atoms, whose sums stay in registers."""
+
+from collections.abc import Mapping
+
+from gemmgen.dialects import vectors
+from gemmgen.dialects.control import Variable
+from gemmgen.dialects.values import Int, Pointer
+from gemmgen.passes.tile_program import Access
+from gemmgen.targets.epilogue import Fragment
+from gemmgen.targets.gpu.hardware import Atom, Panel
+from gemmgen.targets.scope import Scope
+
+
+class WarpTile:
+    """`corner` is the warp's place in the tile and `sizes` its share, by axis."""
+
+    def __init__(
+        self,
+        tile: Scope,
+        atom: Atom,
+        lane: Int,
+        corner: Mapping[str, Int],
+        sizes: Mapping[str, int],
+    ) -> None:
+        program = self._program = tile.program
+        self._atom, self._lane, self._corner = atom, lane, corner
+        self._counts = {
+            program.down: sizes[program.down] // atom.rows,
+            program.across: sizes[program.across] // atom.columns,
+        }
+        held = len(atom.places(lane)[0]) * atom.run
+        initial = [vectors.splat(tile.scalar(x.initial.value), held) for x in program.products]
+        self._sums = [
+            [[Variable(x) for x in initial] for _ in range(self._counts[program.across])]
+            for _ in range(self._counts[program.down])
+        ]
+
+    def multiply(self, stage: Pointer, panels: Mapping[Access, tuple[Panel, int]]) -> None:
+        """Add one step's products. Each panel comes with its offset in the stage."""
+        program, atom = self._program, self._atom
+        corners = {
+            access: stage + (offset + panel.offset({panel.axis: self._corner[panel.axis]}))
+            for access, (panel, offset) in panels.items()
+        }
+        sums = [[[x.get() for x in each] for each in row] for row in self._sums]
+        for k in range(0, program.tile["k"], atom.depth):
+            loaded = {
+                access: atom.load(
+                    panel,
+                    corners[access] + panel.offset({"k": k}),
+                    panel.axis == program.down,
+                    self._counts[panel.axis],
+                    self._lane,
+                )
+                for access, (panel, _) in panels.items()
+            }
+            for number, product in enumerate(program.products):
+                down, across = product.factor(program.down), product.factor(program.across)
+                for row, left in zip(sums, loaded[down.stored], strict=True):
+                    for each, right in zip(row, loaded[across.stored], strict=True):
+                        each[number] = atom.multiply(
+                            left[down.part], right[across.part], each[number]
+                        )
+        for variables, row in zip(self._sums, sums, strict=True):
+            for held, each in zip(variables, row, strict=True):
+                for variable, value in zip(held, each, strict=True):
+                    variable.set(value)
+
+    def slabs(self) -> list[Fragment]:
+        """One for each row of atoms, counted from its own corner."""
+        atom = self._atom
+        rows, left = atom.places(self._lane)
+        columns = range(0, self._counts[self._program.across] * atom.columns, atom.columns)
+        return [
+            Fragment(
+                rows,
+                left,
+                columns,
+                atom.run,
+                [vectors.concatenate([x.get() for x in each]) for each in zip(*row, strict=True)],
+            )
+            for row in self._sums
+        ]

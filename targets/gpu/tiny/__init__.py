@@ -1,0 +1,1 @@
+"""The tiny family: a block takes many whole matrices of one exact shape."""

@@ -1,0 +1,194 @@
+"""The tiny family's configurations, their grids, and an estimate of their cycles."""
+
+from collections.abc import Iterator, Mapping
+from itertools import product
+from math import ceil, gcd
+
+from gemmgen.model import fields
+from gemmgen.model.config import Run, Tile, TinyConfig
+from gemmgen.model.dtypes import HALVES, DType
+from gemmgen.model.problem import WIDEST_ACCESS, Problem
+from gemmgen.targets.chip import CudaChip
+from gemmgen.targets.gpu import estimates
+from gemmgen.targets.ranking import Candidate, repays_an_exact_shape
+
+_LARGEST_SIDE = 128
+_LEAST_LONG_SIDE = 2**15
+_MOST_SUMS_BYTES = 256
+_THREADS, _MOST_THREADS = 128, 512
+_LARGEST_INNER_BATCH = 32
+# A block waits for all its copies before it multiplies, so a multiprocessor needs several blocks.
+_BYTES_FOR_A_THREAD = (128, 256, 512)
+_LARGEST_STAGE = 32 * 1024
+_STAGE_OF_SEVERAL = 16 * 1024
+STAGES = 3
+PADDING_ALLOWANCE = 1.5
+# Where the batch is last, a block takes this much of each of many far-apart rows.
+_BYTES_ALONG_THE_BATCH = (128, 64, 256)
+
+_LANES, _SHARED_BYTES = 128, 128
+_CYCLES_FOR_A_WARP_TO_START = 30
+_SHARE_OF_PEAK = 0.75
+
+
+def candidates(problem: Problem, chip: CudaChip, multiprocessors: int) -> Iterator[Candidate]:
+    sizes = {axis: problem.size(axis) for axis in "mnk"}
+    long = [axis for axis, size in sizes.items() if size > _LARGEST_SIDE]
+    if problem.spec.mode not in ("strided", "array") or 0 in sizes.values() or problem.is_empty:
+        return
+    if not long:
+        configs, is_eager = _whole_matrices(problem), repays_an_exact_shape(problem)
+    elif long in (["m"], ["n"]):
+        configs = _strips(problem, long[0])
+        is_eager = problem.count * sizes[long[0]] >= _LEAST_LONG_SIDE
+    else:
+        return
+    for config in dict.fromkeys(configs):
+        if threads(config) <= _MOST_THREADS and _shared_bytes(problem, config) <= chip.shared_bytes:
+            yield Candidate(config, _cycles(problem, config, chip, multiprocessors), is_eager)
+
+
+def grid(problem: Problem, config: TinyConfig) -> dict[str, int]:
+    tiles = ceil(problem.m / config.tile.m) * ceil(problem.n / config.tile.n)
+    return {fields.WORKERS: ceil(problem.count / config.problems) * tiles}
+
+
+def threads(config: TinyConfig) -> int:
+    """Those that multiply."""
+    return config.problems * _threads_each(config.tile, config.thread_tile)
+
+
+def _threads_each(tile: Tile, thread_tile: tuple[int, int]) -> int:
+    return ceil(tile.m / thread_tile[0]) * ceil(tile.n / thread_tile[1])
+
+
+def _whole_matrices(problem: Problem) -> Iterator[TinyConfig]:
+    dtype, tile = problem.spec["a"].dtype, Tile(problem.m, problem.n, problem.k)
+    batch_axes = problem.spec["d"].batch_axes
+    inner = problem.shape("d")["q"] if batch_axes == "pq" else 1
+    inner = inner if inner <= _LARGEST_INNER_BATCH else 1
+    row_bytes = (tile.m + tile.n) * dtype.size
+    if batch_axes == "p" and any(problem.strides(x).get("p") == dtype.size for x in "ab"):
+        thread_tile = _thread_tile(tile, dtype, 1, _MOST_THREADS)
+        for run_bytes in _BYTES_ALONG_THE_BATCH:
+            count = max(run_bytes // dtype.size, _THREADS // _threads_each(tile, thread_tile) & -8)
+            if count * row_bytes * tile.k <= _LARGEST_STAGE:
+                yield _config(problem, tile, "mnk", count, 1, thread_tile)
+            else:
+                depth = 1 << max(_STAGE_OF_SEVERAL // (count * row_bytes), 1).bit_length() - 1
+                yield _config(problem, tile._replace(k=depth), "mn", count, 1, thread_tile)
+        return
+    for budget in _BYTES_FOR_A_THREAD:
+        thread_tile = _thread_tile(
+            tile, dtype, ceil(row_bytes * tile.k / budget), _MOST_THREADS // inner
+        )
+        each = _threads_each(tile, thread_tile)
+        # Small matrices come in a multiple that keeps every block's first one aligned.
+        count = max(1, _THREADS // each // inner)
+        count = (
+            count & -8
+            if count > 8
+            else 1 << count.bit_length() - 1
+            if tile.m * tile.k < 256
+            else count
+        )
+        yield _config(problem, tile, "mnk", count * inner, inner, thread_tile)
+
+
+def _strips(problem: Problem, long: str) -> Iterator[TinyConfig]:
+    """A small matrix applied to many vectors: a block takes a strip of them."""
+    dtype, short = problem.spec["a"].dtype, "n" if long == "m" else "m"
+    width = problem.size(short)
+    length = 1 << max(_STAGE_OF_SEVERAL // (max(problem.k, width) * dtype.size), 1).bit_length() - 1
+    tile = Tile(k=problem.k, **{long: min(length, 4 * _THREADS), short: width})
+    yield _config(
+        problem, tile, short + "k", 1, 1, _thread_tile(tile, dtype, _THREADS, _MOST_THREADS)
+    )
+
+
+def _thread_tile(
+    tile: Tile, dtype: DType, least_threads: int, most_threads: int
+) -> tuple[int, int]:
+    """The one with the least work among those that keep enough threads busy."""
+    most = _MOST_SUMS_BYTES // (dtype.parts * dtype.sums.size)
+    sides = [
+        [x for x in range(1, min(size, 16) + 1) if x < 9 or size % x == 0] for size in tile[:2]
+    ]
+
+    def rank(thread_tile: tuple[int, int]) -> tuple[bool, int, float, int]:
+        each = _threads_each(tile, thread_tile)
+        return (
+            each > most_threads,
+            max(least_threads - each, 0),
+            _work(tile, thread_tile, dtype),
+            thread_tile[0],
+        )
+
+    return min((x for x in product(*sides) if x[0] * x[1] <= most), key=rank)  # type: ignore[arg-type,return-value]
+
+
+def _work(tile: Tile, thread_tile: tuple[int, int], dtype: DType) -> float:
+    """The cycles to multiply one tile: its instructions, and its reads of shared memory."""
+    rows, columns = thread_tile
+    arithmetic = rows * columns * dtype.parts**2 * (2 if dtype.real == DType.FLOAT64 else 1)
+    conversions = (rows + columns) * (dtype in HALVES)
+    reads = (rows + columns) * max(dtype.size, 4) / _SHARED_BYTES
+    return (
+        _threads_each(tile, thread_tile)
+        * tile.k
+        * ((arithmetic + conversions) / _LANES + reads / 2)
+    )
+
+
+def _config(
+    problem: Problem, tile: Tile, exact: str, count: int, inner: int, thread_tile: tuple[int, int]
+) -> TinyConfig:
+    box = {"m": tile.m, "n": tile.n, "k": tile.k}
+    if inner > 1 or problem.spec["d"].batch_axes == "p":
+        box |= {"p": count // inner, "q": inner}
+    names = [x.name for x in problem.spec.operands if x.name in ("a", "b", "c", "d")]
+    runs = tuple(_run(problem, name, box, exact + "q") for name in names)
+    return TinyConfig(tile, exact, count, inner, thread_tile, runs)
+
+
+def _run(problem: Problem, name: str, box: Mapping[str, int], exact: str) -> Run:
+    """Follow the strides outward for as long as they leave no gap in what a block takes."""
+    operand, strides = problem.spec[name], problem.strides(name)
+    axes, length = "", operand.dtype.size
+    moving = {x: stride for x, stride in strides.items() if x not in exact or box.get(x) != 1}
+    while axis := next((x for x in moving if x in box and moving[x] == length), None):
+        del moving[axis]
+        axes, length = axes + axis, length * box[axis]
+        if axis not in exact:
+            break
+    pitches = [problem.alignment(name).start if x is None else x for x in moving.values()]
+    width = max(gcd(WIDEST_ACCESS, problem.base(name), length, *pitches), operand.dtype.size)
+    is_common = operand.storage == "array" and not any(strides[x] for x in operand.batch_axes)
+    return Run(name, axes, width, is_common)
+
+
+def _shared_bytes(problem: Problem, config: TinyConfig) -> float:
+    """At most. Results take the factors' place, and where the batch is last they need none."""
+    spec, tile = problem.spec, config.tile
+    stages = 1 if "k" in config.exact else STAGES
+    factors = stages * (tile.m + tile.n) * tile.k * spec["a"].dtype.size
+    results = {
+        x.operand: tile.m * tile.n * spec["d"].dtype.size for x in config.runs if x.axes[:1] != "p"
+    }
+    return (
+        PADDING_ALLOWANCE
+        * config.problems
+        * (max(factors, results.get("d", 0)) + results.get("c", 0))
+        + 256
+    )
+
+
+def _cycles(problem: Problem, config: TinyConfig, chip: CudaChip, multiprocessors: int) -> float:
+    tile, dtype = config.tile, problem.spec["a"].dtype
+    work = config.problems * _work(tile._replace(k=problem.k), config.thread_tile, dtype)
+    if dtype.real == DType.FLOAT64:
+        work *= max(1, chip.multiply_adds["float32"] / chip.multiply_adds["float64"] / 2)
+    work += ceil(threads(config) / chip.warp_size) * _CYCLES_FOR_A_WARP_TO_START
+    waves = ceil(grid(problem, config)[fields.WORKERS] / multiprocessors)
+    memory = estimates.memory_cycles(problem, chip, multiprocessors)
+    return estimates.overlapped(waves * work / _SHARE_OF_PEAK, memory)

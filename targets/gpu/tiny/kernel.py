@@ -1,0 +1,163 @@
+"""The tiny kernel: copy many matrices in, multiply in registers, and copy the results out.
+
+Memory is the limit, and the other blocks on a multiprocessor keep it busy while one multiplies.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from itertools import accumulate
+
+from iree.compiler import ir
+
+from gemmgen.dialects import vectors
+from gemmgen.dialects.control import when
+from gemmgen.dialects.values import Int, Pointer
+from gemmgen.model import fields
+from gemmgen.model.config import TinyConfig
+from gemmgen.model.errors import UnsupportedError
+from gemmgen.model.kernel import Launch
+from gemmgen.passes.tile_program import Access, TileProgram
+from gemmgen.targets.arguments import View
+from gemmgen.targets.epilogue import Epilogue, Fragment
+from gemmgen.targets.gpu.hardware import Entries, Entry, Hardware
+from gemmgen.targets.gpu.pipeline import run_steps
+from gemmgen.targets.gpu.tiny.choose import STAGES
+from gemmgen.targets.gpu.tiny.image import Image
+from gemmgen.targets.gpu.tiny.mover import Mover
+from gemmgen.targets.gpu.tiny.thread_tile import ThreadTile
+from gemmgen.targets.gpu.tiny.threads import ThreadMap
+from gemmgen.targets.outputs import by_output
+from gemmgen.targets.scope import Scope
+from gemmgen.targets.walkers import with_uniform_sizes
+
+_THREADS_WITH_128_REGISTERS = 512
+
+
+class Tiny:
+    """Shared memory holds the epilogue's inputs, and then the factors' stages or the results."""
+
+    def __init__(self, program: TileProgram, config: TinyConfig, hardware: Hardware) -> None:
+        self._program, self._config, self._hardware = program, config, hardware
+        self._map = ThreadMap(program, config)
+        self._threads = -(-self._map.count // hardware.warp_size) * hardware.warp_size
+        self._runs = {run.operand: run for run in config.runs}
+        factors = [x for axis in "mn" for x in program.stored_factors(axis)]
+        if not all(map(self._fits, factors)):
+            raise UnsupportedError(
+                f"{config} cannot slice or transpose a factor; pin another family with config="
+            )
+        self._stages = 1 if "k" in config.exact else STAGES
+        self._factors, self._stage_bytes = self._images(factors)
+        self._inputs, self._input_bytes = self._images(
+            filter(self._is_staged, (x.stored for x in program.reads))
+        )
+        self._outputs, output_bytes = self._images(filter(self._is_staged, program.outputs()))
+        self._shared_bytes = self._input_bytes + max(self._stages * self._stage_bytes, output_bytes)
+
+    def entries(self) -> Entries:
+        launch = Launch("multiply", fields.WORKERS, self._threads, self._shared_bytes)
+        return Entries(
+            [Entry(launch, self._multiply, _THREADS_WITH_128_REGISTERS // self._threads)]
+        )
+
+    def _fits(self, access: Access) -> bool:
+        return access.operand.name in self._runs and access.is_plain
+
+    def _is_staged(self, access: Access) -> bool:
+        """Lanes that run along the batch need no help to coalesce, nor does a row or a column."""
+        is_matrix = self._fits(access) and access.axes.endswith("mn")
+        return is_matrix and not self._runs[access.operand.name].axes.startswith("p")
+
+    def _images(self, accesses: Iterable[Access]) -> tuple[dict[Image, int], int]:
+        """Each one's offset when they lie end to end, and the size of all."""
+        images = [
+            Image(x, self._runs[x.operand.name], self._map, self._hardware.warp_size)
+            for x in dict.fromkeys(accesses)
+        ]
+        *offsets, size = accumulate((image.size for image in images), initial=0)
+        return dict(zip(images, offsets, strict=True)), size
+
+    def _multiply(self, scope: Scope, shared: Pointer) -> None:
+        hardware, threads, depth = self._hardware, self._map, self._program.tile["k"]
+        first, extents = self._first_problem(with_uniform_sizes(scope))
+        mover = Mover(hardware, self._threads, first, extents, threads.inner_batch)
+        corner = threads.corner(hardware.thread().at_most(threads.count - 1))
+        is_working = (hardware.thread() < threads.count) & (corner["p"] < extents["p"])
+        own = first.at({"p": first.indices["p"] + is_working.select(corner["problem"], 0)})
+        sums, stages = ThreadTile(own, threads, corner), shared + self._input_bytes
+
+        def copy(step: Int, stage: Int) -> None:
+            left = (
+                {}
+                if self._stages == 1
+                else {"k": (first.stop("k").to(32) - step * depth).at_most(depth)}
+            )
+            at_step = replace(mover, first=first.at({"k": step * depth}), extents=extents | left)
+            for image, offset in self._factors.items():
+                at_step.load(image, stages + (stage * self._stage_bytes + offset))
+
+        def multiply(stage: Int) -> None:
+            sums.multiply(stages + stage * self._stage_bytes, self._factors)
+
+        for image, offset in self._inputs.items():
+            mover.load(image, shared + offset)
+        run_steps(hardware, first.stop("k").divided_up(depth).to(32), self._stages, copy, multiply)
+        with when(is_working):
+            down, across = (
+                extents.get(x, Int.of(threads.box[x], 32)) - 1
+                for x in (self._program.down, self._program.across)
+            )
+            fragment = sums.fragment((down, across))
+            inputs = _views(self._inputs, shared, corner, own)
+            results = Epilogue(own, reads_runs=False, staged=inputs).apply(fragment)
+            outputs = _views(self._outputs, stages, corner, own)
+            for access, values in by_output(self._program, results).items():
+                is_dense = any(
+                    x.access is access and x.inner == self._program.across for x in self._outputs
+                )
+                self._place(outputs.get(access) or own.window(access), fragment, values, is_dense)
+        if self._outputs:
+            hardware.barrier()
+        for image, offset in self._outputs.items():
+            mover.store(image, stages + offset)
+
+    def _first_problem(self, scope: Scope) -> tuple[Scope, dict[str, Int]]:
+        """The block's first, and how much of its box exists along each axis that is not exact."""
+        number, config = self._hardware.block(), self._config
+        indices = dict.fromkeys("mn", Int.of(0))
+        long = [axis for axis in "mn" if axis not in config.exact]
+        for axis in long:
+            tiles = scope.stop(axis).to(32)
+            number, indices[axis] = number // tiles, number % tiles
+        first = scope.at({"p": number * config.problems, **indices})
+        problems = (scope.stop("p").to(32) - first.indices["p"]).at_most(config.problems)
+        return first, {"p": problems // config.inner_batch} | {
+            x: first.extent(x).to(32) for x in long
+        }
+
+    def _place(self, output: View, fragment: Fragment, values: ir.Value, is_dense: bool) -> None:
+        """LLVM drops the masks that an exact shape makes always true."""
+        assert fragment.last
+        down, across, parts = self._program.down, self._program.across, output.dtype.parts
+        width = fragment.run if is_dense else 1
+        width = min(width, output.memory.alignment(width * output.dtype.size) // output.dtype.size)
+        for lane, (row, start) in list(enumerate(fragment.places()))[::width]:
+            column = fragment.left + start
+            with when((row <= fragment.last[0]) & (column <= fragment.last[1])):
+                run = vectors.lanes_of(values, range(lane * parts, (lane + width) * parts))
+                output.store(output.at({down: row, across: column}), run)
+
+
+def _views(
+    images: Mapping[Image, int], start: Pointer, corner: Mapping[str, Int], own: Scope
+) -> dict[Access, View]:
+    """A thread's own problem in each image."""
+    return {
+        image.access: View(
+            image.dtype,
+            start + (offset + image.offset({axis: corner[axis] for axis in "pq"})),
+            {axis: image.strides[axis] for axis in "mn"},
+            own.arguments.memory,
+        )
+        for image, offset in images.items()
+    }

@@ -1,0 +1,89 @@
+"""One thread's sums in a tiny block."""
+
+from collections.abc import Mapping
+
+from iree.compiler import ir
+from iree.compiler.dialects import vector
+
+from gemmgen.dialects import types, vectors
+from gemmgen.dialects.control import Variable, loop
+from gemmgen.dialects.values import Int, Pointer
+from gemmgen.passes.tile_program import Access
+from gemmgen.targets.epilogue import Fragment
+from gemmgen.targets.gpu.tiny.image import Image
+from gemmgen.targets.gpu.tiny.threads import ThreadMap
+from gemmgen.targets.scope import Scope
+
+
+class ThreadTile:
+    """Each product's sums are one vector, in a Fragment's order."""
+
+    def __init__(self, problem: Scope, threads: ThreadMap, corner: Mapping[str, Int]) -> None:
+        program = self._program = problem.program
+        self._threads, self._corner = threads, corner
+        run, rows = threads.runs[program.across], threads.share[program.down]
+        self._places = [
+            (row, first + i)
+            for first in range(0, threads.share[program.across], run)
+            for row in range(rows)
+            for i in range(run)
+        ]
+        initial = [problem.scalar(product.initial.value) for product in program.products]
+        self._sums = [Variable(vectors.splat(x, len(self._places))) for x in initial]
+
+    def multiply(self, stage: Pointer, images: Mapping[Image, int]) -> None:
+        """Add one step's products. Each image comes with its offset in the stage."""
+        program, depth = self._program, self._threads.runs["k"]
+        with loop(Int.of(0, 32), program.tile["k"], depth) as k:
+            loaded = {
+                image.access: self._load(image, stage + (offset + image.offset({"k": k})))
+                for image, offset in images.items()
+            }
+
+            def spread(access: Access, step: int, side: int) -> ir.Value:
+                elements = loaded[access.stored][step][access.part]
+                return vectors.lanes_of(elements, (place[side] for place in self._places))
+
+            for product, sums in zip(program.products, self._sums, strict=True):
+                down, across = product.factor(program.down), product.factor(program.across)
+                for step in range(depth):
+                    sums.set(vector.fma(spread(down, step, 0), spread(across, step, 1), sums.get()))
+
+    def fragment(self, last: tuple[Int, Int]) -> Fragment:
+        threads, down, across = self._threads, self._program.down, self._program.across
+        rows = [
+            self._corner[down] + (start + i)
+            for start in threads.run_starts(down)
+            for i in range(threads.runs[down])
+        ]
+        columns, run = threads.run_starts(across), threads.runs[across]
+        return Fragment(
+            rows, self._corner[across], columns, run, [x.get() for x in self._sums], last
+        )
+
+    def _load(self, image: Image, start: Pointer) -> list[list[ir.Value]]:
+        """For each k of one run, and each part, a vector of the thread's rows or columns."""
+        threads, dtype = self._threads, image.dtype
+        axis = "m" if "m" in image.sizes else "n"
+        run, depth = threads.runs[axis], threads.runs["k"]
+        start += image.offset({x: self._corner[x] for x in "pq"})
+        type_ = types.lanes(image.vector * dtype.parts, types.element(dtype.real))
+        elements: list[list[list[ir.Value]]] = [
+            [[] for _ in range(dtype.parts)] for _ in range(depth)
+        ]
+        for first in threads.run_starts(axis):
+            position = self._corner[axis] + first
+            if threads.may_overhang(axis, first):
+                position = position.at_most(threads.box[axis] - run)
+            own, loaded = start + image.offset({axis: position}), {}
+            for i in range(run):
+                for k in range(depth):
+                    place = {axis: i, "k": k}
+                    lane = place.get(image.inner, 0) % image.vector
+                    offset = image.offset(place) - lane * dtype.size
+                    if offset not in loaded:
+                        loaded[offset] = (own + offset).load(type_, image.vector * dtype.size)
+                    for part, held in enumerate(elements[k]):
+                        held.append(vectors.lane(loaded[offset], lane * dtype.parts + part))
+        sums = types.element(self._program.sums_dtype)
+        return [[vectors.convert(vectors.from_lanes(x), sums) for x in each] for each in elements]

@@ -1,0 +1,134 @@
+/* NVIDIA's intrinsics, from the PTX ISA's sections on each instruction and its "Matrix Fragments".
+ * Nothing here comes from the compiler's atoms, so that one mistake cannot hide in both. */
+#include <math.h>
+#include <string.h>
+
+#include "lanes.h"
+
+enum { WARP = 32, MOST_COPIES = 512 };
+
+#define COLLECTIVE(name)                                     \
+  static void whole_##name(const Call *lanes);               \
+  INTRINSIC(name) { join_warp(whole_##name, in, out); }      \
+  static void whole_##name(const Call *lanes)
+#define EACH_LANE for (int lane = 0; lane < WARP; lane++)
+
+INTRINSIC(nvvm_read_ptx_sreg_tid_x) { out->word = thread_number; }
+INTRINSIC(nvvm_read_ptx_sreg_ctaid_x) { out->word = block_number; }
+INTRINSIC(nvvm_read_ptx_sreg_nctaid_x) { out->word = block_count; }
+INTRINSIC(nvvm_barrier_cta_sync_aligned_all) { join_block(); }
+COLLECTIVE(nvvm_bar_warp_sync) {}
+
+COLLECTIVE(nvvm_shfl_sync_idx_i32) {
+  EACH_LANE lanes[lane].out->word = lanes[lanes[lane].in[2].word % WARP].in[1].word;
+}
+
+COLLECTIVE(nvvm_vote_ballot_sync) {
+  uint32_t votes = 0;
+  EACH_LANE votes |= (lanes[lane].in[1].word & 1) << lane;
+  EACH_LANE lanes[lane].out->word = votes;
+}
+
+/* To nearest, and ties away from zero. */
+INTRINSIC(nvvm_f2tf32_rna) { out->word = in->word + (isfinite(in->single) ? 0x1000 : 0) & ~0x1FFF; }
+
+/* A copy spoils its destination at once, and arrives as late as it may. */
+static struct {
+  struct {
+    char *place, bytes[16];
+    int width, group;
+  } copies[MOST_COPIES];
+  int count, open_group;
+} pending[MOST_THREADS];
+
+static void start_copy(const Slot *in, int width, uint32_t valid) {
+  __auto_type own = pending + thread_number;
+  if ((in[0].bits | in[1].bits) % width) return fail("cp.async has a misaligned address");
+  if (valid > width) return fail("cp.async has a source larger than its copy");
+  if (own->count == MOST_COPIES) return fail("too many copies are in flight");
+  __auto_type copy = own->copies + own->count++;
+  copy->place = in[0].address, copy->width = width, copy->group = own->open_group;
+  memcpy(memset(copy->bytes, 0, width), in[1].address, valid);
+  memset(copy->place, 0xFF, width);
+}
+
+#define COPY(cache, width)                                                                 \
+  INTRINSIC(nvvm_cp_async_##cache##_shared_global_##width) { start_copy(in, width, width); } \
+  INTRINSIC(nvvm_cp_async_##cache##_shared_global_##width##_s) { start_copy(in, width, in[2].word); }
+COPY(ca, 4)
+COPY(ca, 8)
+COPY(cg, 16)
+
+INTRINSIC(nvvm_cp_async_commit_group) { pending[thread_number].open_group++; }
+
+INTRINSIC(nvvm_cp_async_wait_group) {
+  __auto_type own = pending + thread_number;
+  int kept = 0;
+  for (__auto_type copy = own->copies; copy < own->copies + own->count; copy++)
+    if (copy->group < own->open_group - (int)in->word)
+      memcpy(copy->place, copy->bytes, copy->width);
+    else
+      own->copies[kept++] = *copy;
+  own->count = kept;
+}
+
+/* Copies that a failed launch left would land in the next one's memory. */
+void forget_copies(void) {
+  for (int thread = 0; thread < MOST_THREADS; thread++) pending[thread].count = 0;
+}
+
+/* Lanes 8i to 8i + 7 give the rows of matrix i. Four lanes in a row receive one row of each. */
+static void load_matrices(const Call *lanes, int is_transposed) {
+  EACH_LANE if (lanes[lane].in->bits % 16) return fail("ldmatrix has a misaligned row");
+  EACH_LANE for (int matrix = 0; matrix < 4; matrix++) for (int i = 0; i < 2; i++) {
+    int row = lane / 4, column = lane % 4 * 2 + i;
+    const uint16_t *source = (uint16_t *)lanes[8 * matrix + (is_transposed ? column : row)].in->address;
+    lanes[lane].out[matrix].halves[i] = source[is_transposed ? row : column];
+  }
+}
+COLLECTIVE(nvvm_ldmatrix_sync_aligned_m8n8_x4_b16) { load_matrices(lanes, 0); }
+COLLECTIVE(nvvm_ldmatrix_sync_aligned_m8n8_x4_trans_b16) { load_matrices(lanes, 1); }
+
+typedef enum { F16, BF16, TF32, F64 } Type;
+
+/* Element i of the fragment that starts at these registers. */
+static double element(Type type, const Slot *registers, int i) {
+  if (type == F64) return registers[i].real;
+  if (type == TF32) return (Slot){.word = registers[i].word & ~0x1FFF}.single;
+  uint32_t bits = registers[i / 2].halves[i % 2], exponent = bits >> 10 & 31, rest = bits & 1023;
+  if (type == BF16) return (Slot){.word = bits << 16}.single;
+  double size = exponent == 31 ? (rest ? NAN : INFINITY)
+                : exponent     ? (1024 + rest) * 0x1p-25 * (1u << exponent)
+                               : rest * 0x1p-24;
+  return bits >> 15 ? -size : size;
+}
+
+static void mma(const Call *lanes, Type type, int m, int k) {
+  int in_a = m * k / WARP, in_b = k * 8 / WARP, in_c = m * 8 / WARP, packed = type <= BF16 ? 2 : 1;
+  double a[16][16], b[16][8];
+  EACH_LANE {
+    int group = lane >> 2, member = lane % 4;
+    const Slot *registers = lanes[lane].in;
+    for (int i = 0; i < in_a; i++)
+      if (packed == 2)
+        a[i < 2 || (4 <= i && i < 6) ? group : group + 8][member * 2 + (i & 1) + (i < 4 ? 0 : 8)] =
+            element(type, registers, i);
+      else
+        a[i == 0 || i == 2 ? group : group + 8][i < 2 ? member : member + 4] = element(type, registers, i);
+    for (int i = 0; i < in_b; i++)
+      b[packed == 2 ? member * 2 + (i & 1) + (i < 2 ? 0 : 8) : member + 4 * i][group] =
+          element(type, registers + in_a / packed, i);
+  }
+  EACH_LANE for (int i = 0; i < in_c; i++) {
+    int row = (lane >> 2) + (i < 2 ? 0 : 8), column = lane % 4 * 2 + (i & 1);
+    Slot c = lanes[lane].in[(in_a + in_b) / packed + i];
+    double sum = type == F64 ? c.real : c.single;
+    for (int step = 0; step < k; step++) sum += a[row][step] * b[step][column];
+    lanes[lane].out[i] = type == F64 ? (Slot){.real = sum} : (Slot){.single = sum};
+  }
+}
+COLLECTIVE(nvvm_mma_m16n8k16_row_col_f32_f32) { mma(lanes, F16, 16, 16); }
+COLLECTIVE(nvvm_mma_m16n8k16_row_col_bf16) { mma(lanes, BF16, 16, 16); }
+COLLECTIVE(nvvm_mma_m16n8k8_row_col_tf32) { mma(lanes, TF32, 16, 8); }
+COLLECTIVE(nvvm_mma_m16n8k8_row_col_f64) { mma(lanes, F64, 16, 8); }
+COLLECTIVE(nvvm_mma_m8n8k4_row_col_f64) { mma(lanes, F64, 8, 4); }

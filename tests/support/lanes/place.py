@@ -1,0 +1,86 @@
+"""A card that is the lane runner, for tests to make ordinary calls on."""
+
+import os
+import sys
+from functools import cache
+from types import SimpleNamespace
+
+import numpy as np
+
+from gemmgen import cache as kernel_cache
+from gemmgen import plans
+from gemmgen.arrays import libraries, table
+from gemmgen.arrays.array import Device
+from gemmgen.arrays.numpy_library import NumpyLibrary
+from gemmgen.calls import check, launch
+from gemmgen.compiler import client
+from gemmgen.targets.chip import chip_named
+from gemmgen.targets.choose import Machine
+from gemmgen.targets.cuda.hopper import choose as hopper
+from tests.support.lanes.runner import Runner
+from tests.support.places import Host, strided
+
+MULTIPROCESSORS = 4
+_kernels = {}
+
+
+class LaneArray(np.ndarray):
+    """Host memory that gemmgen takes for a card's."""
+
+
+class LaneLibrary(NumpyLibrary):
+    def view(self, name, array):
+        return super().view(name, array)._replace(device=Device("cuda"), library=self)
+
+    def empty(self, shape, dtype, device, stream):
+        array = super().empty(shape, dtype, device, stream)
+        array.reshape(-1).view(np.uint8)[...] = 0xFF
+        return array.view(LaneArray)
+
+    def upload(self, values, device, stream):
+        return values.copy().view(LaneArray)
+
+
+class Lanes(Host):
+    """Set `target` before the first call. `edit` may change a kernel's LLVM IR before it runs."""
+
+    dtype, other_dtype = "float16", "bfloat16"
+    target = "sm_80"
+    edit = None
+
+    def __init__(self, patch):
+        super().__init__()
+        library_of = libraries._library_of
+        idle = SimpleNamespace(is_capturing=lambda stream: False, wait_for=lambda stream: None)
+        patch.setattr(
+            libraries, "_library_of", lambda x: LaneLibrary() if x is LaneArray else library_of(x)
+        )
+        for module in (table, check):
+            patch.setattr(module, "card", lambda ordinal: idle)
+        for module in (launch, plans):
+            patch.setattr(module, "machine_of", self._machine)
+        patch.setattr(hopper, "candidates", lambda *arguments: ())
+        patch.setattr(launch, "_default", launch._default.__wrapped__)
+        patch.setattr(launch, "cuda", self)
+        # These kernels are no use to a real card, so they have a compiler and a cache of their own.
+        patch.setattr(client, "_COMMAND", (sys.executable, "-m", "tests.support.lanes.worker"))
+        patch.setattr(kernel_cache, "_kernels", _kernels)
+        patch.setenv("GEMMGEN_CACHE_DIR", os.path.join(os.environ["GEMMGEN_CACHE_DIR"], "lanes"))
+
+    def put(self, values):
+        return values.copy().view(LaneArray)
+
+    def get(self, array):
+        return np.asarray(array)
+
+    def strided(self, memory, shape, strides, offset):
+        return strided(memory, shape, strides, offset).view(LaneArray)
+
+    def launch(self, kernel, values, ordinal, stream):
+        _runner(self.edit(kernel) if self.edit else kernel).launch(values)
+
+    def _machine(self, device):
+        return Machine(chip_named(self.target), MULTIPROCESSORS)
+
+
+_runner = cache(Runner)

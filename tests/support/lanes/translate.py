@@ -1,0 +1,56 @@
+"""Rewrites GPU LLVM IR for the host, with each of the vendor's intrinsics a call into C."""
+
+import re
+
+SHARED = "lanes_shared"
+_GPU_ONLY = (
+    r"(?m)^(target|attributes) .*$"
+    r"| addrspace\(\d\)| #\d+| ptx_kernel| byval\(.*?\) align \d+| \"nvvm\.\w+\"|/\*.*?\*/"
+    # LLVM declares its own intrinsics as they are used, with attributes that it knows.
+    r"|^declare .*@llvm\.(?!nvvm).*$"
+)
+_TYPE = r"<.*?>|\b(?:i\d+|float|double|ptr)\b"
+
+
+def for_host(text):
+    """The new IR, and the C functions that it calls."""
+    text = re.sub(_GPU_ONLY, "", text).replace("@llvm.nvvm.", "@nvvm.")
+    text = text.replace("@__dynamic_shared_memory__", f"@{SHARED}")
+    called = set()
+
+    def define(declaration):
+        returned, name, parameters = declaration.groups()
+        function = re.sub(r"\.p\d$", "", name).replace(".", "_")
+        called.add(function)
+        return _stand_in(name, function, _without_ranges(returned), _without_ranges(parameters))
+
+    text = re.sub(r"(?m)^declare (.*) @(nvvm\.[\w.]+)\((.*)\).*$", define, text)
+    return text + "".join(f"declare void @{name}(ptr, ptr)\n" for name in called), called
+
+
+def _without_ranges(types):
+    return re.sub(r"range\(.*?\)|noundef", "", types).strip()
+
+
+def _stand_in(name, function, returned, parameters):
+    """Arguments and results each take an 8-byte slot."""
+    inputs, results = re.findall(_TYPE, parameters), re.findall(_TYPE, returned)
+    body = ["%in = alloca [16 x i64]", "%out = alloca [16 x i64]"]
+    for i, type_ in enumerate(inputs):
+        body += [
+            f"%in{i} = getelementptr i64, ptr %in, i32 {i}",
+            f"store {type_} %p{i}, ptr %in{i}",
+        ]
+    body.append(f"call void @{function}(ptr %in, ptr %out)")
+    result = "poison" if results else ""
+    for i, type_ in enumerate(results):
+        body += [
+            f"%out{i} = getelementptr i64, ptr %out, i32 {i}",
+            f"%r{i} = load {type_}, ptr %out{i}",
+        ]
+        if returned.startswith("{"):
+            body.append(f"%all{i} = insertvalue {returned} {result}, {type_} %r{i}, {i}")
+        result = f"%all{i}" if returned.startswith("{") else f"%r{i}"
+    body.append(f"ret {returned} {result}")
+    signature = ", ".join(f"{type_} %p{i}" for i, type_ in enumerate(inputs))
+    return f"define {returned} @{name}({signature}) {{\n" + "\n".join(body) + "\n}"

@@ -1,0 +1,29 @@
+"""Runs one strided product under chosen configurations, and checks each exactly."""
+
+import re
+
+import gemmgen
+from gemmgen.plans import outline
+from gemmgen.targets.choose import candidates
+
+
+def configs(pattern, function, *arrays, **options):
+    """The candidates whose printed form matches, without compiling any."""
+    planned = outline(function, arrays, None, options)
+    found = candidates(planned.problem, planned.machine, options.get("max_workspace"))
+    matching = [config for config in found if re.search(pattern, str(config))]
+    assert matching, list(map(str, found))
+    return matching
+
+
+def check_product(place, pattern, dtype, shape, layouts=({}, {}, {}), most=1, **options):
+    """`layouts` are those of A, B and the output. At `most` so many configurations are run."""
+    *batch, m, n, k = shape
+    a, b = place.numbers(dtype, *batch, m, k), place.numbers(dtype, *batch, k, n)
+    left, right = place.input(a, dtype, **layouts[0]), place.input(b, dtype, **layouts[1])
+    expected, out_dtype = a @ b, options.get("out_dtype", dtype)
+    stand_in = place.output(expected.shape, out_dtype, **layouts[2]).array
+    for config in configs(pattern, gemmgen.gemm, left, right, out=stand_in, **options)[:most]:
+        d = place.output(expected.shape, out_dtype, **layouts[2])
+        gemmgen.gemm(left, right, out=d.array, config=config, **options)
+        d.check(expected)

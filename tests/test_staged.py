@@ -1,0 +1,114 @@
+"""The staged family, on a card and lane by lane."""
+
+import numpy as np
+import pytest
+
+import gemmgen
+from gemmgen import Pointers
+from tests.support.products import check_product, configs
+
+TYPES = ["float16", "float32", "float64", "complex64", "complex128"]
+DIRECT = r"staged.*\d$"
+
+
+def layouts(transposed, **layout):
+    return [{"transposed": name in transposed, **layout} for name in "abd"]
+
+
+@pytest.mark.parametrize("dtype", TYPES)
+def test_every_tile(card, dtype):
+    check_product(card, DIRECT, dtype, (2, 139, 168, 203), most=None)
+
+
+@pytest.mark.parametrize("transposed", ["ab", "bd"])
+@pytest.mark.parametrize("dtype", [*TYPES, "bfloat16"])
+def test_transposes(card, dtype, transposed):
+    check_product(card, DIRECT, dtype, (2, 70, 83, 77), layouts(transposed))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "transposed"), [("float32", ""), ("float32", "ab"), ("complex64", "b")]
+)
+def test_tf32_tiles(card, dtype, transposed):
+    check_product(card, DIRECT, dtype, (2, 70, 83, 77), layouts(transposed), compute="tf32")
+
+
+def test_tf32_must_be_asked_for(card):
+    a, b = card.input(np.eye(128), "float32"), card.input(np.full((128, 128), 2049), "float32")
+    card.check(gemmgen.gemm(a, b), np.full((128, 128), 2049))
+    card.check(gemmgen.gemm(a, b, compute="tf32"), np.full((128, 128), 2050))
+
+
+@pytest.mark.parametrize("target", ["sm_89", "sm_90a"])
+def test_the_other_targets(lanes, target):
+    lanes.target = target
+    check_product(lanes, DIRECT, "float64", (2, 70, 83, 77), layouts("a"))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shift", "transposed"),
+    [
+        ("float16", 1, ""),
+        ("bfloat16", 3, "ab"),
+        ("float16", 2, "b"),
+        ("float16", 4, "a"),
+        ("float32", 1, ""),
+        ("float32", 2, "a"),
+        ("float64", 1, "b"),
+    ],
+)
+def test_every_alignment(card, dtype, shift, transposed):
+    check_product(
+        card, DIRECT, dtype, (2, 70, 83, 77), layouts(transposed, shift=shift, pitch=88 + shift)
+    )
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_no_unit_stride(card, dtype):
+    check_product(card, DIRECT, dtype, (2, 40, 41, 70), [{"strides": (3, 500, 7)}] * 3)
+
+
+@pytest.mark.parametrize("transposed", ["", "ab"])
+def test_repacked_factors(card, transposed):
+    check_product(
+        card, "staged.*repacked_ab$", "float16", (3, 70, 83, 77), layouts(transposed, pitch=85)
+    )
+
+
+def test_repacking_does_not_expand_a_broadcast(card):
+    a, b = card.integers(40, 33), card.integers(50, 33, 8)
+    arrays = card.input(a, pitch=33), card.input(b)
+    plan = gemmgen.plan(
+        gemmgen.gemm, *arrays, config=configs("repacked_a$", gemmgen.gemm, *arrays)[0]
+    )
+    assert plan.workspace_bytes < 2 * arrays[0].nbytes
+    card.check(plan(*arrays), a @ b)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "complex128"])
+def test_slices_of_k(card, dtype):
+    check_product(card, "sliced", dtype, (2, 33, 20, 3001))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_a_long_skewed_table_on_the_device(card, dtype):
+    """Several teams, a problem that takes each of its blocks several tiles, and any alignment."""
+    sizes = card.random.integers(0, 24, (70, 3))
+    sizes[40] = 530, 400, 9
+    a = [card.integers(m, k) for m, n, k in sizes]
+    b = [card.integers(k, n) for m, n, k in sizes]
+    left, right = (
+        [card.input(x, dtype, shift=i % 5 // 2) for i, x in enumerate(each)] for each in (a, b)
+    )
+    d = [card.output((m, n), dtype, shift=i % 3) for i, (m, n, k) in enumerate(sizes)]
+
+    def table(arrays):
+        rows = [[card.address(x), *x.shape, (x.shape[1] // 8 + 1) * 8] for x in arrays]
+        address, m, n, pitch = (card.put(column) for column in np.array(rows).T)
+        return Pointers(address, dtype, (m, n), (pitch, 1))
+
+    alpha = card.integers(70)
+    out = table([x.array for x in d])
+    gemmgen.gemm_grouped(table(left), table(right), out=out, alpha=card.input(alpha, "float32"))
+    for output, x, y, scale in zip(d, a, b, alpha, strict=True):
+        output.check(scale * x @ y)
