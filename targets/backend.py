@@ -25,7 +25,8 @@ def backend_for(target: str, config: Config) -> Backend:
     if isinstance(chip, CpuChip):
         from gemmgen.targets.cpu.backend import CpuBackend
 
-        return CpuBackend(chip)
+        assert not isinstance(config, GpuConfig)
+        return CpuBackend(chip, config)
     from gemmgen.targets.cuda.backend import CudaBackend
 
     assert isinstance(config, GpuConfig)

@@ -57,7 +57,7 @@ def sizing(problem: Problem, config: Config, machine: Machine, max_workspace: in
     chip, workers = machine
     if isinstance(config, CpuConfig | TinyCpuConfig):
         assert isinstance(chip, CpuChip)
-        return Sizing(cpu.grid(problem, config, chip, workers, max_workspace))
+        return Sizing(cpu.grid(problem, config, chip, workers))
     assert isinstance(chip, CudaChip)
     match config:
         case TinyConfig():

@@ -1,6 +1,6 @@
 """Clones the epilogue onto the elements of a tile that one thread holds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -8,9 +8,34 @@ from iree.compiler import ir
 
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.values import Int, Pointer
-from gemmgen.passes.tile_program import Access, Elementwise, Expression, Position, Sums, Uniform
+from gemmgen.passes.tile_program import (
+    Access,
+    Elementwise,
+    Expression,
+    Position,
+    Sums,
+    TileProgram,
+    Uniform,
+)
 from gemmgen.targets.arguments import View
 from gemmgen.targets.scope import Scope, clone
+
+Leaf = Sums | Uniform | Position | Access
+
+
+def evaluate(
+    program: TileProgram, lanes: int, value_of: Callable[[Leaf], ir.Value]
+) -> list[ir.Value]:
+    """A vector for each of the program's writes, given one for each thing that they depend on."""
+
+    @cache
+    def compute(expression: Expression) -> ir.Value:
+        if not isinstance(expression, Elementwise):
+            return value_of(expression)
+        result = types.lanes(lanes, types.scalar_of(expression.op.result.type))
+        return clone(expression.op, [compute(x) for x in expression.inputs], result)
+
+    return [compute(write.value) for write in program.writes]
 
 
 @dataclass(frozen=True)
@@ -55,15 +80,9 @@ class Epilogue:
 
     def apply(self, fragment: Fragment) -> list[ir.Value]:
         """A vector of results for each of the program's writes."""
-        known: dict[Expression, ir.Value] = {}
 
-        def value_of(expression: Expression) -> ir.Value:
-            if expression not in known:
-                known[expression] = compute(expression)
-            return known[expression]
-
-        def compute(expression: Expression) -> ir.Value:
-            match expression:
+        def value_of(leaf: Leaf) -> ir.Value:
+            match leaf:
                 case Sums(product):
                     return fragment.sums[product]
                 case Uniform(value):
@@ -71,12 +90,9 @@ class Epilogue:
                 case Position(axis):
                     return self._positions(axis, fragment)
                 case Access():
-                    return self._read(expression, fragment)
-                case Elementwise(op, inputs):
-                    result = types.lanes(fragment.size, types.scalar_of(op.result.type))
-                    return clone(op, [value_of(x) for x in inputs], result)
+                    return self._read(leaf, fragment)
 
-        return [value_of(write.value) for write in self._scope.program.writes]
+        return evaluate(self._scope.program, fragment.size, value_of)
 
     def _positions(self, axis: str, fragment: Fragment) -> ir.Value:
         program = self._scope.program

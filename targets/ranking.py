@@ -5,7 +5,8 @@ from typing import NamedTuple
 from gemmgen.model.config import Config
 from gemmgen.model.problem import Problem
 
-_LEAST_PROBLEMS_FOR_AN_EXACT_SHAPE = 1024
+_LEAST_PROBLEMS = 1024
+_LEAST_VECTORS = 2**16
 
 
 class Candidate(NamedTuple):
@@ -16,6 +17,11 @@ class Candidate(NamedTuple):
     is_eager: bool = True
 
 
-def repays_an_exact_shape(problem: Problem) -> bool:
-    """Such a kernel is a compile for each shape, so only large batches get one unasked."""
-    return problem.count >= _LEAST_PROBLEMS_FOR_AN_EXACT_SHAPE
+def repays_an_exact_shape(problem: Problem, long_axis: str = "") -> bool:
+    """Such a kernel is a compile for each shape, so only large batches get one unasked.
+
+    Along a `long_axis` the batch is one of vectors, which are much less work.
+    """
+    if long_axis:
+        return problem.count * problem.size(long_axis) >= _LEAST_VECTORS
+    return problem.count >= _LEAST_PROBLEMS

@@ -73,9 +73,11 @@ def _tile_count(scope: Scope) -> Int:
 
 def _place(problem: Scope, number: Int, band: int) -> Scope:
     down, across = problem.program.down, problem.program.across
-    tiles_in_band = problem.stop(across) * band
+    # No memory holds a problem with more tiles than 32 bits count, and 64-bit division is slow.
+    number, rows = number.to(32), problem.stop(down).to(32)
+    tiles_in_band = problem.stop(across).to(32) * rows.at_most(band)
     top = number // tiles_in_band * band
-    height = (problem.stop(down) - top).at_most(band)
+    height = (rows - top).at_most(band)
     inner = number % tiles_in_band
     return problem.at({down: top + inner % height, across: inner // height})
 

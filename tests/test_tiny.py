@@ -96,7 +96,8 @@ def test_zero_alpha_ignores_a_and_b(anywhere):
 
 @pytest.mark.parametrize(("m", "n"), [(1501, 3), (3, 1501)])
 def test_one_matrix_applied_to_many_vectors(anywhere, m, n):
-    check_product(anywhere, "tiny", "float32", (2, m, n, 3), [{"pitch": x} for x in (3, n, n)])
+    packed = [{"pitch": 3, "transposed": n > m}] * 3
+    check_product(anywhere, "tiny", "float32", (2, m, n, 3), packed)
 
 
 @pytest.mark.parametrize("target", ["cpu", "sm_80", "sm_90a"])

@@ -33,15 +33,20 @@ class CpuConfig(Struct, frozen=True, tag="cpu"):
 
 
 class TinyCpuConfig(Struct, frozen=True, tag="cpu-tiny"):
-    """The tile is a whole problem. With several `lanes`, a vector holds one element of that many
-    problems, and the `adjacent` operands have those side by side in memory."""
+    """The tile is a whole problem, or with `in_strips` some of its rows.
+
+    With several `lanes`, a vector holds one element of that many problems, and the `adjacent`
+    operands have those side by side in memory.
+    """
 
     tile: Tile
     lanes: int = 1
     adjacent: tuple[str, ...] = ()
+    in_strips: bool = False
 
     def __str__(self) -> str:
-        return f"cpu-tiny-{self.tile}" + f"-{self.lanes}lanes" * (self.lanes > 1)
+        lanes = f"-{self.lanes}lanes" * (self.lanes > 1)
+        return f"cpu-tiny-{self.tile}{lanes}" + "-strips" * self.in_strips
 
 
 class HopperConfig(Struct, frozen=True, tag="hopper"):

@@ -33,12 +33,16 @@ class TensorMap(Struct, frozen=True):
 
 
 class Launch(Struct, frozen=True):
-    """One entry point. `grid` names the field that holds its number of blocks."""
+    """One entry point. `grid` names the field that holds its number of blocks.
+
+    One that `starts_early` may begin beside the launch before it, and waits for that itself.
+    """
 
     function: str
     grid: str = WORKERS
     threads: int = 1
     shared_bytes: int = 0
+    starts_early: bool = False
 
 
 class Precondition(Struct, frozen=True):

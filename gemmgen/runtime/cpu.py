@@ -17,8 +17,6 @@ from gemmgen.runtime.block import FieldPacker
 _CACHE_LINE = 64
 # One IREE executor holds no more workers.
 _MOST_THREADS = 256
-# Few enough that the shared counter stays quiet, and enough that threads finish together.
-_CLAIMS_FOR_EACH_WORKER = 64
 
 
 def thread_count() -> int:
@@ -37,10 +35,12 @@ def _parse_thread_count(setting: str) -> int:
 def launch(kernel: Kernel, values: dict[str, float], workspace_bytes: int) -> None:
     workers = int(values[fields.WORKERS])
     values[fields.NEXT_TILE] = 0
-    values[fields.TILES_PER_CLAIM] = values[fields.COUNT] // (workers * _CLAIMS_FOR_EACH_WORKER) + 1
     values[fields.WORKSPACE] = _workspace.address(workspace_bytes)
     try:
-        _pools.get(thread_count() if workers > 1 else 1).run(kernel, values, workers)
+        pool = _pools.get(thread_count() if workers > 1 else 1)
+        for number in range(len(kernel.interface.launches)):
+            values[fields.LAUNCH_NUMBER] = number
+            pool.run(kernel, values, workers)
     except (RuntimeError, ValueError, ImportError) as error:
         raise DeviceError(f"IREE's runtime failed: {error}") from error
 
@@ -90,7 +90,7 @@ class _Pool:
         self._idle[kernel].append(loaded)
 
     def _load(self, kernel: Kernel) -> tuple[Any, ...]:
-        rt, (entry,) = self._rt, kernel.interface.launches
+        rt, entry = self._rt, kernel.interface.launches[0]
         module = rt.VmModule.copy_buffer(self._instance, kernel.binary)
         token = self._device.allocator.allocate_buffer_copy(
             rt.MemoryType.DEVICE_LOCAL,

@@ -41,11 +41,25 @@ class _Loaded:
         maps = [encoder.encode(values) for encoder in self._encoders]
         # The driver copies the block before it returns.
         parameters = ctypes.c_char_p(b"".join([*maps, self._packer.pack(values)]))
+        cuda, block = self._cuda, ctypes.addressof(parameters)
         for entry, function in self._functions:
             shape = values[entry.grid], 1, 1, entry.threads, 1, 1, entry.shared_bytes
-            self._card.call(
-                self._cuda.cuLaunchKernel, function, *shape, stream, ctypes.addressof(parameters), 0
-            )
+            if entry.starts_early:
+                self._card.call(cuda.cuLaunchKernelEx, _early(shape, stream), function, block, 0)
+            else:
+                self._card.call(cuda.cuLaunchKernel, function, *shape, stream, block, 0)
+
+
+@lru_cache(maxsize=256)
+def _early(shape: tuple[int, ...], stream: int) -> Any:
+    cuda = driver()
+    config, attribute = cuda.CUlaunchConfig(), cuda.CUlaunchAttribute()
+    attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = shape[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = shape[3:]
+    config.hStream, config.attrs, config.numAttrs = stream, [attribute], 1
+    return config
 
 
 class _MapEncoder:

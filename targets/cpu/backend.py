@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
+from gemmgen.model.config import CpuConfig, TinyCpuConfig
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu.lower import lower
@@ -13,9 +14,10 @@ from gemmgen.targets.iree import Lowered, run_iree
 @dataclass(frozen=True)
 class CpuBackend:
     chip: CpuChip
+    config: CpuConfig | TinyCpuConfig
 
     def lower(self, program: TileProgram) -> Lowered:
-        return lower(program, self.chip)
+        return lower(program, self.chip, self.config)
 
     def binary(self, module: ir.Module) -> bytes:
         return run_iree(module, self._flags(), None).ending(".vmfb")

@@ -72,7 +72,7 @@ class Blocking:
     def sums_bytes(self, down: int, across: int) -> int:
         return -(-down // self.rows) * -(-across // self.columns) * self.register_tile_bytes
 
-    def scratch_bytes(self, down: int, across: int) -> int:
-        """The most that one product needs."""
+    def scratch_bytes(self, down: int, across: int, parts: int) -> int:
+        """The most that a real or complex product needs."""
         packed = self.down_panels.bytes_for(down) + self.across_panels.bytes_for(across)
-        return packed + self.sums_bytes(down, across)
+        return parts * packed + parts**2 * self.sums_bytes(down, across)

@@ -1,16 +1,23 @@
-"""Ranks the cpu family's tiles by an estimate of their cycles."""
+"""The CPU's configurations, their threads, and an estimate of their cycles."""
 
-from math import ceil
+from collections.abc import Iterator
+from math import ceil, gcd
 
-from gemmgen.model.config import CpuConfig, Tile
+from gemmgen.model import fields
+from gemmgen.model.config import CpuConfig, Tile, TinyCpuConfig
 from gemmgen.model.problem import Problem
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu.blocking import STACK_BUDGET, Blocking
-from gemmgen.targets.ranking import Candidate
+from gemmgen.targets.ranking import Candidate, repays_an_exact_shape
 
 # Rows down, columns across, and bytes along k. The widest packed factor, 256 KiB, stays in L2.
-# The last tile's buffers fit on the stack, so it needs no workspace.
-_TILES = ((528, 256, 1024), (264, 256, 1024), (132, 128, 1024), (48, 64, 512))
+# The first tile's buffers fit on the stack, so it needs no workspace.
+_TILES = ((48, 64, 512), (132, 128, 1024), (264, 256, 1024), (528, 256, 1024))
+_LARGEST_TINY_SIDE = 64
+_ROWS_IN_A_STRIP = 480
+_LEAST_STEPS_IN_A_SLICE = 8
+# Few enough that the shared counter stays quiet, and enough that threads finish together.
+_CLAIMS_FOR_EACH_WORKER = 64
 
 _VECTOR_FMAS_PER_CYCLE = 2
 _PACKED_BYTES_PER_CYCLE = 8
@@ -20,36 +27,106 @@ _CYCLES_TO_WAKE_A_THREAD = 100_000
 
 def candidates(
     problem: Problem, chip: CpuChip, threads: int, max_workspace: int | None
-) -> list[Candidate]:
-    sums = problem.spec["a"].dtype.sums.real
-    is_column_major = problem.spec["d"].unit_axis == "m"
-    m, n = (problem.n, problem.m) if is_column_major else (problem.m, problem.n)
-    threads = useful_threads(problem, chip, threads)
-    ranked = []
+) -> Iterator[Candidate]:
+    threads = _useful_threads(problem, chip, threads)
+    yield from _tiny(problem, chip, threads)
+    spec, parts = problem.spec, problem.spec["a"].dtype.parts
+    rows, columns = problem.size(spec.down), problem.size(spec.across)
     for down, across, depth_bytes in _TILES:
-        blocking = Blocking(chip, sums, depth_bytes // sums.size)
-        scratch = blocking.scratch_bytes(down, across)
-        if max_workspace is None or scratch <= STACK_BUDGET or scratch * threads <= max_workspace:
-            tiles = problem.count * ceil(m / down) * ceil(n / across)
-            cycles = _tile_cycles(blocking, _share(m, down), _share(n, across), problem.k)
-            sizes = (across, down) if is_column_major else (down, across)
+        # A complex tile has two packed parts of each factor, and four products.
+        down, across = down // parts, across // parts
+        blocking = _blocking(problem, chip, depth_bytes // spec["a"].dtype.sums.size)
+        scratch = blocking.scratch_bytes(down, across, parts)
+        is_allowed = max_workspace is None or scratch * threads <= max_workspace
+        tile = Tile(k=blocking.depth, **{spec.down: down, spec.across: across})
+        cycles = parts**2 * _tile_cycles(
+            blocking, _share(rows, down), _share(columns, across), problem.k
+        )
+        if is_allowed or scratch <= STACK_BUDGET:
             # Threads claim tiles as they go, so the last one ends about half a tile late.
-            rounds = max(1, tiles / threads + 0.5 * (threads > 1))
-            ranked.append((rounds * cycles, scratch, CpuConfig(Tile(*sizes, blocking.depth))))
-    return [
-        Candidate(config, cycles)
-        for cycles, _, config in sorted(ranked, key=lambda entry: entry[:2])
+            rounds = max(1, _tiles(problem, tile) / threads + 0.5 * (threads > 1))
+            yield Candidate(CpuConfig(tile), rounds * cycles)
+        if is_allowed and (slices := _slices(problem, tile, threads)) > 1:
+            yield Candidate(
+                CpuConfig(tile, sliced=True), cycles / slices + _CYCLES_TO_WAKE_A_THREAD
+            )
+
+
+def grid(
+    problem: Problem, config: CpuConfig | TinyCpuConfig, chip: CpuChip, threads: int
+) -> dict[str, int]:
+    workers = _useful_threads(problem, chip, threads)
+    if isinstance(config, CpuConfig) and config.sliced:
+        slices = _slices(problem, config.tile, workers)
+        return {fields.WORKERS: _tiles(problem, config.tile) * slices, fields.SLICES: slices}
+    items = problem.count // config.lanes if isinstance(config, TinyCpuConfig) else problem.count
+    return {
+        fields.WORKERS: workers,
+        fields.TILES_PER_CLAIM: items // (workers * _CLAIMS_FOR_EACH_WORKER) + 1,
+    }
+
+
+def _tiny(problem: Problem, chip: CpuChip, threads: int) -> Iterator[Candidate]:
+    spec, tile = problem.spec, Tile(problem.m, problem.n, problem.k)
+    rows, columns = tile.size(spec.down), tile.size(spec.across)
+    if (
+        spec.mode not in ("strided", "array")
+        or 0 in tile
+        or max(columns, tile.k) > _LARGEST_TINY_SIDE
+    ):
+        return
+    blocking, parts = _blocking(problem, chip, tile.k), spec["a"].dtype.parts
+
+    def candidate(config: TinyCpuConfig, vectors: float, gathered: float) -> Candidate:
+        cycles = parts**2 * vectors * (tile.k / _VECTOR_FMAS_PER_CYCLE + 1) + parts * gathered
+        is_eager = repays_an_exact_shape(problem, spec.down * config.in_strips)
+        return Candidate(config, problem.count * cycles / threads, is_eager)
+
+    if rows > _LARGEST_TINY_SIDE:
+        strip = TinyCpuConfig(tile._replace(**{spec.down: _ROWS_IN_A_STRIP}), in_strips=True)
+        yield candidate(strip, rows * ceil(columns / blocking.lanes), rows * columns / 2)
+        return
+    elements = {"a": tile.m * tile.k, "b": tile.k * tile.n, "d": tile.m * tile.n}
+    inner = spec["d"].batch_axes[-1:]
+    adjacent = tuple(
+        x.name
+        for x in spec.operands
+        if x.dtype.parts == 1 and problem.strides(x.name).get(inner) == x.dtype.size
+    )
+    dense = [
+        x
+        for x in elements
+        if parts == 1 and x not in adjacent and spec[x].unit_axis in ("k", spec.across)
     ]
+    apart = sum(size for name, size in elements.items() if name not in dense) / 2
+    yield candidate(TinyCpuConfig(tile), rows * ceil(columns / blocking.lanes), apart)
+    # A vector of problems stays inside one inner batch.
+    lanes = blocking.lanes if inner in ("", "p") else gcd(blocking.lanes, problem.shape("d")[inner])
+    if adjacent and lanes > 1:
+        apart = sum(size for name, size in elements.items() if name not in adjacent)
+        yield candidate(TinyCpuConfig(tile, lanes, adjacent), rows * columns / lanes, apart * 2)
 
 
-def grid(problem, config, chip, threads, limit):
-    return {"workers": useful_threads(problem, chip, threads)}
+def _blocking(problem: Problem, chip: CpuChip, depth: int) -> Blocking:
+    return Blocking(chip, problem.spec["a"].dtype.sums.real, depth)
 
 
-def useful_threads(problem: Problem, chip: CpuChip, threads: int) -> int:
-    blocking = Blocking(chip, problem.spec["a"].dtype.sums.real, max(problem.k, 1))
+def _useful_threads(problem: Problem, chip: CpuChip, threads: int) -> int:
+    blocking = _blocking(problem, chip, max(problem.k, 1))
     cycles = problem.count * _tile_cycles(blocking, problem.m, problem.n, problem.k)
     return max(1, min(threads, int(cycles / _CYCLES_TO_WAKE_A_THREAD)))
+
+
+def _tiles(problem: Problem, tile: Tile) -> int:
+    return problem.count * ceil(problem.m / tile.m) * ceil(problem.n / tile.n)
+
+
+def _slices(problem: Problem, tile: Tile, threads: int) -> int:
+    if not problem.knows_its_tiles:
+        return 1
+    return min(
+        threads // max(_tiles(problem, tile), 1), problem.k // (tile.k * _LEAST_STEPS_IN_A_SLICE)
+    )
 
 
 def _share(size: int, tile: int) -> float:

@@ -1,5 +1,10 @@
 """One output tile on one thread: pack, multiply by register tiles, then the epilogue."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from iree.compiler import ir
+
 from gemmgen.dialects import types
 from gemmgen.dialects.control import loop, when
 from gemmgen.dialects.values import Int, Pointer
@@ -11,6 +16,7 @@ from gemmgen.targets.cpu.register_tile import RegisterTile, Rows
 from gemmgen.targets.epilogue import Fragment
 from gemmgen.targets.outputs import Outputs
 from gemmgen.targets.scope import Scope
+from gemmgen.targets.slices import add_slices, initial_sums, slice_steps
 
 
 class Scratch:
@@ -46,20 +52,56 @@ class TileEmitter:
         self._outputs = Outputs(scope)
 
     def emit(self) -> None:
-        blocking, stop = self._blocking, self._scope.stop("k")
-        # With k = 0, one step of no depth still leads to the epilogue.
-        with loop(0, stop.at_least(1), blocking.depth) as k:
-            depth = (stop - k).at_most(blocking.depth)
+        self._sum(Int.of(0), self._scope.stop("k"), initial_sums(self._scope, None), finishes=True)
+
+    def emit_slice(self, worker: Int) -> None:
+        """Leaves the sums in scratch."""
+        first, steps = (x.to(64) * self._blocking.depth for x in slice_steps(self._scope, worker))
+        stop = (first + steps).at_most(self._scope.stop("k"))
+        self._sum(first, stop, initial_sums(self._scope, worker), finishes=False)
+
+    def finish_slices(self) -> None:
+        """Each later slice's scratch follows the one before."""
+        blocking, offsets = self._blocking, self._scratch.sums
+        type_ = types.lanes(blocking.lanes, types.element(blocking.dtype))
+        with self._each_register_tile() as (row, column):
+            with loop(0, blocking.register_tile_bytes, blocking.chip.vector_bytes) as byte:
+                own = self._memory + self._saved(row, column) + byte
+
+                def load(number: Int) -> list[ir.Value]:
+                    return [(own + number * self._scratch.size + x).load(type_) for x in offsets]
+
+                for offset, total in zip(offsets, add_slices(self._scope, load, 1), strict=True):
+                    (self._memory + offset + byte).store(total)
+            self._finish(row, column)
+
+    def _sum(self, start: Int, stop: Int, initial: list[ir.Value], finishes: bool) -> None:
+        # With nothing to sum, one step of no depth still leads to the epilogue.
+        with loop(start, stop.at_least(start + 1), self._blocking.depth) as k:
+            depth = (stop - k).at_least(0).at_most(self._blocking.depth)
             factors = self._pack_factors(self._scope.at({"k": k}), depth)
-            is_last = k + depth >= stop
-            with (
-                loop(0, self._rows, blocking.rows) as row,
-                loop(0, self._columns, blocking.columns) as column,
-            ):
+            is_last = k + depth >= stop if finishes else Int.of(0, 1)
+            with self._each_register_tile() as (row, column):
                 self._prefetch(factors, row, column)
-                self._multiply(factors, row, column, k > 0, is_last)
-                with when(is_last):
-                    self._finish(row, column)
+                self._multiply(factors, (row, column), initial, k > start, is_last)
+                if finishes:
+                    with when(is_last):
+                        self._finish(row, column)
+
+    @contextmanager
+    def _each_register_tile(self) -> Iterator[tuple[Int, Int]]:
+        with (
+            loop(0, self._rows, self._blocking.rows) as row,
+            loop(0, self._columns, self._blocking.columns) as column,
+        ):
+            yield row, column
+
+    def _saved(self, row: Int, column: Int) -> Int:
+        """Where a register tile's sums lie among a product's."""
+        blocking = self._blocking
+        panels = -(-self._program.tile[self._program.across] // blocking.columns)
+        number = row // blocking.rows * panels + column // blocking.columns
+        return number * blocking.register_tile_bytes
 
     def _pack_factors(self, step: Scope, depth: Int) -> dict[Access, Factor]:
         program, blocking, factors = self._program, self._blocking, {}
@@ -85,18 +127,23 @@ class TileEmitter:
                 factor.view.at({factor.axis: row + (blocking.rows + i), "k": k}).prefetch()
 
     def _multiply(
-        self, factors: dict[Access, Factor], row: Int, column: Int, is_resumed: Int, is_last: Int
+        self,
+        factors: dict[Access, Factor],
+        corner: tuple[Int, Int],
+        initials: list[ir.Value],
+        is_resumed: Int,
+        is_last: Int,
     ) -> None:
-        program, blocking = self._program, self._blocking
-        panel = column // blocking.columns
-        panels = -(-program.tile[program.across] // blocking.columns)
-        saved = (row // blocking.rows * panels + panel) * blocking.register_tile_bytes
+        program, blocking, (row, column) = self._program, self._blocking, corner
+        panel, saved = column // blocking.columns, self._saved(row, column)
         needed = (self._columns - column).divided_up(blocking.lanes).at_most(blocking.vectors)
-        for product, offset in zip(program.products, self._scratch.sums, strict=True):
+        for product, initial, offset in zip(
+            program.products, initials, self._scratch.sums, strict=True
+        ):
             down, across = product.factor(program.down), product.factor(program.across)
             rows = self._rows_of(down, factors[down], row)
             columns = self._packed(across) + panel * blocking.across_panels.panel_bytes
-            initial, sums = self._scope.scalar(product.initial.value), self._memory + offset
+            sums = self._memory + offset
             for width in range(1, blocking.vectors + 1):
                 with when(needed.equals(width)):
                     registers = RegisterTile(blocking, width, initial)

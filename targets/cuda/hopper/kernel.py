@@ -47,7 +47,10 @@ def hopper_entries(program: TileProgram, config: HopperConfig, chip: CudaChip) -
         return Entry(launch, lambda scope, shared: body(Hopper(scope, config, layout, shared)))
 
     entries = [
-        entry(Launch("multiply", fields.WORKERS, THREADS, layout.shared_bytes), Hopper.multiply)
+        entry(
+            Launch("multiply", fields.WORKERS, THREADS, layout.shared_bytes, starts_early=not maps),
+            Hopper.multiply,
+        )
     ]
     if not maps:
         launch = Launch("describe", fields.SET_UP_BLOCKS, WARP, WARP * TENSOR_MAP_BYTES)
@@ -95,6 +98,7 @@ class Hopper:
         """The launch before `multiply`, for tables: a thread writes one problem's tensor maps."""
         gather, index = self.scope.program.gather, threads.block() * WARP + threads.thread()
         assert gather
+        nvvm.griddepcontrol(nvvm.GridDepActionKind.launch_dependents)
         with when(index < self.scope.stop("p")):
             group = Group(Int.of(0), gathered_sizes(self.scope, gather, index))
             draft = self.shared + threads.thread() * TENSOR_MAP_BYTES
@@ -130,6 +134,10 @@ class Hopper:
             IntVariable(0, 32),
             IntVariable(-1),
         )
+        if self._table_maps():
+            # The first search overlaps the launch that writes the maps.
+            walker.seek(number.get())
+            nvvm.griddepcontrol(nvvm.GridDepActionKind.wait)
         with repeat_while(lambda: walker.seek(number.get())):
             tile = walker.tile(number.get())
             # This warp runs tiles ahead of the others, so they never wait for a map's fence.

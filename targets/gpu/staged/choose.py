@@ -34,33 +34,33 @@ _SHAPES = {
     DType.FLOAT16: (
         _Shape(128, 128, 32, (2, 2), 4, 0.9),
         _Shape(128, 128, 64, (2, 4), 3, 0.8),
-        _Shape(128, 128, 32, (2, 4), 4, 0.8),
-        _Shape(64, 128, 64, (2, 2), 3, 0.7),
         _Shape(64, 64, 64, (2, 2), 3, 0.5),
         _Shape(64, 64, 32, (2, 2), 3, 0.5),
-        _Shape(32, 32, 64, (2, 2), 3, 0.2),
+        _Shape(32, 32, 32, (1, 1), 2, 0.3),
+        _Shape(16, 64, 64, (1, 2), 3, 0.2),
     ),
     DType.FLOAT32: (
         _Shape(128, 128, 16, (4, 2), 3, 0.8),
-        _Shape(128, 128, 16, (2, 2), 3, 0.8),
         _Shape(64, 128, 16, (2, 2), 3, 0.75),
-        _Shape(64, 128, 16, (2, 4), 3, 0.7),
+        _Shape(64, 128, 16, (2, 2), 2, 0.75),
         _Shape(64, 64, 16, (2, 1), 3, 0.7),
         _Shape(64, 64, 16, (2, 2), 3, 0.65),
+        _Shape(64, 64, 16, (2, 2), 2, 0.65),
         _Shape(32, 32, 32, (2, 1), 3, 0.4),
+        _Shape(32, 32, 16, (1, 1), 2, 0.6),
     ),
     DType.FLOAT64: (
         _Shape(128, 64, 16, (2, 2), 3, 0.9),
-        _Shape(128, 64, 16, (4, 2), 3, 0.9),
         _Shape(64, 64, 16, (2, 2), 3, 0.8),
         _Shape(64, 64, 16, (2, 2), 2, 0.8),
-        _Shape(64, 64, 8, (2, 2), 4, 0.7),
+        _Shape(64, 64, 8, (2, 2), 3, 0.7),
+        _Shape(32, 32, 8, (1, 1), 2, 0.7),
         _Shape(32, 64, 16, (1, 2), 2, 0.6),
         _Shape(32, 32, 16, (1, 1), 2, 0.6),
         _Shape(32, 32, 16, (2, 1), 3, 0.5),
     ),
     DType.COMPLEX64: (
-        _Shape(64, 64, 16, (4, 2), 3, 0.8),
+        _Shape(64, 64, 16, (2, 2), 3, 0.8),
         _Shape(32, 64, 16, (2, 2), 3, 0.75),
         _Shape(32, 32, 16, (2, 2), 3, 0.6),
     ),
@@ -147,7 +147,7 @@ def _slices(
 ) -> int:
     """As many as fill the chip. The workspace needs the host to know the number of tiles."""
     tile = config.tile
-    if not config.sliced or problem.spec.mode == "grouped" or problem.spec.split in ("m", "n"):
+    if not config.sliced or not problem.knows_its_tiles:
         return 1
     tiles = max(1, problem.count * ceil(problem.m / tile.m) * ceil(problem.n / tile.n))
     blocks = multiprocessors * min(_residents(problem, config, chip), 4)

@@ -7,9 +7,7 @@ sliced, blocks leave their sums in the workspace, and a second launch adds them 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from iree.compiler.dialects import arith
-
-from gemmgen.dialects.control import IntVariable, Variable, loop, repeat_while, when
+from gemmgen.dialects.control import IntVariable, repeat_while, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model import fields
 from gemmgen.model.config import StagedConfig
@@ -25,10 +23,14 @@ from gemmgen.targets.gpu.staged.loader import Loader
 from gemmgen.targets.gpu.staged.warp_tile import WarpTile
 from gemmgen.targets.outputs import Outputs
 from gemmgen.targets.scope import Scope
+from gemmgen.targets.slices import add_slices, initial_sums, slice_steps
 from gemmgen.targets.tail import Share, fill_tails
 from gemmgen.targets.walkers import Walker, make_walker
 
 _ROWS_IN_A_BAND = 1024
+_LOADS_IN_FLIGHT = 16
+_SCRAMBLER = 40503
+"""2^16 over the golden ratio."""
 
 
 class Staged:
@@ -120,10 +122,14 @@ class Staged:
     def _compute(self, tile: Scope, warp: Warp, shared: Pointer) -> None:
         program, hardware, share = self._program, self._hardware, self._share
         down, across, depth = program.down, program.across, program.tile["k"]
-        top = warp.number // self._config.warps[1] * share[down]
-        left = warp.number % self._config.warps[1] * share[across]
+        # Each warp has a scheduler of its own, and at an edge the last shares are the idle ones.
+        # So blocks deal the shares out differently.
+        role = (warp.number + hardware.block() * _SCRAMBLER // 2**16) % self._warps
+        top = role // self._config.warps[1] * share[down]
+        left = role % self._config.warps[1] * share[across]
         last_row, last_column = tile.last()
-        sums = WarpTile(tile, self._atom, warp.lane(), {down: top, across: left}, share)
+        initial = initial_sums(tile, hardware.block() if self._config.sliced else None)
+        sums = WarpTile(tile, self._atom, warp.lane(), {down: top, across: left}, share, initial)
         loaders = [
             (Loader(hardware, self._threads, tile, access, panel, self._alignment(access)), offset)
             for access, (panel, offset) in self._panels.items()
@@ -156,13 +162,9 @@ class Staged:
 
     def _own_steps(self, tile: Scope) -> tuple[Int, Int]:
         """This block's first step along k, and how many it takes."""
-        steps = tile.stop("k").divided_up(self._program.tile["k"]).to(32)
-        if not self._config.sliced:
-            return Int.of(0, 32), steps
-        slices = tile.arguments.integer(fields.SLICES).to(32)
-        each = steps.divided_up(slices)
-        first = self._hardware.block() % slices * each
-        return first, (steps - first).at_least(0).at_most(each)
+        if self._config.sliced:
+            return slice_steps(tile, self._hardware.block())
+        return Int.of(0, 32), tile.stop("k").divided_up(self._program.tile["k"]).to(32)
 
     def _partial_sums(self, scope: Scope, block: Int) -> Pointer:
         return scope.arguments.pointer(fields.WORKSPACE) + block.to(64) * self._partial.size
@@ -174,16 +176,13 @@ class Staged:
         number, slices = hardware.block() // blocks_each, scope.arguments.integer(fields.SLICES)
         element = hardware.block() % blocks_each * FINISHING_THREADS + hardware.thread()
         row, column = element // partial.pitch, element % partial.pitch
-        with self._each_tile(
-            self._walker(scope, hardware.warp()), number, hardware.blocks()
-        ) as tile:
+        walker = self._walker(scope, hardware.warp())
+        with when(walker.seek(number.to(64))):
+            tile = walker.tile(number.to(64))
             last_row, last_column = tile.last()
             with when((row <= last_row) & (column <= last_column)):
                 first = self._partial_sums(scope, number * slices) + partial.offset(row, column)
-                totals = [Variable(x) for x in partial.load([first], 1)]
-                with loop(1, slices) as other:
-                    for total, x in zip(
-                        totals, partial.load([first + other * partial.size], 1), strict=True
-                    ):
-                        total.set(arith.addf(total.get(), x))
-                Outputs(tile).write(Fragment([row], column, [0], 1, [x.get() for x in totals]))
+                sums = add_slices(
+                    scope, lambda i: partial.load([first + i * partial.size], 1), _LOADS_IN_FLIGHT
+                )
+                Outputs(tile).write(Fragment([row], column, [0], 1, sums))

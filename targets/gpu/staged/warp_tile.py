@@ -1,6 +1,8 @@
 """A warp's share of a tile: a grid of atoms, whose sums stay in registers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+from iree.compiler import ir
 
 from gemmgen.dialects import vectors
 from gemmgen.dialects.control import Variable
@@ -21,6 +23,7 @@ class WarpTile:
         lane: Int,
         corner: Mapping[str, Int],
         sizes: Mapping[str, int],
+        initial: Sequence[ir.Value],
     ) -> None:
         program = self._program = tile.program
         self._atom, self._lane, self._corner = atom, lane, corner
@@ -29,7 +32,7 @@ class WarpTile:
             program.across: sizes[program.across] // atom.columns,
         }
         held = len(atom.places(lane)[0]) * atom.run
-        initial = [vectors.splat(tile.scalar(x.initial.value), held) for x in program.products]
+        initial = [vectors.splat(x, held) for x in initial]
         self._sums = [
             [[Variable(x) for x in initial] for _ in range(self._counts[program.across])]
             for _ in range(self._counts[program.down])

@@ -13,7 +13,6 @@ from gemmgen.targets.gpu import estimates
 from gemmgen.targets.ranking import Candidate, repays_an_exact_shape
 
 _LARGEST_SIDE = 128
-_LEAST_LONG_SIDE = 2**15
 _MOST_SUMS_BYTES = 256
 _THREADS, _MOST_THREADS = 128, 512
 _LARGEST_INNER_BATCH = 32
@@ -40,7 +39,7 @@ def candidates(problem: Problem, chip: CudaChip, multiprocessors: int) -> Iterat
         configs, is_eager = _whole_matrices(problem), repays_an_exact_shape(problem)
     elif long in (["m"], ["n"]):
         configs = _strips(problem, long[0])
-        is_eager = problem.count * sizes[long[0]] >= _LEAST_LONG_SIDE
+        is_eager = repays_an_exact_shape(problem, long[0])
     else:
         return
     for config in dict.fromkeys(configs):

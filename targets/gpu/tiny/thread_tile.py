@@ -14,6 +14,8 @@ from gemmgen.targets.gpu.tiny.image import Image
 from gemmgen.targets.gpu.tiny.threads import ThreadMap
 from gemmgen.targets.scope import Scope
 
+_UNROLL = 4
+
 
 class ThreadTile:
     """Each product's sums are one vector, in a Fragment's order."""
@@ -33,21 +35,26 @@ class ThreadTile:
 
     def multiply(self, stage: Pointer, images: Mapping[Image, int]) -> None:
         """Add one step's products. Each image comes with its offset in the stage."""
-        program, depth = self._program, self._threads.runs["k"]
-        with loop(Int.of(0, 32), program.tile["k"], depth) as k:
-            loaded = {
-                image.access: self._load(image, stage + (offset + image.offset({"k": k})))
-                for image, offset in images.items()
-            }
+        depth, run = self._program.tile["k"], self._threads.runs["k"]
+        unrolled = max(x for x in range(run, max(run, _UNROLL) + 1, run) if depth % x == 0)
+        with loop(Int.of(0, 32), depth, unrolled) as first:
+            for k in (first + i for i in range(0, unrolled, run)):
+                self._add(
+                    {
+                        x.access: self._load(x, stage + (at + x.offset({"k": k})))
+                        for x, at in images.items()
+                    }
+                )
 
-            def spread(access: Access, step: int, side: int) -> ir.Value:
-                elements = loaded[access.stored][step][access.part]
-                return vectors.lanes_of(elements, (place[side] for place in self._places))
+    def _add(self, loaded: Mapping[Access, list[list[ir.Value]]]) -> None:
+        def spread(access: Access, step: int, side: int) -> ir.Value:
+            elements = loaded[access.stored][step][access.part]
+            return vectors.lanes_of(elements, (place[side] for place in self._places))
 
-            for product, sums in zip(program.products, self._sums, strict=True):
-                down, across = product.factor(program.down), product.factor(program.across)
-                for step in range(depth):
-                    sums.set(vector.fma(spread(down, step, 0), spread(across, step, 1), sums.get()))
+        for product, sums in zip(self._program.products, self._sums, strict=True):
+            down, across = (product.factor(x) for x in (self._program.down, self._program.across))
+            for step in range(self._threads.runs["k"]):
+                sums.set(vector.fma(spread(down, step, 0), spread(across, step, 1), sums.get()))
 
     def fragment(self, last: tuple[Int, Int]) -> Fragment:
         threads, down, across = self._threads, self._program.down, self._program.across

@@ -1,0 +1,43 @@
+"""A tile's sum along k, shared among workers in slices."""
+
+from collections.abc import Callable, Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith
+
+from gemmgen.dialects.control import Variable, loop
+from gemmgen.dialects.values import Int
+from gemmgen.model import fields
+from gemmgen.targets.scope import Scope
+
+
+def slice_steps(tile: Scope, worker: Int) -> tuple[Int, Int]:
+    """A worker's first step along k, and how many it takes. A tile's workers are consecutive."""
+    steps = tile.stop("k").divided_up(tile.program.tile["k"]).to(32)
+    slices = tile.arguments.integer(fields.SLICES).to(32)
+    each = steps.divided_up(slices)
+    first = worker.to(32) % slices * each
+    return first, (steps - first).at_least(0).at_most(each)
+
+
+def initial_sums(tile: Scope, worker: Int | None) -> list[ir.Value]:
+    """What each product starts from. Of a sliced tile's workers, only the first takes that."""
+    initial = [tile.scalar(product.initial.value) for product in tile.program.products]
+    if worker is None:
+        return initial
+    is_first = (worker.to(32) % tile.arguments.integer(fields.SLICES).to(32)).equals(0)
+    return [arith.select(is_first.value, x, arith.constant(x.type, 0.0)) for x in initial]
+
+
+def add_slices(
+    scope: Scope, load: Callable[[Int], Sequence[ir.Value]], loads_in_flight: int
+) -> list[ir.Value]:
+    """Each product's sums, added in the slices' order, so that every run has the same bits."""
+    slices = scope.arguments.integer(fields.SLICES)
+    totals = [Variable(x) for x in load(Int.of(0))]
+    with loop(1, slices, loads_in_flight) as first:
+        for number in (first + i for i in range(loads_in_flight)):
+            for total, sums in zip(totals, load(number.at_most(slices - 1)), strict=True):
+                added = arith.addf(total.get(), sums)
+                total.set(arith.select((number < slices).value, added, total.get()))
+    return [total.get() for total in totals]
