@@ -18,11 +18,12 @@ from gemmgen.calls.options import Settings
 from gemmgen.calls.table_shapes import argument_name
 from gemmgen.compiler import client
 from gemmgen.compiler.messages import Recipe
+from gemmgen.explain import explanation
 from gemmgen.model.config import Config
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.problem import Problem
 from gemmgen.model.spec import Mode
-from gemmgen.targets.chip import CpuChip, chip_named, runs_on_host
+from gemmgen.targets.chip import Chip, CpuChip, chip_named, runs_on_host
 from gemmgen.targets.choose import Machine, candidates
 
 _MODES: dict[Callable[..., Any], Mode] = {
@@ -118,6 +119,11 @@ class Plan:
         planned = self._planned
         return candidates(planned.problem, planned.machine, planned.settings.max_workspace)
 
+    def explain(self) -> str:
+        """The problem, the launches, and each candidate's estimate. The wording may change."""
+        planned, limit = self._planned, self._planned.settings.max_workspace
+        return explanation(planned.problem, planned.machine, self.config, self._first, limit)
+
     def ir(self, stage: str = "linalg") -> str:
         """The kernel at a stage: linalg, tiled, vector, target, llvm or asm."""
         return client.stage_text(self._planned.recipe, stage)
@@ -152,20 +158,30 @@ class Plan:
 
     def _machine(self, call: Call) -> Machine:
         chip, machine = self._planned.machine.chip, machine_of(call.device)
-        if isinstance(chip, CpuChip) and call.device == CPU and runs_on_host(chip):
-            return machine._replace(chip=chip)
-        if chip != machine.chip:
+        if not _runs(chip, machine.chip):
             raise ArgumentError(
                 f"a is on {call.device} ({machine.chip.name}), but the plan is for {chip.name}"
             )
-        return machine
+        return machine._replace(chip=chip)
+
+
+def _runs(planned: Chip, present: Chip) -> bool:
+    if isinstance(planned, CpuChip):
+        return isinstance(present, CpuChip) and runs_on_host(planned)
+    return not isinstance(present, CpuChip) and planned.runs_on(present.capability)
 
 
 def _prepare(planned: Outline, problem: Problem, machine: Machine) -> Prepared:
     """Another alignment may rule out the planned configuration. Its nearest is then taken."""
     limit, recipe = planned.settings.max_workspace, planned.recipe
     legal = candidates(problem, machine, limit)
-    config = max(legal, key=lambda x: (x == recipe.config, x.tile == recipe.config.tile))
+    config = max(
+        legal,
+        key=lambda x: (
+            x == recipe.config,
+            (type(x), x.tile) == (type(recipe.config), recipe.config.tile),
+        ),
+    )
     return prepare(msgspec.structs.replace(recipe, config=config), problem, machine, limit)
 
 

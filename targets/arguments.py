@@ -119,11 +119,24 @@ class Arguments:
         start = Pointer.at(address, self.memory.address_space)
         return View(operand.dtype, start, strides, self.memory)
 
+    def table_row(self, operand: Operand, problem: Int) -> list[Pointer]:
+        """Where each of a problem's values lies."""
+        dimensions = range(len(operand.axes))
+        names = [fields.address(operand.name), fields.offset(operand.name)]
+        names += [
+            each(operand.name, x) for x in dimensions for each in (fields.size, fields.stride)
+        ]
+        return [self._entry(name, problem) for name in names]
+
+    def _entry(self, name: str, problem: Int) -> Pointer:
+        column = fields.column(name)
+        return self.pointer(column.entries) + problem.to(64) * self.integer(column.step)
+
     def _column(self, name: str, problem: Int) -> Int:
         """With no branch, so that the loads of all columns are in flight together."""
         column = fields.column(name)
         width = self.integer(column.width).to(32)
-        entry = self.pointer(column.entries) + problem.to(64) * self.integer(column.step)
+        entry = self._entry(name, problem)
         low, high = (
             Int(word.load(types.integer(32), 4, is_invariant=True))
             for word in (entry, entry + (width & 8) // 2)

@@ -1,12 +1,10 @@
 """Takes runs of sums through the epilogue and into the outputs."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 
 from iree.compiler import ir
 
 from gemmgen.dialects import vectors
-from gemmgen.dialects.control import when
 from gemmgen.dialects.values import Int
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import Access, TileProgram
@@ -29,31 +27,23 @@ class Outputs:
     def __init__(self, tile: Scope) -> None:
         self._tile, self._program = tile, tile.program
         self._epilogue = Epilogue(tile, reads_runs=True)
-        self._windows = {access: tile.window(access) for access in tile.program.outputs()}
+        self.windows = {access: tile.window(access) for access in tile.program.outputs()}
 
     def takes_runs(self, run: int) -> Int:
         """Whether every such vector would be aligned."""
         across, is_aligned = self._program.across, Int.of(1, 1)
-        for access in (*self._windows, *self._program.reads):
+        for access in (*self.windows, *self._program.reads):
             if access.unit_axis == across:
                 size = min(run * access.dtype.size, WIDEST_ACCESS)
                 is_aligned &= self._tile.window(access).is_aligned(across, size)
         return is_aligned
 
     def write(self, fragment: Fragment) -> None:
-        """The fragment has one run in each row, which ends inside the output. Rows may not."""
+        """The fragment has one run in each row, and lies inside the output."""
         down, across = self._program.down, self._program.across
-        results = by_output(self._program, self._epilogue.apply(fragment))
-        for number, row in enumerate(fragment.rows):
-            with when(row <= fragment.last[0]) if fragment.last else nullcontext():
-                for access, output in self._windows.items():
-                    width, parts = (
-                        fragment.run if access.unit_axis == across else 1,
-                        output.dtype.parts,
-                    )
-                    for column in range(0, fragment.run, width):
-                        first = (number * fragment.run + column) * parts
-                        values = vectors.lanes_of(
-                            results[access], range(first, first + width * parts)
-                        )
-                        output.store(output.at({down: row, across: fragment.left + column}), values)
+        for access, results in by_output(self._program, self._epilogue.apply(fragment)).items():
+            output, parts = self.windows[access], access.dtype.parts
+            width = fragment.run if access.unit_axis == across else 1
+            for lane, (row, column) in list(enumerate(fragment.places()))[::width]:
+                values = vectors.lanes_of(results, range(lane * parts, (lane + width) * parts))
+                output.store(output.at({down: row, across: fragment.left + column}), values)

@@ -73,7 +73,8 @@ class StagedConfig(Struct, frozen=True, tag="staged"):
     """Copies into a ring of up to `stages` steps, shared by `warps` warps down and across.
 
     A's and B's rows start on multiples of `alignments` bytes, once the `repacked` ones are in the
-    workspace. With `sliced`, several blocks share each tile's sum along k.
+    workspace. With `sliced`, several blocks share each tile's sum along k. With `prefetches`, a
+    block asks for the first several steps at once.
     """
 
     tile: Tile
@@ -82,11 +83,17 @@ class StagedConfig(Struct, frozen=True, tag="staged"):
     alignments: tuple[int, int]
     repacked: str = ""
     sliced: bool = False
+    prefetches: bool = False
 
     def __str__(self) -> str:
         warps, alignments = "x".join(map(str, self.warps)), ",".join(map(str, self.alignments))
         parts = f"{self.tile}-{self.stages}-{warps}warps-aligned{alignments}"
-        return f"staged-{parts}" + _repacking(self.repacked) + "-sliced" * self.sliced
+        return (
+            f"staged-{parts}"
+            + _repacking(self.repacked)
+            + "-sliced" * self.sliced
+            + "-prefetched" * self.prefetches
+        )
 
 
 class Run(NamedTuple):

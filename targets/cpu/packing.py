@@ -10,6 +10,8 @@ from gemmgen.dialects.values import Int, Pointer
 from gemmgen.targets.arguments import View
 from gemmgen.targets.cpu.blocking import Panels
 
+_ROWS_AHEAD = 6
+
 
 @dataclass(frozen=True)
 class Factor:
@@ -54,6 +56,7 @@ class _Packer:
         # k is the outer loop, so that the source is read in the order it is stored.
         with loop(0, factor.depth) as k, loop(0, stop, panels.width) as first:
             source = factor.view.at({factor.axis: first, "k": k})
+            (source + factor.view.strides["k"] * _ROWS_AHEAD).prefetch()
             for lane in range(0, panels.pitch, self.lanes):
                 values = factor.view.load(source + lane * factor.view.dtype.size, self.lanes)
                 self._place(first, k, lane).store(self._widened(values))
@@ -66,6 +69,9 @@ class _Packer:
             loop(0, stop, self.lanes) as k,
         ):
             sources = [factor.at(first + lane + i, k) for i in range(self.lanes)]
+            # The next square's rows are too many and too short for the hardware to foresee.
+            for source in sources:
+                (source + factor.view.strides[factor.axis] * self.lanes).prefetch()
             rows = [self._widened(factor.view.load(source, self.lanes)) for source in sources]
             for step, values in enumerate(vectors.transpose(rows)):
                 (self._place(first, k, lane) + step * panels.step_bytes).store(values)

@@ -10,6 +10,7 @@ from gemmgen.dialects.control import loop, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.passes.tile_program import Access, TileProgram
 from gemmgen.targets.chip import CpuChip
+from gemmgen.targets.cpu import prefetch
 from gemmgen.targets.cpu.blocking import CACHE_LINE, Blocking
 from gemmgen.targets.cpu.packing import Factor, pack
 from gemmgen.targets.cpu.register_tile import RegisterTile, Rows
@@ -82,7 +83,13 @@ class TileEmitter:
             factors = self._pack_factors(self._scope.at({"k": k}), depth)
             is_last = k + depth >= stop if finishes else Int.of(0, 1)
             with self._each_register_tile() as (row, column):
-                self._prefetch(factors, row, column)
+                for access in (x for x in factors if x not in self._scratch.packed):
+                    prefetch.next_rows(factors[access], self._blocking, row, column)
+                with when(is_last):
+                    corner = {self._program.down: row, self._program.across: column}
+                    prefetch.results(
+                        self._outputs.windows.values(), self._blocking, corner, self._program.down
+                    )
                 self._multiply(factors, (row, column), initial, k > start, is_last)
                 if finishes:
                     with when(is_last):
@@ -113,18 +120,9 @@ class TileEmitter:
                 factors[access] = Factor(step.window(access), axis, access.unit_axis, extent, depth)
                 if access in self._scratch.packed:
                     pack(factors[access], panels, blocking.lanes, self._packed(access))
+                else:
+                    prefetch.first_rows(factors[access], blocking)
         return factors
-
-    def _prefetch(self, factors: dict[Access, Factor], row: Int, column: Int) -> None:
-        """Rows are too short for the hardware's prefetcher to get ahead of them.
-
-        Each register tile asks for one line of each of the next rows that will be read in place.
-        """
-        blocking = self._blocking
-        k = column // blocking.columns * (CACHE_LINE // blocking.dtype.size)
-        for access, factor in factors.items():
-            for i in range(blocking.rows) if access not in self._scratch.packed else ():
-                factor.view.at({factor.axis: row + (blocking.rows + i), "k": k}).prefetch()
 
     def _multiply(
         self,

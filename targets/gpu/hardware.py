@@ -93,6 +93,9 @@ class Hardware(Protocol):
     def copy(self, shared: Pointer, source: Pointer, width: int, valid: Int | None) -> None:
         """Start to copy 4, 8 or 16 aligned bytes. Those past `valid` become zeros, unread."""
 
+    def prefetch(self, place: Pointer) -> None:
+        """Start to bring an element's surroundings into L2."""
+
     def commit(self) -> None:
         """Close a group of this thread's copies."""
 

@@ -31,7 +31,7 @@ def run_steps(
     else:
         ahead, filling = stages - 1, IntVariable(0, 32)
         # One loop both fills and drains the ring, so the copies are compiled just once.
-        with loop(0, steps + ahead) as step:
+        with loop(0, (steps + ahead).at_least(ahead)) as step:
             hardware.wait(ahead - 1)
             hardware.barrier()
             with when(step < steps):

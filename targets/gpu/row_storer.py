@@ -22,7 +22,7 @@ from gemmgen.targets.scope import Scope
 
 # With this, the rows that a warp writes at once lie in different banks.
 _PADDING = 8
-_ROWS_IN_FLIGHT = 4
+_ELEMENTS_IN_FLIGHT = 16
 
 
 @dataclass(frozen=True)
@@ -107,13 +107,17 @@ class RowStorer:
         buffer, lane = self._buffer, self._warp.lane()
         along = min(self._columns // run, self._warp.size)
         step = self._warp.size // along
-        in_flight = max(1, min(buffer.rows // step, _ROWS_IN_FLIGHT, 16 // run))
         rows = (self._last[0] + 1 - top).at_most(buffer.rows)
-        with (
-            loop(lane // along, rows, step * in_flight) as first,
-            loop(lane % along * run, columns, along * run) as column,
-        ):
-            own = [first + i * step for i in range(in_flight)]
-            sums = buffer.load([self._start + buffer.offset(row, column) for row in own], run)
-            placed = [top + row for row in own]
-            self._outputs.write(Fragment(placed, left + column, [0], run, sums, self._last))
+        # A warp may have its scheduler to itself, so several rows go at once, with no branch.
+        several = max(
+            1, min(buffer.rows // step, _ELEMENTS_IN_FLIGHT // run // len(self._program.products))
+        )
+        whole = rows - rows % (several * step) if several > 1 else 0
+        for start, stop, count in [(0, whole, several)] * (several > 1) + [(whole, rows, 1)]:
+            with (
+                loop(lane % along * run, columns, along * run) as column,
+                loop(lane // along + start, stop, step * count) as first,
+            ):
+                own = [first + i * step for i in range(count)]
+                sums = buffer.load([self._start + buffer.offset(row, column) for row in own], run)
+                self._outputs.write(Fragment([top + x for x in own], left + column, [0], run, sums))

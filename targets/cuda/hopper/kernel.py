@@ -53,7 +53,8 @@ def hopper_entries(program: TileProgram, config: HopperConfig, chip: CudaChip) -
         )
     ]
     if not maps:
-        launch = Launch("describe", fields.SET_UP_BLOCKS, WARP, WARP * TENSOR_MAP_BYTES)
+        drafts = WARP * len(layout.maps)
+        launch = Launch("describe", fields.SET_UP_BLOCKS, drafts, drafts * TENSOR_MAP_BYTES)
         entries.insert(0, entry(launch, Hopper.describe))
     workspace = Workspace(per_problem=(len(layout.maps) - len(maps)) * TENSOR_MAP_BYTES)
     return Entries(entries, _preconditions(program, config, layout), workspace, maps)
@@ -95,15 +96,16 @@ class Hopper:
             Consumer(self.scope, self.config, self.layout, self.shared, warp).run()
 
     def describe(self) -> None:
-        """The launch before `multiply`, for tables: a thread writes one problem's tensor maps."""
-        gather, index = self.scope.program.gather, threads.block() * WARP + threads.thread()
+        """Before `multiply`, for tables: a lane for each problem, a warp for each map."""
+        gather, index = self.scope.program.gather, threads.block() * WARP + threads.thread() % WARP
         assert gather
         nvvm.griddepcontrol(nvvm.GridDepActionKind.launch_dependents)
         with when(index < self.scope.stop("p")):
             group = Group(Int.of(0), gathered_sizes(self.scope, gather, index))
             draft = self.shared + threads.thread() * TENSOR_MAP_BYTES
             for box_map in self._table_maps():
-                box_map.write(self.scope.at({"p": index}, group), draft)
+                with when((threads.thread() // WARP).equals(box_map.number)):
+                    box_map.write(self.scope.at({"p": index}, group), draft)
             nvvm.fence_proxy_release(nvvm.MemScopeKind.GPU)
 
     def _set_up(self, warp: Warp) -> None:

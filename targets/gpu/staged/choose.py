@@ -13,10 +13,12 @@ from gemmgen.targets.gpu import estimates, repack_sizes
 from gemmgen.targets.ranking import Candidate
 
 FINISHING_THREADS = 128
+PREFETCHED_DEPTH = 64
 _LARGEST_GRID = 2**31 - 1
 _REGISTER_BYTES = 4 * 65536
 _REGISTERS_BESIDE_SUMS = 64
 _LEAST_STEPS_IN_A_SLICE = 8
+_BLOCKS_IN_A_LONG_LAUNCH = 100
 
 
 class _Shape(NamedTuple):
@@ -37,36 +39,28 @@ _SHAPES = {
         _Shape(64, 64, 64, (2, 2), 3, 0.5),
         _Shape(64, 64, 32, (2, 2), 3, 0.5),
         _Shape(32, 32, 32, (1, 1), 2, 0.3),
-        _Shape(16, 64, 64, (1, 2), 3, 0.2),
     ),
     DType.FLOAT32: (
         _Shape(128, 128, 16, (4, 2), 3, 0.8),
         _Shape(64, 128, 16, (2, 2), 3, 0.75),
-        _Shape(64, 128, 16, (2, 2), 2, 0.75),
-        _Shape(64, 64, 16, (2, 1), 3, 0.7),
-        _Shape(64, 64, 16, (2, 2), 3, 0.65),
         _Shape(64, 64, 16, (2, 2), 2, 0.65),
         _Shape(32, 32, 32, (2, 1), 3, 0.4),
         _Shape(32, 32, 16, (1, 1), 2, 0.6),
     ),
     DType.FLOAT64: (
-        _Shape(128, 64, 16, (2, 2), 3, 0.9),
-        _Shape(64, 64, 16, (2, 2), 3, 0.8),
         _Shape(64, 64, 16, (2, 2), 2, 0.8),
-        _Shape(64, 64, 8, (2, 2), 3, 0.7),
-        _Shape(32, 32, 8, (1, 1), 2, 0.7),
         _Shape(32, 64, 16, (1, 2), 2, 0.6),
-        _Shape(32, 32, 16, (1, 1), 2, 0.6),
         _Shape(32, 32, 16, (2, 1), 3, 0.5),
+        _Shape(32, 32, 8, (1, 1), 2, 0.7),
     ),
     DType.COMPLEX64: (
         _Shape(64, 64, 16, (2, 2), 3, 0.8),
-        _Shape(32, 64, 16, (2, 2), 3, 0.75),
         _Shape(32, 32, 16, (2, 2), 3, 0.6),
+        _Shape(16, 16, 16, (1, 1), 2, 0.5),
     ),
     DType.COMPLEX128: (
         _Shape(64, 32, 8, (2, 2), 3, 0.9),
-        _Shape(32, 32, 8, (2, 2), 3, 0.8),
+        _Shape(32, 32, 16, (2, 2), 2, 0.8),
         _Shape(16, 16, 16, (1, 2), 3, 0.5),
     ),
 }
@@ -96,8 +90,11 @@ def candidates(
         )
         for shape in _SHAPES[DType.FLOAT16 if dtype in HALVES else dtype]:
             tile = Tile(k=shape.depth, **{spec.down: shape.down, spec.across: shape.across})
+            prefetches = spec.mode == "grouped" and 2 * tile.k < problem.k <= PREFETCHED_DEPTH
             for sliced in (False, True):
-                config = StagedConfig(tile, shape.warps, shape.stages, (a, b), repacked, sliced)
+                config = StagedConfig(
+                    tile, shape.warps, shape.stages, (a, b), repacked, sliced, prefetches
+                )
                 slices = _slices(problem, config, chip, multiprocessors, limit)
                 if slices > 1 or not sliced:
                     yield Candidate(
@@ -112,10 +109,14 @@ def grid(
     m, n = (ceil(size / tile.size(axis)) for size, axis in zip(problem.largest, "mn", strict=True))
     if problem.spec.mode == "grouped":
         problems, teams = min(problem.count, chip.warp_size), ceil(problem.count / chip.warp_size)
-        # Enough for the likely tiles, and for one outsized problem to fill the chip.
-        likely = 1.5 * problems * prod(estimates.tiles(problem, x, tile.size(x)) for x in "mn")
-        size = min(problems * m * n, max(ceil(likely), 2 * multiprocessors), _LARGEST_GRID // teams)
-        return {fields.WORKERS: teams * max(size, 1), fields.TEAM_SIZE: max(size, 1)}
+        likely = problems * prod(estimates.tiles(problem, x, tile.size(x)) for x in "mn")
+        # A block for each tile ends the launch evenly. In a long launch that matters less than
+        # sharing each search of the table among tiles.
+        likely *= 0.5 if teams * likely > _BLOCKS_IN_A_LONG_LAUNCH * multiprocessors else 1.25
+        # One outsized problem must be able to fill the chip.
+        size = max(ceil(likely), min(m * n, 2 * multiprocessors), problems)
+        size = max(1, min(size, problems * m * n, _LARGEST_GRID // teams))
+        return {fields.WORKERS: teams * size, fields.TEAM_SIZE: size}
     # Each ragged group may end in a part of a tile.
     tiles = (
         m * n + problem.count * {"m": n, "n": m}[split]
@@ -150,7 +151,7 @@ def _slices(
     if not config.sliced or not problem.knows_its_tiles:
         return 1
     tiles = max(1, problem.count * ceil(problem.m / tile.m) * ceil(problem.n / tile.n))
-    blocks = multiprocessors * min(_residents(problem, config, chip), 4)
+    blocks = multiprocessors * min(_residents(problem, config, chip), 6)
     if limit is not None:
         room = limit - repack_sizes.copies(problem, config.repacked).size
         blocks = min(blocks, room // _sums_bytes(problem, tile))

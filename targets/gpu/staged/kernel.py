@@ -16,6 +16,7 @@ from gemmgen.model.kernel import Launch, Precondition, Workspace
 from gemmgen.passes.tile_program import Access, TileProgram
 from gemmgen.targets.epilogue import Fragment
 from gemmgen.targets.gpu.hardware import Entries, Entry, Hardware, Panel, Warp
+from gemmgen.targets.gpu.lookahead import prefetch_later_rows
 from gemmgen.targets.gpu.pipeline import run_steps
 from gemmgen.targets.gpu.row_storer import RowStorer, SumsBuffer, slab_buffer
 from gemmgen.targets.gpu.staged.choose import FINISHING_THREADS, blocks_in_registers
@@ -102,6 +103,8 @@ class Staged:
             # Were every block to scan the whole table, a long one would take longer than its work.
             step = scope.arguments.integer(fields.TEAM_SIZE).to(32)
             first, team = block % step, block // step
+            is_wanted = first.equals(0) & warp.number.equals(0)
+            prefetch_later_rows(hardware, scope, team * warp.size + warp.lane(), is_wanted)
         walker = self._walker(scope, warp, team)
         with self._each_tile(walker, first, step) as tile:
             self._compute(tile, warp, shared)
@@ -135,6 +138,8 @@ class Staged:
             for access, (panel, offset) in self._panels.items()
         ]
         first, steps = self._own_steps(tile)
+        for loader, _ in loaders if self._config.prefetches else ():
+            loader.prefetch(tile.stop("k").to(32))
 
         def copy(step: Int, stage: Int) -> None:
             k = (first + step) * depth

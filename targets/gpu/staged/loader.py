@@ -5,15 +5,17 @@ from collections.abc import Iterator
 from iree.compiler.dialects import arith
 
 from gemmgen.dialects import types, vectors
-from gemmgen.dialects.control import either, when
+from gemmgen.dialects.control import either, loop, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import Access
 from gemmgen.targets.gpu.hardware import Hardware, Panel
 from gemmgen.targets.gpu.realign import load_realigned
+from gemmgen.targets.gpu.staged.choose import PREFETCHED_DEPTH
 from gemmgen.targets.scope import Scope
 
 _NARROWEST_COPY = 4
+_CACHE_LINE = 128
 # In a copy that transposes, this many lanes take a sector, and the rest go to other banks.
 _LANES_ALONG_A_TRANSPOSED_ROW = 8
 
@@ -62,6 +64,20 @@ class Loader:
                 self._realign(source, stage, extents)
         else:
             self._realign(source, stage, extents)
+
+    def prefetch(self, depth: Int) -> None:
+        """A short k ends before a ring can hide memory's latency, so ask for all of it at once."""
+        panel, thread = self._panel, self._hardware.thread()
+        sizes = {panel.axis: panel.sizes[panel.axis], "k": PREFETCHED_DEPTH}
+        extents = {panel.axis: self._extent, "k": depth.at_most(PREFETCHED_DEPTH)}
+        run = _CACHE_LINE // panel.dtype.size
+        along = min(max(1, sizes[self._inner] // run), self._threads)
+        column = thread % along * run
+        with (
+            when(column < extents[self._inner]),
+            loop(thread // along, extents[self._outer], self._threads // along) as row,
+        ):
+            self._hardware.prefetch(self._window.at({self._outer: row, self._inner: column}))
 
     def _start_copies(
         self, source: Pointer, stage: Pointer, width: int, extents: dict[str, Int] | None

@@ -1,7 +1,7 @@
 """The tiny family's configurations, their grids, and an estimate of their cycles."""
 
 from collections.abc import Iterator, Mapping
-from itertools import product
+from itertools import combinations, product
 from math import ceil, gcd
 
 from gemmgen.model import fields
@@ -19,11 +19,11 @@ _LARGEST_INNER_BATCH = 32
 # A block waits for all its copies before it multiplies, so a multiprocessor needs several blocks.
 _BYTES_FOR_A_THREAD = (128, 256, 512)
 _LARGEST_STAGE = 32 * 1024
-_STAGE_OF_SEVERAL = 16 * 1024
+_LARGEST_STRIP = 16 * 1024
 STAGES = 3
 PADDING_ALLOWANCE = 1.5
 # Where the batch is last, a block takes this much of each of many far-apart rows.
-_BYTES_ALONG_THE_BATCH = (128, 64, 256)
+_BYTES_ALONG_THE_BATCH = (128, 64)
 
 _LANES, _SHARED_BYTES = 128, 128
 _CYCLES_FOR_A_WARP_TO_START = 30
@@ -36,7 +36,7 @@ def candidates(problem: Problem, chip: CudaChip, multiprocessors: int) -> Iterat
     if problem.spec.mode not in ("strided", "array") or 0 in sizes.values() or problem.is_empty:
         return
     if not long:
-        configs, is_eager = _whole_matrices(problem), repays_an_exact_shape(problem)
+        configs, is_eager = _whole_matrices(problem, chip), repays_an_exact_shape(problem)
     elif long in (["m"], ["n"]):
         configs = _strips(problem, long[0])
         is_eager = repays_an_exact_shape(problem, long[0])
@@ -57,11 +57,15 @@ def threads(config: TinyConfig) -> int:
     return config.problems * _threads_each(config.tile, config.thread_tile)
 
 
+def _power_of_two(most: int) -> int:
+    return 1 << max(most, 1).bit_length() - 1
+
+
 def _threads_each(tile: Tile, thread_tile: tuple[int, int]) -> int:
     return ceil(tile.m / thread_tile[0]) * ceil(tile.n / thread_tile[1])
 
 
-def _whole_matrices(problem: Problem) -> Iterator[TinyConfig]:
+def _whole_matrices(problem: Problem, chip: CudaChip) -> Iterator[TinyConfig]:
     dtype, tile = problem.spec["a"].dtype, Tile(problem.m, problem.n, problem.k)
     batch_axes = problem.spec["d"].batch_axes
     inner = problem.shape("d")["q"] if batch_axes == "pq" else 1
@@ -69,12 +73,14 @@ def _whole_matrices(problem: Problem) -> Iterator[TinyConfig]:
     row_bytes = (tile.m + tile.n) * dtype.size
     if batch_axes == "p" and any(problem.strides(x).get("p") == dtype.size for x in "ab"):
         thread_tile = _thread_tile(tile, dtype, 1, _MOST_THREADS)
+        stage = min(_LARGEST_STAGE, int(chip.shared_bytes / STAGES / PADDING_ALLOWANCE))
         for run_bytes in _BYTES_ALONG_THE_BATCH:
             count = max(run_bytes // dtype.size, _THREADS // _threads_each(tile, thread_tile) & -8)
-            if count * row_bytes * tile.k <= _LARGEST_STAGE:
+            depth = stage // (count * row_bytes)
+            if depth >= tile.k:
                 yield _config(problem, tile, "mnk", count, 1, thread_tile)
             else:
-                depth = 1 << max(_STAGE_OF_SEVERAL // (count * row_bytes), 1).bit_length() - 1
+                depth = _power_of_two(min(depth, tile.k // STAGES))
                 yield _config(problem, tile._replace(k=depth), "mn", count, 1, thread_tile)
         return
     for budget in _BYTES_FOR_A_THREAD:
@@ -82,15 +88,12 @@ def _whole_matrices(problem: Problem) -> Iterator[TinyConfig]:
             tile, dtype, ceil(row_bytes * tile.k / budget), _MOST_THREADS // inner
         )
         each = _threads_each(tile, thread_tile)
-        # Small matrices come in a multiple that keeps every block's first one aligned.
         count = max(1, _THREADS // each // inner)
-        count = (
-            count & -8
-            if count > 8
-            else 1 << count.bit_length() - 1
-            if tile.m * tile.k < 256
-            else count
+        # A multiple of this many keeps every block's first matrices aligned.
+        aligned = WIDEST_ACCESS // gcd(
+            WIDEST_ACCESS, *(x * y * inner * dtype.size for x, y in combinations(tile, 2))
         )
+        count -= count % min(aligned, _power_of_two(count))
         yield _config(problem, tile, "mnk", count * inner, inner, thread_tile)
 
 
@@ -98,7 +101,7 @@ def _strips(problem: Problem, long: str) -> Iterator[TinyConfig]:
     """A small matrix applied to many vectors: a block takes a strip of them."""
     dtype, short = problem.spec["a"].dtype, "n" if long == "m" else "m"
     width = problem.size(short)
-    length = 1 << max(_STAGE_OF_SEVERAL // (max(problem.k, width) * dtype.size), 1).bit_length() - 1
+    length = _power_of_two(_LARGEST_STRIP // (max(problem.k, width) * dtype.size))
     tile = Tile(k=problem.k, **{long: min(length, 4 * _THREADS), short: width})
     yield _config(
         problem, tile, short + "k", 1, 1, _thread_tile(tile, dtype, _THREADS, _MOST_THREADS)

@@ -20,6 +20,7 @@ from gemmgen.passes.tile_program import Access, TileProgram
 from gemmgen.targets.arguments import View
 from gemmgen.targets.epilogue import Epilogue, Fragment
 from gemmgen.targets.gpu.hardware import Entries, Entry, Hardware
+from gemmgen.targets.gpu.lookahead import prefetch_later_rows
 from gemmgen.targets.gpu.pipeline import run_steps
 from gemmgen.targets.gpu.tiny.choose import STAGES
 from gemmgen.targets.gpu.tiny.image import Image
@@ -99,6 +100,10 @@ class Tiny:
         def multiply(stage: Int) -> None:
             sums.multiply(stages + stage * self._stage_bytes, self._factors)
 
+        thread = hardware.thread()
+        prefetch_later_rows(
+            hardware, first, first.indices["p"] + thread, thread < self._config.problems
+        )
         for image, offset in self._inputs.items():
             mover.load(image, shared + offset)
         run_steps(hardware, first.stop("k").divided_up(depth).to(32), self._stages, copy, multiply)

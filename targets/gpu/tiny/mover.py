@@ -93,7 +93,7 @@ class Mover:
         if run.axes[-1:] in self.extents:
             step = prod(image.sizes[x] for x in run.axes[:-1]) * image.dtype.size
             valid = (self.extents[run.axes[-1]] * step - byte).at_least(0).at_most(run.width)
-        for axis in row.keys() & self.extents.keys():
+        for axis in (x for x in row if x in self.extents):
             whole = Int.of(run.width, 32) if valid is None else valid
             valid = (row[axis] < self.extents[axis]).select(whole, 0)
         return valid

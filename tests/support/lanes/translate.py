@@ -6,6 +6,7 @@ SHARED = "lanes_shared"
 _GPU_ONLY = (
     r"(?m)^(target|attributes) .*$"
     r"| addrspace\(\d\)| #\d+| ptx_kernel| byval\(.*?\) align \d+| \"nvvm\.\w+\"|/\*.*?\*/"
+    r"|^.* asm sideeffect \"prefetch\..*$"
     # LLVM declares its own intrinsics as they are used, with attributes that it knows.
     r"|^declare .*@llvm\.(?!nvvm).*$"
 )

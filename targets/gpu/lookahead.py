@@ -1,0 +1,25 @@
+"""A block that is first to read a table's row waits for memory, once for each lookup."""
+
+from gemmgen.dialects import gemm
+from gemmgen.dialects.control import when
+from gemmgen.dialects.values import Int
+from gemmgen.targets.gpu.hardware import Hardware
+from gemmgen.targets.scope import Scope
+
+# Beyond the problems of the blocks now running, and near enough to stay in L2.
+_PROBLEMS_AHEAD = 4096
+
+
+def prefetch_later_rows(hardware: Hardware, scope: Scope, problem: Int, is_wanted: Int) -> None:
+    """Bring into L2 what a later block will look up."""
+    gather = scope.program.gather
+    tables = [
+        x for x in map(gemm.operand_of, gather.sources if gather else ()) if x.storage == "table"
+    ]
+    if not tables:
+        return
+    later = problem.to(64) + _PROBLEMS_AHEAD
+    with when(is_wanted & (later < scope.stop("p"))):
+        for table in tables:
+            for entry in scope.arguments.table_row(table, later):
+                hardware.prefetch(entry)
