@@ -238,7 +238,9 @@ def _source_axes(op: ir.Operation, axes: str) -> str:
         order = list(op.attributes["permutation"])
         return "".join(axes[order.index(dimension)] for dimension in range(source.rank))
     if op.name == "vector.broadcast":
-        return axes[len(axes) - source.rank :]
+        last = slice(len(axes) - source.rank, None)
+        sizes = zip(axes[last], source.shape, op.result.type.shape[last], strict=True)
+        return "".join(axis if before == after else _NO_AXIS for axis, before, after in sizes)
     # The schedules' shape casts only add and drop dimensions of size 1.
     kept = iter(axis for axis, size in zip(axes, op.result.type.shape, strict=True) if size > 1)
     return "".join(next(kept) if size > 1 else _NO_AXIS for size in source.shape)

@@ -69,7 +69,7 @@ def test_verification_catches_one_wrong_element(wrong):
         ("--stage target", "vector.fma"),
         ("--stage llvm --target x86-64-v3", "llvm.fmuladd"),
         ("--stage asm --target aarch64", "fmla"),
-        ("--stage target --target sm_90a", "nvvm.wgmma.mma_async"),
+        ("--stage target --target sm_90a -m 2048 -n 2048 -k 2048", "nvvm.wgmma.mma_async"),
         ("--stage llvm --target sm_90a", "ptx_kernel"),
         ("--stage asm --target sm_90a", ".target sm_90a"),
     ],
@@ -87,7 +87,6 @@ def test_ir_prints_each_stage(flags, expected):
         ("bench --nonsense", "--nonsense"),
         ("bench --target cpu -m 2000000000 -n 2000000000 -k 2000000000", "memory"),
         ("ir --stage ptx", "stage is 'ptx'"),
-        ("ir --target sm_90a -r f32_r", "sm_90a runs float16 and bfloat16"),
     ],
 )
 def test_a_failure_is_one_line(line, expected):

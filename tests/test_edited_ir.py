@@ -11,7 +11,7 @@ from gemmgen.calls.bind import bind
 from gemmgen.calls.launch import launch, prepare
 from gemmgen.model.kernel import Kernel
 from gemmgen.plans import outline
-from tests.support.places import Card
+from tests.support.products import configs
 from tests.support.programs import run_script
 
 
@@ -36,6 +36,21 @@ def test_changing_one_op(place, mode):
         result = planned(*arrays, bias=given)
         place.check(result[0] if isinstance(result, list) else result, expected)
     assert "arith.subf" in edited.ir("vector")
+
+
+@pytest.mark.parametrize("family", ["tiny", "^(?!.*(tiny|hopper))"])
+def test_every_family_is_compiled_from_the_ir(anywhere, family):
+    a, b = anywhere.integers(2, 40, 6, 6)
+    arrays = anywhere.input(a), anywhere.input(b)
+    plan = gemmgen.plan(gemmgen.gemm, *arrays, config=configs(family, gemmgen.gemm, *arrays)[0])
+    ramp = """%problem = linalg.index 0 : index
+        %column = linalg.index 2 : index
+        %sum = arith.addi %problem, %column : index
+        %integer = arith.index_cast %sum : index to i32
+        %real = arith.sitofp %integer : i32 to f32
+        %kept = arith.addf %real, %product_element : f32"""
+    text = replaced(plan.ir(), "%kept = arith.select %skipped, %zero, %product_element : f32", ramp)
+    anywhere.check(plan.with_ir(text)(*arrays), a @ b + np.arange(40)[:, None, None] + np.arange(6))
 
 
 @pytest.fixture
@@ -83,7 +98,11 @@ def test_a_factor_may_be_a_slice(place, step):
     """A times the transpose of some of its own rows."""
     a = place.integers(2, 200, 72)
     arrays = place.input(a), place.input(place.integers(2, 72, 40))
-    plan = gemmgen.plan(gemmgen.gemm, *arrays)
+    # A tensor map has no steps.
+    config = configs("^(?!.*(tiny|hopper))" if step > 1 else "^(?!.*tiny)", gemmgen.gemm, *arrays)[
+        0
+    ]
+    plan = gemmgen.plan(gemmgen.gemm, *arrays, config=config)
     (tensor,) = re.findall(r"%a_values = .* -> (.*)", plan.ir())
     maps = ", ".join(f"affine_map<(p, m, n, k) -> (p, {x})>" for x in ("m, k", "n, k", "m, n"))
     text = replaced(
@@ -93,19 +112,13 @@ def test_a_factor_may_be_a_slice(place, step):
             : {tensor} to {tensor}
         %product = linalg.batch_matmul indexing_maps = [{maps}] ins(%a_values, %rows""",
     )
-    if step > 1 and isinstance(place, Card):
-        with pytest.raises(gemmgen.Error, match="cannot slice a with a step"):
-            plan.with_ir(text)
-    else:
-        place.check(plan.with_ir(text)(*arrays), a @ a[:, 5::step][:, :40].mT)
+    place.check(plan.with_ir(text)(*arrays), a @ a[:, 5::step][:, :40].mT)
 
 
 def test_several_products_share_one_loop(place):
     a, b, c = place.integers(3, 2, 200, 200)
     arrays = [place.input(x) for x in (a, b, c)]
-    smallest = min(
-        gemmgen.plan(gemmgen.gemm, *arrays).candidates(), key=lambda x: x.tile.m * x.tile.n
-    )
+    smallest = min(configs("^(?!.*tiny)", gemmgen.gemm, *arrays), key=lambda x: x.tile.m * x.tile.n)
     plan = gemmgen.plan(gemmgen.gemm, *arrays, config=smallest)
     edited = plan.with_ir(with_second_product(plan.ir()))
     assert edited.ir("vector").count("vector.contract") == 2

@@ -25,46 +25,53 @@ def test_the_whole_epilogue(place, transposed, n):
 
 
 @pytest.mark.parametrize("shape", [(), (40, 1), (3, 1, 24), (3, 40, 24)])
-def test_c_and_bias_broadcast(place, shape):
-    a, b = place.integers(3, 40, 16), place.integers(3, 16, 24)
-    c, bias = place.integers(*shape), place.integers(*shape)
+def test_c_and_bias_broadcast(anywhere, shape):
+    a, b = anywhere.integers(3, 40, 16), anywhere.integers(3, 16, 24)
+    c, bias = anywhere.integers(*shape), anywhere.integers(*shape)
     d = gemmgen.gemm(
-        place.input(a), place.input(b), place.input(c, shift=1), bias=place.input(bias, "float32")
+        anywhere.input(a),
+        anywhere.input(b),
+        anywhere.input(c, shift=1),
+        bias=anywhere.input(bias, "float32"),
     )
-    place.check(d, a @ b + c + bias)
+    anywhere.check(d, a @ b + c + bias)
 
 
-def test_scalars_for_each_problem(place):
-    a, b, c = place.integers(3, 3, 16, 16)
+def test_scalars_for_each_problem(anywhere):
+    a, b, c = anywhere.integers(3, 3, 16, 16)
     alpha, beta = np.array([2, 0, -1.5]), np.array([0, 3, 0.5])
     expected = alpha[:, None, None] * (a @ b) + beta[:, None, None] * c
     a[1], c[0] = np.nan, np.nan
     d = gemmgen.gemm(
-        *map(place.input, (a, b, c)),
-        alpha=place.input(alpha, "float64"),
-        beta=place.input(beta, "float32"),
+        *map(anywhere.input, (a, b, c)),
+        alpha=anywhere.input(alpha, "float64"),
+        beta=anywhere.input(beta, "float32"),
     )
-    place.check(d, expected)
+    anywhere.check(d, expected)
 
 
-def test_zero_beta_ignores_c(place):
-    ones, nan = place.input(np.ones((3, 2, 2))), place.input(np.full((3, 2, 2), np.nan))
-    for beta in (0, place.input(0.0, "float32")):
-        place.check(gemmgen.gemm(ones, ones, nan, beta=beta), np.full((3, 2, 2), 2))
+def test_zero_beta_ignores_c(anywhere):
+    ones, nan = anywhere.input(np.ones((3, 2, 2))), anywhere.input(np.full((3, 2, 2), np.nan))
+    for beta in (0, anywhere.input(0.0, "float32")):
+        anywhere.check(gemmgen.gemm(ones, ones, nan, beta=beta), np.full((3, 2, 2), 2))
 
 
-def test_zero_alpha_ignores_a_and_b(place):
-    ones, nan = place.input(np.ones((3, 2, 2))), place.input(np.full((3, 2, 2), np.nan))
-    place.check(gemmgen.gemm(nan, ones, ones, alpha=0, beta=2), np.full((3, 2, 2), 2))
+def test_zero_alpha_ignores_a_and_b(anywhere):
+    ones, nan = anywhere.input(np.ones((3, 2, 2))), anywhere.input(np.full((3, 2, 2), np.nan))
+    anywhere.check(gemmgen.gemm(nan, ones, ones, alpha=0, beta=2), np.full((3, 2, 2), 2))
 
 
 @pytest.mark.parametrize("alpha", [1, np.inf])
-def test_zero_k_leaves_the_rest_of_the_epilogue(place, alpha):
-    a, b, c, bias = (place.integers(*x) for x in [(2, 9, 0), (2, 0, 8), (2, 9, 8), (8,)])
+def test_zero_k_leaves_the_rest_of_the_epilogue(anywhere, alpha):
+    a, b, c, bias = (anywhere.integers(*x) for x in [(2, 9, 0), (2, 0, 8), (2, 9, 8), (8,)])
     d = gemmgen.gemm(
-        *map(place.input, (a, b, c)), alpha=alpha, beta=2, bias=place.input(bias), activation="relu"
+        *map(anywhere.input, (a, b, c)),
+        alpha=alpha,
+        beta=2,
+        bias=anywhere.input(bias),
+        activation="relu",
     )
-    place.check(d, np.maximum(2 * c + bias, 0))
+    anywhere.check(d, np.maximum(2 * c + bias, 0))
 
 
 def test_out_may_be_c(place):
@@ -74,18 +81,18 @@ def test_out_may_be_c(place):
     d.check(a @ b + c)
 
 
-def test_relu_keeps_nan(place):
-    a, b = place.integers(8, 8), place.integers(8, 24)
+def test_relu_keeps_nan(anywhere):
+    a, b = anywhere.integers(8, 8), anywhere.integers(8, 24)
     a[2, 3] = np.nan
-    place.check(
-        gemmgen.gemm(place.input(a), place.input(b), activation="relu"), np.maximum(a @ b, 0)
+    anywhere.check(
+        gemmgen.gemm(anywhere.input(a), anywhere.input(b), activation="relu"), np.maximum(a @ b, 0)
     )
 
 
-def test_halves_are_summed_in_float32(place):
-    identity = place.input(np.eye(8), "bfloat16")
-    c = place.input(np.full((8, 8), 4096), "float32")
-    place.check(gemmgen.gemm(identity, identity, c, out_dtype="float32"), 4096 + np.eye(8))
+def test_halves_are_summed_in_float32(anywhere):
+    identity = anywhere.input(np.eye(8), "bfloat16")
+    c = anywhere.input(np.full((8, 8), 4096), "float32")
+    anywhere.check(gemmgen.gemm(identity, identity, c, out_dtype="float32"), 4096 + np.eye(8))
 
 
 def test_halves_round_once_to_even(place):
@@ -94,12 +101,12 @@ def test_halves_round_once_to_even(place):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_halves_keep_their_extremes(place, dtype):
+def test_halves_keep_their_extremes(anywhere, dtype):
     limits = ml_dtypes.finfo(dtype)
     values = [np.nan, np.inf, -np.inf, float(limits.max), float(limits.smallest_subnormal)]
     a, b = np.array(values)[:, None], np.array([[1, 2, 0.25] * 8])
     with np.errstate(over="ignore", invalid="ignore"):
-        place.check(gemmgen.gemm(place.input(a, dtype), place.input(b, dtype)), a * b)
+        anywhere.check(gemmgen.gemm(anywhere.input(a, dtype), anywhere.input(b, dtype)), a * b)
 
 
 def test_scalars_are_run_time_values(place):

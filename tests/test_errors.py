@@ -39,6 +39,11 @@ def refused(kind, message, function, *arguments, **options):
         ({"a": np.ma.ones((2, 3, 4), "f4")}, TypeError, "a is a MaskedArray"),
         ({"a": Placeholder((2, 3, 4), "float32")}, TypeError, "a is a Placeholder"),
         ({"alpha": 1j}, TypeError, "alpha is 1j"),
+        ({"alpha": ones(2, dtype="c8")}, TypeError, "alpha has type complex64"),
+        ({"bias": ones(5, dtype="c8")}, TypeError, "bias has type complex64"),
+        ({"batch_axis": 1}, ValueError, "batch_axis is 1; it must be 0 or -1"),
+        ({"compute": "fast"}, ValueError, "compute is 'fast'"),
+        ({"conj_a": "yes"}, TypeError, "conj_a is 'yes'; it must be True or False"),
         ({"beta": 2}, ValueError, "beta is 2, but c is None"),
         ({"activation": "tanh"}, ValueError, "activation is 'tanh'"),
         ({"alhpa": 2}, TypeError, "alhpa=2 is not an option"),
@@ -178,17 +183,16 @@ def test_disjoint_interleaved_views_are_legal(host):
     host.check(np.array(gemmgen.gemm_array(list(a), list(2 * b), out=list(d))), 2 * a @ b)
 
 
-@pytest.mark.parametrize(
-    ("a", "message"),
-    [
-        (Placeholder((8, 8), "float16", (9, 1)), "a has rows .* only 2 bytes; sm_90a needs"),
-        (Placeholder((8, 8), "float16", (32, 2)), "a has a negative stride or no unit stride"),
-        (Placeholder((8, 8), "float16", (-8, 1)), "a has a negative stride or no unit stride"),
-        (Placeholder((8, 8), "float32"), "a has type float32; sm_90a runs float16 and bfloat16"),
-    ],
-)
-def test_what_hopper_cannot_run(a, message):
-    refused(gemmgen.Error, message, gemmgen.plan, gemmgen.gemm, a, a, target="sm_90a")
+def test_options_that_mean_nothing_for_the_call():
+    doubles, pairs = ones(2, 2, dtype="f8"), ones(2, 2, dtype="c8")
+    refused(
+        ValueError, "compute is 'tf32'.*float64", gemmgen.gemm, doubles, doubles, compute="tf32"
+    )
+    refused(
+        ValueError, "activation is 'relu'.*complex64", gemmgen.gemm, pairs, pairs, activation="relu"
+    )
+    refused(ValueError, r"a has shape \(2, 2\).*3-D", gemmgen.gemm, pairs, pairs, batch_axis=-1)
+    refused(ValueError, "only gemm takes", gemmgen.gemm_array, [pairs], [pairs], batch_axis=-1)
 
 
 def test_bad_plans():

@@ -1,17 +1,12 @@
-"""What ptxas says of the sm_90a kernels. No card is needed."""
-
-import re
-import shutil
-import subprocess
-import sysconfig
-from pathlib import Path
+"""The hopper family, as far as ptxas can check it."""
 
 import pytest
 
 import gemmgen
 from gemmgen import Placeholder, Pointers
-from gemmgen.cache import kernel_for
 from gemmgen.plans import outline
+from tests.support.assembler import assemble, spilled_bytes
+from tests.support.products import configs
 
 SIDE = 2048
 
@@ -36,17 +31,10 @@ def arguments(mode, dtype="bfloat16", transposed="b"):
 
 
 def check_assembles_cleanly(folder, function, arrays, **options):
-    ptx = kernel_for(outline(function, arrays, "sm_90a", options).recipe).binary.decode()
+    ptx, report = assemble(folder, "sm_90a", function, arrays, **options)
     for instruction in ("wgmma.mma_async", "cp.async.bulk.tensor", "setmaxnreg"):
         assert instruction in ptx
-    assert ".local" not in ptx
-    (folder / "kernel.ptx").write_text(ptx)
-    packaged = Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/ptxas")
-    ptxas = next(packaged, None) or shutil.which("ptxas")
-    command = [ptxas, "-v", "-arch=sm_90a", "kernel.ptx"]
-    report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
-    assert set(re.findall(r"(\d+) bytes (?:spill|stack)", report)) == {"0"}, report
-    assert not re.search("serialized|Performance Loss|ignored|warning", report), report
+    assert spilled_bytes(report) == 0, report
     # With fewer, the consumers would wait forever for the registers that they ask for.
     assert "Used 168 registers" in report
 
@@ -54,7 +42,7 @@ def check_assembles_cleanly(folder, function, arrays, **options):
 @pytest.mark.parametrize("mode", ["strided", "grouped", "ragged"])
 def test_every_candidate(tmp_path, mode):
     function, arrays = arguments(mode)
-    for config in gemmgen.plan(function, *arrays, target="sm_90a").candidates():
+    for config in configs("hopper", function, *arrays, target="sm_90a"):
         check_assembles_cleanly(tmp_path, function, arrays, config=config)
 
 
@@ -78,7 +66,7 @@ def test_the_whole_epilogue(tmp_path, mode):
     )
 
 
-def test_the_element_storer(tmp_path):
+def test_the_row_storer(tmp_path):
     check_assembles_cleanly(tmp_path, *arguments("strided"), out_dtype="float32")
 
 

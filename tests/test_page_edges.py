@@ -6,19 +6,20 @@ import pytest
 import gemmgen
 from tests.support.fences import CARD_PAGE, fenced_on_card, fenced_on_host
 from tests.support.places import Host
+from tests.support.products import configs
 from tests.test_ragged import product
 
 
 @pytest.fixture(params=["start", "end"])
-def fenced(request, place):
+def fenced(request, anywhere):
     def put(values, transposed=False):
         if transposed:
             return put(values.mT).mT
-        source = place.put(np.ascontiguousarray(values, place.dtype))
-        if isinstance(place, Host):
+        source = anywhere.put(np.ascontiguousarray(values, anywhere.dtype))
+        if isinstance(anywhere, Host):
             memory = fenced_on_host(CARD_PAGE).view(type(source))
         else:
-            memory = fenced_on_card(place.torch, CARD_PAGE)
+            memory = fenced_on_card(anywhere.torch, CARD_PAGE)
         piece = memory[: source.nbytes] if request.param == "start" else memory[-source.nbytes :]
         array = piece.view(source.dtype).reshape(source.shape)
         array[...] = source
@@ -28,25 +29,34 @@ def fenced(request, place):
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_strided_and_grouped(place, fenced, transposed):
-    shapes = [(8, 8, 8), (136, 24, 72), (264, 328, 200)]
-    if isinstance(place, Host):
-        shapes += [(1, 1, 1), (7, 9, 11), (13, 35, 19)]
+def test_strided_and_grouped(anywhere, fenced, transposed):
+    shapes = [(8, 8, 8), (264, 328, 200), (1, 1, 1), (13, 35, 19)]
     for m, n, k in shapes:
-        a, b, c = place.integers(2, m, k), place.integers(2, k, n), place.integers(2, m, n)
+        a, b, c = anywhere.integers(2, m, k), anywhere.integers(2, k, n), anywhere.integers(2, m, n)
         arrays, bias = [fenced(a, transposed), fenced(b, transposed), fenced(c)], fenced(c[0, 0])
         for function, given in [(gemmgen.gemm, lambda x: x), (gemmgen.gemm_grouped, list)]:
             d = fenced(np.nan * c)
             function(*map(given, arrays), out=given(d), bias=bias)
-            place.check(d, a @ b + c + c[0, 0])
+            anywhere.check(d, a @ b + c + c[0, 0])
 
 
 @pytest.mark.parametrize("split", ["m", "k"])
-def test_ragged(place, fenced, split):
+def test_ragged(anywhere, fenced, split):
     ends = [3, 3, 70, 201]
-    a, b = place.integers(201, 72), place.integers(*((4, 72, 136) if split == "m" else (201, 136)))
+    a, b = (
+        anywhere.integers(201, 72),
+        anywhere.integers(*((4, 72, 136) if split == "m" else (201, 136))),
+    )
     a = a if split == "m" else a.T
     expected = product(split, a, b, ends)
     left, d = fenced(a, transposed=split == "k"), fenced(np.nan * expected)
-    gemmgen.gemm_ragged(left, fenced(b), place.put(np.array(ends)), out=d)
-    place.check(d, expected)
+    gemmgen.gemm_ragged(left, fenced(b), anywhere.put(np.array(ends)), out=d)
+    anywhere.check(d, expected)
+
+
+@pytest.mark.parametrize("family", ["tiny", "repacked|cpu-48"])
+def test_exact_shapes_and_repacking(anywhere, fenced, family):
+    a, b = anywhere.integers(37, 5, 7), anywhere.integers(37, 7, 3)
+    arrays, d = (fenced(a), fenced(b)), fenced(np.nan * (a @ b))
+    gemmgen.gemm(*arrays, out=d, config=configs(family, gemmgen.gemm, *arrays, out=d)[0])
+    anywhere.check(d, a @ b)

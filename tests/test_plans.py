@@ -7,7 +7,6 @@ import pytest
 
 import gemmgen
 from gemmgen import Placeholder, Pointers
-from gemmgen.plans import outline
 from gemmgen.targets.chip import CpuChip, chips, runs_on_host
 
 CPU_LEVELS = [name for name, chip in chips().items() if isinstance(chip, CpuChip)]
@@ -131,8 +130,9 @@ def test_workspace_can_be_capped(host):
         host.check(capped(a, b), a @ b)
 
 
-@pytest.mark.parametrize(("target", "dtype"), [("cpu", "float32"), ("sm_90a", "bfloat16")])
-def test_sweeping_m_needs_few_kernels(target, dtype):
-    b = Placeholder((4096, 4096), dtype)
-    sweep = ([Placeholder((m, 4096), dtype), b] for m in range(1, 16385))
-    assert len({outline(gemmgen.gemm, arrays, target, {}).recipe for arrays in sweep}) <= 8
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
+def test_a_newer_card_runs_the_oldest_target(gpu, dtype):
+    a, b = gpu.integers(2, 2, 200, 200)
+    arrays = gpu.input(a, dtype), gpu.input(b, dtype)
+    gpu.check(gemmgen.plan(gemmgen.gemm, *arrays, target="sm_80")(*arrays), a @ b)

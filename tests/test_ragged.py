@@ -58,10 +58,10 @@ def test_each_split(place, split, transposed):
 
 
 @pytest.mark.parametrize(("split", "transposed"), [("m", "a"), ("n", ""), ("k", "b")])
-def test_factors_contiguous_along_the_split(host, split, transposed):
+def test_factors_contiguous_along_the_split(anywhere, split, transposed):
     ends = np.cumsum(SIZES)
-    a, b = operands(host, split, len(ends), ends[-1])
-    run(host, split, a, b, ends, transposed).check(product(split, a, b, ends))
+    a, b = operands(anywhere, split, len(ends), ends[-1])
+    run(anywhere, split, a, b, ends, transposed).check(product(split, a, b, ends))
 
 
 @pytest.mark.parametrize(("split", "transposed"), [("m", "b"), ("k", "a")])
@@ -76,69 +76,78 @@ def test_every_candidate(place, split, transposed):
 
 @pytest.mark.parametrize("split", ["m", "k"])
 @pytest.mark.parametrize("sizes", [[162, 0, 2577, 446, 0, 83], [0] * 6, [0, 64] * 150], ids=len)
-def test_empty_groups(place, split, sizes):
+def test_empty_groups(anywhere, split, sizes):
     ends = np.cumsum(sizes)
-    a, b = operands(place, split, len(ends), ends[-1], (16, 24))
+    a, b = operands(anywhere, split, len(ends), ends[-1], (16, 24))
     expected = product(split, a, b, ends)
-    run(place, split, a, b, ends).check(expected)
-    c = place.integers(*expected.shape)
-    run(place, split, a, b, ends, c=place.input(c)).check(expected + c)
+    run(anywhere, split, a, b, ends).check(expected)
+    c = anywhere.integers(*expected.shape)
+    run(anywhere, split, a, b, ends, c=anywhere.input(c)).check(expected + c)
 
 
-def test_no_groups(place):
-    run(place, "m", place.integers(9, 8), place.integers(0, 8, 8), []).check(np.zeros((9, 8)))
+def test_no_groups(anywhere):
+    run(anywhere, "m", anywhere.integers(9, 8), anywhere.integers(0, 8, 8), []).check(
+        np.zeros((9, 8))
+    )
 
 
-def test_input_past_the_last_offset_has_no_effect(place):
-    a, b, ends = place.integers(16, 8), place.integers(3, 8, 8), [3, 3, 7]
+def test_input_past_the_last_offset_has_no_effect(anywhere):
+    a, b, ends = anywhere.integers(16, 8), anywhere.integers(3, 8, 8), [3, 3, 7]
     a[7:] = np.nan
     expected = product("m", a, b, ends)
     assert np.isfinite(expected).all()
-    run(place, "m", a, b, ends).check(expected)
-    run(place, "k", a.T, a, ends).check(product("k", a.T, a, ends))
+    run(anywhere, "m", a, b, ends).check(expected)
+    run(anywhere, "k", a.T, a, ends).check(product("k", a.T, a, ends))
 
 
 @pytest.mark.parametrize("in_place", [False, True])
-def test_output_past_the_last_offset_is_c_with_no_epilogue(place, in_place):
-    a, b, c, ends = place.integers(16, 8), place.integers(3, 8, 8), place.integers(16, 8), [3, 3, 7]
+def test_output_past_the_last_offset_is_c_with_no_epilogue(anywhere, in_place):
+    a, b, c, ends = (
+        anywhere.integers(16, 8),
+        anywhere.integers(3, 8, 8),
+        anywhere.integers(16, 8),
+        [3, 3, 7],
+    )
     expected = np.maximum(product("m", a, b, ends) + 2 * c + 1, 0)
     expected[7:] = c[7:]
-    d = place.output(c.shape, values=c if in_place else np.nan)
+    d = anywhere.output(c.shape, values=c if in_place else np.nan)
     gemmgen.gemm_ragged(
-        place.input(a),
-        place.input(b),
-        offsets(place, ends),
-        d.array if in_place else place.input(c),
+        anywhere.input(a),
+        anywhere.input(b),
+        offsets(anywhere, ends),
+        d.array if in_place else anywhere.input(c),
         out=d.array,
         beta=2,
-        bias=place.input(np.ones(8)),
+        bias=anywhere.input(np.ones(8)),
         activation="relu",
     )
     d.check(expected)
 
 
-def test_a_neighbours_nan_stays_there(place):
-    a, b = operands(place, "k", 2, 16, (8, 8))
+def test_a_neighbours_nan_stays_there(anywhere):
+    a, b = operands(anywhere, "k", 2, 16, (8, 8))
     a[:, 5:], b[5:] = np.nan, np.nan
     expected = product("k", a, b, [5, 16])
     assert np.isfinite(expected[0]).all()
-    run(place, "k", a, b, [5, 16]).check(expected)
+    run(anywhere, "k", a, b, [5, 16]).check(expected)
 
 
 @pytest.mark.parametrize("as_list", [False, True])
-def test_bias_for_each_expert(place, as_list):
+def test_bias_for_each_expert(anywhere, as_list):
     bias = np.broadcast_to(10.0 * np.arange(3)[:, None], (3, 8))
-    given = [place.input(x) for x in bias] if as_list else place.input(bias)
-    d = run(place, "m", np.ones((5, 8)), np.ones((3, 8, 8)), [2, 2, 5], bias=given)
+    given = [anywhere.input(x) for x in bias] if as_list else anywhere.input(bias)
+    d = run(anywhere, "m", np.ones((5, 8)), np.ones((3, 8, 8)), [2, 2, 5], bias=given)
     d.check(np.broadcast_to(np.array([8, 8, 28, 28, 28])[:, None], (5, 8)))
 
 
-def test_offsets_are_clamped(place):
+def test_offsets_are_clamped(anywhere):
     given = [-4, 10, 3, *[12] * 40, 5, 2**40, 20]
     clamped = np.maximum.accumulate(np.clip(given, 0, 30))
-    a, b = operands(place, "m", len(given), 30, (8, 8))
-    d = gemmgen.gemm_ragged(place.input(a), place.input(b), offsets(place, given, np.int64))
-    place.check(d, product("m", a, b, clamped))
+    a, b = operands(anywhere, "m", len(given), 30, (8, 8))
+    d = gemmgen.gemm_ragged(
+        anywhere.input(a), anywhere.input(b), offsets(anywhere, given, np.int64)
+    )
+    anywhere.check(d, product("m", a, b, clamped))
 
 
 @pytest.mark.gpu

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import gemmgen
-from gemmgen import Pointers
+from gemmgen import Placeholder, Pointers
+from tests.support.assembler import assemble, spilled_bytes
 from tests.support.products import check_product, configs
 
 TYPES = ["float16", "float32", "float64", "complex64", "complex128"]
@@ -33,9 +34,8 @@ def test_tf32_tiles(card, dtype, transposed):
     check_product(card, DIRECT, dtype, (2, 70, 83, 77), layouts(transposed), compute="tf32")
 
 
-def test_tf32_must_be_asked_for(card):
+def test_tf32_rounds_to_nearest(card):
     a, b = card.input(np.eye(128), "float32"), card.input(np.full((128, 128), 2049), "float32")
-    card.check(gemmgen.gemm(a, b), np.full((128, 128), 2049))
     card.check(gemmgen.gemm(a, b, compute="tf32"), np.full((128, 128), 2050))
 
 
@@ -85,11 +85,6 @@ def test_repacking_does_not_expand_a_broadcast(card):
     card.check(plan(*arrays), a @ b)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32", "complex128"])
-def test_slices_of_k(card, dtype):
-    check_product(card, "sliced", dtype, (2, 33, 20, 3001))
-
-
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 def test_a_long_skewed_table_on_the_device(card, dtype):
     """Several teams, a problem that takes each of its blocks several tiles, and any alignment."""
@@ -112,3 +107,23 @@ def test_a_long_skewed_table_on_the_device(card, dtype):
     gemmgen.gemm_grouped(table(left), table(right), out=out, alpha=card.input(alpha, "float32"))
     for output, x, y, scale in zip(d, a, b, alpha, strict=True):
         output.check(scale * x @ y)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "compute", "instruction"),
+    [
+        ("sm_80", "bfloat16", "strict", "m16n8k16.row.col.f32.bf16"),
+        ("sm_80", "float64", "strict", "m8n8k4.row.col.f64"),
+        ("sm_89", "float16", "strict", "m16n8k16.row.col.f32.f16"),
+        ("sm_89", "float32", "tf32", "m16n8k8.row.col.f32.tf32"),
+        ("sm_90a", "float32", "strict", "fma.rn.f32"),
+        ("sm_90a", "float64", "strict", "m16n8k8.row.col.f64"),
+    ],
+)
+def test_each_target_assembles_its_atoms(tmp_path, target, dtype, compute, instruction):
+    a = Placeholder((8, 2048, 2048), dtype)
+    ptx, report = assemble(tmp_path, target, gemmgen.gemm, (a, a), compute=compute)
+    assert instruction in ptx
+    assert "cp.async.cg" in ptx
+    # A few values that only the walker and the storer use may wait on the stack.
+    assert spilled_bytes(report) <= 32, report

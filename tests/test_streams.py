@@ -5,6 +5,7 @@ import pytest
 
 import gemmgen
 from gemmgen import Pointers
+from tests.support.products import configs
 
 pytestmark = pytest.mark.gpu
 DELAY_CYCLES = 2_000_000_000
@@ -50,15 +51,17 @@ def test_a_replay_sees_new_offsets(gpu):
         gpu.check(d, gpu.get(gemmgen.gemm_ragged(a, b, offsets)))
 
 
-def test_a_replay_sees_new_addresses(gpu):
+@pytest.mark.parametrize("family", ["hopper", "staged", "tiny"])
+def test_a_replay_sees_new_addresses(gpu, family):
     a, b, d = gpu.integers(3, 64, 64), gpu.integers(3, 64, 64), gpu.output((3, 64, 64))
     left = gpu.input(a, pitch=64)
     addresses, graph = gpu.put(np.array([x.data_ptr() for x in left])), gpu.torch.cuda.CUDAGraph()
     table = Pointers(addresses, "float16", (64, 64), alignment=16)
     right, out = Pointers.of(list(gpu.input(b))), Pointers.of(list(d.array))
-    gemmgen.gemm_array(table, right, out=out)
+    (config, *_) = configs(family, gemmgen.gemm_array, table, right, out=out)
+    gemmgen.gemm_array(table, right, out=out, config=config)
     with gpu.torch.cuda.graph(graph):
-        gemmgen.gemm_array(table, right, out=out)
+        gemmgen.gemm_array(table, right, out=out, config=config)
     addresses.copy_(addresses.flip(0))
     graph.replay()
     d.check(a[::-1] @ b)
@@ -78,3 +81,16 @@ def test_a_thread_with_no_context(gpu):
     with ThreadPoolExecutor() as pool:
         pool.submit(gemmgen.gemm, gpu.input(a), gpu.input(b), out=d.array).result()
     d.check(a @ b)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64", "complex64"])
+def test_each_type_is_captured_at_any_alignment(gpu, dtype):
+    a, b = gpu.numbers(dtype, 300, 33), gpu.numbers(dtype, 2, 33, 71)
+    arrays = gpu.input(a, dtype, pitch=33), gpu.input(b, dtype, pitch=71)
+    offsets, graph = gpu.put(np.array([10, 300], np.int32)), gpu.torch.cuda.CUDAGraph()
+    gemmgen.gemm_ragged(*arrays, offsets)
+    with gpu.torch.cuda.graph(graph):
+        d = gemmgen.gemm_ragged(*arrays, offsets)
+    offsets[0] = 131
+    graph.replay()
+    gpu.check(d, np.concatenate([a[:131] @ b[0], a[131:] @ b[1]]))

@@ -93,27 +93,34 @@ def test_empty_products_succeed(place, shape):
     place.check(gemmgen.gemm(place.input(a), place.input(b)), a @ b)
 
 
-def test_float32_is_strict(host):
-    d = gemmgen.gemm(np.eye(128, dtype=np.float32), np.full((128, 128), 2049, np.float32))
-    host.check(d, np.full((128, 128), 2049))
+def test_float32_is_strict(anywhere):
+    a, b = (anywhere.input(x, "float32") for x in (np.eye(128), np.full((128, 128), 2049)))
+    anywhere.check(gemmgen.gemm(a, b), np.full((128, 128), 2049))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("size", [8, 300])
-def test_subnormal_numbers_are_kept(host, dtype, size):
+def test_subnormal_numbers_are_kept(place, dtype, size):
     tiny = np.full((size, size), 3 * np.finfo(dtype).smallest_subnormal, dtype)
-    assert (
-        gemmgen.gemm(np.eye(size, dtype=dtype), tiny).view(np.uint8) == tiny.view(np.uint8)
-    ).all()
+    d = gemmgen.gemm(place.put(np.eye(size, dtype=dtype)), place.put(tiny))
+    assert (place.get(d).view(np.uint8) == tiny.view(np.uint8)).all()
 
 
-def test_negative_and_non_unit_strides(host):
-    a, b = host.integers(3, 40, 70).astype("f4"), host.integers(3, 35, 90).astype("f4")
-    memory = np.full((3, 40, 90), -77, np.float32)
-    left, right, out = a[::-1, ::-1, ::2], b[:, ::-1, ::-3], memory[:, ::-1, ::3]
-    gemmgen.gemm(left, right, out=out)
-    host.check(out, left @ right)
-    assert (np.delete(memory, np.s_[::3], axis=2) == -77).all()
+@pytest.mark.parametrize("where", ["host", "lanes"])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_negative_and_non_unit_strides(request, where, dtype):
+    """PyTorch has no negative strides."""
+    place = request.getfixturevalue(where)
+    a, b = (place.put(place.integers(*x).astype(dtype)) for x in [(3, 40, 70), (3, 35, 90)])
+    for left, right in [
+        (a[::-1, ::-1, ::2], b[:, ::-1, ::-3]),
+        (a[:, ::-1, :35], b[::-1, ::-1, :30]),
+    ]:
+        memory = place.put(np.full((3, 40, 90), -77, dtype))
+        out = memory[:, ::-1, ::3]
+        gemmgen.gemm(left, right, out=out)
+        place.check(out, left @ right)
+        assert (np.delete(memory, np.s_[::3], axis=2) == -77).all()
 
 
 def test_elements_at_any_byte(host):

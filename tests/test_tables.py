@@ -62,33 +62,33 @@ def test_every_candidate(place):
         check_all(d, expected)
 
 
-def test_many_small_groups(place):
-    a, b, expected = problems(place, [(36, 36, 64)] * 512)
-    d = [place.output((36, 36), "float16") for _ in expected]
-    halves = [inputs(place, x, dtype="float16") for x in (a, b)]
+def test_many_small_groups(anywhere):
+    a, b, expected = problems(anywhere, [(36, 36, 64)] * 512)
+    d = [anywhere.output((36, 36), "float16") for _ in expected]
+    halves = [inputs(anywhere, x, dtype="float16") for x in (a, b)]
     gemmgen.gemm_grouped(*halves, out=Pointers.of([x.array for x in d]))
     check_all(d, expected)
 
 
 @pytest.mark.parametrize("bias_form", ["shared", "rows", "list"])
-def test_epilogue(place, bias_form):
+def test_epilogue(anywhere, bias_form):
     widths = [24, 8, 72] if bias_form == "list" else [24] * 3
-    a, b, products = problems(place, list(zip([5, 70, 1], widths, [16, 0, 40], strict=True)))
-    c, alpha = [place.integers(*x.shape) for x in products], np.array([1.5, 2, -1])
-    bias = [place.integers(n) for n in widths]
+    a, b, products = problems(anywhere, list(zip([5, 70, 1], widths, [16, 0, 40], strict=True)))
+    c, alpha = [anywhere.integers(*x.shape) for x in products], np.array([1.5, 2, -1])
+    bias = [anywhere.integers(n) for n in widths]
     if bias_form == "shared":
         bias = bias[:1] * 3
     given = {"shared": bias[0], "rows": bias}.get(bias_form)
-    d = [place.output(x.shape, values=x) for x in c]
+    d = [anywhere.output(x.shape, values=x) for x in c]
     in_place = [x.array for x in d]
     gemmgen.gemm_grouped(
-        inputs(place, a),
-        inputs(place, b),
+        inputs(anywhere, a),
+        inputs(anywhere, b),
         in_place,
         out=in_place,
-        alpha=place.input(alpha, "float32"),
+        alpha=anywhere.input(alpha, "float32"),
         beta=2,
-        bias=inputs(place, bias) if given is None else place.input(given),
+        bias=inputs(anywhere, bias) if given is None else anywhere.input(given),
         activation="relu",
     )
     terms = zip(alpha, products, c, bias, strict=True)
@@ -107,53 +107,65 @@ def test_sizes_and_offsets_for_each_problem(place):
     check_all(d, expected)
 
 
-@pytest.mark.gpu
-def test_sizes_on_the_device_are_read_at_each_launch(gpu):
-    a, b, expected = problems(gpu, [(200, 40, 16)] * 4)
-    left, right = inputs(gpu, a, pitch=16), inputs(gpu, b)
-    rows = gpu.put(np.zeros(4, np.int32))
-    table = Pointers(addresses(gpu, left), "float16", (rows, 16), alignment=16)
+def test_sizes_on_the_device_are_read_at_each_launch(card):
+    a, b, expected = problems(card, [(200, 40, 16)] * 4)
+    left, right = inputs(card, a, pitch=16), inputs(card, b)
+    rows = card.put(np.zeros(4, np.int32))
+    table = Pointers(addresses(card, left), "float16", (rows, 16), alignment=16)
     for sizes in ([200, 1, -5, 129], [0, 70, 900, 2]):
-        rows.copy_(gpu.put(np.array(sizes, np.int32)))
-        d = [gpu.output((200, 40)) for _ in a]
+        rows[...] = card.put(np.array(sizes, np.int32))
+        d = [card.output((200, 40)) for _ in a]
         gemmgen.gemm_grouped(table, right, out=[x.array for x in d])
         written = [np.arange(200)[:, None] < size for size in sizes]
         check_all(d, [np.where(x, y, np.nan) for x, y in zip(written, expected, strict=True)])
 
 
-@pytest.mark.gpu
-def test_a_width_on_the_device_may_end_a_row_anywhere(gpu):
-    (a,), (b,), (expected,) = problems(gpu, [(20, 40, 16)])
-    right, d = gpu.input(b, pitch=40), gpu.output((20, 40))
-    shape = 16, gpu.put(np.array([13]))
-    table = Pointers(addresses(gpu, [right]), "float16", shape, (40, 1), alignment=16)
-    gemmgen.gemm_grouped([gpu.input(a)], table, out=[d.array])
+def test_a_width_on_the_device_may_end_a_row_anywhere(card):
+    (a,), (b,), (expected,) = problems(card, [(20, 40, 16)])
+    right, d = card.input(b, pitch=40), card.output((20, 40))
+    shape = 16, card.put(np.array([13]))
+    table = Pointers(addresses(card, [right]), "float16", shape, (40, 1), alignment=16)
+    gemmgen.gemm_grouped([card.input(a)], table, out=[d.array])
     d.check(np.where(np.arange(40) < 13, expected, np.nan))
 
 
-def test_an_empty_problems_addresses_are_not_followed(place):
-    null = place.put(np.zeros(2, np.int64))
+def test_an_empty_problems_addresses_are_not_followed(anywhere):
+    null = anywhere.put(np.zeros(2, np.int64))
     factors = [
-        Pointers(null, place.dtype, shape, (8, 1), alignment=16) for shape in [(8, 0), (0, 8)]
+        Pointers(null, anywhere.dtype, shape, (8, 1), alignment=16) for shape in [(8, 0), (0, 8)]
     ]
-    d = [place.output((8, 8)) for _ in range(2)]
+    d = [anywhere.output((8, 8)) for _ in range(2)]
     gemmgen.gemm_array(*factors, out=[x.array for x in d])
     check_all(d, np.zeros((2, 8, 8)))
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-def test_misaligned_entries(host, dtype):
-    a, b, expected = problems(host, [(64, 64, 64)] * 4)
-    left, right = ([host.input(x[i], dtype, shift=i) for i in range(4)] for x in (a, b))
-    d = [host.output((64, 64), dtype, shift=i) for i in range(4)]
-    gemmgen.gemm_array(left, right, out=[x.array for x in d])
+def test_misaligned_entries(anywhere, dtype):
+    a, b, expected = problems(anywhere, [(64, 64, 64)] * 4)
+    left, right = ([anywhere.input(x[i], dtype, shift=i) for i in range(4)] for x in (a, b))
+    d = [anywhere.output((64, 64), dtype, shift=i) for i in range(4)]
+    tables = [
+        Pointers(addresses(anywhere, each), dtype, (64, 64), (72, 1))
+        for each in (left, right, [x.array for x in d])
+    ]
+    gemmgen.gemm_array(*tables[:2], out=tables[2])
     check_all(d, expected)
 
 
-def test_entries_in_different_layouts(host):
-    a, b, expected = problems(host, [(20, 30, 10)] * 2)
-    left = [host.input(a[0]), host.input(a[1], transposed=True)]
-    host.check(np.array(gemmgen.gemm_array(left, inputs(host, b))), expected)
+def test_entries_in_different_layouts(anywhere):
+    a, b, expected = problems(anywhere, [(20, 30, 10)] * 2)
+    left = [anywhere.input(a[0]), anywhere.input(a[1], transposed=True)]
+    for result, values in zip(gemmgen.gemm_array(left, inputs(anywhere, b)), expected, strict=True):
+        anywhere.check(result, values)
+
+
+def test_negative_pitches(anywhere):
+    (a,), (b,), (expected,) = problems(anywhere, [(20, 30, 10)])
+    left = anywhere.input(a[::-1], pitch=16)
+    table = Pointers(addresses(anywhere, [left[-1]]), anywhere.dtype, (20, 10), (-16, 1))
+    d = anywhere.output((20, 30))
+    gemmgen.gemm_grouped(table, [anywhere.input(b)], out=[d.array])
+    d.check(expected)
 
 
 @pytest.mark.parametrize("function", [gemmgen.gemm_array, gemmgen.gemm_grouped])

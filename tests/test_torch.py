@@ -38,6 +38,21 @@ def test_a_lazy_negation_is_honoured():
     assert torch.equal(gemmgen.gemm(a, b), a @ b)
 
 
+def test_lazy_conjugates_are_honoured():
+    a, b, c = (
+        torch.complex(integers(*x), integers(*x).flip(-1)) for x in [(9, 8), (2, 8, 7), (9, 7)]
+    )
+    assert torch.equal(gemmgen.gemm(a.conj(), b, c.conj()), a.conj() @ b + c.conj())
+    assert torch.equal(gemmgen.gemm(a.conj(), b.conj(), conj_a=True), a @ b.conj())
+    out = torch.empty_like(c).conj()
+    gemmgen.gemm_ragged(a, b, torch.tensor([0, 4]), c, out=out)
+    assert torch.equal(out, torch.cat([a[:4] @ b[1] + c[:4], c[4:]]))
+    results = gemmgen.gemm_array([a, a.conj()], b.conj().unbind())
+    assert torch.equal(torch.stack(results), torch.stack([a, a.conj()]) @ b.conj())
+    with pytest.raises(gemmgen.Error, match=r"arrays\[1\] is lazily"):
+        gemmgen.Pointers.of([a, a.conj()])
+
+
 def test_a_gradient_is_never_silently_lost():
     a = integers(8, 8).requires_grad_()
     with pytest.raises(gemmgen.Error, match="a requires a gradient"):

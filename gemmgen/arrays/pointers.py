@@ -66,6 +66,12 @@ class Pointers:
         """Builds the table once, notes sizes and alignment, and keeps the arrays alive."""
         pointers = cls.__new__(cls)
         pointers._table = Table.of("arrays", arrays, 2)
+        for i, (entry, array) in enumerate(zip(pointers._table.entries, arrays, strict=True)):
+            if entry.owner is not array:
+                raise ArgumentError(
+                    f"arrays[{i}] is lazily negated, or lazily conjugated unlike the others, so the"
+                    " table would hold a copy of it; resolve it first"
+                )
         pointers._table.upload(None)
         return pointers
 
@@ -89,7 +95,7 @@ def _column(name: str, values: Any, addresses: Array) -> Column:
             raise ArgumentError(f"{name} is {values}; it must fit in 64 bits")
         return int(values)
     if isinstance(values, np.ndarray) and values.dtype.kind in "iu":
-        values = values.astype(np.int64)
+        values = values if values.dtype == np.int32 else values.astype(np.int64, copy=False)
     array = view(name, values)
     if array.layout.dtype not in INTEGERS:
         raise ArgumentTypeError(f"{name} has type {array.layout.dtype}; it must be int32 or int64")

@@ -59,7 +59,7 @@ def bind(
     given = None if out is None else wrap("out", out)
     place = _common_place(inputs if given is None else {**inputs, "d": given}, dry)
     device, library = place.device, place.library
-    stream = _stream(settings, place)
+    stream = _stream(settings, place, inputs)
     if given is None:
         if isinstance(arrays["a"], Pointers) or isinstance(arrays["b"], Pointers):
             raise ArgumentError("out is None; a call with Pointers needs out")
@@ -135,11 +135,23 @@ def _is_empty_list(operand: Array | Table) -> bool:
     return isinstance(operand, Table) and not operand.problems
 
 
-def _stream(settings: Settings, place: Array | Table) -> int:
+def _stream(settings: Settings, place: Array | Table, inputs: Mapping[str, Array | Table]) -> int:
     if settings.stream is None:
         return place.library.current_stream(place.device)
     if place.device.kind == "cpu":
         raise ArgumentError(f"stream is {settings.stream}, but the operands are on {place.device}")
+    for name, operand in inputs.items():
+        # On a card only such a copy is read-only.
+        is_copy = (
+            operand.first_read_only is not None
+            if isinstance(operand, Table)
+            else not operand.writable
+        )
+        if is_copy and settings.stream != place.library.current_stream(place.device):
+            raise ArgumentError(
+                f"stream is {settings.stream}, but {name} is a lazy negation or conjugate that"
+                " PyTorch would resolve on the current stream; resolve it first"
+            )
     return settings.stream
 
 

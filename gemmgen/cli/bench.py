@@ -1,6 +1,7 @@
 """`gemmgen bench`: runs one problem, times it, and checks it if asked."""
 
 import os
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -11,10 +12,10 @@ from gemmgen.cli import operands, report
 from gemmgen.cli.flags import ProblemFlags
 from gemmgen.cli.timing import seconds_for_each
 from gemmgen.cli.verify import verify
-from gemmgen.model.errors import ArgumentError, DeviceError, Error
+from gemmgen.model.errors import ArgumentError, DeviceError, Error, UnsupportedError
 from gemmgen.plans import plan
 from gemmgen.runtime.cuda_driver import card, card_count, driver
-from gemmgen.targets.chip import Chip, CpuChip, CudaChip, chip_named, chips, host_chip
+from gemmgen.targets.chip import Chip, CpuChip, CudaChip, chip_named, cuda_chip, host_chip
 
 
 def bench(
@@ -54,9 +55,9 @@ def _check_memory(problem: ProblemFlags) -> None:
 
 
 def _best_device() -> tuple[Device, Chip]:
-    for chip in chips().values():
-        if isinstance(chip, CudaChip) and (device := _card_for(chip)):
-            return device, chip
+    for ordinal in range(card_count()):
+        with suppress(UnsupportedError):
+            return Device("cuda", ordinal), cuda_chip(card(ordinal).capability)
     return CPU, host_chip()
 
 
@@ -70,5 +71,5 @@ def _device_for(chip: Chip) -> tuple[Device, Chip]:
 
 
 def _card_for(chip: CudaChip) -> Device | None:
-    found = (x for x in range(card_count()) if card(x).capability == chip.capability)
+    found = (x for x in range(card_count()) if chip.runs_on(card(x).capability))
     return next((Device("cuda", ordinal) for ordinal in found), None)

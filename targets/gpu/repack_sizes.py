@@ -8,6 +8,7 @@ from gemmgen.model.problem import WIDEST_ACCESS, Problem
 
 THREADS = 256
 UNITS_IN_A_THREAD = 4
+_MOST_BYTES_UNASKED = 2**31
 _SECTOR, _LINE = 32, 128
 _LINES_IN_A_LONG_ROW = 8
 
@@ -19,10 +20,10 @@ class Copies(NamedTuple):
     size: int
 
 
-def repackable(problem: Problem) -> str:
+def repackable(problem: Problem, max_workspace: int | None) -> str:
     """The factors that repacking aligns. Wider types lose little to narrow copies."""
     spec = problem.spec
-    return "".join(
+    names = "".join(
         factor.name
         for factor in (spec["a"], spec["b"])
         if factor.dtype in HALVES
@@ -30,6 +31,8 @@ def repackable(problem: Problem) -> str:
         and factor.unit_axis not in ("", spec.split)
         and problem.alignment(factor.name).start < WIDEST_ACCESS
     )
+    limit = _MOST_BYTES_UNASKED if max_workspace is None else max_workspace
+    return names if copies(problem, names).size <= limit else ""
 
 
 def copies(problem: Problem, names: str) -> Copies:

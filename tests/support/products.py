@@ -2,16 +2,20 @@
 
 import re
 
+import pytest
+
 import gemmgen
 from gemmgen.plans import outline
 from gemmgen.targets.choose import candidates
 
 
-def configs(pattern, function, *arrays, **options):
+def configs(pattern, function, *arrays, target=None, **options):
     """The candidates whose printed form matches, without compiling any."""
-    planned = outline(function, arrays, None, options)
+    planned = outline(function, arrays, target, options)
     found = candidates(planned.problem, planned.machine, options.get("max_workspace"))
     matching = [config for config in found if re.search(pattern, str(config))]
+    if not matching and pattern == "hopper" and planned.machine.chip.name != "sm_90a":
+        pytest.skip("not a Hopper card")
     assert matching, list(map(str, found))
     return matching
 

@@ -62,7 +62,7 @@ _CYCLES_TO_START = 4000
 def candidates(
     problem: Problem, chip: CudaChip, multiprocessors: int, max_workspace: int | None
 ) -> Iterator[Candidate]:
-    spec, repacked = problem.spec, repackable(problem)
+    spec, repacked = problem.spec, repackable(problem, max_workspace)
     if chip.name != "sm_90a" or not _is_supported(problem, repacked, max_workspace):
         return
     # A TMA store writes whole 16-byte units, so it would overwrite padding after an odd row.

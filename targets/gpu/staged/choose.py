@@ -18,6 +18,8 @@ _LARGEST_GRID = 2**31 - 1
 _REGISTER_BYTES = 4 * 65536
 _REGISTERS_BESIDE_SUMS = 64
 _LEAST_STEPS_IN_A_SLICE = 8
+# Every block scans ragged offsets from the first. With more groups, blocks stay for many tiles.
+_GROUPS_THAT_A_BLOCK_MAY_SCAN = 256
 _BLOCKS_IN_A_LONG_LAUNCH = 100
 
 
@@ -81,9 +83,7 @@ def candidates(
     problem: Problem, chip: CudaChip, multiprocessors: int, limit: int | None
 ) -> Iterator[Candidate]:
     spec, dtype = problem.spec, problem.spec["a"].dtype
-    for repacked in dict.fromkeys(["", repack_sizes.repackable(problem)]):
-        if limit is not None and repack_sizes.copies(problem, repacked).size > limit:
-            continue
+    for repacked in dict.fromkeys(["", repack_sizes.repackable(problem, limit)]):
         a, b = (
             WIDEST_ACCESS if name in repacked else max(problem.alignment(name).start, dtype.size)
             for name in "ab"
@@ -115,7 +115,7 @@ def grid(
         likely *= 0.5 if teams * likely > _BLOCKS_IN_A_LONG_LAUNCH * multiprocessors else 1.25
         # One outsized problem must be able to fill the chip.
         size = max(ceil(likely), min(m * n, 2 * multiprocessors), problems)
-        size = max(1, min(size, problems * m * n, _LARGEST_GRID // teams))
+        size = max(1, min(size, problems * m * n, _LARGEST_GRID // max(teams, 1)))
         return {fields.WORKERS: teams * size, fields.TEAM_SIZE: size}
     # Each ragged group may end in a part of a tile.
     tiles = (
@@ -123,9 +123,11 @@ def grid(
         if split in ("m", "n")
         else problem.count * m * n
     )
-    slices = _slices(problem, config, chip, multiprocessors, limit)
+    slices, most = _slices(problem, config, chip, multiprocessors, limit), _LARGEST_GRID
+    if split and problem.count > _GROUPS_THAT_A_BLOCK_MAY_SCAN and not config.sliced:
+        most = multiprocessors * _residents(problem, config, chip)
     return {
-        fields.WORKERS: min(tiles * slices, _LARGEST_GRID),
+        fields.WORKERS: min(tiles * slices, most),
         fields.SLICES: slices,
         fields.FINISHING_BLOCKS: tiles * tile.m * tile.n // FINISHING_THREADS,
     }

@@ -44,7 +44,7 @@ class Loader:
     def copy(self, k: Int, depth: Int, stage: Pointer) -> None:
         """`depth` is what is left of k."""
         panel, width = self._panel, self._width
-        extents = {panel.axis: self._extent, "k": depth}
+        extents = {panel.axis: self._extent, "k": depth.at_most(panel.sizes["k"])}
         source = self._window.at({"k": k})
         if width >= _NARROWEST_COPY:
             whole, cut = either(

@@ -1,0 +1,27 @@
+"""What ptxas says of a kernel. No card is needed."""
+
+import re
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+from gemmgen.cache import kernel_for
+from gemmgen.plans import outline
+
+
+def assemble(folder, target, function, arrays, **options):
+    """The PTX, and a report that holds no warning."""
+    ptx = kernel_for(outline(function, arrays, target, options).recipe).binary.decode()
+    assert ".local" not in ptx
+    (folder / "kernel.ptx").write_text(ptx)
+    packaged = Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/ptxas")
+    ptxas = next(packaged, None) or shutil.which("ptxas")
+    command = [ptxas, "-v", f"-arch={target}", "kernel.ptx"]
+    report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    assert not re.search("serialized|Performance Loss|ignored|warning", report), report
+    return ptx, report
+
+
+def spilled_bytes(report):
+    return max(map(int, re.findall(r"(\d+) bytes (?:spill|stack)", report)))

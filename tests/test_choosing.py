@@ -1,0 +1,103 @@
+"""The choice of family and tile, which needs no device and compiles nothing."""
+
+from itertools import product
+
+import pytest
+
+import gemmgen
+from gemmgen import Placeholder, Pointers
+from gemmgen.model.dtypes import FLOATS
+from gemmgen.plans import outline
+from gemmgen.targets.chip import chips, cuda_chip
+from gemmgen.targets.choose import sizing
+
+
+def chosen(target, dtype, count, m, n, k, **options):
+    arrays = Placeholder((count, m, k), dtype), Placeholder((count, k, n), dtype)
+    return outline(gemmgen.gemm, arrays, target, options).recipe
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "options", "words"),
+    [
+        ("bfloat16", (8, 3072, 1536, 1280), {}, ["hopper", "tma"]),
+        ("bfloat16", (8, 3071, 1535, 1279), {}, ["hopper", "rows", "repacked_ab"]),
+        ("bfloat16", (8, 3071, 1535, 1279), {"max_workspace": 0}, ["staged", "aligned2,2"]),
+        ("float32", (8, 3072, 1536, 1280), {}, ["staged", "aligned16,16"]),
+        ("float64", (500_000, 6, 5, 7), {}, ["tiny"]),
+        ("float32", (1, 33, 33, 903168), {}, ["staged", "sliced"]),
+        ("float32", (1, 6_000_000, 3, 3), {}, ["tiny"]),
+    ],
+)
+def test_each_family_takes_its_own_problems(dtype, shape, options, words):
+    config = str(chosen("sm_90a", dtype, *shape, **options).config)
+    assert all(word in config for word in words), config
+
+
+@pytest.mark.parametrize("target", chips())
+def test_every_problem_has_a_kernel_with_no_workspace(target):
+    shapes = [
+        (1, 1, 1, 1),
+        (0, 5, 5, 5),
+        (3, 0, 5, 5),
+        (3, 5, 5, 0),
+        (1, 9, 9, 2**31 - 1),
+        (2**31 - 1, 1, 1, 1),
+    ]
+    for dtype, (count, m, n, k) in product(FLOATS, [*shapes, (4, 999, 777, 555)]):
+        column = Placeholder((count,), "int64")
+        strided = Placeholder((count, m, k), dtype), Placeholder((count, k, n), dtype)
+        calls = [
+            (gemmgen.gemm, strided, None),
+            (gemmgen.gemm_ragged, (Placeholder((m, k), dtype), strided[1], column), None),
+        ]
+        if count < 9:
+            a, b, d = (Pointers(column, dtype, x) for x in [(m, k), (k, n), (m, n)])
+            calls += [(gemmgen.gemm_array, (a, b), d), (gemmgen.gemm_grouped, (a, b), d)]
+        for function, arrays, out in calls:
+            planned = outline(function, arrays, target, {"out": out, "max_workspace": 0})
+            sizes = sizing(planned.problem, planned.recipe.config, planned.machine, 0)
+            assert sizes.repacked_bytes == 0
+            assert sizes.fields["workers"] < 2**31
+            assert target.startswith(("x86", "aarch")) or "sliced" not in str(planned.recipe.config)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    [("cpu", "float32"), *product(["sm_80", "sm_90a"], ["bfloat16", "float32", "float64"])],
+)
+def test_sweeping_m_needs_few_kernels(target, dtype):
+    sweep = [*range(1, 1024), *range(1024, 16385, 16)]
+    assert len({chosen(target, dtype, 1, m, 4096, 4096) for m in sweep}) <= 8
+
+
+@pytest.mark.parametrize(
+    ("capability", "target"),
+    [
+        ((8, 0), "sm_80"),
+        ((8, 6), "sm_80"),
+        ((8, 9), "sm_89"),
+        ((9, 0), "sm_90a"),
+        ((12, 0), "sm_80"),
+    ],
+)
+def test_each_card_has_a_target(capability, target):
+    assert cuda_chip(capability).name == target
+
+
+def test_an_older_card_is_refused():
+    with pytest.raises(gemmgen.Error, match="this card is sm_75; kernels need sm_80 or later"):
+        cuda_chip((7, 5))
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_89"])
+def test_a_plan_explains_itself(target):
+    a = Placeholder((3, 200, 200), "float32")
+    plan = gemmgen.plan(gemmgen.gemm, a, a, target=target)
+    assert f"{plan.config} has the lowest estimate" in plan.explain()
+    assert all(str(config) in plan.explain() for config in plan.candidates())
+    other = plan.candidates()[1]
+    assert (
+        f"{other} was pinned"
+        in gemmgen.plan(gemmgen.gemm, a, a, target=target, config=other).explain()
+    )

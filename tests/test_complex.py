@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+
+import gemmgen
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+def test_the_whole_epilogue(anywhere, dtype):
+    a, b, c = (anywhere.numbers(dtype, 2, *x) for x in [(70, 40), (40, 75), (70, 75)])
+    bias, beta = anywhere.integers(75), np.array([0, 1 - 2j])
+    expected = (2 + 1j) * (a @ b) + beta[:, None, None] * c + bias
+    c[0] = np.nan
+    d = anywhere.output(c.shape, dtype)
+    gemmgen.gemm(
+        *(anywhere.input(x, dtype) for x in (a, b, c)),
+        out=d.array,
+        alpha=2 + 1j,
+        beta=anywhere.input(beta, dtype),
+        bias=anywhere.input(bias, "float32"),
+    )
+    d.check(expected)
+
+
+@pytest.mark.parametrize(("conj_a", "conj_b"), [(True, False), (False, True), (True, True)])
+def test_conjugation(anywhere, conj_a, conj_b):
+    a, b = anywhere.numbers("complex64", 2, 20, 20)
+    arrays = anywhere.input(a, "complex64"), anywhere.input(b, "complex64")
+    expected = (a.conj() if conj_a else a) @ (b.conj() if conj_b else b)
+    anywhere.check(gemmgen.gemm(*arrays, conj_a=conj_a, conj_b=conj_b), expected)
+
+
+def test_real_numbers_are_their_own_conjugates(host):
+    a = host.integers(5, 5)
+    host.check(gemmgen.gemm(a, a, conj_a=True, conj_b=True), a @ a)
+
+
+def test_only_an_alpha_of_zero_drops_the_product(anywhere):
+    a, c = anywhere.numbers("complex64", 2, 9, 9)
+    left, nan, given = (anywhere.input(x, "complex64") for x in (a, a * np.nan, c))
+    anywhere.check(gemmgen.gemm(nan, nan, given, alpha=0j, beta=1j), 1j * c)
+    anywhere.check(gemmgen.gemm(left, left, given, alpha=1j, beta=0), 1j * (a @ a))
+
+
+def test_grouped_and_ragged(anywhere):
+    a, b, c = (anywhere.numbers("complex128", *x) for x in [(60, 12), (2, 12, 35), (60, 35)])
+    left, right, given = (anywhere.input(x, "complex128") for x in (a, b, c))
+    products = [a[:7] @ b[0], a[7:50] @ b[1]]
+    results = gemmgen.gemm_grouped([left[:7], left[7:50]], list(right))
+    for result, expected in zip(results, products, strict=True):
+        anywhere.check(result, expected)
+    d = gemmgen.gemm_ragged(left, right, anywhere.put(np.array([7, 50])), given)
+    anywhere.check(d, np.concatenate([*products, 0 * c[50:]]) + c)
+
+
+def test_a_plan_keeps_a_complex_scalar(host):
+    a = host.numbers("complex128", 6, 6)
+    plan = gemmgen.plan(gemmgen.gemm, a, a, alpha=2j, conj_b=True)
+    host.check(plan(a, a), 2j * (a @ a.conj()))
+    with pytest.raises(gemmgen.Error, match="conj_b is False, but was planned as True"):
+        plan(a, a, conj_b=False)

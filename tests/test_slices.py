@@ -1,0 +1,56 @@
+"""A small output with a long k, whose sum is shared among workers."""
+
+import numpy as np
+import pytest
+
+import gemmgen
+from tests.support.products import check_product, configs
+
+
+@pytest.fixture(autouse=True)
+def _enough_threads(monkeypatch):
+    monkeypatch.setenv("GEMMGEN_NUM_THREADS", "5")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "complex128"])
+def test_slices_are_exact(anywhere, dtype):
+    check_product(anywhere, "sliced", dtype, (2, 33, 20, 9001))
+
+
+def test_the_epilogue_and_an_edited_start_apply_once(anywhere):
+    a, b, c = (anywhere.integers(*x) for x in [(20, 9001), (9001, 24), (20, 24)])
+    arrays = [anywhere.input(x, "float32") for x in (a, b, c)]
+    plan = gemmgen.plan(gemmgen.gemm, *arrays, config=configs("sliced", gemmgen.gemm, *arrays)[0])
+    fill = "%zeros = linalg.fill ins("
+    text = plan.ir().replace(fill + "%zero", f"%five = arith.constant 5.0 : f32\n{fill}%five")
+    anywhere.check(plan.with_ir(text)(*arrays, alpha=2), 2 * (a @ b + 5) + c)
+    anywhere.check(plan(*arrays, alpha=0), c)
+
+
+def test_groups_along_k(anywhere):
+    a, b = anywhere.integers(20, 12000), anywhere.integers(12000, 24)
+    arrays = *(anywhere.input(x, "float32") for x in (a, b)), anywhere.put(np.array([3, 11990]))
+    d = gemmgen.gemm_ragged(*arrays, config=configs("sliced", gemmgen.gemm_ragged, *arrays)[0])
+    anywhere.check(d, [a[:, :3] @ b[:3], a[:, 3:11990] @ b[3:11990]])
+
+
+def test_the_sum_is_shared_with_the_same_bits_on_every_run(place):
+    a, b = (place.random.standard_normal(x, np.float32) for x in [(33, 903168), (903168, 33)])
+    arrays = place.put(a), place.put(b)
+    free = gemmgen.plan(gemmgen.gemm, *arrays)
+    assert "sliced" in str(free.config)
+    for limit in (None, free.workspace_bytes // 2, 0):
+        plan = gemmgen.plan(gemmgen.gemm, *arrays, max_workspace=limit)
+        assert limit is None or plan.workspace_bytes <= limit
+        first = place.get(plan(*arrays))
+        np.testing.assert_allclose(
+            first, a.astype(np.float64) @ b, atol=0.5 if limit == 0 else 0.05
+        )
+        place.check(plan(*arrays), first)
+
+
+@pytest.mark.gpu
+def test_a_row_of_more_bytes_than_32_bits_count(gpu):
+    a = gpu.torch.zeros(2**29 + 5, device="cuda")
+    a[[0, 1, 2**28, -1]] = 2
+    assert gemmgen.gemm(a, a).item() == 16
