@@ -3,8 +3,10 @@
 from dataclasses import dataclass, replace
 
 from iree.compiler import ir
+from iree.compiler.dialects import llvm
 
-from gemmgen.dialects import types
+from gemmgen.dialects import types, vectors
+from gemmgen.dialects.control import when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model import fields
 from gemmgen.model.dtypes import DType
@@ -61,9 +63,19 @@ class View:
         type_ = scalar if count is None else types.lanes(count * self.dtype.parts, scalar)
         return pointer.load(type_, self.memory.alignment(self.dtype.size * (count or 1)))
 
-    def store(self, pointer: Pointer, value: ir.Value) -> None:
+    def store(self, pointer: Pointer, value: ir.Value, condition: Int | None = None) -> None:
         count = value.type.shape[0] if isinstance(value.type, ir.VectorType) else 1
-        pointer.store(value, self.memory.alignment(self.dtype.real.size * count))
+        alignment = self.memory.alignment(self.dtype.real.size * count)
+        if condition is None:
+            pointer.store(value, alignment)
+        elif count == 1:
+            # LLVM would move all that makes the value into a branch, to be waited for there.
+            llvm.intr_masked_store(
+                value, pointer.value, vectors.splat(condition.value, 1), alignment=alignment
+            )
+        else:
+            with when(condition):
+                pointer.store(value, alignment)
 
 
 class Arguments:
@@ -119,14 +131,17 @@ class Arguments:
         start = Pointer.at(address, self.memory.address_space)
         return View(operand.dtype, start, strides, self.memory)
 
-    def table_row(self, operand: Operand, problem: Int) -> list[Pointer]:
-        """Where each of a problem's values lies."""
+    def table_row(self, operand: Operand, problem: Int) -> list[tuple[Int, Pointer]]:
+        """For each column, whether its values differ by problem, and where this one's lies."""
         dimensions = range(len(operand.axes))
         names = [fields.address(operand.name), fields.offset(operand.name)]
         names += [
             each(operand.name, x) for x in dimensions for each in (fields.size, fields.stride)
         ]
-        return [self._entry(name, problem) for name in names]
+        return [
+            (~self.integer(fields.column(x).width).equals(0), self._entry(x, problem))
+            for x in names
+        ]
 
     def _entry(self, name: str, problem: Int) -> Pointer:
         column = fields.column(name)

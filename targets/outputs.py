@@ -39,11 +39,17 @@ class Outputs:
         return is_aligned
 
     def write(self, fragment: Fragment) -> None:
-        """The fragment has one run in each row, and lies inside the output."""
+        """Row by row. With `last`, whole runs may lie past the last column, but no row may."""
         down, across = self._program.down, self._program.across
+        places = list(enumerate(fragment.places()))
         for access, results in by_output(self._program, self._epilogue.apply(fragment)).items():
             output, parts = self.windows[access], access.dtype.parts
             width = fragment.run if access.unit_axis == across else 1
-            for lane, (row, column) in list(enumerate(fragment.places()))[::width]:
-                values = vectors.lanes_of(results, range(lane * parts, (lane + width) * parts))
-                output.store(output.at({down: row, across: fragment.left + column}), values)
+            for row in fragment.rows:
+                start = output.at({down: row, across: fragment.left})
+                for lane, column in [(i, x) for i, (own, x) in places[::width] if own is row]:
+                    values = vectors.lanes_of(results, range(lane * parts, (lane + width) * parts))
+                    is_inside = (
+                        fragment.left + column <= fragment.last[1] if fragment.last else None
+                    )
+                    output.store(start + column * output.strides[across], values, is_inside)

@@ -35,9 +35,10 @@ def add_slices(
     """Each product's sums, added in the slices' order, so that every run has the same bits."""
     slices = scope.arguments.integer(fields.SLICES)
     totals = [Variable(x) for x in load(Int.of(0))]
-    with loop(1, slices, loads_in_flight) as first:
-        for number in (first + i for i in range(loads_in_flight)):
-            for total, sums in zip(totals, load(number.at_most(slices - 1)), strict=True):
-                added = arith.addf(total.get(), sums)
-                total.set(arith.select((number < slices).value, added, total.get()))
+    whole = slices - (slices - 1) % loads_in_flight
+    for start, stop, count in ((1, whole, loads_in_flight), (whole, slices, 1)):
+        with loop(start, stop, count) as first:
+            for number in range(count):
+                for total, sums in zip(totals, load(first + number), strict=True):
+                    total.set(arith.addf(total.get(), sums))
     return [total.get() for total in totals]

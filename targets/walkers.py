@@ -94,8 +94,8 @@ class _UniformWalker:
         return number < self._tiles_each * self._scope.stop("p")
 
     def tile(self, number: Int) -> Scope:
-        problem = self._scope.at({"p": number // self._tiles_each})
-        return _place(problem, number % self._tiles_each, self._band)
+        each = self._tiles_each.to(number.bits)
+        return _place(self._scope.at({"p": number // each}), number % each, self._band)
 
     def covered(self) -> Int:
         return Int.of(0)

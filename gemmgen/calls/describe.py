@@ -46,14 +46,14 @@ def describe(
     split = shapes.ragged_split(arrays["a"].shape, arrays["b"].shape) if mode == "ragged" else ""
     if "a" in tables:
         count = tables["a"].problems
-        axes, sizes, largest = _table_geometry(arrays, tables, mode == "array")
+        axes, sizes, largest, guessed = _table_geometry(arrays, tables, mode == "array")
         is_empty = not (count and sizes["m"] and sizes["n"])
     else:
         axes = shapes.ragged_axes(arrays) if split else shapes.strided_axes(arrays)
         counted = axes["offsets" if split else "d"]
         count = prod(x.size for axis, x in counted.items() if axis in BATCH_AXES)
         sizes = {axis: (axes["a"] | axes["b"])[axis].size for axis in "mnk"}
-        largest = sizes["m"], sizes["n"]
+        largest, guessed = (sizes["m"], sizes["n"]), ""
         is_empty = 0 in arrays["d"].shape
         if bias := tables.get("bias"):
             table_shapes.check_count("bias", bias, count)
@@ -83,7 +83,7 @@ def describe(
         raise ArgumentError(f"activation is {activation!r}, but a has complex type {dtypes['a']}")
     values = ((fields.COUNT, count), *_fields(axes))
     m, n, k = (sizes[axis] for axis in "mnk")
-    return Problem(spec, count, m, n, k, largest, alignments, placements, values, is_empty)
+    return Problem(spec, count, m, n, k, largest, alignments, placements, values, is_empty, guessed)
 
 
 def check_types(dtypes: Mapping[str, DType]) -> None:
@@ -111,14 +111,15 @@ def check_types(dtypes: Mapping[str, DType]) -> None:
 
 def _table_geometry(
     arrays: Mapping[str, Layout], tables: Mapping[str, TableLayout], is_uniform: bool
-) -> tuple[dict[str, Axes], dict[str, int], tuple[int, int]]:
+) -> tuple[dict[str, Axes], dict[str, int], tuple[int, int], str]:
     count = tables["a"].problems
     known = table_shapes.known_sizes(tables, count, is_uniform)
     if "bias" in arrays and arrays["bias"].shape and "n" in known:
         table_shapes.check_widths(np.array(arrays["bias"].shape[-1]), known["n"])
     axes = {name: shapes.per_problem_axes(name, x, count, None) for name, x in arrays.items()}
     m, n = (table_shapes.largest_size(tables, known, axis) for axis in "mn")
-    return axes, {axis: table_shapes.typical_size(tables, known, axis) for axis in "mnk"}, (m, n)
+    typical = {axis: table_shapes.typical_size(tables, known, axis) for axis in "mnk"}
+    return axes, typical, (m, n), "".join(axis for axis in "mnk" if axis not in known)
 
 
 def _array(name: str, layout: Layout, axes: Axes, split: str) -> tuple[Operand, Alignment]:

@@ -35,7 +35,7 @@ class Problem(Struct, frozen=True, cache_hash=True):
 
     `m`, `n` and `k` are those of an average problem of the `count`, and `largest` bounds m and n.
     `fields` holds the kernel arguments that stay the same from one such call to the next. An
-    empty problem has no output.
+    empty problem has no output. Only the device knows the sizes along the `guessed` axes.
     """
 
     spec: Spec
@@ -48,6 +48,7 @@ class Problem(Struct, frozen=True, cache_hash=True):
     placements: tuple[Placement, ...]
     fields: tuple[tuple[str, int], ...]
     is_empty: bool
+    guessed: str = ""
 
     @property
     def knows_its_tiles(self) -> bool:

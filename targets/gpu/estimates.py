@@ -8,14 +8,15 @@ from gemmgen.model.spec import Spec
 from gemmgen.targets.chip import CudaChip
 from gemmgen.targets.gpu.repack_sizes import copies
 
-CYCLES_TO_LAUNCH = 6000
+CYCLES_TO_LAUNCH = 13000
 """What a second launch adds, with its first trip to memory."""
-# Work that is hidden behind other work still costs power, and so clock speed.
-_COST_OF_HIDDEN_WORK = 0.2
+_REPACKING_SPEED = 0.81
+_NORM = 1.9
 
 
-def overlapped(first: float, second: float) -> float:
-    return max(first, second) + _COST_OF_HIDDEN_WORK * min(first, second)
+def slowest(*cycles: float) -> float:
+    """Of things that overlap. Those that nearly match the slowest still get in its way."""
+    return float(sum(x**_NORM for x in cycles) ** (1 / _NORM))
 
 
 def tiles(problem: Problem, axis: str, tile: int) -> float:
@@ -44,5 +45,5 @@ def memory_cycles(problem: Problem, chip: CudaChip, multiprocessors: int) -> flo
 
 
 def repacking_cycles(problem: Problem, names: str, chip: CudaChip, multiprocessors: int) -> float:
-    moved = 2 * copies(problem, names).size
+    moved = 2 * copies(problem, names).size / _REPACKING_SPEED
     return CYCLES_TO_LAUNCH + moved / chip.memory_bytes / multiprocessors if names else 0

@@ -22,7 +22,7 @@ from gemmgen.targets.scope import Scope
 
 # With this, the rows that a warp writes at once lie in different banks.
 _PADDING = 8
-_ELEMENTS_IN_FLIGHT = 16
+_SUMS_IN_FLIGHT = 16
 
 
 @dataclass(frozen=True)
@@ -79,6 +79,9 @@ class RowStorer:
         self._columns = buffer.pitch - _PADDING
         self._outputs = Outputs(tile)
         self._last = tile.last()
+        # Through a shuffle, so that nothing made from it is computed early, to sit in registers
+        # all through the k loop.
+        self._lane = warp.fetch(warp.lane(), warp.lane()) % warp.size
 
     def store(self, slabs: Sequence[Fragment], corner: Callable[[Int], tuple[Int, Int]]) -> None:
         """Each fragment counts from its slab's corner, which `corner` finds from its number."""
@@ -96,28 +99,30 @@ class RowStorer:
                 if run > 1:
                     runs, elements = either(takes_runs & (columns % run).equals(0))
                     with runs:
-                        self._drain(top, left, columns, run)
+                        self._drain(top, left, run)
                     with elements:
-                        self._drain(top, left, columns, 1)
+                        self._drain(top, left, 1)
                 else:
-                    self._drain(top, left, columns, 1)
+                    self._drain(top, left, 1)
                 self._warp.sync()
 
-    def _drain(self, top: Int, left: Int, columns: Int, run: int) -> None:
-        buffer, lane = self._buffer, self._warp.lane()
+    def _drain(self, top: Int, left: Int, run: int) -> None:
+        """The stores to a row follow one another, which lets the cache join the sectors that they
+        share. Were those to reach L2 in parts, they would take twice as long."""
+        buffer, lane = self._buffer, self._lane
         along = min(self._columns // run, self._warp.size)
-        step = self._warp.size // along
+        step, column = self._warp.size // along, lane % along * run
+        columns = range(0, self._columns, along * run)
         rows = (self._last[0] + 1 - top).at_most(buffer.rows)
         # A warp may have its scheduler to itself, so several rows go at once, with no branch.
-        several = max(
-            1, min(buffer.rows // step, _ELEMENTS_IN_FLIGHT // run // len(self._program.products))
+        several = min(
+            buffer.rows // step, _SUMS_IN_FLIGHT // (len(columns) * run * buffer.products)
         )
         whole = rows - rows % (several * step) if several > 1 else 0
         for start, stop, count in [(0, whole, several)] * (several > 1) + [(whole, rows, 1)]:
-            with (
-                loop(lane % along * run, columns, along * run) as column,
-                loop(lane // along + start, stop, step * count) as first,
-            ):
+            with loop(lane // along + start, stop, step * count) as first:
                 own = [first + i * step for i in range(count)]
-                sums = buffer.load([self._start + buffer.offset(row, column) for row in own], run)
-                self._outputs.write(Fragment([top + x for x in own], left + column, [0], run, sums))
+                starts = [self._start + buffer.offset(row, column) for row in own]
+                sums = buffer.load([x + buffer.offset(0, y) for y in columns for x in starts], run)
+                placed = [top + row for row in own]
+                self._outputs.write(Fragment(placed, left + column, columns, run, sums, self._last))

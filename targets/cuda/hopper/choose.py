@@ -10,7 +10,7 @@ from gemmgen.model.kernel import TENSOR_MAP_BYTES
 from gemmgen.model.problem import Problem
 from gemmgen.targets.chip import CudaChip
 from gemmgen.targets.gpu import estimates
-from gemmgen.targets.gpu.estimates import overlapped, tiles
+from gemmgen.targets.gpu.estimates import tiles
 from gemmgen.targets.gpu.repack_sizes import copies, repackable
 from gemmgen.targets.ranking import Candidate
 
@@ -56,7 +56,15 @@ _ELEMENTS_OF_MEMORY = 12
 _CYCLES_TO_START_A_STEP = 80
 # Memory takes long rows best: starting one costs as much as this many more elements.
 _ELEMENTS_TO_START_A_ROW = 16
-_CYCLES_TO_START = 4000
+# Work that is hidden behind other work still costs power, and so clock speed.
+_COST_OF_HIDDEN_WORK = 0.2
+# These put the estimate on the other families' scale.
+_CYCLES_TO_START = 3500
+_CYCLES_TO_DESCRIBE_A_TABLE = 2300
+_SCALE = 0.68
+_ELEMENTS_STORED_IN_RUNS = 12
+_ELEMENTS_STORED_FOR_AN_EDGE = 240
+_ELEMENTS_STORED_SINGLY = 13
 
 
 def candidates(
@@ -82,14 +90,14 @@ def candidates(
     setting_up = _CYCLES_TO_START + estimates.repacking_cycles(
         problem, repacked, chip, multiprocessors
     )
-    setting_up += estimates.CYCLES_TO_LAUNCH * (spec["a"].storage == "table")
+    setting_up += _CYCLES_TO_DESCRIBE_A_TABLE * (spec["a"].storage == "table")
     for shape in shapes:
         tile = Tile(k=STEP_DEPTH, **{spec.down: shape.down, spec.across: shape.across})
         storer: Literal["tma", "rows"] = "tma" if by_tma else "rows"
         config = HopperConfig(tile, shape.stages, shape.consumers, storer, paired, repacked)
-        yield Candidate(
-            config, setting_up + _cycles(problem, shape, spec.down, spec.across, multiprocessors)
-        )
+        cycles = _SCALE * _cycles(problem, shape, by_tma, multiprocessors)
+        memory = estimates.memory_cycles(problem, chip, multiprocessors)
+        yield Candidate(config, setting_up + estimates.slowest(cycles, memory))
 
 
 def _is_supported(problem: Problem, repacked: str, max_workspace: int | None) -> bool:
@@ -104,13 +112,14 @@ def _is_supported(problem: Problem, repacked: str, max_workspace: int | None) ->
     )
 
 
-def _cycles(problem: Problem, shape: _Shape, down: str, across: str, multiprocessors: int) -> float:
+def _cycles(problem: Problem, shape: _Shape, by_tma: bool, multiprocessors: int) -> float:
     """An estimate: the busiest multiprocessor's time, or the memory's."""
+    down, across = problem.spec.down, problem.spec.across
     tiles_down = tiles(problem, down, shape.down)
     tiles_across = tiles(problem, across, shape.across)
     arithmetic = shape.down * shape.across * STEP_DEPTH / _MULTIPLY_ADDS
     loading = _loading(problem, down, shape.down) + _loading(problem, across, shape.across)
-    whole, half = (overlapped(arithmetic / x, loading + _CYCLES_TO_START_A_STEP) for x in (1, 2))
+    whole, half = (_overlapped(arithmetic / x, loading + _CYCLES_TO_START_A_STEP) for x in (1, 2))
     # A row block past the output is left out, but a cooperating pair is no faster for it.
     halved = 0.0
     if shape.consumers == "pingpong" and shape.down == 2 * _WGMMA_ROWS:
@@ -118,13 +127,18 @@ def _cycles(problem: Problem, shape: _Shape, down: str, across: str, multiproces
     step = halved * half + (1 - halved) * whole
     main_loop = tiles(problem, "k", STEP_DEPTH) * step
     epilogue = shape.down * shape.across / _ELEMENTS_THROUGH_EPILOGUE
+    if not by_tma:
+        inside = problem.m * problem.n / (tiles_down * tiles_across)
+        in_runs = min(problem.alignment("d")) >= TMA_ALIGNMENT
+        inside += problem.size(down) / tiles_down * _ELEMENTS_STORED_FOR_AN_EDGE * (not in_runs)
+        epilogue += inside / (_ELEMENTS_STORED_IN_RUNS if in_runs else _ELEMENTS_STORED_SINGLY)
     waves = ceil(problem.count * tiles_down * tiles_across / multiprocessors)
     busy = waves * (main_loop + epilogue)
     if shape.consumers == "pingpong":
         busy = waves * max(main_loop, epilogue) + min(main_loop, epilogue)
     written = problem.size(down) * (problem.size(across) + tiles_across * _ELEMENTS_TO_START_A_ROW)
     moved = problem.count * ((problem.m + problem.n) * problem.k + written)
-    return overlapped(busy, moved / _ELEMENTS_OF_MEMORY / multiprocessors)
+    return _overlapped(busy, moved / _ELEMENTS_OF_MEMORY / multiprocessors)
 
 
 def _loading(problem: Problem, axis: str, tile: int) -> float:
@@ -132,3 +146,7 @@ def _loading(problem: Problem, axis: str, tile: int) -> float:
     is_ragged = axis == problem.spec.split
     inside = tile if is_ragged else problem.size(axis) / tiles(problem, axis, tile)
     return STEP_DEPTH * (inside / _ELEMENTS_FROM_L2 + (tile - inside) / _ELEMENTS_ZERO_FILLED)
+
+
+def _overlapped(first: float, second: float) -> float:
+    return max(first, second) + _COST_OF_HIDDEN_WORK * min(first, second)

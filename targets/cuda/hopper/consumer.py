@@ -123,32 +123,42 @@ class Consumer:
 
     def _finish(self, tile: Scope, sums: list[list[Sums]]) -> None:
         layout, width, lane = self._layout, self._layout.slab_width, self._warp.lane()
-        buffers = self._shared + (
-            layout.buffers_offset + self._number * (layout.buffers * layout.buffer_bytes)
-        )
+        own_buffers = layout.buffers_offset + self._number * (layout.buffers * layout.buffer_bytes)
+        buffers = self._shared + own_buffers
         top = self._top + self._number % WARPS_IN_GROUP * WARP_ROWS
-        slabs = {
-            (block * BLOCK_ROWS, left): [
-                product_sums.slab(left, width) for product_sums in block_sums
-            ]
-            for block, block_sums in enumerate(sums)
-            for left in range(0, layout.columns, width)
-        }
+        slabs = [
+            (block, left) for block in range(len(sums)) for left in range(0, layout.columns, width)
+        ]
         if self._config.storer == "tma":
             epilogue = Epilogue(tile, self._config.paired_reads)
-            storer = TmaStorer(tile, layout, self._warp, buffers)
-            for (row, left), values in slabs.items():
-                fragment = Fragment(
-                    *Sums.places(lane, top + row, left, width), Sums.RUN, values, tile.last()
-                )
-                storer.store(top + row, left, epilogue.apply(fragment))
+            storer, last = TmaStorer(tile, layout, self._warp, buffers), tile.last()
+            for block, left in slabs:
+                row, values = top + block * BLOCK_ROWS, [x.slab(left, width) for x in sums[block]]
+                fragment = Fragment(*Sums.places(lane, row, left, width), Sums.RUN, values, last)
+                storer.store(row, left, epilogue.apply(fragment))
             storer.finish()
         elif slabs:
-            places, across = Sums.places(lane, 0, 0, width), layout.columns // width
-            RowStorer(tile, self._warp, layout.slab, buffers).store(
-                [Fragment(*places, Sums.RUN, values) for values in slabs.values()],
-                lambda number: (top + number // across * BLOCK_ROWS, number % across * width),
-            )
+            (row, _), first, columns = Sums.places(lane, 0, 0, width)
+            halves = [
+                Fragment(
+                    [row],
+                    first,
+                    columns,
+                    Sums.RUN,
+                    [x.slab(left, width, [half]) for x in sums[block]],
+                )
+                for block, left in slabs
+                for half in range(2)
+            ]
+
+            def corner(number: Int) -> tuple[Int, Int]:
+                slab, across = number // 2, layout.columns // width
+                return (
+                    top + slab // across * BLOCK_ROWS + number % 2 * layout.slab.rows,
+                    slab % across * width,
+                )
+
+            RowStorer(tile, self._warp, layout.slab, buffers).store(halves, corner)
 
     def _fill_tails(self, covered: Int) -> None:
         rows = Share(

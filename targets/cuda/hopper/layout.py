@@ -19,6 +19,7 @@ CONSUMER_GROUPS = 2
 CONSUMER_WARPS = CONSUMER_GROUPS * WARPS_IN_GROUP
 _MOST_SUMS_IN_A_THREAD = 192
 _BOOKKEEPING_BYTES = 1024
+_LONGEST_STORED_ROW = 256
 
 
 class Layout:
@@ -33,7 +34,11 @@ class Layout:
         self.groups_in_team = CONSUMER_GROUPS // self.teams
         self.rows, self.columns = program.tile[program.down], program.tile[program.across]
         self.row_blocks = self.rows // self.groups_in_team // BLOCK_ROWS
-        self.slab_width = gcd(self.columns, SWIZZLE_WIDTH)
+        # The row storer takes half of a slab's rows at a time, and is the faster for long rows.
+        widest = (
+            _LONGEST_STORED_ROW // self.groups_in_team >> (len(program.products) - 1).bit_length()
+        )
+        self.slab_width = gcd(self.columns, SWIZZLE_WIDTH if config.storer == "tma" else widest)
         _check_fits(program, config, self.rows * self.columns // self.groups_in_team)
 
         boxes: list[tuple[Access, int, int]] = []
@@ -52,7 +57,7 @@ class Layout:
 
         # Stages come first, given two buffers for each warp's slabs. Buffers get what is left.
         slabs = self.row_blocks * self.columns // self.slab_width * len(stored) or 1
-        self.slab = slab_buffer(program, WARP_ROWS, self.slab_width)
+        self.slab = slab_buffer(program, WARP_ROWS // 2, self.slab_width)
         self.buffer_bytes = self.maps[stored[0]].box_bytes if stored else self.slab.size
         one_each = CONSUMER_WARPS * self.buffer_bytes
         room = chip.shared_bytes - _BOOKKEEPING_BYTES

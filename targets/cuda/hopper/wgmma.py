@@ -1,5 +1,6 @@
 """The wgmma atom: a warpgroup multiplies 64 rows by a tile's columns, from shared memory."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from iree.compiler import ir
@@ -81,10 +82,10 @@ class Sums:
             )
         self._registers.set(registers)
 
-    def slab(self, left: int, width: int) -> ir.Value:
-        """The thread's sums in these columns, in the order of `places`."""
+    def slab(self, left: int, width: int, rows: Sequence[int] = (0, 1)) -> ir.Value:
+        """The thread's sums in these columns of its two rows, in the order of `places`."""
         registers, scalar = self._registers.get(), types.element(DType.FLOAT32)
-        numbers = range(left // 2, (left + width) // 2)
+        numbers = [x for x in range(left // 2, (left + width) // 2) if x // self.RUN % 2 in rows]
         return vectors.from_lanes([llvm.extractvalue(scalar, registers, [x]) for x in numbers])
 
     @staticmethod

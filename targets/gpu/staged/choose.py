@@ -1,82 +1,77 @@
-"""The staged family's configurations, their grids, and an estimate of their cycles."""
+"""The staged family's configurations, and an estimate of their cycles."""
 
 from collections.abc import Iterator
 from math import ceil, prod
 from typing import NamedTuple
 
-from gemmgen.model import fields
 from gemmgen.model.config import StagedConfig, Tile
 from gemmgen.model.dtypes import HALVES, DType
 from gemmgen.model.problem import WIDEST_ACCESS, Problem
 from gemmgen.targets.chip import CudaChip
 from gemmgen.targets.gpu import estimates, repack_sizes
+from gemmgen.targets.gpu.staged import grid
 from gemmgen.targets.ranking import Candidate
 
-FINISHING_THREADS = 128
 PREFETCHED_DEPTH = 64
-_LARGEST_GRID = 2**31 - 1
-_REGISTER_BYTES = 4 * 65536
-_REGISTERS_BESIDE_SUMS = 64
-_LEAST_STEPS_IN_A_SLICE = 8
-# Every block scans ragged offsets from the first. With more groups, blocks stay for many tiles.
-_GROUPS_THAT_A_BLOCK_MAY_SCAN = 256
-_BLOCKS_IN_A_LONG_LAUNCH = 100
 
 
 class _Shape(NamedTuple):
-    """A tile as the kernel sees it. `efficiency` is its share of the atom's peak rate."""
+    """A tile as the kernel sees it: across runs along the output's unit stride."""
 
     down: int
     across: int
     depth: int
     warps: tuple[int, int]
     stages: int
-    efficiency: float
 
 
 _SHAPES = {
     DType.FLOAT16: (
-        _Shape(128, 128, 32, (2, 2), 4, 0.9),
-        _Shape(128, 128, 64, (2, 4), 3, 0.8),
-        _Shape(64, 64, 64, (2, 2), 3, 0.5),
-        _Shape(64, 64, 32, (2, 2), 3, 0.5),
-        _Shape(32, 32, 32, (1, 1), 2, 0.3),
+        _Shape(128, 128, 32, (2, 2), 4),
+        _Shape(64, 64, 64, (2, 2), 3),
+        _Shape(64, 64, 32, (2, 2), 3),
+        _Shape(32, 32, 32, (1, 1), 2),
     ),
     DType.FLOAT32: (
-        _Shape(128, 128, 16, (4, 2), 3, 0.8),
-        _Shape(64, 128, 16, (2, 2), 3, 0.75),
-        _Shape(64, 64, 16, (2, 2), 2, 0.65),
-        _Shape(32, 32, 32, (2, 1), 3, 0.4),
-        _Shape(32, 32, 16, (1, 1), 2, 0.6),
+        _Shape(128, 128, 16, (4, 2), 3),
+        _Shape(64, 128, 16, (2, 2), 3),
+        _Shape(64, 64, 16, (2, 2), 2),
+        _Shape(32, 32, 32, (2, 1), 3),
+        _Shape(32, 32, 16, (1, 1), 2),
     ),
     DType.FLOAT64: (
-        _Shape(64, 64, 16, (2, 2), 2, 0.8),
-        _Shape(32, 64, 16, (1, 2), 2, 0.6),
-        _Shape(32, 32, 16, (2, 1), 3, 0.5),
-        _Shape(32, 32, 8, (1, 1), 2, 0.7),
+        _Shape(64, 64, 16, (2, 2), 2),
+        _Shape(32, 64, 16, (1, 2), 2),
+        _Shape(32, 32, 16, (2, 1), 3),
+        _Shape(32, 32, 8, (1, 1), 2),
     ),
     DType.COMPLEX64: (
-        _Shape(64, 64, 16, (2, 2), 3, 0.8),
-        _Shape(32, 32, 16, (2, 2), 3, 0.6),
-        _Shape(16, 16, 16, (1, 1), 2, 0.5),
+        _Shape(64, 64, 16, (2, 2), 3),
+        _Shape(32, 32, 16, (2, 2), 3),
+        _Shape(16, 16, 16, (1, 1), 2),
     ),
     DType.COMPLEX128: (
-        _Shape(64, 32, 8, (2, 2), 3, 0.9),
-        _Shape(32, 32, 16, (2, 2), 2, 0.8),
-        _Shape(16, 16, 16, (1, 2), 3, 0.5),
+        _Shape(32, 32, 16, (2, 2), 2),
+        _Shape(16, 16, 16, (1, 2), 3),
     ),
 }
+_SCHEDULERS = 4
 
-_BYTES_FROM_L2 = 32
-_CYCLES_FOR_A_WARPS_COPY = 3
-_CYCLES_FOR_A_WARP_TO_START = 100
-_SUMS_THROUGH_EPILOGUE = 8
-_LATENCY_OF_A_TILE = 4000
-_LATENCY_OF_A_STEP = 400
-
-
-def blocks_in_registers(sums_bytes: int, threads: int) -> int:
-    return max(1, _REGISTER_BYTES // (sums_bytes + 4 * _REGISTERS_BESIDE_SUMS * threads))
+# In one multiprocessor's cycles, fitted to timings of every tile on an H100.
+_CYCLES_FOR_A_WARPS_COPY = 3.2
+_CYCLES_FOR_A_REALIGNED_COPY = 12
+_CYCLES_TO_START_A_WARP = 74
+_BYTES_FROM_L2 = 44
+_SUMS_STORED_SINGLY = 5.9
+_COST_OF_AN_IDLE_WARP = 0.86
+_SUMS_FINISHED = 0.45
+# The deepest tiles of a table run on after the others, for this share of a wave.
+_TAIL = 0.45
+_COST_OF_RUNNING_ALONE = 0.75
+_LATENCY_OF_A_TILE = 2100
+_LATENCY_OF_A_COPY = 1100
+_LATENCY_OF_A_REALIGNED_STEP = 3200
+_LATENCY_OF_A_SLICE = 110
 
 
 def candidates(
@@ -88,116 +83,91 @@ def candidates(
             WIDEST_ACCESS if name in repacked else max(problem.alignment(name).start, dtype.size)
             for name in "ab"
         )
+        repacking = estimates.repacking_cycles(problem, repacked, chip, multiprocessors)
         for shape in _SHAPES[DType.FLOAT16 if dtype in HALVES else dtype]:
             tile = Tile(k=shape.depth, **{spec.down: shape.down, spec.across: shape.across})
             prefetches = spec.mode == "grouped" and 2 * tile.k < problem.k <= PREFETCHED_DEPTH
             for sliced in (False, True):
                 config = StagedConfig(
-                    tile, shape.warps, shape.stages, (a, b), repacked, sliced, prefetches
+                    tile,
+                    shape.warps,
+                    shape.stages,
+                    (a, b),
+                    repacked,
+                    sliced,
+                    prefetches,
+                    grid.loops(problem, tile, sliced),
                 )
-                slices = _slices(problem, config, chip, multiprocessors, limit)
+                slices = grid.slices(problem, config, chip, multiprocessors, limit)
                 if slices > 1 or not sliced:
                     yield Candidate(
-                        config, _cycles(problem, config, shape, chip, multiprocessors, slices)
+                        config, repacking + _cycles(problem, config, chip, multiprocessors, slices)
                     )
 
 
-def grid(
-    problem: Problem, config: StagedConfig, chip: CudaChip, multiprocessors: int, limit: int | None
-) -> dict[str, int]:
-    tile, split = config.tile, problem.spec.split
-    m, n = (ceil(size / tile.size(axis)) for size, axis in zip(problem.largest, "mn", strict=True))
-    if problem.spec.mode == "grouped":
-        problems, teams = min(problem.count, chip.warp_size), ceil(problem.count / chip.warp_size)
-        likely = problems * prod(estimates.tiles(problem, x, tile.size(x)) for x in "mn")
-        # A block for each tile ends the launch evenly. In a long launch that matters less than
-        # sharing each search of the table among tiles.
-        likely *= 0.5 if teams * likely > _BLOCKS_IN_A_LONG_LAUNCH * multiprocessors else 1.25
-        # One outsized problem must be able to fill the chip.
-        size = max(ceil(likely), min(m * n, 2 * multiprocessors), problems)
-        size = max(1, min(size, problems * m * n, _LARGEST_GRID // max(teams, 1)))
-        return {fields.WORKERS: teams * size, fields.TEAM_SIZE: size}
-    # Each ragged group may end in a part of a tile.
-    tiles = (
-        m * n + problem.count * {"m": n, "n": m}[split]
-        if split in ("m", "n")
-        else problem.count * m * n
-    )
-    slices, most = _slices(problem, config, chip, multiprocessors, limit), _LARGEST_GRID
-    if split and problem.count > _GROUPS_THAT_A_BLOCK_MAY_SCAN and not config.sliced:
-        most = multiprocessors * _residents(problem, config, chip)
-    return {
-        fields.WORKERS: min(tiles * slices, most),
-        fields.SLICES: slices,
-        fields.FINISHING_BLOCKS: tiles * tile.m * tile.n // FINISHING_THREADS,
-    }
-
-
-def _sums_bytes(problem: Problem, tile: Tile) -> int:
-    dtype = problem.spec["a"].dtype
-    return tile.m * tile.n * dtype.parts * dtype.sums.size
-
-
-def _residents(problem: Problem, config: StagedConfig, chip: CudaChip) -> int:
-    tile, threads = config.tile, prod(config.warps) * chip.warp_size
-    stage = (tile.m + tile.n) * (tile.k + 2) * problem.spec["a"].dtype.size
-    in_shared = max(1, chip.shared_bytes // (config.stages * stage))
-    return min(blocks_in_registers(_sums_bytes(problem, tile), threads), in_shared)
-
-
-def _slices(
-    problem: Problem, config: StagedConfig, chip: CudaChip, multiprocessors: int, limit: int | None
-) -> int:
-    """As many as fill the chip. The workspace needs the host to know the number of tiles."""
-    tile = config.tile
-    if not config.sliced or not problem.knows_its_tiles:
-        return 1
-    tiles = max(1, problem.count * ceil(problem.m / tile.m) * ceil(problem.n / tile.n))
-    blocks = multiprocessors * min(_residents(problem, config, chip), 6)
-    if limit is not None:
-        room = limit - repack_sizes.copies(problem, config.repacked).size
-        blocks = min(blocks, room // _sums_bytes(problem, tile))
-    return max(1, min(blocks // tiles, problem.k // (tile.k * _LEAST_STEPS_IN_A_SLICE)))
-
-
 def _cycles(
-    problem: Problem,
-    config: StagedConfig,
-    shape: _Shape,
-    chip: CudaChip,
-    multiprocessors: int,
-    slices: int,
+    problem: Problem, config: StagedConfig, chip: CudaChip, multiprocessors: int, slices: int
 ) -> float:
-    spec, dtype, warps = problem.spec, problem.spec["a"].dtype, prod(shape.warps)
-    axes = ((spec.down, shape.down, shape.warps[0]), (spec.across, shape.across, shape.warps[1]))
-    tiles = [estimates.tiles(problem, axis, size) for axis, size, _ in axes]
-    # A warp whose share lies past the output multiplies nothing.
-    busy = [
-        estimates.tiles(problem, axis, size // count) * size / count for axis, size, count in axes
-    ]
-    area = prod(busy) / prod(tiles)
-    arithmetic = (
-        area * shape.depth * dtype.parts**2 / estimates.multiply_adds(spec, chip) / shape.efficiency
+    """Whichever is the limit: instructions, the latency of a block on its own, L2 or memory."""
+    spec, tile, dtype, warps = (
+        problem.spec,
+        config.tile,
+        problem.spec["a"].dtype,
+        prod(config.warps),
     )
-    loaded = sum(problem.size(axis) / count for (axis, *_), count in zip(axes, tiles, strict=True))
-    copies = sum(
-        config.tile.size(axis) * shape.depth * dtype.size / max(alignment, 4) / chip.warp_size
-        for axis, alignment in zip("mn", config.alignments, strict=True)
+    share = {
+        x: tile.size(x) // y for x, y in zip((spec.down, spec.across), config.warps, strict=True)
+    }
+    tiles = {axis: estimates.tiles(problem, axis, tile.size(axis)) for axis in "mnk"}
+    busy = prod(estimates.tiles(problem, x, size) / tiles[x] for x, size in share.items())
+    busy += _COST_OF_AN_IDLE_WARP * (warps - busy)
+    steps, waves = (
+        tiles["k"] / slices,
+        ceil(problem.count * tiles["m"] * tiles["n"] * slices / multiprocessors),
     )
-    step = estimates.overlapped(
-        arithmetic,
-        max(loaded * shape.depth * dtype.size / _BYTES_FROM_L2, copies * _CYCLES_FOR_A_WARPS_COPY),
+
+    multiplying = (
+        prod(share.values()) * tile.k * dtype.parts**2 / estimates.multiply_adds(spec, chip)
     )
-    steps = estimates.tiles(problem, "k", shape.depth) / slices
-    work = (
-        steps * step
-        + area * dtype.parts / _SUMS_THROUGH_EPILOGUE
-        + warps * _CYCLES_FOR_A_WARP_TO_START
+    step = busy * multiplying + _copying(problem, config, chip)
+    inside = {axis: problem.size(axis) / tiles[axis] for axis in "mn"}
+    is_unaligned = min(problem.alignment("d")) < WIDEST_ACCESS
+    storing = prod(inside.values()) * dtype.parts / _SUMS_STORED_SINGLY * is_unaligned
+    work = steps * step + storing + warps * _CYCLES_TO_START_A_WARP
+
+    wait = _LATENCY_OF_A_COPY / (config.stages - 1) / (1 + config.prefetches)
+    wait += _LATENCY_OF_A_REALIGNED_STEP * config.alignments.count(2) / 2
+    own_step = step * max(1, _SCHEDULERS / warps) * _COST_OF_RUNNING_ALONE
+    alone = (
+        _LATENCY_OF_A_TILE
+        + steps * estimates.slowest(own_step, wait)
+        + storing * _SCHEDULERS / warps
     )
-    waves = ceil(problem.count * prod(tiles) * slices / multiprocessors)
-    alone = _LATENCY_OF_A_TILE + max(work * max(1, 4 / warps), steps * _LATENCY_OF_A_STEP)
-    cycles = max(waves * work, ceil(waves / _residents(problem, config, chip)) * alone)
-    cycles = estimates.overlapped(cycles, estimates.memory_cycles(problem, chip, multiprocessors))
+    cycles = estimates.slowest(
+        waves * work,
+        max(1, waves / grid.residents(problem, config, chip)) * alone,
+        waves * sum(inside.values()) * problem.k / slices * dtype.size / _BYTES_FROM_L2,
+        estimates.memory_cycles(problem, chip, multiprocessors),
+    )
+    if spec.mode == "grouped":
+        cycles += _TAIL * work * min(waves, grid.residents(problem, config, chip))
     if config.sliced:
-        cycles += estimates.CYCLES_TO_LAUNCH + slices * _LATENCY_OF_A_STEP / 4
-    return cycles + estimates.repacking_cycles(problem, config.repacked, chip, multiprocessors)
+        finished = problem.count * problem.m * problem.n / multiprocessors / _SUMS_FINISHED
+        cycles += estimates.CYCLES_TO_LAUNCH + slices * _LATENCY_OF_A_SLICE + finished
+    return cycles
+
+
+def _copying(problem: Problem, config: StagedConfig, chip: CudaChip) -> float:
+    """One step of both factors. The FMA atom takes one that runs along k by elements."""
+    spec, dtype, cycles = problem.spec, problem.spec["a"].dtype, 0.0
+    uses_fma = dtype.real == DType.FLOAT32 and spec.compute == "strict"
+    for name, axis, width in zip("ab", "mn", config.alignments, strict=True):
+        warp_bytes = config.tile.size(axis) * config.tile.k * dtype.size / chip.warp_size
+        if width == 2:
+            cycles += warp_bytes / WIDEST_ACCESS * _CYCLES_FOR_A_REALIGNED_COPY
+        else:
+            is_transposed = uses_fma and spec[name].unit_axis == "k"
+            cycles += (
+                warp_bytes / (dtype.size if is_transposed else width) * _CYCLES_FOR_A_WARPS_COPY
+            )
+    return cycles

@@ -4,9 +4,6 @@ Blocks are short-lived, so the chip's own scheduler balances tiles of unequal co
 sliced, blocks leave their sums in the workspace, and a second launch adds them in a fixed order.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from gemmgen.dialects.control import IntVariable, repeat_while, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model import fields
@@ -16,11 +13,11 @@ from gemmgen.model.kernel import Launch, Precondition, Workspace
 from gemmgen.passes.tile_program import Access, TileProgram
 from gemmgen.targets.epilogue import Fragment
 from gemmgen.targets.gpu.hardware import Entries, Entry, Hardware, Panel, Warp
-from gemmgen.targets.gpu.lookahead import prefetch_later_rows
 from gemmgen.targets.gpu.pipeline import run_steps
 from gemmgen.targets.gpu.row_storer import RowStorer, SumsBuffer, slab_buffer
-from gemmgen.targets.gpu.staged.choose import FINISHING_THREADS, blocks_in_registers
+from gemmgen.targets.gpu.staged.grid import FINISHING_THREADS, blocks_in_registers
 from gemmgen.targets.gpu.staged.loader import Loader
+from gemmgen.targets.gpu.staged.lookahead import prefetch_later_rows
 from gemmgen.targets.gpu.staged.warp_tile import WarpTile
 from gemmgen.targets.outputs import Outputs
 from gemmgen.targets.scope import Scope
@@ -106,21 +103,21 @@ class Staged:
             is_wanted = first.equals(0) & warp.number.equals(0)
             prefetch_later_rows(hardware, scope, team * warp.size + warp.lane(), is_wanted)
         walker = self._walker(scope, warp, team)
-        with self._each_tile(walker, first, step) as tile:
-            self._compute(tile, warp, shared)
+        if self._config.loops:
+            number = IntVariable(first)
+            with repeat_while(lambda: walker.seek(number.get())):
+                self._compute(walker.tile(number.get()), warp, shared)
+                hardware.barrier()
+                number.set(number.get() + step)
+        else:
+            with when(walker.seek(first)):
+                self._compute(walker.tile(first), warp, shared)
         rows = Share(block.to(64) * self._warps + warp.number, blocks.to(64) * self._warps)
         fill_tails(scope, walker.covered(), rows, Share(warp.lane(), warp.size), run=1)
 
     def _walker(self, scope: Scope, warp: Warp, team: Int | None = None) -> Walker:
         band = _ROWS_IN_A_BAND // self._program.tile[self._program.down]
         return make_walker(scope, warp, band, team)
-
-    @contextmanager
-    def _each_tile(self, walker: Walker, first: Int, step: Int) -> Iterator[Scope]:
-        number = IntVariable(first)
-        with repeat_while(lambda: walker.seek(number.get())):
-            yield walker.tile(number.get())
-            number.set(number.get() + step)
 
     def _compute(self, tile: Scope, warp: Warp, shared: Pointer) -> None:
         program, hardware, share = self._program, self._hardware, self._share
@@ -163,7 +160,6 @@ class Staged:
             return
         storer = RowStorer(tile, warp, self._slab, shared + warp.number * self._slab.size)
         storer.store(sums.slabs(), lambda number: (top + number * self._atom.rows, left))
-        hardware.barrier()
 
     def _own_steps(self, tile: Scope) -> tuple[Int, Int]:
         """This block's first step along k, and how many it takes."""
@@ -182,8 +178,8 @@ class Staged:
         element = hardware.block() % blocks_each * FINISHING_THREADS + hardware.thread()
         row, column = element // partial.pitch, element % partial.pitch
         walker = self._walker(scope, hardware.warp())
-        with when(walker.seek(number.to(64))):
-            tile = walker.tile(number.to(64))
+        with when(walker.seek(number)):
+            tile = walker.tile(number)
             last_row, last_column = tile.last()
             with when((row <= last_row) & (column <= last_column)):
                 first = self._partial_sums(scope, number * slices) + partial.offset(row, column)

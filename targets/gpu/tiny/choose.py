@@ -26,8 +26,14 @@ PADDING_ALLOWANCE = 1.5
 _BYTES_ALONG_THE_BATCH = (128, 64)
 
 _LANES, _SHARED_BYTES = 128, 128
-_CYCLES_FOR_A_WARP_TO_START = 30
-_SHARE_OF_PEAK = 0.75
+_RESIDENT_THREADS = 1800
+# Fitted to timings on an H100.
+_CYCLES_FOR_A_WARP_TO_START = 26
+_LATENCY_OF_A_BLOCK = 4900
+_CYCLES_FOR_A_WARPS_COPY = 0.91
+_SHARE_OF_LOADS_WAITED_FOR = 0.41
+_BYTES_TO_START_A_ROW = 8.6
+_COST_OF_WORK = 0.78
 
 
 def candidates(problem: Problem, chip: CudaChip, multiprocessors: int) -> Iterator[Candidate]:
@@ -94,6 +100,8 @@ def _whole_matrices(problem: Problem, chip: CudaChip) -> Iterator[TinyConfig]:
             WIDEST_ACCESS, *(x * y * inner * dtype.size for x, y in combinations(tile, 2))
         )
         count -= count % min(aligned, _power_of_two(count))
+        # Matrices in a table are each copied by whole warps, or by equal parts of one.
+        count = _power_of_two(count) if problem.spec.mode == "array" else count
         yield _config(problem, tile, "mnk", count * inner, inner, thread_tile)
 
 
@@ -191,6 +199,28 @@ def _cycles(problem: Problem, config: TinyConfig, chip: CudaChip, multiprocessor
     if dtype.real == DType.FLOAT64:
         work *= max(1, chip.multiply_adds["float32"] / chip.multiply_adds["float64"] / 2)
     work += ceil(threads(config) / chip.warp_size) * _CYCLES_FOR_A_WARP_TO_START
+    moved = {
+        "a": tile.m * problem.k,
+        "b": problem.k * tile.n,
+        "c": tile.m * tile.n,
+        "d": tile.m * tile.n,
+    }
+    units = {x: config.problems * moved[x.operand] * dtype.size / x.width for x in config.runs}
+    work += sum(units.values()) / chip.warp_size * _CYCLES_FOR_A_WARPS_COPY
+    # A load of two bytes cannot be left in flight.
+    waits = (
+        1
+        + sum(y for x, y in units.items() if x.width == 2 and x.operand != "d")
+        / threads(config)
+        * _SHARE_OF_LOADS_WAITED_FOR
+    )
     waves = ceil(grid(problem, config)[fields.WORKERS] / multiprocessors)
+    residents = chip.shared_bytes / _shared_bytes(problem, config) * PADDING_ALLOWANCE
+    residents = max(1, min(residents, _RESIDENT_THREADS / threads(config)))
     memory = estimates.memory_cycles(problem, chip, multiprocessors)
-    return estimates.overlapped(waves * work / _SHARE_OF_PEAK, memory)
+    if any(run.axes == "p" for run in config.runs):
+        memory *= 1 + _BYTES_TO_START_A_ROW / (config.problems * dtype.size)
+    alone = max(1, waves / residents) * (
+        _LATENCY_OF_A_BLOCK * waits + work * max(1, _THREADS / threads(config))
+    )
+    return estimates.slowest(waves * work * _COST_OF_WORK, alone, memory)

@@ -20,7 +20,6 @@ from gemmgen.passes.tile_program import Access, TileProgram
 from gemmgen.targets.arguments import View
 from gemmgen.targets.epilogue import Epilogue, Fragment
 from gemmgen.targets.gpu.hardware import Entries, Entry, Hardware
-from gemmgen.targets.gpu.lookahead import prefetch_later_rows
 from gemmgen.targets.gpu.pipeline import run_steps
 from gemmgen.targets.gpu.tiny.choose import STAGES
 from gemmgen.targets.gpu.tiny.image import Image
@@ -41,6 +40,8 @@ class Tiny:
         self._program, self._config, self._hardware = program, config, hardware
         self._map = ThreadMap(program, config)
         self._threads = -(-self._map.count // hardware.warp_size) * hardware.warp_size
+        if program.writes[0].access.operand.storage == "table":
+            self._threads = 1 << (self._threads - 1).bit_length()
         self._runs = {run.operand: run for run in config.runs}
         factors = [x for axis in "mn" for x in program.stored_factors(axis)]
         if not all(map(self._fits, factors)):
@@ -100,10 +101,6 @@ class Tiny:
         def multiply(stage: Int) -> None:
             sums.multiply(stages + stage * self._stage_bytes, self._factors)
 
-        thread = hardware.thread()
-        prefetch_later_rows(
-            hardware, first, first.indices["p"] + thread, thread < self._config.problems
-        )
         for image, offset in self._inputs.items():
             mover.load(image, shared + offset)
         run_steps(hardware, first.stop("k").divided_up(depth).to(32), self._stages, copy, multiply)

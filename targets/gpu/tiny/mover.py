@@ -13,6 +13,7 @@ from gemmgen.targets.gpu.tiny.image import Image
 from gemmgen.targets.scope import Scope
 
 _NARROWEST_COPY = 4
+_SECTOR = 32
 # So that even the smallest matrices at scattered addresses move a sector at a time.
 _LEAST_THREADS_IN_A_TEAM = 8
 
@@ -72,9 +73,12 @@ class Mover:
         rows = {x: size for x, size in sizes.items() if x in "mnk" and x not in run.axes}
         in_run = prod(sizes[x] for x in run.axes) * image.dtype.size // run.width
         places, units = prod(apart.values()), in_run * prod(rows.values())
-        team = max(self.threads // places, min(_LEAST_THREADS_IN_A_TEAM, units))
-        teams = self.threads // team
-        number = thread // team
+        team = self.threads
+        if places > 1:
+            team = (
+                1 << max(team // places, min(_LEAST_THREADS_IN_A_TEAM, units), 1).bit_length() - 1
+            )
+        teams, number, member = self.threads // team, thread // team, thread % team
         if self.threads % team:
             number = (number < teams).select(number, places)
         with loop(number, places, teams) as holder:
@@ -82,7 +86,10 @@ class Mover:
             with when(position["p"] < self.extents["p"] if "p" in apart else Int.of(1, 1)):
                 problem = self.first.indices["p"] + position.get("p", 0) * self.inner_batch
                 window = self.first.at({"p": problem + position.get("q", 0)}).window(image.access)
-                with loop(thread % team, units, team) as unit:
+                # With each pass on whole sectors, none is read twice or written in parts.
+                is_skewed = places > 1 and not rows and units > 2 * team and run.width < _SECTOR
+                skew = window.start.address(32) % _SECTOR // run.width if is_skewed else 0
+                with loop(member - skew, units, team) as unit, when(unit >= 0):
                     row = _unravel(unit // in_run, rows)
                     byte = (unit % in_run if units > in_run else unit) * run.width
                     offset = image.offset_in_run(byte) + image.offset(position | row)

@@ -21,5 +21,7 @@ def prefetch_later_rows(hardware: Hardware, scope: Scope, problem: Int, is_wante
     later = problem.to(64) + _PROBLEMS_AHEAD
     with when(is_wanted & (later < scope.stop("p"))):
         for table in tables:
-            for entry in scope.arguments.table_row(table, later):
-                hardware.prefetch(entry)
+            for varies, entry in scope.arguments.table_row(table, later):
+                # Constant columns share one address, whose slice of L2 would become the limit.
+                with when(varies):
+                    hardware.prefetch(entry)
