@@ -94,7 +94,7 @@ class _UniformWalker:
         return number < self._tiles_each * self._scope.stop("p")
 
     def tile(self, number: Int) -> Scope:
-        each = self._tiles_each.to(number.bits)
+        each = self._tiles_each
         return _place(self._scope.at({"p": number // each}), number % each, self._band)
 
     def covered(self) -> Int:

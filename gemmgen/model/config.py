@@ -74,8 +74,7 @@ class StagedConfig(Struct, frozen=True, tag="staged"):
 
     A's and B's rows start on multiples of `alignments` bytes, once the `repacked` ones are in the
     workspace. With `sliced`, several blocks share each tile's sum along k. With `prefetches`, a
-    block asks for the first several steps at once. Unless it `loops`, it takes one tile, and
-    needs fewer registers.
+    block asks for the first several steps at once.
     """
 
     tile: Tile
@@ -85,7 +84,6 @@ class StagedConfig(Struct, frozen=True, tag="staged"):
     repacked: str = ""
     sliced: bool = False
     prefetches: bool = False
-    loops: bool = True
 
     def __str__(self) -> str:
         warps, alignments = "x".join(map(str, self.warps)), ",".join(map(str, self.alignments))

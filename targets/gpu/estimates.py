@@ -8,10 +8,10 @@ from gemmgen.model.spec import Spec
 from gemmgen.targets.chip import CudaChip
 from gemmgen.targets.gpu.repack_sizes import copies
 
-CYCLES_TO_LAUNCH = 13000
+CYCLES_TO_LAUNCH = 12000
 """What a second launch adds, with its first trip to memory."""
-_REPACKING_SPEED = 0.81
-_NORM = 1.9
+_REPACKING_SPEED = 0.8
+_NORM = 1.7
 
 
 def slowest(*cycles: float) -> float:

@@ -59,12 +59,13 @@ _ELEMENTS_TO_START_A_ROW = 16
 # Work that is hidden behind other work still costs power, and so clock speed.
 _COST_OF_HIDDEN_WORK = 0.2
 # These put the estimate on the other families' scale.
-_CYCLES_TO_START = 3500
-_CYCLES_TO_DESCRIBE_A_TABLE = 2300
-_SCALE = 0.68
+_CYCLES_TO_START = 2800
+_CYCLES_TO_DESCRIBE_A_TABLE = 2600
+_COST_OF_MEMORY = 0.91
+_SCALE = 0.69
 _ELEMENTS_STORED_IN_RUNS = 12
-_ELEMENTS_STORED_FOR_AN_EDGE = 240
-_ELEMENTS_STORED_SINGLY = 13
+_ELEMENTS_STORED_FOR_AN_EDGE = 200
+_ELEMENTS_STORED_SINGLY = 12
 
 
 def candidates(
@@ -97,7 +98,7 @@ def candidates(
         config = HopperConfig(tile, shape.stages, shape.consumers, storer, paired, repacked)
         cycles = _SCALE * _cycles(problem, shape, by_tma, multiprocessors)
         memory = estimates.memory_cycles(problem, chip, multiprocessors)
-        yield Candidate(config, setting_up + estimates.slowest(cycles, memory))
+        yield Candidate(config, setting_up + estimates.slowest(cycles, memory * _COST_OF_MEMORY))
 
 
 def _is_supported(problem: Problem, repacked: str, max_workspace: int | None) -> bool:

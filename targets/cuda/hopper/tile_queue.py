@@ -72,9 +72,9 @@ class Receiver:
         position = self._position.get()
         self._ring.wait_until_full(position)
         words = types.lanes(_WORDS, types.integer(32))
-        self._record.set(self._ring.slot(position).load(words, RECORD_BYTES))
-        self._warp.sync()
-        with when(self._warp.is_leader()):
+        # The lane that frees the slot is the only one to read it.
+        with when(self._warp.lane().equals(0)):
+            self._record.set(self._ring.slot(position).load(words, RECORD_BYTES))
             self._ring.empty(position).arrive()
         self._position.set(self._ring.advance(position, self._step))
         return self._word(0) > _NO_PROBLEM

@@ -40,6 +40,7 @@ _SHAPES = {
         _Shape(32, 32, 16, (1, 1), 2),
     ),
     DType.FLOAT64: (
+        _Shape(128, 64, 16, (2, 2), 3),
         _Shape(64, 64, 16, (2, 2), 2),
         _Shape(32, 64, 16, (1, 2), 2),
         _Shape(32, 32, 16, (2, 1), 3),
@@ -58,18 +59,18 @@ _SHAPES = {
 _SCHEDULERS = 4
 
 # In one multiprocessor's cycles, fitted to timings of every tile on an H100.
-_CYCLES_FOR_A_WARPS_COPY = 3.2
+_CYCLES_FOR_A_WARPS_COPY = 3.1
 _CYCLES_FOR_A_REALIGNED_COPY = 12
-_CYCLES_TO_START_A_WARP = 74
-_BYTES_FROM_L2 = 44
-_SUMS_STORED_SINGLY = 5.9
-_COST_OF_AN_IDLE_WARP = 0.86
-_SUMS_FINISHED = 0.45
+_CYCLES_TO_START_A_WARP = 87
+_BYTES_FROM_L2 = 48
+_SUMS_STORED_SINGLY = 6.6
+_COST_OF_AN_IDLE_WARP = 0.85
+_SUMS_FINISHED = 0.46
 # The deepest tiles of a table run on after the others, for this share of a wave.
-_TAIL = 0.45
-_COST_OF_RUNNING_ALONE = 0.75
-_LATENCY_OF_A_TILE = 2100
-_LATENCY_OF_A_COPY = 1100
+_TAIL = 0.4
+_COST_OF_RUNNING_ALONE = 0.72
+_LATENCY_OF_A_TILE = 1500
+_LATENCY_OF_A_COPY = 960
 _LATENCY_OF_A_REALIGNED_STEP = 3200
 _LATENCY_OF_A_SLICE = 110
 
@@ -89,14 +90,7 @@ def candidates(
             prefetches = spec.mode == "grouped" and 2 * tile.k < problem.k <= PREFETCHED_DEPTH
             for sliced in (False, True):
                 config = StagedConfig(
-                    tile,
-                    shape.warps,
-                    shape.stages,
-                    (a, b),
-                    repacked,
-                    sliced,
-                    prefetches,
-                    grid.loops(problem, tile, sliced),
+                    tile, shape.warps, shape.stages, (a, b), repacked, sliced, prefetches
                 )
                 slices = grid.slices(problem, config, chip, multiprocessors, limit)
                 if slices > 1 or not sliced:

@@ -3,7 +3,7 @@
 from math import ceil, prod
 
 from gemmgen.model import fields
-from gemmgen.model.config import StagedConfig, Tile
+from gemmgen.model.config import StagedConfig
 from gemmgen.model.problem import Problem
 from gemmgen.targets.chip import CudaChip
 from gemmgen.targets.gpu import estimates, repack_sizes
@@ -38,12 +38,6 @@ def grid(
         fields.SLICES: each,
         fields.FINISHING_BLOCKS: tiles * tile.m * tile.n // FINISHING_THREADS,
     }
-
-
-def loops(problem: Problem, tile: Tile, sliced: bool) -> bool:
-    """Whether there may be more tiles than blocks."""
-    tiles = problem.count * ceil(problem.m / tile.m) * ceil(problem.n / tile.n)
-    return not sliced and (problem.spec.mode in ("grouped", "ragged") or tiles > _LARGEST_GRID)
 
 
 def slices(

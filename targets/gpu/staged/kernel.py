@@ -103,15 +103,11 @@ class Staged:
             is_wanted = first.equals(0) & warp.number.equals(0)
             prefetch_later_rows(hardware, scope, team * warp.size + warp.lane(), is_wanted)
         walker = self._walker(scope, warp, team)
-        if self._config.loops:
-            number = IntVariable(first)
-            with repeat_while(lambda: walker.seek(number.get())):
-                self._compute(walker.tile(number.get()), warp, shared)
-                hardware.barrier()
-                number.set(number.get() + step)
-        else:
-            with when(walker.seek(first)):
-                self._compute(walker.tile(first), warp, shared)
+        number = IntVariable(first)
+        with repeat_while(lambda: walker.seek(number.get())):
+            self._compute(walker.tile(number.get()), warp, shared)
+            hardware.barrier()
+            number.set(number.get() + step)
         rows = Share(block.to(64) * self._warps + warp.number, blocks.to(64) * self._warps)
         fill_tails(scope, walker.covered(), rows, Share(warp.lane(), warp.size), run=1)
 
