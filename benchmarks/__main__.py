@@ -59,14 +59,9 @@ def main(
 def _print_row(result: Result, every_config: bool) -> None:
     row, peer = result.row, result.fastest_peer
     others = result.peers[peer], result.floor
-    ours, ratios = "no kernel", ["", ""]
-    if result.configs:
-        ours, ratios = f"{result.seconds * 1e6:.1f}", [f"{x / result.seconds:.2f}" for x in others]
-    print(
-        _COLUMNS.format(
-            row.family, row.name, ours, *(f"{x * 1e6:.1f}" for x in others), *ratios, peer
-        )
-    )
+    times = (f"{x * 1e6:.1f}" for x in (result.seconds, *others))
+    ratios = (f"{x / result.seconds:.2f}" for x in others)
+    print(_COLUMNS.format(row.family, row.name, *times, *ratios, peer))
     for config, seconds in result.configs.items() if every_config else ():
         print(
             _COLUMNS.format(
@@ -75,16 +70,13 @@ def _print_row(result: Result, every_config: bool) -> None:
         )
 
 
-def _print_family(family: str, results: list[Result]) -> None:
-    run = [result for result in results if result.configs]
-    if not run:
-        return
+def _print_family(family: str, run: list[Result]) -> None:
     means = {"the fastest peer": [x.peers[x.fastest_peer] / x.seconds for x in run]}
     for peer in run[0].peers:
         if len(run[0].peers) > 1 and all(peer in x.peers for x in run):
             means[peer] = [x.peers[peer] / x.seconds for x in run]
     shown = ", ".join(f"{geometric_mean(ratios):.2f} of {name}" for name, ratios in means.items())
-    print(f"{family}: geometric mean of {len(run)} of {len(results)} rows: {shown}\n")
+    print(f"{family}: geometric mean of {len(run)} rows: {shown}\n")
 
 
 if __name__ == "__main__":

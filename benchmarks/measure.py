@@ -9,7 +9,6 @@ from benchmarks import peers, workload
 from benchmarks.floor import floor_seconds
 from benchmarks.suite import Row
 from benchmarks.timing import Call, median_seconds
-from gemmgen.model.errors import ArgumentTypeError, UnsupportedError
 
 
 class WrongResultError(Exception):
@@ -18,7 +17,7 @@ class WrongResultError(Exception):
 
 @dataclass(frozen=True)
 class Result:
-    """Seconds. `configs` starts with the default, and is empty if gemmgen has no kernel."""
+    """Seconds. `configs` starts with the default."""
 
     row: Row
     floor: float
@@ -55,10 +54,7 @@ def measure(row: Row, device: str, every_config: bool) -> Result:
 
 def _our_calls(work: workload.Workload, every_config: bool) -> dict[str, Call]:
     call = work.gemmgen_call()
-    try:
-        planned = gemmgen.plan(call.func, *call.args, **call.keywords)
-    except (UnsupportedError, ArgumentTypeError):
-        return {}
+    planned = gemmgen.plan(call.func, *call.args, **call.keywords)
     others = planned.candidates()[1:] if every_config else []
     return {str(planned.config): call} | {str(x): partial(call, config=x) for x in others}
 

@@ -6,12 +6,10 @@ from iree.compiler import ir
 
 from gemmgen.dialects import gemm
 from gemmgen.model.errors import ArgumentError
-from gemmgen.model.spec import Operand
 from gemmgen.passes.tile_program import (
     Access,
     Elementwise,
     Expression,
-    Index,
     Loop,
     Position,
     Product,
@@ -22,6 +20,15 @@ from gemmgen.passes.tile_program import (
     Write,
 )
 from gemmgen.passes.traversal import find, is_inside, producer, run_passes
+from gemmgen.passes.views import (
+    folded_slice,
+    is_whole,
+    mixed_indices,
+    operand_behind,
+    slice_of,
+    viewed_memref,
+    whole_memref,
+)
 
 _NO_AXIS = "_"
 
@@ -29,25 +36,6 @@ _NO_AXIS = "_"
 def read_program(module: ir.Module) -> TileProgram:
     run_passes(module, "func.func(lower-affine)")
     return _Reader(module.operation).program()
-
-
-def operand_behind(memref: ir.Value) -> Operand:
-    """The argument that a memref is, or is gathered from."""
-    memref = whole_memref(memref)
-    if gather := producer(memref, gemm.Gather.NAME):
-        memref = gemm.Gather(gather).sources[memref.result_number]
-    return gemm.operand_of(memref)
-
-
-def whole_memref(memref: ir.Value) -> ir.Value:
-    """The view of complex elements behind a view of one of their parts."""
-    parts = producer(memref, gemm.Parts.NAME)
-    return parts.operands[0] if parts else memref
-
-
-def viewed_memref(value: ir.Value) -> ir.Value:
-    load = producer(value, "iree_codegen.load_from_buffer")
-    return load.operands[0] if load else value
 
 
 class _Reader:
@@ -114,7 +102,7 @@ class _Reader:
             raise ArgumentError(
                 "the linalg.generic must write each result in the order of its loops"
             )
-        access = self._access(memref, (_slice(insert),), self.axes, "")
+        access = self._access(memref, (slice_of(insert),), self.axes, "")
         return Write(access, self._expression(write.operands[0], self.axes))
 
     def _expression(self, value: ir.Value, axes: str) -> Expression:
@@ -157,13 +145,14 @@ class _Reader:
         if not producer(tensor, "iree_codegen.load_from_buffer"):
             raise ArgumentError("the IR reads a tensor that is not loaded from an operand")
         memref = viewed_memref(tensor)
-        stated = [_slice(piece) for piece in slices if not is_inside(piece, self.tile_loop)]
+        stated = [slice_of(piece) for piece in slices if not is_inside(piece, self.tile_loop)]
         trimmed = "".join(
             axis
             for dimension, axis in enumerate(axes)
-            if not all(_is_whole(piece, memref, dimension) for piece in stated)
+            if not all(is_whole(piece, memref, dimension) for piece in stated)
         )
-        access = self._access(memref, tuple(map(_slice, slices)), axes, trimmed)
+        pieces = [*map(slice_of, slices), *folded_slice(read, positions)]
+        access = self._access(memref, tuple(pieces), axes, trimmed)
         self.accesses[value, vector_axes] = access
         return access
 
@@ -182,45 +171,8 @@ def _forall_loops(forall: ir.Operation) -> list[Loop]:
     starts, steps = (list(forall.attributes[x]) for x in ("staticLowerBound", "staticStep"))
     if set(starts) != {0} or set(steps) != {1}:
         raise ArgumentError("the loop over problems must start at 0 and step by 1")
-    stops = _mixed(forall.attributes["staticUpperBound"], forall.opview.dynamicUpperBound)
+    stops = mixed_indices(forall.attributes["staticUpperBound"], forall.opview.dynamicUpperBound)
     return list(map(Loop, forall.regions[0].blocks[0].arguments, stops))
-
-
-def _slice(op: ir.Operation) -> Slice:
-    view = op.opview
-    if len(view.strides):
-        raise ArgumentError("the steps of a tensor.extract_slice must be constants")
-    return Slice(
-        _mixed(view.static_offsets, view.offsets),
-        _mixed(view.static_sizes, view.sizes),
-        tuple(view.static_strides),
-    )
-
-
-def _mixed(static: ir.Attribute, dynamic: ir.OpOperandList) -> tuple[Index, ...]:
-    values = iter(dynamic)
-    return tuple(next(values) if ir.ShapedType.is_dynamic_size(x) else x for x in static)
-
-
-def _is_whole(piece: Slice, memref: ir.Value, dimension: int) -> bool:
-    """Whether a slice provably takes all of a dimension: operands agree on each named size."""
-    size = piece.sizes[dimension]
-    dim = None if isinstance(size, int) else producer(size, "memref.dim", "tensor.dim")
-    if dim is None or not isinstance(start := piece.offsets[dimension], int) or start != 0:
-        return False
-    measured = viewed_memref(dim.operands[0])
-    return _label(measured, constant_of(dim.operands[1])) == _label(memref, dimension)
-
-
-def _label(memref: ir.Value, dimension: int) -> str:
-    return operand_behind(memref).axes[dimension - memref.type.rank]
-
-
-def constant_of(value: ir.Value) -> int:
-    constant = producer(value, "arith.constant")
-    if constant is None:
-        raise ArgumentError("the dimension that a dim op measures must be a constant")
-    return int(constant.attributes["value"].value)
 
 
 def _positions(attribute: ir.Attribute) -> list[int | None]:

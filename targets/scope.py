@@ -14,9 +14,9 @@ from gemmgen.dialects.vectors import convert
 from gemmgen.model import fields
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.spec import Operand
-from gemmgen.passes.read_program import constant_of, operand_behind, viewed_memref, whole_memref
 from gemmgen.passes.tile_program import Access, Index, TileProgram
 from gemmgen.passes.traversal import producer
+from gemmgen.passes.views import constant_of, operand_behind, viewed_memref, whole_memref
 from gemmgen.targets.arguments import Arguments, View
 
 

@@ -12,6 +12,8 @@ SMALL = {"family": "test", "name": "small", "batch": 5, "m": 72, "n": 40, "k": 1
     "kind",
     [
         {"mode": "strided"},
+        {"mode": "strided", "batch_last": True},
+        {"mode": "grouped", "sizes": (1, 64, 1), "sizes_on_device": True},
         {"mode": "array", "layout": "NT"},
         {"mode": "grouped", "sizes": (8, 64, 8)},
         {"mode": "ragged", "layout": "NT"},

@@ -87,6 +87,14 @@ def test_the_epilogue_in_place_with_a_common_factor(anywhere, dtype, strides):
     d.check(expected)
 
 
+@pytest.mark.parametrize("k", [1, 12])
+def test_dot_products(anywhere, k):
+    a, b, c = (anywhere.integers(70, *x) for x in [(1, k), (k, 1), (1, 1)])
+    arrays = [anywhere.input(x) for x in (a, b, c)]
+    (config, *_) = configs("tiny", gemmgen.gemm, *arrays)
+    anywhere.check(gemmgen.gemm(*arrays, config=config), a @ b + c)
+
+
 def test_zero_alpha_ignores_a_and_b(anywhere):
     nan, c = anywhere.input(np.full((70, 4, 4), np.nan)), anywhere.integers(70, 4, 4)
     arrays = nan, nan, anywhere.input(c)

@@ -54,6 +54,9 @@ _ELEMENTS_ZERO_FILLED = 9
 _ELEMENTS_THROUGH_EPILOGUE = 32
 _ELEMENTS_OF_MEMORY = 12
 _CYCLES_TO_START_A_STEP = 80
+_ELEMENTS_THROUGH_ROW_STORER = 12
+# A row of a tile that ends inside a sector costs as much as this many more elements.
+_ELEMENTS_FOR_AN_UNALIGNED_ROW = 200
 # Memory takes long rows best: starting one costs as much as this many more elements.
 _ELEMENTS_TO_START_A_ROW = 16
 # Work that is hidden behind other work still costs power, and so clock speed.
@@ -63,9 +66,6 @@ _CYCLES_TO_START = 2800
 _CYCLES_TO_DESCRIBE_A_TABLE = 2600
 _COST_OF_MEMORY = 0.91
 _SCALE = 0.69
-_ELEMENTS_STORED_IN_RUNS = 12
-_ELEMENTS_STORED_FOR_AN_EDGE = 200
-_ELEMENTS_STORED_SINGLY = 12
 
 
 def candidates(
@@ -129,10 +129,9 @@ def _cycles(problem: Problem, shape: _Shape, by_tma: bool, multiprocessors: int)
     main_loop = tiles(problem, "k", STEP_DEPTH) * step
     epilogue = shape.down * shape.across / _ELEMENTS_THROUGH_EPILOGUE
     if not by_tma:
-        inside = problem.m * problem.n / (tiles_down * tiles_across)
-        in_runs = min(problem.alignment("d")) >= TMA_ALIGNMENT
-        inside += problem.size(down) / tiles_down * _ELEMENTS_STORED_FOR_AN_EDGE * (not in_runs)
-        epilogue += inside / (_ELEMENTS_STORED_IN_RUNS if in_runs else _ELEMENTS_STORED_SINGLY)
+        row = problem.size(across) / tiles_across
+        row += _ELEMENTS_FOR_AN_UNALIGNED_ROW * (min(problem.alignment("d")) < TMA_ALIGNMENT)
+        epilogue += problem.size(down) / tiles_down * row / _ELEMENTS_THROUGH_ROW_STORER
     waves = ceil(problem.count * tiles_down * tiles_across / multiprocessors)
     busy = waves * (main_loop + epilogue)
     if shape.consumers == "pingpong":

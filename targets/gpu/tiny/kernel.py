@@ -21,9 +21,9 @@ from gemmgen.targets.arguments import View
 from gemmgen.targets.epilogue import Epilogue, Fragment
 from gemmgen.targets.gpu.hardware import Entries, Entry, Hardware
 from gemmgen.targets.gpu.pipeline import run_steps
-from gemmgen.targets.gpu.tiny.choose import STAGES
 from gemmgen.targets.gpu.tiny.image import Image
 from gemmgen.targets.gpu.tiny.mover import Mover
+from gemmgen.targets.gpu.tiny.shapes import STAGES
 from gemmgen.targets.gpu.tiny.thread_tile import ThreadTile
 from gemmgen.targets.gpu.tiny.threads import ThreadMap
 from gemmgen.targets.outputs import by_output

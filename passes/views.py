@@ -1,0 +1,74 @@
+"""Follows a tensor back to the operand that it views, through its slices."""
+
+from iree.compiler import ir
+
+from gemmgen.dialects import gemm
+from gemmgen.model.errors import ArgumentError
+from gemmgen.model.spec import Operand
+from gemmgen.passes.tile_program import Index, Slice
+from gemmgen.passes.traversal import producer
+
+
+def operand_behind(memref: ir.Value) -> Operand:
+    """The argument that a memref is, or is gathered from."""
+    memref = whole_memref(memref)
+    if gather := producer(memref, gemm.Gather.NAME):
+        memref = gemm.Gather(gather).sources[memref.result_number]
+    return gemm.operand_of(memref)
+
+
+def whole_memref(memref: ir.Value) -> ir.Value:
+    """The view of complex elements behind a view of one of their parts."""
+    parts = producer(memref, gemm.Parts.NAME)
+    return parts.operands[0] if parts else memref
+
+
+def viewed_memref(value: ir.Value) -> ir.Value:
+    load = producer(value, "iree_codegen.load_from_buffer")
+    return load.operands[0] if load else value
+
+
+def slice_of(op: ir.Operation) -> Slice:
+    view = op.opview
+    if len(view.strides):
+        raise ArgumentError("the steps of a tensor.extract_slice must be constants")
+    return Slice(
+        mixed_indices(view.static_offsets, view.offsets),
+        mixed_indices(view.static_sizes, view.sizes),
+        tuple(view.static_strides),
+    )
+
+
+def folded_slice(read: ir.Operation, positions: list[int | None]) -> list[Slice]:
+    """A read of one element needs no mask, so its slices become its indices."""
+    indices = tuple(read.opview.indices)
+    if all(producer(x, "arith.constant") and constant_of(x) == 0 for x in indices):
+        return []
+    sizes = tuple(read.result.type.shape[positions.index(x)] for x in range(len(indices)))
+    return [Slice(indices, sizes, (1,) * len(indices))]
+
+
+def mixed_indices(static: ir.Attribute, dynamic: ir.OpOperandList) -> tuple[Index, ...]:
+    values = iter(dynamic)
+    return tuple(next(values) if ir.ShapedType.is_dynamic_size(x) else x for x in static)
+
+
+def is_whole(piece: Slice, memref: ir.Value, dimension: int) -> bool:
+    """Whether a slice provably takes all of a dimension: operands agree on each named size."""
+    size = piece.sizes[dimension]
+    dim = None if isinstance(size, int) else producer(size, "memref.dim", "tensor.dim")
+    if dim is None or not isinstance(start := piece.offsets[dimension], int) or start != 0:
+        return False
+    measured = viewed_memref(dim.operands[0])
+    return _label(measured, constant_of(dim.operands[1])) == _label(memref, dimension)
+
+
+def _label(memref: ir.Value, dimension: int) -> str:
+    return operand_behind(memref).axes[dimension - memref.type.rank]
+
+
+def constant_of(value: ir.Value) -> int:
+    constant = producer(value, "arith.constant")
+    if constant is None:
+        raise ArgumentError("the dimension that a dim op measures must be a constant")
+    return int(constant.attributes["value"].value)

@@ -1,0 +1,55 @@
+"""How a tile is shared among warps, and where its factors lie in shared memory."""
+
+from gemmgen.model import fields
+from gemmgen.model.config import StagedConfig
+from gemmgen.model.errors import UnsupportedError
+from gemmgen.passes.tile_program import Access, TileProgram
+from gemmgen.targets.gpu.hardware import Hardware, Panel
+from gemmgen.targets.gpu.row_storer import SumsBuffer, slab_buffer
+from gemmgen.targets.gpu.staged.grid import blocks_in_registers
+
+
+class Layout:
+    """A stage holds each factor's panel at an offset. After the k loop, slabs take their place.
+
+    `share` is a warp's part of the tile by axis, and `sums` is the whole tile's.
+    """
+
+    def __init__(self, program: TileProgram, config: StagedConfig, hardware: Hardware) -> None:
+        self._config, tile, axes = config, program.tile, (program.down, program.across)
+        dtype, *others = sorted(
+            {x.operand.dtype for each in program.products for x in each.factors}
+        )
+        if others or dtype.sums.real != program.sums_dtype:
+            factors = " by ".join([dtype, *others])
+            raise UnsupportedError(f"no atom sums {factors} in {program.sums_dtype}")
+        self.atom = hardware.atom(program, dtype)
+        self.warps = config.warps[0] * config.warps[1]
+        self.threads = self.warps * hardware.warp_size
+        self.share = {axis: tile[axis] // x for axis, x in zip(axes, config.warps, strict=True)}
+
+        self.panels: dict[Access, tuple[Panel, int]] = {}
+        self.stage_bytes = 0
+        for axis in axes:
+            sizes = {axis: tile[axis], "k": tile["k"]}
+            for access in program.stored_factors(axis):
+                panel = Panel(axis, sizes, dtype, *self.atom.layout(axis, access.unit_axis))
+                self.panels[access] = panel, self.stage_bytes
+                self.stage_bytes += panel.size
+        self.stages = min(config.stages, hardware.shared_bytes // self.stage_bytes)
+        self.slab = slab_buffer(program, self.atom.rows, self.share[program.across])
+        self.shared_bytes = max(self.stages * self.stage_bytes, self.warps * self.slab.size)
+        if self.stages < 2 or self.shared_bytes > hardware.shared_bytes:
+            raise UnsupportedError(
+                f"{len(program.products)} products do not fit in shared memory with {config};"
+                " pin a smaller tile with config="
+            )
+        self.sums = SumsBuffer(program.sums_dtype, len(program.products), *(tile[x] for x in axes))
+        in_shared = hardware.shared_bytes // self.shared_bytes
+        self.residents = min(blocks_in_registers(self.sums.size, self.threads), in_shared)
+
+    def alignment(self, access: Access) -> int:
+        """An edit may make a factor of another operand, or start its rows anywhere."""
+        known = dict(zip("ab", self._config.alignments, strict=True))
+        known |= {fields.repacked(name): x for name, x in known.items()}
+        return 1 if access.unit_axis in access.trimmed else known.get(access.operand.name, 1)
