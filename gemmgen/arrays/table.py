@@ -130,7 +130,7 @@ class Table:
 
     def upload(self, stream: int | None) -> None:
         """Copy the host's columns to the device, once."""
-        if self._uploaded or not (held := self._host_columns()):
+        if self._uploaded or not (held := self._host_columns):
             return
         if self.device.kind == "cuda":
             current = self.library.current_stream(self.device) if stream is None else stream
@@ -168,6 +168,7 @@ class Table:
             columns[fields.stride(name, dimension)] = stride
         return columns
 
+    @cached_property
     def _host_columns(self) -> list[np.ndarray]:
         return [x for x in self._columns("").values() if isinstance(x, np.ndarray)]
 
