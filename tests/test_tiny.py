@@ -108,6 +108,13 @@ def test_one_matrix_applied_to_many_vectors(anywhere, m, n):
     check_product(anywhere, "tiny", "float32", (2, m, n, 3), packed)
 
 
+def test_one_matrix_applied_to_a_batch_of_columns(anywhere):
+    a, x = anywhere.integers(3, 3), anywhere.integers(5000, 3, 1)
+    arrays = anywhere.input(a, "float32", pitch=3), anywhere.input(x, "float32", pitch=1)
+    assert "tiny" in str(gemmgen.plan(gemmgen.gemm, *arrays).config)
+    anywhere.check(gemmgen.gemm(*arrays), a @ x)
+
+
 @pytest.mark.parametrize("target", ["cpu", "sm_80", "sm_90a"])
 def test_only_large_batches_get_an_exact_shape_unasked(target):
     def family(count):

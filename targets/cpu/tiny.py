@@ -7,7 +7,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import vector
 
 from gemmgen.dialects import types, vectors
-from gemmgen.dialects.control import Variable, loop, on_stack, when
+from gemmgen.dialects.control import IntVariable, Variable, at_function_entry, loop, on_stack, when
 from gemmgen.dialects.values import Int
 from gemmgen.model.config import TinyCpuConfig
 from gemmgen.passes.tile_program import Access, Position, Sums, Uniform
@@ -120,15 +120,21 @@ class AlongRows(_Emitter):
         self._views = {x: start.window(x) for x in program.factors(program.down)}
         for access in program.factors(program.across):
             view = start.window(access)
-            self._views[access] = view if access.unit_axis == program.across else self._packed(view)
+            is_dense = access.unit_axis == program.across
+            self._views[access] = view if is_dense else self._packed(view, access)
 
-    def _packed(self, view: View) -> View:
-        """A copy whose rows are dense."""
-        axis, size = self._program.across, view.dtype.size
+    def _packed(self, view: View, access: Access) -> View:
+        """A copy whose rows are dense. A factor that problems share is copied just once."""
+        axis, size, depth = self._program.across, view.dtype.size, self._problem.stop("k")
         columns = self._program.tile[axis]
         start = on_stack(types.integer(8), self._program.tile["k"] * columns * size, CACHE_LINE)
         copy = View(view.dtype, start, {axis: size, "k": columns * size}, view.memory)
-        with loop(0, self._problem.stop("k")) as k:
+        with at_function_entry():
+            source = IntVariable(0)
+        # In a table, one address may come with several strides.
+        is_held = source.get().equals(view.start.address()) & int(access.operand.storage == "array")
+        with when(~is_held), loop(0, depth) as k:
+            source.set(view.start.address())
 
             def move(left: Int, count: int) -> None:
                 elements = [view.load(view.at({axis: left + i, "k": k})) for i in range(count)]
