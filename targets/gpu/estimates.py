@@ -8,6 +8,7 @@ from gemmgen.model.spec import Spec
 from gemmgen.targets.chip import CudaChip
 from gemmgen.targets.gpu.repack_sizes import copies
 
+# Fitted to timings on an H100.
 CYCLES_TO_LAUNCH = 12000
 """What a second launch adds, with its first trip to memory."""
 _REPACKING_SPEED = 0.8
