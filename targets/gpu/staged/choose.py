@@ -103,26 +103,17 @@ def _cycles(
     problem: Problem, config: StagedConfig, chip: CudaChip, multiprocessors: int, slices: int
 ) -> float:
     """Whichever is the limit: instructions, the latency of a block on its own, L2 or memory."""
-    spec, tile, dtype, warps = (
-        problem.spec,
-        config.tile,
-        problem.spec["a"].dtype,
-        prod(config.warps),
-    )
-    share = {
-        x: tile.size(x) // y for x, y in zip((spec.down, spec.across), config.warps, strict=True)
-    }
+    spec, tile, warps = problem.spec, config.tile, prod(config.warps)
+    dtype, (down, across) = spec["a"].dtype, (spec.down, spec.across)
+    share = {down: tile.size(down) // config.warps[0], across: tile.size(across) // config.warps[1]}
     tiles = {axis: estimates.tiles(problem, axis, tile.size(axis)) for axis in "mnk"}
     busy = prod(estimates.tiles(problem, x, size) / tiles[x] for x, size in share.items())
     busy += _COST_OF_AN_IDLE_WARP * (warps - busy)
-    steps, waves = (
-        tiles["k"] / slices,
-        ceil(problem.count * tiles["m"] * tiles["n"] * slices / multiprocessors),
-    )
+    steps = tiles["k"] / slices
+    waves = ceil(problem.count * tiles["m"] * tiles["n"] * slices / multiprocessors)
 
-    multiplying = (
-        prod(share.values()) * tile.k * dtype.parts**2 / estimates.multiply_adds(spec, chip)
-    )
+    multiply_adds = prod(share.values()) * tile.k * dtype.parts**2
+    multiplying = multiply_adds / estimates.multiply_adds(spec, chip)
     step = busy * multiplying + _copying(problem, config, chip)
     inside = {axis: problem.size(axis) / tiles[axis] for axis in "mn"}
     is_unaligned = min(problem.alignment("d")) < WIDEST_ACCESS
