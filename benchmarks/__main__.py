@@ -62,10 +62,10 @@ def _print_row(result: Result, every_config: bool) -> None:
     times = (f"{x * 1e6:.1f}" for x in (result.seconds, *others))
     ratios = (f"{x / result.seconds:.2f}" for x in others)
     print(_COLUMNS.format(row.family, row.name, *times, *ratios, peer))
-    for config, seconds in result.configs.items() if every_config else ():
+    for name, seconds in (result.asides | (result.configs if every_config else {})).items():
         print(
             _COLUMNS.format(
-                "", "", f"{seconds * 1e6:.1f}", "", "", f"{others[0] / seconds:.2f}", "", config
+                "", "", f"{seconds * 1e6:.1f}", "", "", f"{others[0] / seconds:.2f}", "", name
             )
         )
 

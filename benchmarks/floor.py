@@ -14,8 +14,9 @@ _MATRIX_SIDES = {"cuda": 4096, "cpu": 1024}
 
 def floor_seconds(work: Workload, device: str) -> float:
     """The longer of moving each operand once, and of the arithmetic at the peers' best rate."""
-    real = work.parts[0][0].dtype.to_real()
-    return max(work.least_bytes / _copy_rate(device), work.flop / _flop_rate(real, device))
+    dtype = work.parts[0][0].dtype
+    rate = _fp8_rate() if dtype.itemsize == 1 else _flop_rate(dtype.to_real(), device)
+    return max(work.least_bytes / _copy_rate(device), work.flop / rate)
 
 
 @cache
@@ -33,3 +34,11 @@ def _flop_rate(dtype: torch.dtype, device: str) -> float:
     if device == "cpu":
         calls["numpy"] = partial(np.matmul, a.numpy(), b.numpy(), out=d.numpy())
     return 2 * side**3 / min(median_seconds(calls, device).values())
+
+
+@cache
+def _fp8_rate() -> float:
+    side, one = _MATRIX_SIDES["cuda"], torch.ones((), device="cuda")
+    a, b = torch.randn(2, side, side, device="cuda").to(torch.float8_e4m3fn)
+    call = partial(torch._scaled_mm, a, b.mT, one, one, out_dtype=torch.bfloat16)
+    return 2 * side**3 / median_seconds({"torch": call}, "cuda")["torch"]

@@ -7,6 +7,7 @@ from functools import partial
 import gemmgen
 from benchmarks import peers, workload
 from benchmarks.floor import floor_seconds
+from benchmarks.fused import Fused, fuse
 from benchmarks.suite import Row
 from benchmarks.timing import Call, median_seconds
 
@@ -23,6 +24,7 @@ class Result:
     floor: float
     peers: dict[str, float]
     configs: dict[str, float]
+    asides: dict[str, float]
 
     @property
     def fastest_peer(self) -> str:
@@ -35,20 +37,25 @@ class Result:
 
 def measure(row: Row, device: str, every_config: bool) -> Result:
     work = workload.build(row, device)
+    work = fuse(work) if row.fused else work
     ours = _our_calls(work, every_config)
     for name, call in ours.items():
         work.poison_outputs()
         call()
         if not work.is_right():
             raise WrongResultError(f"{row.name}: the result of {name} is wrong")
-    offered = peers.gpu_peers(work) if device == "cuda" else peers.cpu_peers(work)
+    if isinstance(work, Fused):
+        offered, asides = work.peers, work.asides
+    else:
+        offered, asides = (peers.gpu_peers if device == "cuda" else peers.cpu_peers)(work), {}
     theirs = {name: call for name, call in offered.items() if _peer_is_right(work, name, call)}
-    seconds = median_seconds(ours | theirs, device)
+    seconds = median_seconds(ours | theirs | asides, device)
     return Result(
         row,
         floor_seconds(work, device),
         {name: seconds[name] for name in theirs},
         {name: seconds[name] for name in ours},
+        {name: seconds[name] for name in asides},
     )
 
 

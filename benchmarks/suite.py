@@ -21,6 +21,7 @@ class Row(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pitches: tuple[int, ...] | None = None
     batch_last: bool = False
     sizes_on_device: bool = False
+    fused: Literal["", "gelu", "swiglu", "fp8"] = ""
 
 
 def rows(device: str) -> list[Row]:

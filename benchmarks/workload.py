@@ -61,7 +61,14 @@ class Workload:
 
     def is_right(self) -> bool:
         """Every element is as near the float64 product as rounding allows."""
-        return bool(torch.stack([_is_right(*part) for part in self.batches]).all())
+        verdicts = []
+        for number, part in enumerate(self.batches):
+            expected, bound = self.reference(number, part)
+            verdicts.append(((part[2] - expected).abs() <= bound).all())
+        return bool(torch.stack(verdicts).all())
+
+    def reference(self, number: int, part: Triple) -> tuple[torch.Tensor, torch.Tensor]:
+        return reference(*part)
 
 
 def build(row: Row, device: str) -> Workload:
@@ -124,11 +131,14 @@ def _on_device(matrices: Sequence[torch.Tensor]) -> gemmgen.Pointers:
     )
 
 
-def _is_right(a: torch.Tensor, b: torch.Tensor, d: torch.Tensor) -> torch.Tensor:
+def reference(
+    a: torch.Tensor, b: torch.Tensor, d: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The product in float64, and the most that rounding can move each element of d from it."""
     wide = torch.complex128 if a.is_complex() else torch.float64
     output, sums = torch.finfo(d.dtype), torch.finfo(torch.promote_types(d.dtype, torch.float32))
     a, b = a.to(wide), b.to(wide)
     expected = a @ b
     bound = (a.abs() @ b.abs()).mul_((a.shape[-1] + 4) * sums.eps)
     bound += output.eps * (expected.abs() + output.tiny)
-    return ((d - expected).abs() <= bound).all()
+    return expected, bound

@@ -11,7 +11,7 @@ from typing import ClassVar
 from iree.compiler import ir
 
 from gemmgen.dialects import types
-from gemmgen.model.spec import Operand
+from gemmgen.model.spec import Operand, Storage
 
 COMPUTE = "gemm.compute"
 """A function's attribute. As "tf32", it lets products round their float32 factors to that."""
@@ -27,7 +27,7 @@ def argument_type(operand: Operand) -> ir.Type:
 
 
 def argument_attributes(operand: Operand) -> ir.DictAttr:
-    labels = {"gemm.name": operand.name, "gemm.axes": operand.axes}
+    labels = {"gemm.name": operand.name, "gemm.axes": operand.axes, "gemm.gate": operand.gate}
     return ir.DictAttr.get({key: ir.StringAttr.get(text) for key, text in labels.items() if text})
 
 
@@ -45,7 +45,9 @@ def operand_of(argument: ir.Value) -> Operand:
         return Operand(name, types.dtype_of(type_), "number")
     strides, _ = type_.get_strides_and_offset()
     unit_axis = axes[strides.index(1)] if 1 in strides else ""
-    return Operand(name, types.dtype_of(type_), "table" if is_table else "array", axes, unit_axis)
+    gate = attributes["gemm.gate"].value if "gemm.gate" in attributes else None
+    storage: Storage = "table" if is_table else "array"
+    return Operand(name, types.dtype_of(type_), storage, axes, unit_axis, gate)
 
 
 def gathered_type(operand: Operand) -> ir.Type:
@@ -63,7 +65,8 @@ class Gather:
     A table gives its entry, and an array is indexed along its batch axes, the last fastest. With
     `split`, that axis of every view is cut to the problem's range of the end offsets, which are
     clamped to their running maximum and to the axis. Views agree in size along each axis: the
-    smallest counts, and a negative size is 0. `uniform` says that no size differs by problem.
+    smallest counts, a negative size is 0, and a gate's two columns count as one. `uniform` says
+    that no size differs by problem.
     """
 
     NAME: ClassVar[str] = "gemm.gather"
@@ -153,6 +156,30 @@ class Parts:
         if isinstance(source.type, ir.MemRefType):
             part = types.view("_" * source.type.rank, "", part)
         return list(ir.Operation.create(Parts.NAME, [part, part], [source]).results)
+
+
+@dataclass(frozen=True)
+class Halves:
+    """`gemm.halves(view)` gives views of the gate's columns and of the up's, in the order that the
+    argument's `gemm.gate` names."""
+
+    NAME: ClassVar[str] = "gemm.halves"
+
+    @staticmethod
+    def build(source: ir.Value) -> Sequence[ir.Value]:
+        half = types.view("_" * source.type.rank, "", source.type.element_type)
+        return list(ir.Operation.create(Halves.NAME, [half, half], [source]).results)
+
+
+@dataclass(frozen=True)
+class Start:
+    """`gemm.start(problem, offsets)` is where `gemm.gather` starts the problem's range."""
+
+    NAME: ClassVar[str] = "gemm.start"
+
+    @staticmethod
+    def build(problem: ir.Value, offsets: ir.Value) -> ir.Value:
+        return ir.Operation.create(Start.NAME, [types.index()], [problem, offsets]).result
 
 
 @dataclass(frozen=True)

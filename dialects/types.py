@@ -11,6 +11,11 @@ _SPELLINGS = {
     DType.FLOAT64: "f64",
     DType.COMPLEX64: "complex<f32>",
     DType.COMPLEX128: "complex<f64>",
+    DType.E4M3: "f8E4M3FN",
+    DType.E5M2: "f8E5M2",
+    DType.E4M3_FNUZ: "f8E4M3FNUZ",
+    DType.E5M2_FNUZ: "f8E5M2FNUZ",
+    DType.INT8: "i8",
     DType.INT32: "i32",
     DType.INT64: "i64",
 }
@@ -19,6 +24,15 @@ _DTYPES = {spelling: dtype for dtype, spelling in _SPELLINGS.items()}
 
 def element(dtype: DType) -> ir.Type:
     return ir.Type.parse(_SPELLINGS[dtype])
+
+
+def held(dtype: DType) -> ir.Type:
+    """The type in which a kernel moves each part of an element. LLVM has no fp8."""
+    return integer(8) if dtype.size == 1 else element(dtype.real)
+
+
+def is_fp8(type_: ir.Type) -> bool:
+    return isinstance(scalar := scalar_of(type_), ir.FloatType) and scalar.width == 8
 
 
 def dtype_of(type_: ir.Type) -> DType:
@@ -40,6 +54,10 @@ def index() -> ir.Type:
 
 def lanes(count: int, scalar: ir.Type) -> ir.Type:
     return ir.VectorType.get([count], scalar)
+
+
+def shaped_like(type_: ir.Type, scalar: ir.Type) -> ir.Type:
+    return lanes(type_.shape[0], scalar) if isinstance(type_, ir.VectorType) else scalar
 
 
 def pointer(address_space: int = 0) -> ir.Type:

@@ -1,4 +1,4 @@
-"""One-dimensional vectors, and conversions between floating-point types."""
+"""One-dimensional vectors, and conversions between types."""
 
 from collections.abc import Iterable, Sequence
 
@@ -6,6 +6,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, vector
 
 from gemmgen.dialects import types
+from gemmgen.model.dtypes import DType
 
 
 def splat(scalar: ir.Value, count: int) -> ir.Value:
@@ -46,17 +47,42 @@ def separate(elements: ir.Value, parts: int) -> list[ir.Value]:
 
 
 def zeros(count: int, scalar: ir.Type) -> ir.Value:
-    return splat(arith.constant(scalar, 0.0), count)
+    return splat(arith.constant(scalar, 0.0 if isinstance(scalar, ir.FloatType) else 0), count)
 
 
 def convert(value: ir.Value, scalar: ir.Type) -> ir.Value:
-    """Widen or round a scalar, or each lane of a vector."""
+    """Widen or round a scalar, or each lane of a vector. Integers have a sign, but for one bit."""
     current = types.scalar_of(value.type)
     if current == scalar:
         return value
-    is_vector = isinstance(value.type, ir.VectorType)
-    result = types.lanes(value.type.shape[0], scalar) if is_vector else scalar
-    return (arith.extf if scalar.width > current.width else arith.truncf)(result, value)
+    if isinstance(current, ir.IndexType):
+        build = arith.index_cast
+    elif isinstance(current, ir.FloatType):
+        resize = arith.extf if scalar.width > current.width else arith.truncf
+        build = resize if isinstance(scalar, ir.FloatType) else arith.fptosi
+    elif isinstance(scalar, ir.FloatType):
+        build = arith.uitofp if current.width == 1 else arith.sitofp
+    else:
+        extend = arith.extui if current.width == 1 else arith.extsi
+        build = extend if scalar.width > current.width else arith.trunci
+    return build(types.shaped_like(value.type, scalar), value)
+
+
+def reinterpret(value: ir.Value, scalar: ir.Type) -> ir.Value:
+    if types.scalar_of(value.type) == scalar:
+        return value
+    return arith.bitcast(types.shaped_like(value.type, scalar), value)
+
+
+def widen(held: ir.Value, dtype: DType, scalar: ir.Type) -> ir.Value:
+    """Convert what was loaded from an operand of this type."""
+    return convert(reinterpret(held, types.element(dtype.real)), scalar)
+
+
+def multiply_add(x: ir.Value, y: ir.Value, sums: ir.Value) -> ir.Value:
+    if isinstance(sums.type.element_type, ir.FloatType):
+        return vector.fma(x, y, sums)
+    return arith.addi(arith.muli(x, y), sums)
 
 
 def transpose(rows: Sequence[ir.Value]) -> list[ir.Value]:

@@ -9,9 +9,13 @@ if TYPE_CHECKING:
     from gemmgen.arrays.pointers import Pointers
     from gemmgen.cache import cache_info
     from gemmgen.model.errors import Error
+    from gemmgen.model.formula import COLUMN, PROBLEM, ROW
     from gemmgen.plans import Plan, plan
 
 __all__ = [
+    "COLUMN",
+    "PROBLEM",
+    "ROW",
     "Error",
     "Placeholder",
     "Plan",
@@ -26,6 +30,9 @@ __all__ = [
 
 # Names load on first use: the compiler's process and `gemmgen --help` need none of them.
 _HOMES = {
+    "COLUMN": "model.formula",
+    "PROBLEM": "model.formula",
+    "ROW": "model.formula",
     "Error": "model.errors",
     "Placeholder": "arrays.placeholder",
     "Plan": "plans",

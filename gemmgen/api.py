@@ -1,7 +1,8 @@
 """The four calls.
 
-Each computes `activation(alpha * (A @ B) + beta * C + bias)` where its operands live, and rounds
-once to the output's type. Given `out`, which may be `c`, it writes there and returns it.
+Each computes `alpha * scale_a * scale_b * (A @ B) + beta * C + bias` where its operands live, then
+the activation and the epilogue, multiplies by `scale_d` and rounds once to the output's type. Given
+`out`, which may be `c`, it writes there and returns it.
 """
 
 from collections.abc import Sequence
@@ -26,7 +27,7 @@ def gemm_array(
     b: Matrices,
     c: Matrices | None = None,
     *,
-    out: Matrices | None = None,
+    out: Matrices | tuple[Matrices | None, ...] | None = None,
     **options: Unpack[Options],
 ) -> Any:
     """Matrices of one shape, each at its own address. Without `out`, returns a list."""
@@ -38,7 +39,7 @@ def gemm_grouped(
     b: Matrices,
     c: Matrices | None = None,
     *,
-    out: Matrices | None = None,
+    out: Matrices | tuple[Matrices | None, ...] | None = None,
     **options: Unpack[Options],
 ) -> Any:
     """Problems with sizes and strides of their own. Without `out`, returns a list."""

@@ -15,7 +15,7 @@ from gemmgen.compiler import client
 from gemmgen.compiler.messages import Recipe
 from gemmgen.model.kernel import Kernel
 
-_COMPILER_FOLDERS = ("model", "dialects", "passes", "targets", "compiler")
+_COMPILER_FOLDERS = ("model", "dialects", "passes", "targets", "tracing", "compiler")
 
 _kernels: dict[Recipe, Kernel] = {}
 _locks: dict[Recipe, threading.Lock] = {}

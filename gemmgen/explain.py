@@ -1,7 +1,7 @@
 """Says in words why a plan has its configuration."""
 
 from gemmgen.calls.launch import Prepared
-from gemmgen.calls.table_shapes import argument_name
+from gemmgen.calls.names import argument_name
 from gemmgen.model.config import Config
 from gemmgen.model.problem import Problem
 from gemmgen.targets.chip import CpuChip

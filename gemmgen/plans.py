@@ -14,15 +14,18 @@ from gemmgen.arrays.array import CPU, NOWHERE, Layout
 from gemmgen.arrays.table_layout import TableLayout
 from gemmgen.calls.bind import Call, bind
 from gemmgen.calls.launch import Prepared, choose, launch, machine_of, prepare
+from gemmgen.calls.names import argument_name
+from gemmgen.calls.operands import Scalar
 from gemmgen.calls.options import Settings
-from gemmgen.calls.table_shapes import argument_name
 from gemmgen.compiler import client
 from gemmgen.compiler.messages import Recipe
 from gemmgen.explain import explanation
 from gemmgen.model.config import Config
+from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
+from gemmgen.model.formula import Index
 from gemmgen.model.problem import Problem
-from gemmgen.model.spec import Mode
+from gemmgen.model.spec import Mode, numbered
 from gemmgen.targets.chip import Chip, CpuChip, chip_named, runs_on_host
 from gemmgen.targets.choose import Machine, candidates
 
@@ -34,6 +37,8 @@ _MODES: dict[Callable[..., Any], Mode] = {
 }
 _PLANNED_SETTINGS = (
     "activation",
+    "gate",
+    "epilogue",
     "conj_a",
     "conj_b",
     "batch_axis",
@@ -61,7 +66,8 @@ class Outline:
     problem: Problem
     machine: Machine
     settings: Settings
-    layouts: Mapping[str, Layout | TableLayout | complex]
+    layouts: Mapping[str, Layout | TableLayout | DType]
+    numbers: Mapping[str, complex]
 
 
 def outline(
@@ -76,9 +82,10 @@ def outline(
     call = _bind(_MODES[function], arrays, options, dry=True)
     machine = _machine_for(call, target)
     config = choose(call.problem, machine, call.settings.config, call.settings.max_workspace)
-    layouts = {n: x if isinstance(x, complex) else x.layout for n, x in call.operands.items()}
+    layouts = {name: x.layout for name, x in call.operands.items()}
+    numbers = {name: x.value for name, x in call.operands.items() if isinstance(x, Scalar)}
     recipe = Recipe(call.problem.spec, config, machine.chip.name)
-    return Outline(recipe, call.problem, machine, call.settings, layouts)
+    return Outline(recipe, call.problem, machine, call.settings, layouts, numbers)
 
 
 class Plan:
@@ -89,17 +96,14 @@ class Plan:
         limit = planned.settings.max_workspace
         self._first = prepare(planned.recipe, planned.problem, planned.machine, limit)
         self._prepared = lru_cache(maxsize=64)(partial(_prepare, planned))
-        numbers = {
-            name: x if x.imag else x.real
-            for name, x in planned.layouts.items()
-            if isinstance(x, complex)
-        }
-        self._options = {**numbers, **planned.settings._asdict()}
-        self._options["out_dtype"] = planned.problem.spec["d"].dtype
+        self._options = _kept_options(planned)
 
     def __call__(self, *arrays: Any, **options: Any) -> Any:
         """Every array again, with the same shapes and strides. Scalars and stream may change."""
-        call = _bind(self._planned.problem.spec.mode, arrays, self._options | options, dry=False)
+        given = self._options | {
+            name: _like(self._options.get(name), x) for name, x in options.items()
+        }
+        call = _bind(self._planned.problem.spec.mode, arrays, given, dry=False)
         self._check_same(call)
         if not call.problem.is_empty:
             launch(call, self._prepared(call.problem, self._machine(call)))
@@ -150,11 +154,15 @@ class Plan:
                 raise ArgumentError(f"{name} is {now!r}, but was planned as {before!r}")
         for name in {**planned.layouts, **call.operands}:
             before, given = planned.layouts.get(name), call.operands.get(name)
-            now = given if given is None or isinstance(given, complex) else given.layout
+            now = None if given is None else given.layout
             if not _is_alike(before, now):
                 raise ArgumentError(
                     f"{argument_name(name)} is {_shown(now)}, but was planned as {_shown(before)}"
                 )
+        if (now_extras := call.problem.spec.extras) != planned.problem.spec.extras:
+            raise ArgumentError(
+                f"extras is {now_extras}, but was planned as {planned.problem.spec.extras}"
+            )
 
     def _machine(self, call: Call) -> Machine:
         chip, machine = self._planned.machine.chip, machine_of(call.device)
@@ -165,6 +173,28 @@ class Plan:
         return machine._replace(chip=chip)
 
 
+def _kept_options(planned: Outline) -> dict[str, Any]:
+    """Those that hold no array."""
+    spec, numbers, options = planned.problem.spec, planned.numbers, planned.settings._asdict()
+    del options["out_dtypes"]
+    options |= {x: numbers[x] for x in ("alpha", "beta", "scale_a", "scale_b") if x in numbers}
+    extras = [Index.__members__.get(name, numbers.get(name)) for name in spec.extras]
+    options["extras"] = None if None in extras else tuple(extras)
+    is_tuple = planned.settings.epilogue and planned.settings.epilogue.returns_tuple
+    scales = [numbers.get(numbered("scale_d", i)) for i in range(len(spec.outputs))]
+    for name, each in (("scale_d", scales), ("out_dtype", [x.dtype for x in spec.outputs])):
+        options[name] = tuple(each) if is_tuple else each[0]
+    return options
+
+
+def _like(planned: Any, given: Any) -> Any:
+    """An integer in place of a float needs no other kernel."""
+    if isinstance(planned, tuple) and isinstance(given, tuple) and len(planned) == len(given):
+        return tuple(map(_like, planned, given))
+    is_small_integer = isinstance(given, int) and abs(given) < 2**63
+    return float(given) if isinstance(planned, float) and is_small_integer else given
+
+
 def _runs(planned: Chip, present: Chip) -> bool:
     if isinstance(planned, CpuChip):
         return isinstance(present, CpuChip) and runs_on_host(planned)
@@ -172,7 +202,10 @@ def _runs(planned: Chip, present: Chip) -> bool:
 
 
 def _prepare(planned: Outline, problem: Problem, machine: Machine) -> Prepared:
-    """Another alignment may rule out the planned configuration. Its nearest is then taken."""
+    """Another alignment may rule out the planned configuration. Its nearest is then taken.
+
+    A fraction in place of an integer may call for another Spec.
+    """
     limit, recipe = planned.settings.max_workspace, planned.recipe
     legal = candidates(problem, machine, limit)
     config = max(
@@ -182,7 +215,9 @@ def _prepare(planned: Outline, problem: Problem, machine: Machine) -> Prepared:
             (type(x), x.tile) == (type(recipe.config), recipe.config.tile),
         ),
     )
-    return prepare(msgspec.structs.replace(recipe, config=config), problem, machine, limit)
+    return prepare(
+        msgspec.structs.replace(recipe, spec=problem.spec, config=config), problem, machine, limit
+    )
 
 
 def _bind(mode: Mode, arrays: Sequence[Any], options: Mapping[str, Any], dry: bool) -> Call:
@@ -206,13 +241,13 @@ def _machine_for(call: Call, target: str | None) -> Machine:
     return Machine(chip, chip.multiprocessors)
 
 
-def _is_alike(before: Layout | TableLayout | complex | None, now: object) -> bool:
-    if before is None or isinstance(before, complex):
+def _is_alike(before: Layout | TableLayout | DType | None, now: object) -> bool:
+    if before is None or isinstance(before, DType):
         return type(now) is type(before)
     return before == now or before.matches(now)
 
 
-def _shown(layout: Layout | TableLayout | complex | None) -> str:
+def _shown(layout: Layout | TableLayout | DType | None) -> str:
     if layout is None:
         return "None"
-    return "a number" if isinstance(layout, complex) else layout.outline()
+    return "a number" if isinstance(layout, DType) else layout.outline()

@@ -27,6 +27,8 @@ _STRUCTURE = {
     gemm.Gather.NAME,
     gemm.FillTail.NAME,
     gemm.Parts.NAME,
+    gemm.Halves.NAME,
+    gemm.Start.NAME,
 }
 
 
@@ -62,9 +64,7 @@ def check_edit(edited: ir.Module, original: ir.Module) -> None:
 def _contract(module: ir.Module) -> list[str]:
     (function,) = find(module.operation, "func.func")
     labels = function.attributes.get("arg_attrs")
-    batching = find(
-        function, gemm.Count.NAME, gemm.Gather.NAME, gemm.FillTail.NAME, gemm.Parts.NAME
-    )
+    batching = [op for op in walk(function) if op.name.startswith("gemm.")]
     stores = find(function, "iree_codegen.store_to_buffer")
     return [
         f"signature {function.attributes['function_type']}",

@@ -1,29 +1,87 @@
 """Replaces ops whose meaning or speed IREE's conversion to LLVM would change."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import cache
 
 from iree.compiler import ir
 from iree.compiler.dialects import llvm
 
 from gemmgen.dialects import types
-from gemmgen.passes.traversal import find
+from gemmgen.dialects.numbers import Number
+from gemmgen.model.dtypes import DType
+from gemmgen.passes import elementary, fp8
+from gemmgen.passes.traversal import find, producer
+
+_INTRINSICS = {
+    "arith.maximumf": "maximum",
+    "arith.minimumf": "minimum",
+    "math.absf": "fabs",
+    **{f"math.{name}": name for name in ("copysign", "floor", "fma", "roundeven", "sqrt")},
+}
 
 
-def keep_nan_in_extremes(module: ir.Module) -> None:
-    """IREE lowers arith's maximumf and minimumf to instructions that drop NaN."""
-    for op in find(module.operation, "arith.maximumf", "arith.minimumf"):
-        build = llvm.intr_maximum if op.name == "arith.maximumf" else llvm.intr_minimum
-        _replace(op, build, *op.operands)
+def use_intrinsics(module: ir.Module) -> None:
+    """IREE's maximumf and minimumf drop NaN, and it calls a library for each lane of the rest."""
+    for op in find(module.operation, *_INTRINSICS):
+        with replacing(op) as use:
+            # By name, since the conversion refuses most of the llvm dialect's ops for these.
+            name = f"llvm.{_INTRINSICS[op.name]}"
+            use(llvm.call_intrinsic(op.result.type, name, list(op.operands), [], []))
 
 
 def round_in_hardware(module: ir.Module) -> None:
     """IREE emulates rounding to bfloat16 with integer ops, even where the chip converts."""
     for op in find(module.operation, "arith.truncf"):
         if isinstance(types.scalar_of(op.result.type), ir.BF16Type):
-            _replace(op, llvm.fptrunc, op.result.type, op.operands[0])
+            with replacing(op) as use:
+                use(llvm.fptrunc(op.result.type, op.operands[0]))
 
 
-def _replace(op: ir.Operation, build: Callable[..., ir.Value], *arguments: object) -> None:
+def expand_elementary(module: ir.Module, kept_in_float32: Collection[str] = ()) -> None:
+    single = types.element(DType.FLOAT32)
+    for name, function in elementary.FUNCTIONS.items():
+        for op in find(module.operation, name):
+            x = Number(op.operands[0])
+            if x.scalar != single or name not in kept_in_float32:
+                with replacing(op) as use:
+                    use(function(x if x.scalar.width >= 32 else x.to(single)).to(x.scalar).value)
+
+
+def inexact_quotients(module: ir.Module) -> list[ir.Operation]:
+    """The divisions whose divisor comes from an elementary function, so is already some units
+    out in its last place."""
+
+    @cache
+    def is_inexact(value: ir.Value) -> bool:
+        op = producer(value, "arith.addf", "arith.subf", "arith.mulf", "arith.negf")
+        if op is None:
+            return producer(value, *elementary.FUNCTIONS) is not None
+        return any(map(is_inexact, op.operands))
+
+    return [op for op in find(module.operation, "arith.divf") if is_inexact(op.operands[1])]
+
+
+def convert_fp8(
+    module: ir.Module,
+    widen: Callable[[Number, DType, ir.Type], Number] = fp8.widen,
+    narrow: Callable[[Number, DType], Number] = fp8.narrow,
+) -> None:
+    """Neither IREE's conversion nor LLVM has fp8. What is left are bit casts that cancel."""
+    single = types.element(DType.FLOAT32)
+    for op in find(module.operation, "arith.extf", "arith.truncf"):
+        x, wanted = Number(op.operands[0]), types.scalar_of(op.result.type)
+        if x.scalar.width == 8:
+            with replacing(op) as use:
+                use(widen(x.bits(), types.dtype_of(x.scalar), wanted).value)
+        elif wanted.width == 8:
+            with replacing(op) as use:
+                use(narrow(x.to(single), types.dtype_of(wanted)).reinterpreted(wanted).value)
+
+
+@contextmanager
+def replacing(op: ir.Operation) -> Iterator[Callable[[ir.Value], None]]:
+    """Gives the function to call with the value that takes the op's place."""
     with ir.InsertionPoint(op):
-        op.result.replace_all_uses_with(build(*arguments))
+        yield op.result.replace_all_uses_with
     op.erase()

@@ -79,7 +79,8 @@ class _Reader:
         for value, positions in zip(list(contract.operands)[:2], factor_maps, strict=True):
             axes = "".join(letters.get(position, "k") for position in positions)
             self.tile.update(zip(axes, value.type.shape, strict=True))
-            factors.append(self._read(value, axes))
+            widening = producer(value, "arith.extf")
+            factors.append(self._read(widening.operands[0] if widening else value, axes))
         if sorted("".join(sorted(x.axes.replace("p", ""))) for x in factors) != ["km", "kn"]:
             raise ArgumentError("a product's factors must run along (m, k) and (k, n)")
         start = self._expression(initial, self.axes)
@@ -163,6 +164,9 @@ class _Reader:
         access = Access(operand_behind(stored), stored, slices, axes, trimmed)
         if stored == memref:
             return access
+        if producer(memref, gemm.Halves.NAME):
+            pair = self.wholes.setdefault((stored, slices, axes), replace(access, takes_pairs=True))
+            return replace(access, part=memref.result_number, pair=pair)
         whole = self.wholes.setdefault((stored, slices, axes), access)
         return replace(access, part=memref.result_number, whole=whole)
 

@@ -1,6 +1,7 @@
 """The transform-dialect schedules that make the `tiled` and `vector` stages."""
 
 from iree.compiler import ir
+from iree.compiler.dialects import arith
 from iree.compiler.dialects.transform import interpreter
 
 from gemmgen.model.config import Tile
@@ -62,9 +63,23 @@ def vectorize(module: ir.Module, sizes: Tile) -> None:
     """Turn each tile into masked tile-sized vectors, and join the products' loops into one."""
     output = _output_sizes(module, sizes)
     _apply(module, _VECTORIZE.format(output=output, product=[*output, sizes.k]))
+    _widen_mixed_factors(module)
     while (count := len(find(module.operation, "scf.for"))) > 1:
         _apply(module, _JOIN_FIRST_LOOPS.format(count=count, handles=", ".join(["!op"] * count)))
     run_passes(module, _HOIST_SUMS)
+
+
+def _widen_mixed_factors(module: ir.Module) -> None:
+    """A contraction's factors must have one type, which the schedule does not see to."""
+    for contract in find(module.operation, "vector.contract"):
+        left, right, sums = (x.type.element_type for x in contract.operands)
+        outer = contract.parent if contract.parent.name == "vector.mask" else contract
+        for position in range(2 if left != right else 0):
+            factor = contract.operands[position]
+            if factor.type.element_type != sums:
+                with ir.InsertionPoint(outer):
+                    widened = ir.VectorType.get(factor.type.shape, sums)
+                    contract.operands[position] = arith.extf(widened, factor)
 
 
 def _output_sizes(module: ir.Module, sizes: Tile) -> list[int]:

@@ -32,6 +32,7 @@ class Access:
     `axes` gives the loop that runs along each of the view's dimensions. `trimmed` holds those
     along which the linalg IR itself takes less than the whole view. An access to one `part` of
     complex elements shares its `whole`, the access to those elements, with the other part's.
+    One to a `part` of a gate's columns shares its `pair`, which `takes_pairs` of columns.
     """
 
     operand: Operand
@@ -41,6 +42,8 @@ class Access:
     trimmed: str = ""
     part: int = 0
     whole: Access | None = None
+    pair: Access | None = None
+    takes_pairs: bool = False
 
     @property
     def stored(self) -> Access:
@@ -62,10 +65,15 @@ class Access:
         has_step = any(step != 1 for piece in self.slices for step in piece.steps)
         return not (self.trimmed or has_step) and self.axes == self.labels
 
+    def width(self, axis: str) -> int:
+        """Its elements for each of the tile's, along a loop."""
+        return 2 if self.takes_pairs and self.labels[self.axes.index(axis)] == "n" else 1
+
     @property
     def unit_axis(self) -> str:
         """The loop along which elements are adjacent, if there is one."""
-        if self.whole or not self.operand.unit_axis:
+        skips = self.pair and (self.operand.gate, self.operand.unit_axis) == ("interleaved", "n")
+        if self.whole or skips or not self.operand.unit_axis:
             return ""
         dimension = self.labels.index(self.operand.unit_axis)
         is_dense = all(piece.steps[dimension] == 1 for piece in self.slices)
@@ -128,6 +136,9 @@ class Loop:
 
 @dataclass(frozen=True)
 class TileProgram:
+    """Where it is `woven`, its one product is two columns wide for each of the tile's, and that
+    gives the column of the pair that each of the Sums stands for."""
+
     loops: dict[str, Loop]
     tile: dict[str, int]
     products: tuple[Product, ...]
@@ -136,6 +147,16 @@ class TileProgram:
     gather: gemm.Gather | None
     tails: tuple[gemm.FillTail, ...]
     allows_tf32: bool
+    woven: tuple[int, ...] = ()
+
+    @property
+    def sums_count(self) -> int:
+        """For each element of the tile."""
+        return len(self.woven or self.products)
+
+    def width(self, axis: str) -> int:
+        """A product's rows or columns for each of the tile's."""
+        return len(self.woven) if self.woven and axis == "n" else 1
 
     @property
     def across(self) -> str:

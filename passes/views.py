@@ -18,8 +18,8 @@ def operand_behind(memref: ir.Value) -> Operand:
 
 
 def whole_memref(memref: ir.Value) -> ir.Value:
-    """The view of complex elements behind a view of one of their parts."""
-    parts = producer(memref, gemm.Parts.NAME)
+    """The view behind one of complex elements' parts, or of a gate's halves."""
+    parts = producer(memref, gemm.Parts.NAME, gemm.Halves.NAME)
     return parts.operands[0] if parts else memref
 
 
@@ -63,8 +63,16 @@ def is_whole(piece: Slice, memref: ir.Value, dimension: int) -> bool:
     return _label(measured, constant_of(dim.operands[1])) == _label(memref, dimension)
 
 
-def _label(memref: ir.Value, dimension: int) -> str:
-    return operand_behind(memref).axes[dimension - memref.type.rank]
+def measures_pairs(memref: ir.Value, dimension: int) -> bool:
+    """Whether a dimension has both columns of a gate, so is twice the output's."""
+    operand = operand_behind(memref)
+    is_wide = operand.gate and operand.axes[dimension - memref.type.rank] == "n"
+    return bool(is_wide) and not producer(memref, gemm.Halves.NAME)
+
+
+def _label(memref: ir.Value, dimension: int) -> tuple[str, bool]:
+    axis = operand_behind(memref).axes[dimension - memref.type.rank]
+    return axis, measures_pairs(memref, dimension)
 
 
 def constant_of(value: ir.Value) -> int:

@@ -59,7 +59,7 @@ class View:
 
     def load(self, pointer: Pointer, count: int | None = None) -> ir.Value:
         """One real element, or a vector of the parts of adjacent elements."""
-        scalar = types.element(self.dtype.real)
+        scalar = types.held(self.dtype)
         type_ = scalar if count is None else types.lanes(count * self.dtype.parts, scalar)
         return pointer.load(type_, self.memory.alignment(self.dtype.size * (count or 1)))
 
@@ -108,6 +108,11 @@ class Arguments:
         if problem is None:
             return self.integer(fields.column(name).constant)
         return self._column(name, problem)
+
+    def extent(self, operand: Operand, axis: str, problem: Int | None = None) -> Int:
+        """The size, with a gate's two columns as one."""
+        size = self.size(operand, axis, problem)
+        return size.at_least(0) // 2 if operand.gate and axis == "n" else size
 
     def array(self, operand: Operand) -> View:
         strides = {

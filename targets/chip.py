@@ -29,7 +29,8 @@ class CudaChip(msgspec.Struct, frozen=True, tag_field="kind", tag="cuda"):
     """`multiprocessors` is for planning with no card. A launch asks the device.
 
     `float64_atom` is the rows and depth of its fastest mma.sync. The rest are one
-    multiprocessor's rates in a cycle: from memory, and in the staged family's atoms.
+    multiprocessor's rates in a cycle: from memory, and in the staged family's atoms. A chip has
+    a rate for fp8 only if mma.sync multiplies that itself.
     """
 
     warp_size: ClassVar[int] = 32
@@ -45,6 +46,10 @@ class CudaChip(msgspec.Struct, frozen=True, tag_field="kind", tag="cuda"):
 
     def __hash__(self) -> int:
         return hash(self.name)
+
+    @property
+    def converts_fp8(self) -> bool:
+        return self.capability >= (8, 9)
 
     def runs_on(self, capability: tuple[int, int]) -> bool:
         """Newer cards assemble older PTX, unless its target's name ends in "a"."""

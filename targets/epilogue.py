@@ -26,16 +26,25 @@ Leaf = Sums | Uniform | Position | Access
 def evaluate(
     program: TileProgram, lanes: int, value_of: Callable[[Leaf], ir.Value]
 ) -> list[ir.Value]:
-    """A vector for each of the program's writes, given one for each thing that they depend on."""
+    """A vector for each of the program's writes, given one for each thing that they depend on.
+
+    fp8 comes and goes as bytes.
+    """
 
     @cache
     def compute(expression: Expression) -> ir.Value:
         if not isinstance(expression, Elementwise):
             return value_of(expression)
-        result = types.lanes(lanes, types.scalar_of(expression.op.result.type))
-        return clone(expression.op, [compute(x) for x in expression.inputs], result)
+        op = expression.op
+        inputs = [
+            vectors.reinterpret(compute(x), types.scalar_of(operand.type))
+            for x, operand in zip(expression.inputs, op.operands, strict=True)
+        ]
+        return clone(op, inputs, types.lanes(lanes, types.scalar_of(op.result.type)))
 
-    return [compute(write.value) for write in program.writes]
+    return [
+        vectors.reinterpret(compute(x.value), types.held(x.access.dtype)) for x in program.writes
+    ]
 
 
 @dataclass(frozen=True)
@@ -62,6 +71,14 @@ class Fragment:
         """Each lane's row and column."""
         steps = range(self.run)
         return [(row, start + x) for start in self.columns for row in self.rows for x in steps]
+
+    def unwoven(self, program: TileProgram) -> "Fragment":
+        """From the columns of the program's products to those of its tile."""
+        if not program.woven:
+            return self
+        pair, columns = vectors.separate(self.sums[0], 2), [x // 2 for x in self.columns]
+        sums = [pair[x] for x in program.woven]
+        return Fragment(self.rows, self.left // 2, columns, self.run // 2, sums, self.last)
 
 
 class Epilogue:

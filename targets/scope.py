@@ -16,7 +16,13 @@ from gemmgen.model.errors import ArgumentError
 from gemmgen.model.spec import Operand
 from gemmgen.passes.tile_program import Access, Index, TileProgram
 from gemmgen.passes.traversal import producer
-from gemmgen.passes.views import constant_of, operand_behind, viewed_memref, whole_memref
+from gemmgen.passes.views import (
+    constant_of,
+    measures_pairs,
+    operand_behind,
+    viewed_memref,
+    whole_memref,
+)
 from gemmgen.targets.arguments import Arguments, View
 
 
@@ -70,8 +76,8 @@ class Scope:
             start = Int.of(0)
             for piece in reversed(access.slices):
                 start = start * piece.steps[dimension] + self.integer(piece.offsets[dimension])
-            origin[axis] = start
-            sizes[axis] = self.integer(access.slices[-1].sizes[dimension])
+            origin[axis] = start * access.width(axis)
+            sizes[axis] = self.integer(access.slices[-1].sizes[dimension]) * access.width(axis)
         return Box(origin, sizes)
 
     def batch_position(self, operand: Operand) -> dict[str, Int]:
@@ -94,8 +100,18 @@ class Scope:
             view = replace(view, start=view.at(position))
         if access.whole:
             view = view.part(access.part)
+        if access.pair:
+            step = view.strides["n"] * (2 if operand.gate == "interleaved" else 1)
+            start = view.at({"n": self.first_column(access)})
+            view = replace(view, start=start, strides=view.strides | {"n": step})
         strides = zip(access.axes, access.labels, strict=True)
         return replace(view, strides={axis: view.strides[label] for axis, label in strides})
+
+    def first_column(self, access: Access) -> Int:
+        """Where one half of a gate starts among its operand's columns."""
+        if access.operand.gate == "interleaved" or not access.part:
+            return Int.of(access.part)
+        return self.arguments.extent(access.operand, "n", self.indices["p"])
 
     def window(self, access: Access) -> View:
         """The elements of an access, from the tile's corner."""
@@ -112,7 +128,9 @@ class Scope:
             if value == loop.variable:
                 return self.indices[axis].as_index()
         if isinstance(value, ir.BlockArgument):
-            return convert(self.arguments.real(gemm.operand_of(value).name), value.type)
+            name, is_real = gemm.operand_of(value).name, isinstance(value.type, ir.FloatType)
+            given = self.arguments.real(name) if is_real else self.arguments.integer(name).value
+            return convert(given, value.type)
         op = value.owner.operation
         if op.name == gemm.Parts.NAME:
             name = gemm.operand_of(op.operands[0]).name
@@ -120,6 +138,8 @@ class Scope:
             return convert(self.arguments.real(field), value.type)
         if op.name == gemm.Count.NAME:
             return self.arguments.integer(fields.COUNT).as_index()
+        if op.name == gemm.Start.NAME and self.group:
+            return self.group.start.as_index()
         if op.name in ("memref.dim", "tensor.dim"):
             return self._size(viewed_memref(op.operands[0]), constant_of(op.operands[1])).as_index()
         if isinstance(value.type, ir.VectorType):
@@ -131,9 +151,10 @@ class Scope:
     def _size(self, memref: ir.Value, dimension: int) -> Int:
         operand = operand_behind(memref)
         axis = operand.axes[dimension - memref.type.rank]
+        width = 2 if measures_pairs(memref, dimension) else 1
         if self.group and producer(whole_memref(memref), gemm.Gather.NAME):
-            return self.group.sizes[axis]
-        return self.arguments.size(operand, axis)
+            return self.group.sizes[axis].to(64) * width
+        return self.arguments.extent(operand, axis) * width
 
 
 def clone(op: ir.Operation, operands: Sequence[ir.Value], result_type: ir.Type) -> ir.Value:

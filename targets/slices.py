@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith
 
 from gemmgen.dialects.control import Variable, loop
+from gemmgen.dialects.numbers import Number
 from gemmgen.dialects.values import Int
 from gemmgen.model import fields
 from gemmgen.targets.scope import Scope
@@ -26,7 +26,7 @@ def initial_sums(tile: Scope, worker: Int | None) -> list[ir.Value]:
     if worker is None:
         return initial
     is_first = (worker.to(32) % tile.arguments.integer(fields.SLICES).to(32)).equals(0)
-    return [arith.select(is_first.value, x, arith.constant(x.type, 0.0)) for x in initial]
+    return [Number(x).where(Number(is_first.value), 0).value for x in initial]
 
 
 def add_slices(
@@ -40,5 +40,5 @@ def add_slices(
         with loop(start, stop, count) as first:
             for number in range(count):
                 for total, sums in zip(totals, load(first + number), strict=True):
-                    total.set(arith.addf(total.get(), sums))
+                    total.set((Number(total.get()) + Number(sums)).value)
     return [total.get() for total in totals]

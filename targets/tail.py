@@ -20,13 +20,13 @@ class Share(NamedTuple):
     step: Int | int
 
 
-def fill_tails(scope: Scope, covered: Int, rows: Share, runs: Share, run: int) -> None:
-    """Rows are written in runs of `run` elements, which must divide them."""
+def fill_tails(scope: Scope, covered: Int, rows: Share, runs: Share, run_bytes: int) -> None:
+    """Rows are written in runs of `run_bytes`, which must divide them, or else by elements."""
     program, arguments = scope.program, scope.arguments
     down, across = program.down, program.across
     for tail in program.tails:
         operand = gemm.operand_of(tail.output)
-        output = arguments.array(operand)
+        output, run = arguments.array(operand), max(1, run_bytes // operand.dtype.size)
         source = None if tail.source is None else arguments.array(gemm.operand_of(tail.source))
         origin = {"m": Int.of(0), "n": Int.of(0), program.split: covered.to(64)}
         sizes = {axis: arguments.size(operand, axis) for axis in "mn"}
@@ -42,7 +42,7 @@ def fill_tails(scope: Scope, covered: Int, rows: Share, runs: Share, run: int) -
                 places = (source.at({down: row, across: column + i}) for i in range(run))
                 values = _copied(source, places, tail.conjugate)
             else:
-                values = vectors.zeros(run * operand.dtype.parts, types.element(operand.dtype.real))
+                values = vectors.zeros(run * operand.dtype.parts, types.held(operand.dtype))
             output.store(output.at({down: row, across: column}), values)
 
 

@@ -62,7 +62,7 @@ def gathered_sizes(scope: Scope, gather: gemm.Gather, problem: Int | None) -> di
     operands = [gemm.operand_of(source) for source in gather.sources]
     sizes = {}
     for axis in "mnk":
-        given = [scope.arguments.size(x, axis, problem) for x in operands if axis in x.axes]
+        given = [scope.arguments.extent(x, axis, problem) for x in operands if axis in x.axes]
         sizes[axis] = reduce(Int.at_most, given).at_least(0).at_most(_LARGEST_SIZE).to(32)
     return sizes
 

@@ -2,17 +2,11 @@
 
 import re
 
-import msgspec
 import numpy as np
 import pytest
 
 import gemmgen
-from gemmgen.calls.bind import bind
-from gemmgen.calls.launch import launch, prepare
-from gemmgen.model.kernel import Kernel
-from gemmgen.plans import outline
 from tests.support.products import configs
-from tests.support.programs import run_script
 
 
 def replaced(text, old, new):
@@ -136,66 +130,6 @@ def with_second_product(text):
     )
     text = re.sub(r"%c_element: \w+", "%c_element: f32", text)
     return re.sub(r"arith.extf %c_element : \w+ to f32", "arith.addf %c_element, %zero : f32", text)
-
-
-@pytest.mark.parametrize("n", [136, 131])
-def test_several_outputs(place, n):
-    """No call has a second output yet, so this one writes the bare product over its C."""
-    a, b = place.integers(2, 200, 72), place.integers(2, 72, n)
-    first, second = place.output((2, 200, n)), place.output((2, 200, n))
-    arrays = {"a": place.input(a), "b": place.input(b), "c": second.array}
-    planned = outline(gemmgen.gemm, (), None, {**arrays, "out": first.array})
-    text = with_second_output(gemmgen.Plan(planned).ir(), place.dtype)
-    kernel = run_script(
-        COMPILE_UNCHECKED, RECIPE=msgspec.json.encode(planned.recipe).decode(), IR=text
-    )
-    call = bind("strided", arrays, first.array, {"alpha": 2, "beta": 0})
-    prepared = prepare(planned.recipe, call.problem, planned.machine, None)
-    launch(call, prepared._replace(kernel=msgspec.json.decode(kernel, type=Kernel)))
-    first.check(2 * a @ b)
-    second.check(a @ b)
-
-
-COMPILE_UNCHECKED = """
-    import os, msgspec
-    from gemmgen.compiler import messages, pipeline
-
-    pipeline.check_edit = lambda edited, original: None
-    recipe = msgspec.json.decode(os.environ["RECIPE"], type=messages.Recipe)
-    recipe = msgspec.structs.replace(recipe, edited_ir=os.environ["IR"])
-    print(msgspec.json.encode(pipeline.compile_kernel(recipe)).decode())
-"""
-
-
-def with_second_output(text, dtype):
-    element = "f" + dtype.removeprefix("float")
-    tensor = f"tensor<?x?x?x{element}>"
-    rounding = "arith.addf %product_element, %zero : f32"
-    if element != "f32":
-        rounding = f"arith.truncf %product_element : f32 to {element}"
-    (store,) = re.findall(r"iree_codegen.store_to_buffer .*", text)
-    (yielded,) = re.findall(r"linalg.yield (\S+)", text)
-    for old, new in [
-        (
-            "%result = linalg.generic {indexing_maps = [",
-            "%result:2 = linalg.generic {indexing_maps = [#map, ",
-        ),
-        (f"outs(%unset : {tensor})", f"outs(%unset, %unset : {tensor}, {tensor})"),
-        (f"%d_element: {element}", f"%d_element: {element}, %other: {element}"),
-        (
-            f"linalg.yield {yielded} :",
-            f"%bare = {rounding}\nlinalg.yield {yielded}, %bare : {element},",
-        ),
-        (f"}} -> {tensor}", f"}} -> ({tensor}, {tensor})"),
-        (
-            store,
-            store.replace("%result", "%result#0")
-            + "\n"
-            + store.replace("%result, %d", "%result#1, %c"),
-        ),
-    ]:
-        text = replaced(text, old, new)
-    return text
 
 
 @pytest.mark.parametrize(

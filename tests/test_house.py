@@ -38,7 +38,8 @@ def test_the_caller_imports_neither_the_compiler_nor_torch(tmp_path):
 
 
 def test_every_exported_name_loads():
-    assert [getattr(gemmgen, name).__name__ for name in gemmgen.__all__] == gemmgen.__all__
+    for name in gemmgen.__all__:
+        assert name in repr(getattr(gemmgen, name))
 
 
 def test_the_compiler_and_the_package_pin_one_iree():

@@ -8,8 +8,7 @@ from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import OutOfMemoryError
 
 NUMPY_DTYPES: dict[DType, np.dtype] = {
-    dtype: np.dtype(ml_dtypes.bfloat16 if dtype == DType.BFLOAT16 else dtype.value)
-    for dtype in DType
+    dtype: np.dtype(getattr(ml_dtypes, dtype, dtype.value)) for dtype in DType
 }
 _DTYPES = {numpy_dtype: dtype for dtype, numpy_dtype in NUMPY_DTYPES.items()}
 

@@ -10,7 +10,7 @@ from gemmgen.arrays.array import CPU, Array, parse_dtype
 from gemmgen.arrays.libraries import view
 from gemmgen.arrays.placeholder import integers
 from gemmgen.arrays.table import Column, Table, host_column
-from gemmgen.model.dtypes import INTEGERS, DType
+from gemmgen.model.dtypes import INDICES, DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.problem import WIDEST_ACCESS
 
@@ -56,7 +56,7 @@ class Pointers:
             table.device,
             table.library,
             _checked_alignment(alignment),
-            None if max_shape is None else integers("max_shape", max_shape),
+            _checked_max_shape(max_shape),
         )
         check_sizes(self._table, "shape")
         self._table.upload(None)
@@ -97,7 +97,7 @@ def _column(name: str, values: Any, addresses: Array) -> Column:
     if isinstance(values, np.ndarray) and values.dtype.kind in "iu":
         values = values if values.dtype == np.int32 else values.astype(np.int64, copy=False)
     array = view(name, values)
-    if array.layout.dtype not in INTEGERS:
+    if array.layout.dtype not in INDICES:
         raise ArgumentTypeError(f"{name} has type {array.layout.dtype}; it must be int32 or int64")
     if array.layout.shape != addresses.layout.shape:
         raise ArgumentError(
@@ -119,10 +119,15 @@ def _checked_alignment(alignment: Any) -> int | None:
     return min(int(alignment), WIDEST_ACCESS)
 
 
+def _checked_max_shape(max_shape: Any) -> tuple[int, ...] | None:
+    sizes = None if max_shape is None else integers("max_shape", max_shape)
+    if sizes is not None and (len(sizes) != 2 or min(sizes) < 0):
+        raise ArgumentError(f"max_shape is {sizes}; it must be two sizes")
+    return sizes
+
+
 def check_sizes(table: Table, name: str) -> None:
-    if table.max_shape is not None and (len(table.max_shape) != 2 or min(table.max_shape) < 0):
-        raise ArgumentError(f"max_shape is {table.max_shape}; it must be two sizes")
-    for dimension in range(2):
+    for dimension in range(len(table.shape)):
         sizes = table.layout.sizes(dimension)
         if sizes is None or not sizes.size:
             continue

@@ -23,7 +23,8 @@ Column = int | np.ndarray | Array
 
 @dataclass
 class Table:
-    """`strides` and `offset` count steps of `unit` bytes."""
+    """`strides` and `offset` count steps of `unit` bytes. Where entries repeat along some of the
+    result's axes, `axes` holds the others."""
 
     dtype: DType
     problems: int
@@ -37,17 +38,21 @@ class Table:
     promised_alignment: int | None = None
     max_shape: tuple[int, ...] | None = None
     entries: Sequence[Array] = ()
+    axes: str | None = None
     _uploaded: Array | None = None
     _fields: dict[str, dict[str, int]] = field(default_factory=dict)
 
     @staticmethod
-    def of(name: str, arrays: Any, rank: int) -> "Table":
+    def of(name: str, arrays: Any, rank: int | None) -> "Table":
+        """With no `rank`, the entries may have any one up to 2."""
         if not isinstance(arrays, Sequence) or isinstance(arrays, str | bytes):
             raise ArgumentTypeError(
-                f"{name} is a {type(arrays).__name__}; it must be a sequence of {rank}-D arrays"
+                f"{name} is a {type(arrays).__name__};"
+                f" it must be a sequence of {rank or 2}-D arrays"
             )
         whose = f"an entry of {name}"
         entries = [view(whose, array) for array in arrays]
+        rank = rank or min([2, *(len(x.layout.shape) for x in entries[:1])])
         if not entries:
             empty = (np.zeros(0, np.int64),) * rank
             return Table(DType.FLOAT32, 0, 0, 0, empty, empty, 1, NOWHERE, PLACEHOLDERS)
@@ -92,7 +97,25 @@ class Table:
             Placement(self._start_alignment(), strides),
             self.max_shape,
             any(entry.layout.conjugate for entry in self.entries[:1]),
+            self.axes,
         )
+
+    @cached_property
+    def without_repeats(self) -> "Table":
+        """Without the dimensions in which every entry has one element, to be broadcast."""
+        kept = [i for i, x in enumerate(self.shape) if not (isinstance(x, int) and x == 1)]
+        table = replace(
+            self,
+            shape=tuple(self.shape[i] for i in kept),
+            strides=tuple(self.strides[i] for i in kept),
+            max_shape=self.max_shape and tuple(self.max_shape[i] for i in kept),
+            axes="".join("mn"[i - len(self.shape)] for i in kept),
+            _fields={},
+        )
+        if len(table._host_columns) < len(self._host_columns) and self._uploaded:
+            table._uploaded = None
+            table.upload(None)
+        return table
 
     def downloaded(self) -> "Table":
         """The table as it now stands on the device, with every column on the host."""

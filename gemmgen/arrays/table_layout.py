@@ -12,7 +12,7 @@ Sizes = int | bytes | None
 
 
 class TableLayout(NamedTuple):
-    """What choosing a kernel needs to know of a table."""
+    """What choosing a kernel needs to know of a table. `axes` are as in a Table."""
 
     dtype: DType
     problems: int
@@ -22,6 +22,7 @@ class TableLayout(NamedTuple):
     placement: Placement
     max_shape: tuple[int, ...] | None
     conjugate: bool
+    axes: str | None
 
     def sizes(self, dimension: int) -> np.ndarray | None:
         """Each problem's size, if the host knows them."""
@@ -42,7 +43,7 @@ class TableLayout(NamedTuple):
         """Whether only the promises and the alignment differ. Unknown sizes match any."""
         return (
             isinstance(other, TableLayout)
-            and (self.dtype, self.problems) == (other.dtype, other.problems)
+            and (self.dtype, self.problems, self.axes) == (other.dtype, other.problems, other.axes)
             and (self.unit_dimension, self.conjugate) == (other.unit_dimension, other.conjugate)
             and all(x in (None, y) for x, y in zip(self.shape, other.shape, strict=True))
         )

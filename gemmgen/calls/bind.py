@@ -4,26 +4,34 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from gemmgen.arrays.array import NOWHERE, Array, Device, Library
-from gemmgen.arrays.libraries import is_array, view
+from gemmgen.arrays.libraries import view
 from gemmgen.arrays.placeholder import PLACEHOLDERS
 from gemmgen.arrays.pointers import Pointers, table_of
 from gemmgen.arrays.table import Table
 from gemmgen.calls import shapes, table_shapes
 from gemmgen.calls.check import check_contents
 from gemmgen.calls.describe import describe
-from gemmgen.calls.options import Settings, scalar, settings_of
-from gemmgen.calls.overlap import check_output
-from gemmgen.calls.table_shapes import argument_name
+from gemmgen.calls.names import argument_name
+from gemmgen.calls.operands import (
+    Scalar,
+    Value,
+    batch_first,
+    check_real,
+    extra_names,
+    keep_whole,
+    optional_operands,
+)
+from gemmgen.calls.options import Settings, for_each_output, settings_of
+from gemmgen.calls.overlap import check_outputs
+from gemmgen.calls.types import Arithmetic, output_types
 from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.problem import Problem
-from gemmgen.model.spec import Mode
-
-Value = Array | Table | complex
+from gemmgen.model.spec import Mode, numbered
 
 
 class Call(NamedTuple):
-    """A checked call. `operands` are in the kernel's order, and `d` is the output."""
+    """A checked call. `operands` are in the kernel's order, the outputs last."""
 
     problem: Problem
     operands: dict[str, Value]
@@ -43,73 +51,69 @@ def bind(
     if settings.batch_axis:
         if mode != "strided":
             raise ArgumentError(f"batch_axis is {settings.batch_axis}, which only gemm takes")
-        wrap = _batch_first
+        wrap = batch_first
     a: Array | Table = wrap("a", arrays["a"])
     operands: dict[str, Value] = {"a": a, "b": wrap("b", arrays["b"])}
     if mode == "ragged":
         operands["offsets"] = view("offsets", arrays["offsets"])
     if arrays["c"] is not None:
         operands["c"] = wrap("c", arrays["c"])
-    if (bias := options.get("bias")) is not None:
-        is_list = mode != "strided" and not is_array(bias)
-        operands["bias"] = Table.of("bias", bias, 1) if is_list else view("bias", bias)
-    _add_scalars(operands, options, DType.COMPLEX128 if _is_empty_list(a) else a.layout.dtype)
-    inputs = {name: x for name, x in operands.items() if not isinstance(x, complex)}
+    operands |= optional_operands(mode, options, settings, "c" in operands)
+    if options and not _is_empty_list(a):
+        check_real(operands, a.layout.dtype)
+    inputs = {name: x for name, x in operands.items() if not isinstance(x, Scalar)}
 
-    given = None if out is None else wrap("out", out)
-    place = _common_place(inputs if given is None else {**inputs, "d": given}, dry)
-    device, library = place.device, place.library
+    results = list(for_each_output("out", out, settings.epilogue))
+    names = [numbered("d", i) for i in range(len(results))]
+    outs = {name: x for name, x in zip(names, results, strict=True) if x is not None}
+    given = {name: wrap(argument_name(name), x) for name, x in outs.items()}
+    place = _common_place(inputs | given, dry)
     stream = _stream(settings, place, inputs)
-    if given is None:
-        if isinstance(arrays["a"], Pointers) or isinstance(arrays["b"], Pointers):
-            raise ArgumentError("out is None; a call with Pointers needs out")
-        maker = PLACEHOLDERS if dry else library
-        dtype = settings.out_dtype or a.layout.dtype
-        shape = _result_shape(mode, inputs, settings.batch_axis)
-        if isinstance(shape, list):
-            out = [maker.empty(each, dtype, device, stream) for each in shape]
-        else:
-            out = maker.empty(shape, dtype, device, stream)
-    operands["d"] = d = wrap("out", out) if given is None else given
-    if settings.out_dtype not in (None, d.layout.dtype) and not _is_empty_list(d):
-        raise ArgumentTypeError(
-            f"out_dtype is {settings.out_dtype}, but out has type {d.layout.dtype}"
-        )
+    outputs = {}
+    for i, (name, dtype) in enumerate(zip(names, settings.out_dtypes, strict=True)):
+        if name not in given:
+            if isinstance(arrays["a"], Pointers) or isinstance(arrays["b"], Pointers):
+                raise ArgumentError(
+                    f"{argument_name(name)} is None; a call with Pointers needs out"
+                )
+            empty = (PLACEHOLDERS if dry else place.library).empty
+            rest = dtype or output_types(a.layout.dtype)[0], place.device, stream
+            shape = _result_shape(mode, inputs, settings)
+            results[i] = (
+                [empty(x, *rest) for x in shape] if isinstance(shape, list) else empty(shape, *rest)
+            )
+        outputs[name] = d = given[name] if name in given else wrap("out", results[i])
+        if dtype not in (None, d.layout.dtype) and not _is_empty_list(d):
+            raise ArgumentTypeError(
+                f"out_dtype is {dtype}, but {argument_name(name)} has type {d.layout.dtype}"
+            )
+    if a.layout.dtype == DType.INT8:
+        keep_whole(operands, any(x.layout.dtype == DType.INT32 for x in outputs.values()))
+    operands |= outputs
 
-    layouts = tuple(
-        [(n, None if isinstance(x, complex) else x.layout) for n, x in operands.items()]
-    )
-    problem = describe(
-        mode, layouts, settings.activation, (settings.conj_a, settings.conj_b), settings.compute
-    )
+    layouts = tuple([(name, x.layout) for name, x in operands.items()])
+    problem = describe(mode, layouts, _arithmetic(settings, options))
     if settings.check and not dry:
-        check_contents(problem, {**inputs, "d": d}, stream)
-    if given is not None:
-        check_output(given, inputs)
-        if not dry and not isinstance(out, Pointers):
-            for entry in given.entries if isinstance(given, Table) else (given,):
+        check_contents(problem, inputs, outputs, stream)
+    check_outputs(given, inputs)
+    for name, d in () if dry else given.items():
+        if not isinstance(outs[name], Pointers):
+            for entry in d.entries if isinstance(d, Table) else (d,):
                 entry.library.note_write(entry.owner)
-    return Call(problem, operands, settings, device, library, stream, out)
+    is_tuple = settings.epilogue and settings.epilogue.returns_tuple
+    result = tuple(results) if is_tuple else results[0]
+    return Call(problem, operands, settings, place.device, place.library, stream, result)
 
 
-def _batch_first(name: str, given: Any) -> Array:
-    array = view(name, given)
-    shape, strides = array.layout.shape, array.layout.strides
-    if len(shape) != 3:
-        raise ArgumentError(f"{name} has shape {shape}; with batch_axis=-1 it must be 3-D")
-    moved = array.layout._replace(shape=(shape[2], *shape[:2]), strides=(strides[2], *strides[:2]))
-    return array._replace(layout=moved)
-
-
-def _add_scalars(operands: dict[str, Value], options: Mapping[str, Any], product: DType) -> None:
-    operands["alpha"] = scalar("alpha", options.get("alpha", 1.0), product)
-    given = options.get("beta")
-    beta = None if given is None else scalar("beta", given, product)
-    if "c" in operands:
-        operands["beta"] = 1 + 0j if beta is None else beta
-    elif beta is not None and beta != 0:
-        shown = given if isinstance(beta, complex) else "an array"
-        raise ArgumentError(f"beta is {shown}, but c is None")
+def _arithmetic(settings: Settings, options: Mapping[str, Any]) -> Arithmetic:
+    return Arithmetic(
+        settings.activation,
+        settings.gate,
+        settings.epilogue.formula if settings.epilogue else None,
+        extra_names(options) if settings.epilogue else (),
+        (settings.conj_a, settings.conj_b),
+        settings.compute,
+    )
 
 
 def _common_place(operands: Mapping[str, Array | Table], dry: bool) -> Array | Table:
@@ -149,20 +153,21 @@ def _stream(settings: Settings, place: Array | Table, inputs: Mapping[str, Array
         )
         if is_copy and settings.stream != place.library.current_stream(place.device):
             raise ArgumentError(
-                f"stream is {settings.stream}, but {name} is a lazy negation or conjugate that"
-                " PyTorch would resolve on the current stream; resolve it first"
+                f"stream is {settings.stream}, but {argument_name(name)} is a lazy negation or"
+                " conjugate that PyTorch would resolve on the current stream; resolve it first"
             )
     return settings.stream
 
 
 def _result_shape(
-    mode: Mode, inputs: Mapping[str, Array | Table], batch_axis: int
+    mode: Mode, inputs: Mapping[str, Array | Table], settings: Settings
 ) -> shapes.Shape | list[shapes.Shape]:
-    a, b = inputs["a"], inputs["b"]
+    a, b, is_gated = inputs["a"], inputs["b"], bool(settings.gate)
     if isinstance(a, Table) and isinstance(b, Table):
         tables = {"a": a.layout, "b": b.layout}
-        sizes = table_shapes.known_sizes(tables, a.problems, mode == "array")
+        sizes = table_shapes.known_sizes(tables, a.problems, mode == "array", is_gated)
         return list(zip(sizes["m"].tolist(), sizes["n"].tolist(), strict=True))
     factors = [x.layout.shape for x in (a, b, inputs.get("offsets")) if isinstance(x, Array)]
     shape = shapes.ragged_result(*factors) if mode == "ragged" else shapes.strided_result(*factors)
-    return (*shape[1:], shape[0]) if batch_axis else shape
+    shape = shapes.after_gate(shape, factors[1]) if is_gated else shape
+    return (*shape[1:], shape[0]) if settings.batch_axis else shape

@@ -8,23 +8,25 @@ from gemmgen.arrays.array import Array
 from gemmgen.arrays.pointers import check_sizes
 from gemmgen.arrays.table import Table
 from gemmgen.calls import table_shapes
-from gemmgen.calls.overlap import check_output
-from gemmgen.calls.table_shapes import argument_name
+from gemmgen.calls.names import argument_name
+from gemmgen.calls.overlap import check_outputs
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.problem import Problem
 from gemmgen.runtime.cuda_driver import card
 
+Operands = Mapping[str, Array | Table]
 
-def check_contents(problem: Problem, operands: Mapping[str, Array | Table], stream: int) -> None:
-    device = operands["d"].device
+
+def check_contents(problem: Problem, inputs: Operands, outputs: Operands, stream: int) -> None:
+    device = outputs["d"].device
     if device.kind == "cuda":
         if card(device.ordinal).is_capturing(stream):
             raise ArgumentError("check is True, but a graph being captured cannot be waited for")
         card(device.ordinal).wait_for(stream)
-    if isinstance(offsets := operands.get("offsets"), Array):
+    if isinstance(offsets := inputs.get("offsets"), Array):
         _check_offsets(problem, offsets)
-    elif problem.count and isinstance(operands["d"], Table):
-        _check_tables(problem, operands)
+    elif problem.count and isinstance(outputs["d"], Table):
+        _check_tables(problem, inputs, outputs)
 
 
 def _check_offsets(problem: Problem, offsets: Array) -> None:
@@ -38,18 +40,17 @@ def _check_offsets(problem: Problem, offsets: Array) -> None:
         raise ArgumentError(f"offsets[{i}] is {ends[i]}, but {split} ends at {cut}")
 
 
-def _check_tables(problem: Problem, operands: Mapping[str, Array | Table]) -> None:
+def _check_tables(problem: Problem, inputs: Operands, outputs: Operands) -> None:
+    operands, is_gated = {**inputs, **outputs}, bool(problem.spec["b"].gate)
     tables = {name: x.downloaded() for name, x in operands.items() if isinstance(x, Table)}
     for name, table in tables.items():
         check_sizes(table, f"{argument_name(name)}'s shape")
         _check_addresses(argument_name(name), table)
     layouts = {name: table.layout for name, table in tables.items()}
-    sizes = table_shapes.known_sizes(layouts, problem.count, is_uniform=False)
-    if isinstance(bias := operands.get("bias"), Array):
-        table_shapes.check_widths(np.array(bias.layout.shape[-1]), sizes["n"])
-    check_output(
-        tables["d"], {name: tables.get(name, x) for name, x in operands.items() if name != "d"}
-    )
+    sizes = table_shapes.known_sizes(layouts, problem.count, False, is_gated)
+    for name in (x for x in inputs if x not in tables):
+        table_shapes.check_covers(name, problem.shape(name), sizes, is_gated)
+    check_outputs({x: tables[x] for x in outputs}, {x: tables.get(x, y) for x, y in inputs.items()})
 
 
 def _check_addresses(name: str, table: Table) -> None:

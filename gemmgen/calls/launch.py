@@ -7,7 +7,7 @@ from gemmgen import cache
 from gemmgen.arrays.array import Array, Device
 from gemmgen.arrays.table import Table
 from gemmgen.calls.bind import Call
-from gemmgen.calls.table_shapes import argument_name
+from gemmgen.calls.names import argument_name
 from gemmgen.compiler.messages import Recipe
 from gemmgen.model import fields
 from gemmgen.model.config import Config
@@ -83,7 +83,7 @@ def launch(call: Call, prepared: Prepared) -> None:
             operand.upload(call.stream)
             values.update(operand.fields(name))
         else:
-            values[name], values[fields.imaginary(name)] = operand.real, operand.imag
+            values[name], values[fields.imaginary(name)] = operand.value.real, operand.value.imag
     if call.device.kind == "cpu":
         cpu.launch(prepared.kernel, values, prepared.workspace_bytes)
         return

@@ -1,19 +1,19 @@
 """The keyword options of the four calls."""
 
-from collections.abc import Mapping
-from numbers import Complex, Integral, Real
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral
 from typing import Any, NamedTuple, TypedDict, get_args
 
 import numpy as np
 
-from gemmgen.arrays.array import CPU, Array, parse_dtype
-from gemmgen.arrays.libraries import is_array, view
+from gemmgen.arrays.array import parse_dtype
 from gemmgen.model.config import Config
 from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
-from gemmgen.model.spec import Compute
-
-ACTIVATIONS = ("relu",)
+from gemmgen.model.formula import ARGUMENT
+from gemmgen.model.spec import Compute, Gate
+from gemmgen.tracing.activations import ACTIVATIONS, GATED
+from gemmgen.tracing.tracer import Trace, trace
 
 
 class Options(TypedDict, total=False):
@@ -23,6 +23,12 @@ class Options(TypedDict, total=False):
     beta: Any
     bias: Any
     activation: str | None
+    gate: Gate | None
+    epilogue: Callable[..., Any] | None
+    extras: Sequence[Any] | None
+    scale_a: Any
+    scale_b: Any
+    scale_d: Any
     out_dtype: Any
     conj_a: bool
     conj_b: bool
@@ -38,7 +44,9 @@ class Settings(NamedTuple):
     """The options that are not operands, checked."""
 
     activation: str | None = None
-    out_dtype: DType | None = None
+    gate: Gate | None = None
+    epilogue: Trace | None = None
+    out_dtypes: tuple[DType | None, ...] = (None,)
     conj_a: bool = False
     conj_b: bool = False
     batch_axis: int = 0
@@ -60,10 +68,15 @@ def settings_of(options: Mapping[str, Any]) -> Settings:
             f"{name}={options[name]!r} is not an option;"
             f" the options are {', '.join(Options.__annotations__)}"
         )
-    out_dtype = options.get("out_dtype")
+    activation = _choice(options, "activation", (None, *ACTIVATIONS), str)
+    gate = _gate(options, activation)
+    epilogue = _traced(options, 2 if gate and not activation else 1)
+    out_dtypes = for_each_output("out_dtype", options.get("out_dtype"), epilogue)
     return Settings(
-        _choice(options, "activation", (None, *ACTIVATIONS), str),
-        None if out_dtype is None else parse_dtype("out_dtype", out_dtype),
+        activation,
+        gate,
+        epilogue,
+        tuple([None if x is None else parse_dtype("out_dtype", x) for x in out_dtypes]),
         _flag(options, "conj_a"),
         _flag(options, "conj_b"),
         _choice(options, "batch_axis", (0, -1), Integral),
@@ -75,22 +88,53 @@ def settings_of(options: Mapping[str, Any]) -> Settings:
     )
 
 
-def scalar(name: str, value: Any, product: DType) -> complex | Array:
-    """A number, or an array for the kernel to read. A 0-d array on the host is a number."""
-    if not isinstance(value, float | Complex):
-        value = np.asarray(value) if isinstance(value, np.generic) else value
-        if not is_array(value):
-            raise ArgumentTypeError(f"{name} is {value!r}; it must be a number or an array")
-        array = view(name, value)
-        if array.device != CPU or array.layout.shape:
-            return array
-        value = complex(value) if array.layout.dtype.parts > 1 else float(value)
-    if product.parts == 1 and not isinstance(value, float | Real):
-        raise ArgumentTypeError(f"{name} is {value!r}; where a has type {product}, it must be real")
-    try:
-        return complex(value)
-    except OverflowError:
-        raise ArgumentError(f"{name} is {value}, which no float can hold") from None
+def for_each_output(name: str, given: Any, epilogue: Trace | None) -> tuple[Any, ...]:
+    """An option is a tuple where the epilogue returns one."""
+    if epilogue is None or not epilogue.returns_tuple:
+        return (given,)
+    count = len(epilogue.formula.results)
+    if given is not None and (not isinstance(given, tuple) or len(given) != count):
+        shown = f"tuple of {len(given)}" if isinstance(given, tuple) else type(given).__name__
+        raise ArgumentError(
+            f"{name} is a {shown}, but epilogue returns a tuple of {count}; it must be one too"
+        )
+    return given or (None,) * count
+
+
+def _gate(options: Mapping[str, Any], activation: str | None) -> Gate | None:
+    gate: Gate | None = _choice(options, "gate", (None, *get_args(Gate)), str)
+    if activation in GATED:
+        return gate or "halves"
+    if gate and (activation or options.get("epilogue") is None):
+        raise ArgumentError(
+            f"gate is {gate!r}, but activation is {activation!r}; a gate needs"
+            f" {' or '.join(GATED)}, or no activation and an epilogue of gate and up"
+        )
+    return gate
+
+
+def _traced(options: Mapping[str, Any], products: int) -> Trace | None:
+    """Traced at every call, since only that shows what the function now does. A plan passes the
+    trace that it kept."""
+    function, extras = options.get("epilogue"), options.get("extras")
+    if extras is not None and not isinstance(extras, tuple | list):
+        raise ArgumentTypeError(f"extras is a {type(extras).__name__}; it must be a tuple")
+    count = len(extras or ())
+    if function is None:
+        if count:
+            raise ArgumentError(f"extras has {count} entries, but epilogue is None")
+        return None
+    if isinstance(function, Trace):
+        if products + count != function.arguments:
+            planned = function.arguments - products
+            raise ArgumentError(f"extras has {count} entries, but was planned with {planned}")
+        return function
+    if not callable(function):
+        raise ArgumentTypeError(f"epilogue is {function!r}; it must be a function")
+    traced = trace(function, products + count)
+    if not any(x.function == ARGUMENT and int(x.text) < products for x in traced.formula.steps):
+        raise ArgumentError("epilogue returns nothing that depends on the product")
+    return traced
 
 
 def _choice(options: Mapping[str, Any], name: str, choices: tuple[Any, ...], kind: type) -> Any:

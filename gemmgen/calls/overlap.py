@@ -10,6 +10,7 @@ import numpy as np
 
 from gemmgen.arrays.array import NOWHERE, Array, Layout
 from gemmgen.arrays.table import Table
+from gemmgen.calls.names import argument_name
 from gemmgen.model.errors import ArgumentError
 
 # Deciding overlap is NP-hard, and interleaved tables have a pair for every two entries.
@@ -49,53 +50,68 @@ class _Regions(NamedTuple):
         return numbers, address[:, 0] + low, address[:, 0] + high
 
 
-def check_output(out: Array | Table, inputs: Mapping[str, Array | Table]) -> None:
-    if isinstance(out, Table):
-        _check_table(out, inputs)
-        return
+def check_outputs(
+    outputs: Mapping[str, Array | Table], inputs: Mapping[str, Array | Table]
+) -> None:
+    """The first output may be C."""
+    for name, out in outputs.items():
+        if isinstance(out, Table):
+            _check_table(name, out, inputs)
+        else:
+            _check_array(name, out, inputs)
+        inputs = {**inputs, name: out}
+
+
+def _check_array(own: str, out: Array, others: Mapping[str, Array | Table]) -> None:
     if not out.writable:
-        raise ArgumentError("out is read-only")
+        raise ArgumentError(f"{argument_name(own)} is read-only")
     low, high = _span(out.layout)
     if low == high:
         return
     if _overlaps_itself(out.layout.shape, out.layout.strides, out.layout.dtype.size):
-        raise ArgumentError(f"out overlaps itself: it is {out.layout.outline()}")
-    for name, other in inputs.items() if out.device != NOWHERE else ():
+        raise ArgumentError(f"{argument_name(own)} overlaps itself: it is {out.layout.outline()}")
+    for name, other in others.items() if out.device != NOWHERE else ():
         if isinstance(other, Table):
-            _check_apart(_regions(out), name, _regions(other))
+            _check_apart(own, _regions(out), name, _regions(other))
             continue
         other_low, other_high = _span(other.layout)
         distance = other.address - out.address
         if low - other_high < distance < high - other_low and _share(_region(out), _region(other)):
-            if name == "c" and not distance and out.layout.matches(other.layout):
+            if (own, name) == ("d", "c") and not distance and out.layout.matches(other.layout):
                 continue
-            raise ArgumentError(f"out overlaps {name}, which starts {distance} bytes from it")
+            raise ArgumentError(
+                f"{argument_name(own)} overlaps {argument_name(name)},"
+                f" which starts {distance} bytes from it"
+            )
 
 
-def _check_table(out: Table, inputs: Mapping[str, Array | Table]) -> None:
+def _check_table(own: str, out: Table, others: Mapping[str, Array | Table]) -> None:
     if out.first_read_only is not None:
-        raise ArgumentError(f"out[{out.first_read_only}] is read-only")
+        raise ArgumentError(f"{argument_name(own)}[{out.first_read_only}] is read-only")
     outputs = _regions(out)
-    _check_apart(outputs, "out", outputs)
-    for name, other in inputs.items():
-        _check_apart(outputs, name, _regions(other))
+    _check_apart(own, outputs, own, outputs)
+    for name, other in others.items():
+        _check_apart(own, outputs, name, _regions(other))
 
 
 @lru_cache(maxsize=32)
-def _check_apart(outputs: _Regions | None, name: str, others: _Regions | None) -> None:
+def _check_apart(own: str, outputs: _Regions | None, name: str, others: _Regions | None) -> None:
     if outputs is None or others is None:
         return
-    if name == "out":
+    out = argument_name(own)
+    if name == own:
         for shape_and_strides in np.unique(outputs.table()[:, 1:], axis=0).tolist():
             shape, strides = tuple(shape_and_strides[:2]), tuple(shape_and_strides[2:])
             if 0 not in shape and _overlaps_itself(shape, strides, outputs.element):
-                raise ArgumentError(f"an entry of out, of shape {shape}, overlaps itself")
+                raise ArgumentError(f"an entry of {out}, of shape {shape}, overlaps itself")
     is_same = np.zeros(len(others.table()), bool)
-    if name in ("out", "c"):
+    if name == own or (own, name) == ("d", "c"):
         is_same = (outputs.table() == others.table()).all(axis=1)
     for i, j in _suspects(outputs, others, is_same):
         if _share(outputs.region(i), others.region(j)):
-            raise ArgumentError(f"out overlaps {name}: their entries {i} and {j} share memory")
+            raise ArgumentError(
+                f"{out} overlaps {argument_name(name)}: their entries {i} and {j} share memory"
+            )
 
 
 def _suspects(

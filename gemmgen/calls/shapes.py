@@ -6,8 +6,9 @@ from math import prod
 from typing import NamedTuple
 
 from gemmgen.arrays.array import Layout
+from gemmgen.calls.names import BEFORE_THE_GATE, BROADCAST, SCALES, argument_name
 from gemmgen.model.errors import ArgumentError
-from gemmgen.model.spec import BATCH_AXES
+from gemmgen.model.spec import BATCH_AXES, role
 
 LARGEST_SIZE = 2**31 - 1
 _MOST_BATCH_AXES = len(BATCH_AXES)
@@ -55,30 +56,41 @@ def strided_result(a: Shape, b: Shape) -> Shape:
     return (*batch, *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
-def strided_axes(layouts: Mapping[str, Layout]) -> dict[str, Axes]:
+def after_gate(product: Shape, b: Shape) -> Shape:
+    if len(b) < 2 or b[-1] % 2:
+        raise ArgumentError(f"b has shape {b}; with a gate it needs an even number of columns")
+    return (*product[:-1], product[-1] // 2)
+
+
+def strided_axes(layouts: Mapping[str, Layout], is_gated: bool) -> dict[str, Axes]:
     """Every operand, broadcast, with as few batch axes as all of them allow."""
     a, b = layouts["a"].shape, layouts["b"].shape
-    result = strided_result(a, b)
+    product = strided_result(a, b)
+    result = after_gate(product, b) if is_gated else product
     matrix = "m" * (len(a) > 1) + "n" * (len(b) > 1)
     batch = result[: len(result) - len(matrix)]
-    check_result(layouts["d"].shape, result)
     matrices, batches = {}, {}
     for name, layout in layouts.items():
-        letters, full = matrix, result
-        if name in ("a", "b"):
+        kind, letters, full = role(name), matrix, product if name in BEFORE_THE_GATE else result
+        if kind in ("a", "b"):
             letters = {"a": "mk", "b": "kn"}[name] if len(layout.shape) > 1 else "k"
             full = (*batch, *layout.shape[-len(letters) :])
-        elif name in ("alpha", "beta"):
+        elif kind == "d":
+            check_result(name, layout.shape, result)
+        elif kind in ("alpha", "beta"):
             check_scalars(name, layout.shape, batch)
             letters, full = "", batch
+        elif kind in SCALES:
+            layout = _as_scale(name, layout, batch)
+            letters, full = "mn", (*batch, *(a[-2:-1] or [1]), full[-1] if len(b) > 1 else 1)
         dimensions = _broadcast(name, layout, full)
         given = dict(zip(letters, dimensions[len(batch) :], strict=True))
-        if name in ("c", "bias"):
+        if kind in ("c", "bias", *BROADCAST):
             # The kernel loads a row or a column just once if it knows that it repeats.
             own = dict(zip(reversed(letters), reversed(layout.shape), strict=False))
             given = {axis: x for axis, x in given.items() if own.get(axis) == x.size}
         else:
-            wanted = {"a": "mk", "b": "kn", "d": "mn"}.get(name, "")
+            wanted = {"a": "mk", "b": "kn", "d": "mn"}.get(kind, "")
             given = {axis: given.get(axis, Dimension(1, 0)) for axis in wanted}
         matrices[name], batches[name] = given, dimensions[: len(batch)]
     joined = _joined(list(zip(*batches.values(), strict=True))) or [
@@ -114,24 +126,43 @@ def ragged_result(a: Shape, b: Shape, offsets: Shape) -> Shape:
     return (*offsets * (split == "k"), a[-2], b[-1])
 
 
-def ragged_axes(layouts: Mapping[str, Layout]) -> dict[str, Axes]:
+def ragged_axes(layouts: Mapping[str, Layout], is_gated: bool) -> dict[str, Axes]:
     a, b, offsets = (layouts[name].shape for name in ("a", "b", "offsets"))
-    result = ragged_result(a, b, offsets)
-    check_result(layouts["d"].shape, result)
-    if "c" in layouts and layouts["c"].shape != result:
-        raise ArgumentError(f"c has shape {layouts['c'].shape}, but the product has shape {result}")
-    _, in_a, in_b, in_result = _RAGGED_AXES[len(a), len(b)]
+    product = ragged_result(a, b, offsets)
+    split, in_a, in_b, in_result = _RAGGED_AXES[len(a), len(b)]
+    if is_gated and split == "n":
+        raise ArgumentError(f"b has shape {b}; a gate cannot pair columns that offsets cut")
+    result = after_gate(product, b) if is_gated else product
     letters = {"a": in_a, "b": in_b, "offsets": "p", "c": in_result, "d": in_result}
-    return {
-        name: label(layout, letters[name])
-        if name in letters
-        else per_problem_axes(name, layout, offsets[0], result[-1])
-        for name, layout in layouts.items()
-    }
+    axes = {}
+    for name, layout in layouts.items():
+        kind, full = role(name), product if name in BEFORE_THE_GATE else result
+        if kind in ("c", "d"):
+            check_result(name, layout.shape, full)
+        if kind in letters:
+            axes[name] = label(layout, letters[kind])
+            continue
+        axes[name] = per_problem_axes(name, layout, offsets[0], *full[-2:])
+        if len(layout.shape) == 3 and {"m", split} <= axes[name].keys():
+            raise ArgumentError(
+                f"{argument_name(name)} has shape {layout.shape}, but the result has shape"
+                f" {result}; one row for each group is {(offsets[0], 1, full[-1])}"
+            )
+    return axes
 
 
-def per_problem_axes(name: str, layout: Layout, problems: int, n: int | None) -> Axes:
-    """A bias, alpha or beta, in the calls that have a list of problems. `n` may be unknown."""
+def per_problem_axes(
+    name: str, layout: Layout, problems: int, m: int | None = None, n: int | None = None
+) -> Axes:
+    """An array of the epilogue, in the calls that have a list of problems, whose sizes may be
+    unknown or differ."""
+    if role(name) in BROADCAST:
+        layout = _as_scale(name, layout, (problems,)) if role(name) in SCALES else layout
+        rows, columns = _padded(layout.shape, 2)[-2:]
+        full = problems, rows if m is None else m, columns if n is None else n
+        axes = dict(zip("pmn", _broadcast(name, layout, full), strict=True))
+        repeats = "m" * (rows == 1) + "n" * (columns == 1)
+        return {axis: x for axis, x in axes.items() if axis not in repeats}
     if name != "bias":
         check_scalars(name, layout.shape, (problems,))
         return label(layout, "p") if layout.shape else {"p": Dimension(problems, 0)}
@@ -148,14 +179,30 @@ def label(layout: Layout, letters: str) -> Axes:
     return dict(zip(letters, map(Dimension, layout.shape, layout.steps), strict=True))
 
 
-def check_result(out: Shape, result: Shape) -> None:
-    if out != result:
-        raise ArgumentError(f"out has shape {out}, but the product has shape {result}")
+def check_result(name: str, shape: Shape, result: Shape) -> None:
+    if shape != result:
+        raise ArgumentError(
+            f"{argument_name(name)} has shape {shape}, but the product has shape {result}"
+        )
 
 
 def check_scalars(name: str, shape: Shape, batch: Shape) -> None:
     if shape not in ((), batch):
         raise ArgumentError(f"{name} has shape {shape}, but the batch has shape {batch}")
+
+
+def _as_scale(name: str, layout: Layout, batch: Shape) -> Layout:
+    """A layout that broadcasts against (batch..., m, n)."""
+    if prod(layout.shape) == 1:
+        return layout._replace(shape=(), strides=())
+    if layout.shape == batch:
+        return layout._replace(shape=(*batch, 1, 1), strides=(*layout.strides, 0, 0))
+    if len(layout.shape) < 2 or 1 not in layout.shape[-2:]:
+        raise ArgumentError(
+            f"{argument_name(name)} has shape {layout.shape}; it must have one value, the batch's"
+            f" shape {batch}, one value a row (..., m, 1) or one a column (..., 1, n)"
+        )
+    return layout
 
 
 def _check_depth(a: Shape, b: Shape, in_a: int, in_b: int) -> None:
@@ -175,7 +222,8 @@ def _broadcast(name: str, layout: Layout, full: Shape) -> list[Dimension]:
     shape = _padded(layout.shape, len(full))
     if len(shape) > len(full) or any(x not in (1, y) for x, y in zip(shape, full, strict=True)):
         raise ArgumentError(
-            f"{name} has shape {layout.shape}, which does not broadcast to the product's {full}"
+            f"{argument_name(name)} has shape {layout.shape},"
+            f" which does not broadcast to the product's {full}"
         )
     return list(map(Dimension, full, (0,) * (len(full) - len(layout.shape)) + layout.steps))
 

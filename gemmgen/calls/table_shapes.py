@@ -5,38 +5,51 @@ from collections.abc import Mapping
 import numpy as np
 
 from gemmgen.arrays.table_layout import TableLayout
+from gemmgen.calls.names import BEFORE_THE_GATE, SCALES, argument_name
 from gemmgen.calls.shapes import LARGEST_SIZE, check_size
 from gemmgen.model.errors import ArgumentError
+from gemmgen.model.spec import role
 
-TABLE_AXES = {"a": "mk", "b": "kn", "c": "mn", "d": "mn", "bias": "n"}
+_AXES = {"a": "mk", "b": "kn", "c": "mn", "d": "mn", "bias": "n"}
 _TYPICAL_UNKNOWN_SIZE = 512
 
 
-def argument_name(operand: str) -> str:
-    return "out" if operand == "d" else operand
+def table_axes(operand: str, table: TableLayout) -> str:
+    return _AXES[role(operand)] if table.axes is None else table.axes
 
 
 def known_sizes(
-    tables: Mapping[str, TableLayout], problems: int, is_uniform: bool
+    tables: Mapping[str, TableLayout], problems: int, is_uniform: bool, is_gated: bool
 ) -> dict[str, np.ndarray]:
-    """Each problem's m, n and k, where the host knows them, once they are seen to agree."""
+    """Each problem's m, n and k, where the host knows them, once they are seen to agree.
+
+    n counts the output's columns.
+    """
     known: dict[str, tuple[str, np.ndarray]] = {}
     for operand, table in tables.items():
         name = argument_name(operand)
         check_count(name, table, problems)
-        for dimension, axis in enumerate(TABLE_AXES[operand]):
+        if role(operand) in SCALES and problems and table.axes not in ("", "m", "n"):
+            raise ArgumentError(
+                f"{name} has entries of shape {_entry(table, 0)}; each must have one value, one a"
+                " row (m, 1) or one a column (1, n)"
+            )
+        for dimension, axis in enumerate(table_axes(operand, table)):
             sizes = table.sizes(dimension)
             if is_uniform and problems and not isinstance(table.shape[dimension], int):
                 raise _varying(name, table, sizes)
             if sizes is None:
                 continue
             check_size(f"a dimension in {name}", int(sizes.max(initial=0)))
+            is_halved = is_gated and axis == "n"
+            if is_halved and operand in BEFORE_THE_GATE:
+                sizes = _after_gate(name, table, sizes)
             other, expected = known.setdefault(axis, (operand, sizes))
             for i in np.flatnonzero(sizes != expected)[:1]:
                 raise ArgumentError(
                     f"{argument_name(other)}[{i}] has shape {_entry(tables[other], i)} and"
-                    f" {name}[{i}] has shape {_entry(table, i)}:"
-                    f" {axis} is {expected[i]} in one and {sizes[i]} in the other"
+                    f" {name}[{i}] has shape {_entry(table, i)}: {'after the gate ' * is_halved}"
+                    f"{axis} is {expected[i]} in one and {sizes[i]} in the other"
                 )
     return {axis: sizes for axis, (_, sizes) in known.items()}
 
@@ -49,13 +62,21 @@ def check_count(name: str, table: TableLayout, problems: int) -> None:
         )
 
 
-def check_widths(widths: np.ndarray, n: np.ndarray | int) -> None:
-    """A bias is as wide as each problem's result."""
-    widths, expected = np.broadcast_arrays(widths, n)
-    for i in np.flatnonzero(widths != expected)[:1]:
-        raise ArgumentError(
-            f"bias has {widths[i]} columns for problem {i}, whose n is {expected[i]}"
-        )
+def check_covers(
+    operand: str,
+    given: Mapping[str, np.ndarray | int],
+    known: Mapping[str, np.ndarray | int],
+    is_gated: bool,
+) -> None:
+    """An input of the epilogue has the rows and columns of each problem, where it has any."""
+    for axis in (x for x in "mn" if x in given and x in known):
+        width = 2 if is_gated and axis == "n" and operand in BEFORE_THE_GATE else 1
+        sizes, expected = np.broadcast_arrays(np.atleast_1d(given[axis]), known[axis] * width)
+        for i in np.flatnonzero(sizes != expected)[:1]:
+            raise ArgumentError(
+                f"{argument_name(operand)} has {sizes[i]} {'rows' if axis == 'm' else 'columns'}"
+                f" for problem {i}, whose {axis} is {expected[i]}"
+            )
 
 
 def typical_size(
@@ -74,11 +95,20 @@ def largest_size(
     if axis in known:
         return int(known[axis].max(initial=0))
     promised = [
-        table.max_shape[TABLE_AXES[name].index(axis)]
+        table.max_shape[table_axes(name, table).index(axis)]
         for name, table in tables.items()
-        if table.max_shape and axis in TABLE_AXES[name]
+        if table.max_shape and axis in table_axes(name, table)
     ]
     return min([*promised, LARGEST_SIZE])
+
+
+def _after_gate(name: str, table: TableLayout, columns: np.ndarray) -> np.ndarray:
+    for i in np.flatnonzero(columns % 2)[:1]:
+        raise ArgumentError(
+            f"{name}[{i}] has shape {_entry(table, i)};"
+            " with a gate it needs an even number of columns"
+        )
+    return np.asarray(columns // 2)
 
 
 def _varying(name: str, table: TableLayout, sizes: np.ndarray | None) -> ArgumentError:

@@ -1,16 +1,21 @@
 """Writes a Spec as linalg IR, the only statement of a kernel's arithmetic."""
 
 from collections.abc import Mapping, Sequence
+from functools import reduce
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, func, iree_codegen, linalg, memref, scf, tensor
 
-from gemmgen.compiler import numbers
-from gemmgen.compiler.numbers import Number
+from gemmgen.compiler.elementwise import Elementwise, scaling_of
 from gemmgen.dialects import gemm, types
-from gemmgen.model.spec import Spec
+from gemmgen.dialects.numbers import Number
+from gemmgen.model.dtypes import DType
+from gemmgen.model.formula import COLUMN, PROBLEM, ROW
+from gemmgen.model.spec import Operand, Spec
 
 Values = Mapping[str, ir.Value]
+
+_INDEX_AXES = {PROBLEM.name: "p", ROW.name: "m", COLUMN.name: "n"}
 
 
 def build(spec: Spec) -> ir.Module:
@@ -27,7 +32,7 @@ def build(spec: Spec) -> ir.Module:
     arguments = dict(zip(names, body.arguments, strict=True))
     with ir.InsertionPoint(body):
         if spec.mode == "strided" and spec["d"].batch_axes == "p":
-            _multiply(spec, arguments, "pmn")
+            _multiply(spec, arguments, {})
         else:
             _multiply_each(spec, arguments)
         func.ReturnOp([])
@@ -48,62 +53,84 @@ def _multiply_each(spec: Spec, arguments: Values) -> None:
             sources = [arguments[name] for name in gathered]
             uniform = spec.mode in ("strided", "array")
             views = gemm.Gather.build(problem, sources, offsets, spec.split, uniform)
-        _multiply(spec, {**arguments, **dict(zip(gathered, views, strict=True))}, "mn")
+        starts = {"p": problem}
+        if spec.split in (_INDEX_AXES.get(name) for name in spec.extras):
+            with ir.Location.name("start"):
+                starts[spec.split] = gemm.Start.build(problem, offsets)
+        _multiply(spec, {**arguments, **dict(zip(gathered, views, strict=True))}, starts)
         scf.InParallelOp()
-    if spec.split in ("m", "n"):
+    for output in spec.outputs if spec.split in ("m", "n") else ():
+        source = arguments.get("c") if output.name == "d" and not spec["b"].gate else None
         conjugate = ("c" in spec.conjugated) != ("d" in spec.conjugated)
-        gemm.FillTail.build(offsets, arguments["d"], arguments.get("c"), conjugate)
+        gemm.FillTail.build(offsets, arguments[output.name], source, conjugate)
 
 
-def _multiply(spec: Spec, views: Values, axes: str) -> None:
-    """The products, then one generic for the whole epilogue. `axes` are the output's.
+def _multiply(spec: Spec, views: Values, starts: Values) -> None:
+    """The products, then one generic for the whole epilogue.
 
-    Complex factors make four real products, one for each pair of their parts.
+    `starts` is where the views lie in the whole result. Without a p in it, they have a batch axis.
+    Complex factors make four real products, one for each pair of their parts, and a gate two.
     """
-    sums, output = types.element(spec["a"].dtype.sums.real), types.element(spec["d"].dtype.real)
-    parts = {name: _parts(name, view) for name, view in views.items() if name != "offsets"}
+    axes, factors = "mn" if "p" in starts else "pmn", spec["a"].dtype
+    parts = {name: _parts(spec[name], view) for name, view in views.items() if name != "offsets"}
     scalars = {x.name: parts.pop(x.name) for x in spec.operands if x.storage == "number"}
-    destinations = parts.pop("d")
+    destinations = {x.name: parts.pop(x.name) for x in spec.outputs}
     tensors = {name: [_load(name, view) for view in each] for name, each in parts.items()}
     sizes = {axis: _size(axis, views["d"], position) for position, axis in enumerate(axes)}
     depth = _size("k", views["a"], len(axes) - 1)
     with ir.Location.name("zero"):
-        zero = arith.constant(sums, 0.0)
+        start = zero = Number.constant(0, types.element(factors.sums.real))
+        if factors == DType.INT8 and not spec.stays_integer:
+            zero = Number.constant(0, types.element(factors.floating))
+    elements = {name: list(map(Number, each)) for name, each in scalars.items()}
     # Stated before the product, so that a zero alpha can skip it.
-    scaling = _scaling(scalars["alpha"], depth, zero) if "alpha" in scalars else None
-    products = _products(tensors.pop("a"), tensors.pop("b"), sizes, depth, zero)
+    scaling = scaling_of(elements["alpha"], depth, zero) if "alpha" in scalars else None
+    products = _products(tensors.pop("a"), tensors.pop("b"), sizes, depth, start.value)
 
     with ir.Location.name("unset"):
-        unset = [tensor.empty(list(sizes.values()), output) for _ in destinations]
-    arguments = {"product": products, **tensors, "d": unset}
-    labels = [name for name, each in arguments.items() for _ in each]
+        unset = {
+            name: [tensor.empty(list(sizes.values()), x.type.element_type) for x in each]
+            for name, each in destinations.items()
+        }
+    inputs = {"product": products, **tensors}
+    maps = {
+        name: _map(axes, spec[name].axes if name in tensors else axes) for name in inputs | unset
+    }
+    epilogue, given = _generic(inputs, unset, maps)
+    with ir.InsertionPoint(epilogue.regions[0].blocks[0]):
+        elements |= given | {x: [_index(x, axes, starts)] for x in _INDEX_AXES if x in spec.extras}
+        body = Elementwise(spec, elements, zero)
+        scaling = scaling or scaling_of(body.input("alpha"), depth, zero)
+        linalg.YieldOp([x.value for x in body.results(given["product"], scaling)])
+    memrefs = (view for each in destinations.values() for view in each)
+    for result, destination in zip(epilogue.results, memrefs, strict=True):
+        iree_codegen.store_to_buffer(result, destination)
+
+
+def _generic(
+    inputs: Mapping[str, Sequence[ir.Value]],
+    outputs: Mapping[str, Sequence[ir.Value]],
+    maps: Mapping[str, ir.AffineMapAttr],
+) -> tuple[linalg.GenericOp, dict[str, list[Number]]]:
+    """One with an empty body, and the body's elements of each operand."""
+    operands = {**inputs, **outputs}
+    labels = [name for name, each in operands.items() for _ in each]
+    ins, outs = ([x for each in side.values() for x in each] for side in (inputs, outputs))
+    parallel = ir.Attribute.parse("#linalg.iterator_type<parallel>")
     with ir.Location.name("result"):
-        epilogue = linalg.GenericOp(
-            [each.type for each in unset],
-            [value for each in (products, *tensors.values()) for value in each],
-            unset,
-            ir.ArrayAttr.get([_map(axes, spec[x].axes if x in tensors else axes) for x in labels]),
-            ir.ArrayAttr.get([ir.Attribute.parse("#linalg.iterator_type<parallel>")] * len(axes)),
+        generic = linalg.GenericOp(
+            [x.type for x in outs],
+            ins,
+            outs,
+            ir.ArrayAttr.get([maps[name] for name in labels]),
+            ir.ArrayAttr.get([parallel] * outs[0].type.rank),
         )
-    body = epilogue.regions[0].blocks.append(
-        *(operand.type.element_type for operand in epilogue.operands),
+    body = generic.regions[0].blocks.append(
+        *(x.type.element_type for x in generic.operands),
         arg_locs=[ir.Location.name(f"{name}_element") for name in labels],
     )
-    with ir.InsertionPoint(body):
-        remaining = iter(body.arguments)
-        elements = {name: [next(remaining) for _ in each] for name, each in arguments.items()}
-        inputs = scalars | {
-            name: _as_stored(spec, name, numbers.converted(elements[name], sums))
-            for name in tensors
-        }
-        scale, skipped = scaling or _scaling(inputs["alpha"], depth, zero)
-        with ir.Location.name("kept"):
-            kept = numbers.select(skipped, [zero] * len(products), elements["product"])
-        x = numbers.combine(kept, "a" in spec.conjugated, "b" in spec.conjugated)
-        x = _finish(numbers.multiply(scale, x), inputs, zero, spec.activation)
-        linalg.YieldOp(numbers.converted(_as_stored(spec, "d", x), output))
-    for result, destination in zip(epilogue.results, destinations, strict=True):
-        iree_codegen.store_to_buffer(result, destination)
+    remaining = map(Number, body.arguments)
+    return generic, {name: [next(remaining) for _ in each] for name, each in operands.items()}
 
 
 def _products(
@@ -114,7 +141,7 @@ def _products(
     with ir.Location.name("zeros"):
         zeros = linalg.fill(zero, outs=[unset_sums])
     batch = [sizes["p"]] if "p" in sizes else []
-    if len(a) > 1:
+    if len(b) > 1:
         # The products' k loops can be joined only if one value is the end of all.
         a = [_resized(part, [*batch, sizes["m"], depth]) for part in a]
         b = [_resized(part, [*batch, depth, sizes["n"]]) for part in b]
@@ -123,35 +150,17 @@ def _products(
         return [multiply(left, right, outs=[zeros]) for left in a for right in b]
 
 
-def _scaling(alpha: Number, depth: ir.Value, zero: ir.Value) -> tuple[Number, ir.Value]:
-    """The product's factor and whether it is dropped: BLAS ignores it if alpha or k is 0."""
-    is_empty = arith.cmpi(arith.CmpIPredicate.eq, depth, arith.constant(types.index(), 0))
-    with ir.Location.name("scale"):
-        scale = numbers.select(is_empty, [zero] * len(alpha), alpha)
-    with ir.Location.name("skipped"):
-        return scale, numbers.is_zero(scale, zero)
+def _index(name: str, axes: str, starts: Values) -> Number:
+    axis = _INDEX_AXES[name]
+    with ir.Location.name(name.lower()):
+        terms = [starts[axis]] if axis in starts else []
+        terms += [linalg.IndexOp(axes.index(axis)).result] if axis in axes else []
+        return reduce(Number.__add__, [Number(x).to(types.integer(32)) for x in terms])
 
 
-def _finish(
-    x: Number, inputs: Mapping[str, Number], zero: ir.Value, activation: str | None
-) -> Number:
-    if "c" in inputs:
-        ignores_c = numbers.is_zero(inputs["beta"], zero)
-        x = numbers.select(
-            ignores_c, x, numbers.add(x, numbers.multiply(inputs["beta"], inputs["c"]))
-        )
-    if "bias" in inputs:
-        x = numbers.add(x, inputs["bias"])
-    return [arith.maximumf(x[0], zero)] if activation == "relu" else x
-
-
-def _as_stored(spec: Spec, name: str, x: Number) -> Number:
-    return numbers.conjugate(x) if name in spec.conjugated else x
-
-
-def _parts(name: str, source: ir.Value) -> Sequence[ir.Value]:
-    with ir.Location.name(f"{name}_parts"):
-        return gemm.Parts.build(source)
+def _parts(operand: Operand, source: ir.Value) -> Sequence[ir.Value]:
+    with ir.Location.name(f"{operand.name}_{'halves' if operand.gate else 'parts'}"):
+        return (gemm.Halves if operand.gate else gemm.Parts).build(source)
 
 
 def _load(name: str, view: ir.Value) -> ir.Value:

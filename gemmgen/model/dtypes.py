@@ -1,6 +1,8 @@
 """Element types."""
 
+import re
 from enum import StrEnum
+from typing import NamedTuple
 
 
 class DType(StrEnum):
@@ -12,6 +14,11 @@ class DType(StrEnum):
     FLOAT64 = "float64"
     COMPLEX64 = "complex64"
     COMPLEX128 = "complex128"
+    E4M3 = "float8_e4m3fn"
+    E5M2 = "float8_e5m2"
+    E4M3_FNUZ = "float8_e4m3fnuz"
+    E5M2_FNUZ = "float8_e5m2fnuz"
+    INT8 = "int8"
     INT32 = "int32"
     INT64 = "int64"
 
@@ -22,8 +29,18 @@ class DType(StrEnum):
 
     @property
     def sums(self) -> "DType":
-        """The type in which products of this type are summed, and their epilogue runs."""
-        return DType.FLOAT32 if self in HALVES else self
+        """The type in which products of this type are summed."""
+        return DType.INT32 if self == DType.INT8 else self.floating
+
+    @property
+    def floating(self) -> "DType":
+        """The type in which their epilogue runs, unless all of it stays integer."""
+        return DType.FLOAT32 if self.size < DType.FLOAT32.size else self
+
+    @property
+    def partners(self) -> tuple["DType", ...]:
+        """The types that it can be multiplied by."""
+        return next((pair for pair in (OCP_FP8, FNUZ_FP8) if self in pair), (self,))
 
     @property
     def real(self) -> "DType":
@@ -35,9 +52,28 @@ class DType(StrEnum):
         return 2 if self in COMPLEX else 1
 
 
-_SIZES = {dtype: int("".join(filter(str.isdigit, dtype))) // 8 for dtype in DType}
+class Fp8Format(NamedTuple):
+    """The bits of its fraction, the bias of its exponent, and its largest number."""
+
+    fraction: int
+    bias: int
+    largest: float
+
+
+FP8_FORMATS = {
+    DType.E4M3: Fp8Format(3, 7, 448.0),
+    DType.E5M2: Fp8Format(2, 15, 57344.0),
+    DType.E4M3_FNUZ: Fp8Format(3, 8, 240.0),
+    DType.E5M2_FNUZ: Fp8Format(2, 16, 57344.0),
+}
+_SIZES = {dtype: int(re.findall(r"\d+", dtype)[0]) // 8 for dtype in DType}
 
 HALVES = (DType.FLOAT16, DType.BFLOAT16)
 COMPLEX = {DType.COMPLEX64: DType.FLOAT32, DType.COMPLEX128: DType.FLOAT64}
+OCP_FP8 = (DType.E4M3, DType.E5M2)
+FNUZ_FP8 = (DType.E4M3_FNUZ, DType.E5M2_FNUZ)
+FP8 = (*OCP_FP8, *FNUZ_FP8)
 FLOATS = (*HALVES, DType.FLOAT32, DType.FLOAT64, *COMPLEX)
-INTEGERS = (DType.INT32, DType.INT64)
+"""Those of 16 bits or more."""
+INDICES = (DType.INT32, DType.INT64)
+INTEGERS = (DType.INT8, *INDICES)

@@ -4,7 +4,6 @@ from typing import Literal
 
 from msgspec import Struct
 
-from gemmgen.model.dtypes import DType
 from gemmgen.model.fields import WORKERS
 
 TENSOR_MAP_BYTES = 128
@@ -24,7 +23,7 @@ class TensorMap(Struct, frozen=True):
     extent of 0 is never used.
     """
 
-    dtype: DType
+    element_bytes: int
     address: str
     extents: tuple[str | int, ...]
     strides: tuple[str, ...]

@@ -15,7 +15,8 @@ class Alignment(NamedTuple):
     """What is known of where an operand's rows, its runs of adjacent elements, lie.
 
     Every row starts on a multiple of `start` bytes and ends on a multiple of `end`. An operand
-    with no unit stride, or with a negative stride, claims 1 for both.
+    with no unit stride, or with a negative stride, claims 1 for both. Where a row holds a gate's
+    two halves, each is a row of its own.
     """
 
     start: int
@@ -34,6 +35,7 @@ class Problem(Struct, frozen=True, cache_hash=True):
     """What a configuration is chosen from.
 
     `m`, `n` and `k` are those of an average problem of the `count`, and `largest` bounds m and n.
+    With a gate, n counts the output's columns.
     `fields` holds the kernel arguments that stay the same from one such call to the next. An
     empty problem has no output. Only the device knows the sizes along the `guessed` axes.
     """

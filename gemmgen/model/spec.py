@@ -5,20 +5,32 @@ from typing import Literal
 from msgspec import Struct
 
 from gemmgen.model.dtypes import DType
+from gemmgen.model.formula import Formula
 
 Mode = Literal["strided", "array", "grouped", "ragged"]
 Storage = Literal["number", "array", "table"]
 Compute = Literal["strict", "tf32"]
+Gate = Literal["halves", "interleaved"]
 
 BATCH_AXES = "pqrstuvw"
 """From the outermost in. Only a batch that no single stride steps through has more than p."""
+
+
+def role(operand: str) -> str:
+    """Outputs are d, d1, d2 and so on. Their scales and the extras are numbered too."""
+    return operand.rstrip("0123456789")
+
+
+def numbered(role: str, number: int) -> str:
+    return f"{role}{number or ''}"
 
 
 class Operand(Struct, frozen=True):
     """One argument of a kernel.
 
     `axes` has a letter for each dimension: the batch's, and m, n and k. A table's axes are those
-    of one entry. `unit_axis` is the one of m, n and k whose elements are adjacent, if any.
+    of one entry. `unit_axis` is the one of m, n and k whose elements are adjacent, if any. With
+    a `gate`, it has two columns for each of the output's, in that order.
     """
 
     name: str
@@ -26,6 +38,16 @@ class Operand(Struct, frozen=True):
     storage: Storage
     axes: str = ""
     unit_axis: str = ""
+    gate: Gate | None = None
+
+    @property
+    def role(self) -> str:
+        return role(self.name)
+
+    @property
+    def has_halved_rows(self) -> bool:
+        """Whether the second half of its columns starts in the middle of each row."""
+        return self.gate == "halves" and self.unit_axis == "n"
 
     @property
     def batch_axes(self) -> str:
@@ -36,7 +58,8 @@ class Spec(Struct, frozen=True, cache_hash=True):
     """Types, layouts and the epilogue, with no sizes.
 
     `split` is the axis that offsets cut. The memory of the `conjugated` operands holds the
-    conjugates of their values.
+    conjugates of their values. `extras` names the operands and indices that the `epilogue` takes
+    after the product. With `stays_integer`, nothing after int32 sums is floating-point.
     """
 
     mode: Mode
@@ -45,6 +68,23 @@ class Spec(Struct, frozen=True, cache_hash=True):
     activation: str | None = None
     conjugated: tuple[str, ...] = ()
     compute: Compute = "strict"
+    epilogue: Formula | None = None
+    extras: tuple[str, ...] = ()
+    stays_integer: bool = False
+
+    @property
+    def outputs(self) -> list[Operand]:
+        return [x for x in self.operands if x.role == "d"]
+
+    @property
+    def inputs(self) -> list[Operand]:
+        """What the epilogue reads that differs from element to element."""
+        others = ("a", "b", "d")
+        return [x for x in self.operands if x.role not in others and x.axes != x.batch_axes]
+
+    def width(self, axis: str) -> int:
+        """The product's rows or columns for each of the output's."""
+        return 2 if axis == "n" and self["b"].gate else 1
 
     @property
     def across(self) -> str:

@@ -83,7 +83,9 @@ class _MapEncoder:
             return _UNUSED_MAP
         encoded = self._card.call(
             cuda.cuTensorMapEncodeTiled,
-            getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{layout.dtype.upper()}"),
+            getattr(
+                cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * layout.element_bytes}"
+            ),
             len(layout.box),
             values[layout.address],
             [cuda.cuuint64_t(extent) for extent in extents],

@@ -1,6 +1,7 @@
 """How a tile is cut into register tiles, and the scratch memory that takes."""
 
 from dataclasses import dataclass
+from math import prod
 
 from gemmgen.model.dtypes import DType
 from gemmgen.targets.chip import CpuChip
@@ -72,7 +73,8 @@ class Blocking:
     def sums_bytes(self, down: int, across: int) -> int:
         return -(-down // self.rows) * -(-across // self.columns) * self.register_tile_bytes
 
-    def scratch_bytes(self, down: int, across: int, parts: int) -> int:
-        """The most that a real or complex product needs."""
-        packed = self.down_panels.bytes_for(down) + self.across_panels.bytes_for(across)
-        return parts * packed + parts**2 * self.sums_bytes(down, across)
+    def scratch_bytes(self, down: int, across: int, factors: tuple[int, int]) -> int:
+        """The most that is needed, with so many `factors` down and across."""
+        packed = self.down_panels.bytes_for(down), self.across_panels.bytes_for(across)
+        sums = prod(factors) * self.sums_bytes(down, across)
+        return factors[0] * packed[0] + factors[1] * packed[1] + sums

@@ -1,7 +1,7 @@
 """The CPU's configurations, their threads, and an estimate of their cycles."""
 
 from collections.abc import Iterator
-from math import ceil, gcd
+from math import ceil, gcd, prod
 
 from gemmgen.model import fields
 from gemmgen.model.config import CpuConfig, Tile, TinyCpuConfig
@@ -31,15 +31,16 @@ def candidates(
     threads = _useful_threads(problem, chip, threads)
     yield from _tiny(problem, chip, threads)
     spec, parts = problem.spec, problem.spec["a"].dtype.parts
+    # A complex tile has two packed parts of each factor, and a gated one two halves of B.
+    factors = parts * spec.width(spec.down), parts * spec.width(spec.across)
     rows, columns = problem.size(spec.down), problem.size(spec.across)
     for down, across, depth_bytes in _TILES:
-        # A complex tile has two packed parts of each factor, and four products.
-        down, across = down // parts, across // parts
+        down, across = down // factors[0], across // factors[1]
         blocking = _blocking(problem, chip, depth_bytes // spec["a"].dtype.sums.size)
-        scratch = blocking.scratch_bytes(down, across, parts)
+        scratch = blocking.scratch_bytes(down, across, factors)
         is_allowed = max_workspace is None or scratch * threads <= max_workspace
         tile = Tile(k=blocking.depth, **{spec.down: down, spec.across: across})
-        cycles = parts**2 * _tile_cycles(
+        cycles = prod(factors) * _tile_cycles(
             blocking, _share(rows, down), _share(columns, across), problem.k
         )
         if is_allowed or scratch <= STACK_BUDGET:
@@ -78,7 +79,10 @@ def _tiny(problem: Problem, chip: CpuChip, threads: int) -> Iterator[Candidate]:
     blocking, parts = _blocking(problem, chip, tile.k), spec["a"].dtype.parts
 
     def candidate(config: TinyCpuConfig, vectors: float, gathered: float) -> Candidate:
-        cycles = parts**2 * vectors * (tile.k / _VECTOR_FMAS_PER_CYCLE + 1) + parts * gathered
+        cycles = (
+            parts**2 * spec.width("n") * vectors * (tile.k / _VECTOR_FMAS_PER_CYCLE + 1)
+            + parts * gathered
+        )
         is_eager = repays_an_exact_shape(problem, spec.down * config.in_strips)
         return Candidate(config, problem.count * cycles / threads, is_eager)
 
@@ -108,7 +112,7 @@ def _tiny(problem: Problem, chip: CpuChip, threads: int) -> Iterator[Candidate]:
 
 
 def _blocking(problem: Problem, chip: CpuChip, depth: int) -> Blocking:
-    return Blocking(chip, problem.spec["a"].dtype.sums.real, depth)
+    return Blocking(chip, problem.spec["a"].dtype.floating.real, depth)
 
 
 def _useful_threads(problem: Problem, chip: CpuChip, threads: int) -> int:

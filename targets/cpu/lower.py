@@ -11,7 +11,7 @@ from gemmgen.dialects.control import on_stack
 from gemmgen.dialects.values import Int, Pointer, i32
 from gemmgen.model.config import CpuConfig, TinyCpuConfig
 from gemmgen.model.kernel import Field, Interface, Launch
-from gemmgen.passes.legalize import keep_nan_in_extremes
+from gemmgen.passes.legalize import convert_fp8, expand_elementary, use_intrinsics
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.passes.traversal import find, run_passes
 from gemmgen.targets.arguments import Arguments, Memory
@@ -61,7 +61,9 @@ def lower(program: TileProgram, chip: CpuChip, config: CpuConfig | TinyCpuConfig
             workspace, launches = workers.take_a_slice(scope, chip, worker), launches * 2
         else:
             workspace = workers.claim_tiles(scope, chip, worker)
-    keep_nan_in_extremes(module)
+    convert_fp8(module)
+    expand_elementary(module)
+    use_intrinsics(module)
     run_passes(module, "cse")
     return Lowered(module, Interface(tuple(launches), tuple(layout), workspace=workspace))
 

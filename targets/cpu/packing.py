@@ -92,4 +92,4 @@ class _Packer:
         return panel + k * panels.step_bytes + lane * panels.dtype.size
 
     def _widened(self, values: ir.Value) -> ir.Value:
-        return vectors.convert(values, types.element(self.panels.dtype))
+        return vectors.widen(values, self.factor.view.dtype, types.element(self.panels.dtype))

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 from iree.compiler import ir
-from iree.compiler.dialects import vector
+from iree.compiler.dialects import arith, vector
 
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import Variable, loop, when
@@ -12,6 +13,9 @@ from gemmgen.dialects.values import Int, Pointer
 from gemmgen.targets.cpu.blocking import Blocking
 
 _UNROLL = 4
+_LARGEST_PRODUCT_OF_INT8 = 2**14
+
+Registers = dict[tuple[int, int], Variable]
 
 
 @dataclass(frozen=True)
@@ -30,37 +34,56 @@ class RegisterTile:
         self._width = width
         self._scalar = types.element(blocking.dtype)
         self._vector = types.lanes(blocking.lanes, self._scalar)
-        start = vectors.splat(initial, blocking.lanes)
-        self._sums = {
-            (row, column): Variable(start)
-            for row in range(blocking.rows)
-            for column in range(width)
-        }
+        self._initial = vectors.splat(initial, blocking.lanes)
+        self._sums = self._variables(self._initial)
 
-    def resume(self, condition: Int, saved: Pointer) -> None:
-        with when(condition):
-            for (row, column), sums in self._sums.items():
-                sums.set((saved + self._offset(row, column)).load(self._vector))
+    def add_step(
+        self, rows: Rows, panel: Pointer, depth: Int, resumes: Int, saved: Pointer
+    ) -> None:
+        """To the initial value, or where it `resumes` to the saved sums."""
+        if self._initial.type == self._vector:
+            self._resume(resumes, saved)
+            self._accumulate(self._sums, rows, panel, depth)
+            return
+        # One step's products of int8 add up to less than 2^24, so float32 holds them exactly.
+        assert self._blocking.depth * _LARGEST_PRODUCT_OF_INT8 <= 2**24
+        step = self._variables(vectors.zeros(self._blocking.lanes, self._scalar))
+        self._accumulate(step, rows, panel, depth)
+        self._resume(resumes, saved)
+        for place, sums in self._sums.items():
+            whole = vectors.convert(step[place].get(), self._initial.type.element_type)
+            sums.set(arith.addi(sums.get(), whole))
 
     def save(self, saved: Pointer) -> None:
         for (row, column), sums in self._sums.items():
             (saved + self._offset(row, column)).store(sums.get())
 
-    def accumulate(self, rows: Rows, panel: Pointer, depth: Int) -> None:
+    def _variables(self, start: ir.Value) -> Registers:
+        places = product(range(self._blocking.rows), range(self._width))
+        return {place: Variable(start) for place in places}
+
+    def _resume(self, condition: Int, saved: Pointer) -> None:
+        with when(condition):
+            for (row, column), sums in self._sums.items():
+                sums.set((saved + self._offset(row, column)).load(self._initial.type))
+
+    def _accumulate(self, registers: Registers, rows: Rows, panel: Pointer, depth: Int) -> None:
         # Narrower tiles run only at an edge, and are not worth the compile time of unrolling.
         unrolled = Int.of(0)
         if self._width == self._blocking.vectors:
             unrolled = depth & -_UNROLL
             with loop(0, unrolled, _UNROLL) as k:
-                self._add_outer_products(rows, panel, k, _UNROLL)
+                self._add_outer_products(registers, rows, panel, k, _UNROLL)
         with loop(unrolled, depth) as k:
-            self._add_outer_products(rows, panel, k, 1)
+            self._add_outer_products(registers, rows, panel, k, 1)
 
-    def _add_outer_products(self, rows: Rows, panel: Pointer, k: Int, count: int) -> None:
+    def _add_outer_products(
+        self, registers: Registers, rows: Rows, panel: Pointer, k: Int, count: int
+    ) -> None:
         blocking, panel_step = self._blocking, self._blocking.across_panels.step_bytes
         row_starts = [start + k * rows.step_bytes for start in rows.starts]
         panel += k * panel_step
-        sums = {place: variable.get() for place, variable in self._sums.items()}
+        sums = {place: variable.get() for place, variable in registers.items()}
         for step in range(count):
             across = [
                 (panel + (step * panel_step + self._offset(0, column))).load(self._vector)
@@ -71,7 +94,7 @@ class RegisterTile:
                 down = vectors.splat(element, blocking.lanes)
                 for column, values in enumerate(across):
                     sums[row, column] = vector.fma(down, values, sums[row, column])
-        for place, variable in self._sums.items():
+        for place, variable in registers.items():
             variable.set(sums[place])
 
     def _offset(self, row: int, column: int) -> int:

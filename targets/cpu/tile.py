@@ -8,6 +8,7 @@ from iree.compiler import ir
 from gemmgen.dialects import types
 from gemmgen.dialects.control import loop, when
 from gemmgen.dialects.values import Int, Pointer
+from gemmgen.model.dtypes import DType
 from gemmgen.passes.tile_program import Access, TileProgram
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu import prefetch
@@ -21,10 +22,13 @@ from gemmgen.targets.slices import add_slices, initial_sums, slice_steps
 
 
 class Scratch:
-    """Where a worker keeps each packed factor, and each product's sums between k steps."""
+    """Where a worker keeps each packed factor, and each product's sums between k steps.
+
+    int8 is packed as float32, which multiplies faster than int32 does.
+    """
 
     def __init__(self, program: TileProgram, chip: CpuChip) -> None:
-        dtype = program.sums_dtype
+        dtype = DType.FLOAT32 if program.sums_dtype == DType.INT32 else program.sums_dtype
         self.blocking = blocking = Blocking(chip, dtype, program.tile["k"])
         self.size = 0
         down, across = program.tile[program.down], program.tile[program.across]
@@ -64,7 +68,7 @@ class TileEmitter:
     def finish_slices(self) -> None:
         """Each later slice's scratch follows the one before."""
         blocking, offsets = self._blocking, self._scratch.sums
-        type_ = types.lanes(blocking.lanes, types.element(blocking.dtype))
+        type_ = types.lanes(blocking.lanes, types.element(self._program.sums_dtype))
         with self._each_register_tile() as (row, column):
             with loop(0, blocking.register_tile_bytes, blocking.chip.vector_bytes) as byte:
                 own = self._memory + self._saved(row, column) + byte
@@ -145,8 +149,7 @@ class TileEmitter:
             for width in range(1, blocking.vectors + 1):
                 with when(needed.equals(width)):
                     registers = RegisterTile(blocking, width, initial)
-                    registers.resume(is_resumed, sums + saved)
-                    registers.accumulate(rows, columns, factors[down].depth)
+                    registers.add_step(rows, columns, factors[down].depth, is_resumed, sums + saved)
                     # Finished sums all pass through the first slot, which stays in L1.
                     registers.save(sums + is_last.select(0, saved))
 
@@ -170,7 +173,7 @@ class TileEmitter:
             ):
                 with loop(start, stop, run) as column:
                     place = (row * blocking.columns + column) * blocking.dtype.size
-                    type_ = types.lanes(run, types.element(blocking.dtype))
+                    type_ = types.lanes(run, types.element(self._program.sums_dtype))
                     sums = [(self._memory + x + place).load(type_) for x in self._scratch.sums]
                     self._outputs.write(Fragment([top + row], left + column, [0], run, sums))
 

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from iree.compiler import ir
-from iree.compiler.dialects import vector
 
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import IntVariable, Variable, at_function_entry, loop, on_stack, when
@@ -82,7 +81,9 @@ class _Emitter(ABC):
                 for row, held in zip(rows, sums, strict=True):
                     for right, variables in zip(columns, held, strict=True):
                         down = self._down(each.factor(program.down), row, k, right.type.shape[0])
-                        variables[number].set(vector.fma(down, right, variables[number].get()))
+                        variables[number].set(
+                            vectors.multiply_add(down, right, variables[number].get())
+                        )
 
         # The loop over k has no steps or all of them.
         depth, stop = program.tile["k"], self._problem.stop("k")
@@ -96,6 +97,9 @@ class _Emitter(ABC):
         for row, held in zip(rows, sums, strict=True):
             for run, variables in zip(runs, held, strict=True):
                 self._finish(row, *run, [x.get() for x in variables])
+
+    def _widened(self, elements: ir.Value, access: Access) -> ir.Value:
+        return vectors.widen(elements, access.dtype, self._scalar)
 
     @abstractmethod
     def _lanes(self, columns: int) -> int: ...
@@ -149,13 +153,12 @@ class AlongRows(_Emitter):
     def _down(self, access: Access, row: Int, k: Int, lanes: int) -> ir.Value:
         view = self._views[access]
         element = view.load(view.at({self._program.down: row, "k": k}))
-        return vectors.splat(vectors.convert(element, self._scalar), lanes)
+        return vectors.splat(self._widened(element, access), lanes)
 
     def _across(self, access: Access, column: Int, columns: int, k: Int) -> ir.Value:
         view = self._views[access]
-        return vectors.convert(
-            view.load(view.at({self._program.across: column, "k": k}), columns), self._scalar
-        )
+        elements = view.load(view.at({self._program.across: column, "k": k}), columns)
+        return self._widened(elements, access)
 
     def _finish(self, row: Int, column: Int, columns: int, sums: Sequence[ir.Value]) -> None:
         self._outputs.write(Fragment([row], column, [0], columns, sums))
@@ -184,12 +187,10 @@ class AlongTheBatch(_Emitter):
         return len(self._problems)
 
     def _down(self, access: Access, row: Int, k: Int, lanes: int) -> ir.Value:
-        return vectors.convert(self._load(access, {self._program.down: row, "k": k}), self._scalar)
+        return self._widened(self._load(access, {self._program.down: row, "k": k}), access)
 
     def _across(self, access: Access, column: Int, columns: int, k: Int) -> ir.Value:
-        return vectors.convert(
-            self._load(access, {self._program.across: column, "k": k}), self._scalar
-        )
+        return self._widened(self._load(access, {self._program.across: column, "k": k}), access)
 
     def _load(self, access: Access, position: dict[str, Int]) -> ir.Value:
         views = self._views[access]

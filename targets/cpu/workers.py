@@ -47,7 +47,7 @@ def claim_tiles(scope: Scope, chip: CpuChip, worker: Int) -> Workspace:
     with _each_claimed(scope, walker.seek) as number:
         TileEmitter(walker.tile(number), scratch, memory).emit()
     rows = Share(worker, arguments.integer(fields.WORKERS))
-    fill_tails(scope, walker.covered(), rows, Share(Int.of(0), 1), run=1)
+    fill_tails(scope, walker.covered(), rows, Share(Int.of(0), 1), run_bytes=0)
     return workspace
 
 

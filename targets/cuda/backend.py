@@ -10,13 +10,14 @@ from gemmgen.dialects.values import Pointer
 from gemmgen.model import fields
 from gemmgen.model.config import GpuConfig, HopperConfig, StagedConfig, TinyConfig
 from gemmgen.model.kernel import TENSOR_MAP_BYTES, Field, Interface
-from gemmgen.passes.legalize import keep_nan_in_extremes, round_in_hardware
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.passes.traversal import find, run_passes
+from gemmgen.passes.weave import weave
 from gemmgen.targets.arguments import Arguments, Memory
 from gemmgen.targets.chip import CudaChip
 from gemmgen.targets.cuda.hardware import CudaHardware
 from gemmgen.targets.cuda.hopper.kernel import hopper_entries
+from gemmgen.targets.cuda.legalize import legalize
 from gemmgen.targets.cuda.threads import GLOBAL_SPACE, SHARED_SPACE
 from gemmgen.targets.gpu.hardware import Entries, Entry
 from gemmgen.targets.gpu.repack import repack
@@ -59,7 +60,9 @@ class CudaBackend:
     config: GpuConfig
 
     def lower(self, program: TileProgram) -> Lowered:
-        repacked = "" if isinstance(self.config, TinyConfig) else self.config.repacked
+        repacked = ""
+        if not isinstance(self.config, TinyConfig):
+            program, repacked = weave(program), self.config.repacked
         program, repacking = repack(program, repacked, CudaHardware(self.chip))
         family = self._family(program)
         entries, maps_bytes = repacking + family.entries, len(family.tensor_maps) * TENSOR_MAP_BYTES
@@ -74,8 +77,7 @@ class CudaBackend:
         for function in functions:
             by_value = _BY_VALUE.format(size=maps_bytes + 8 * len(layout))
             function.attributes["arg_attrs"] = ir.Attribute.parse(by_value)
-        keep_nan_in_extremes(module)
-        round_in_hardware(module)
+        legalize(module, self.chip)
         run_passes(module, _IN_VARIANT.format("canonicalize,cse"))
 
         copies = tuple(map(fields.repacked, repacked))

@@ -7,6 +7,7 @@ from gemmgen.model.dtypes import HALVES, DType
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.chip import CudaChip
 from gemmgen.targets.cuda import threads
+from gemmgen.targets.cuda.byte_mma import ByteMma
 from gemmgen.targets.cuda.mma import HalfMma, WideMma
 from gemmgen.targets.gpu.fma_atom import FmaAtom
 from gemmgen.targets.gpu.hardware import Atom
@@ -45,6 +46,8 @@ class CudaHardware:
         nvvm.cp_async_wait_group(pending)
 
     def atom(self, program: TileProgram, factors: DType) -> Atom:
+        if factors.size == 1:
+            return ByteMma(program, "fp8" in self._chip.multiply_adds)
         if factors in HALVES:
             return HalfMma(factors)
         if factors.real == DType.FLOAT64:

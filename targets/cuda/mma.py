@@ -14,8 +14,6 @@ from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.dtypes import DType
 from gemmgen.targets.gpu.hardware import Panel, Registers
 
-_WORD = "i32"
-
 
 @dataclass
 class _Mma:
@@ -30,15 +28,11 @@ class _Mma:
         return [lane // 4 + top for top in range(0, self.rows, 8)], lane % 4 * self.run
 
     def multiply(self, down: Registers, across: Registers, sums: ir.Value) -> ir.Value:
-        name = f"mma.m{self.rows}n{self.columns}k{self.depth}.row.col.{self.suffix}"
-        before = [vectors.lane(sums, i) for i in range(sums.type.shape[0])]
-        after = _call(name, [*down, *across, *before], str(sums.type.element_type), len(before))
-        return vectors.from_lanes(after)
+        shape = f"m{self.rows}n{self.columns}k{self.depth}"
+        return multiply(f"{shape}.row.col.{self.suffix}", down, across, sums)
 
 
 class HalfMma(_Mma):
-    """ldmatrix loads four 8 x 8 blocks, from the address of one of their rows in each lane."""
-
     def __init__(self, dtype: DType) -> None:
         super().__init__(dtype, 16, 16, "bf16" if dtype == DType.BFLOAT16 else "f32.f32")
 
@@ -53,13 +47,12 @@ class HalfMma(_Mma):
         position = {fast: lane & 8, slow: lane // 16 * 8}
         position[panel.outer] += lane % 8
         start = corner + panel.offset(position)
-        name = "ldmatrix.sync.aligned.m8n8.x4" + ".trans" * (panel.inner != "k") + ".b16"
         each = 4 if is_down else 2
         words = [
             self._as_factor(word)
             for number in range(count * each // 4)
-            for word in _call(
-                name, [(start + panel.offset({panel.axis: 16 * number})).value], _WORD, 4
+            for word in load_matrices(
+                start + panel.offset({panel.axis: 16 * number}), panel.inner != "k"
             )
         ]
         return [[words[first : first + each]] for first in range(0, len(words), each)]
@@ -100,6 +93,18 @@ class WideMma(_Mma):
             return element
         # The instruction itself would truncate.
         return llvm.call_intrinsic(types.integer(32), "llvm.nvvm.f2tf32.rna", [element], [], [])
+
+
+def multiply(name: str, down: Registers, across: Registers, sums: ir.Value) -> ir.Value:
+    before = [vectors.lane(sums, i) for i in range(sums.type.shape[0])]
+    scalar = str(sums.type.element_type)
+    return vectors.from_lanes(_call(f"mma.{name}", [*down, *across, *before], scalar, len(before)))
+
+
+def load_matrices(row: Pointer, is_transposed: bool) -> list[ir.Value]:
+    """Four blocks of 8 rows by 16 bytes, from the address of one of their rows in each lane."""
+    name = "ldmatrix.sync.aligned.m8n8.x4" + ".trans" * is_transposed + ".b16"
+    return _call(name, [row.value], "i32", 4)
 
 
 def _call(name: str, operands: Registers, scalar: str, count: int) -> list[ir.Value]:

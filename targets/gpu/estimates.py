@@ -2,7 +2,7 @@
 
 from math import ceil
 
-from gemmgen.model.dtypes import HALVES
+from gemmgen.model.dtypes import DType
 from gemmgen.model.problem import Problem
 from gemmgen.model.spec import Spec
 from gemmgen.targets.chip import CudaChip
@@ -34,15 +34,23 @@ def tiles(problem: Problem, axis: str, tile: int) -> float:
 def multiply_adds(spec: Spec, chip: CudaChip) -> int:
     """The peak rate of the atom that the staged family would use."""
     dtype = spec["a"].dtype
-    kind = "half" if dtype in HALVES else "tf32" if spec.compute == "tf32" else dtype.real
-    return chip.multiply_adds[kind]
+    if dtype.size > 2:
+        return chip.multiply_adds["tf32" if spec.compute == "tf32" else dtype.real]
+    kind = "half" if dtype.size == 2 else "int8" if dtype == DType.INT8 else "fp8"
+    return chip.multiply_adds.get(kind, chip.multiply_adds["half"])
 
 
 def memory_cycles(problem: Problem, chip: CudaChip, multiprocessors: int) -> float:
     spec = problem.spec
-    factors = (problem.m + problem.n) * problem.k * spec["a"].dtype.size
-    moved = problem.count * (factors + problem.m * problem.n * spec["d"].dtype.size)
+    factors = (problem.m + problem.n * spec.width("n")) * problem.k * spec["a"].dtype.size
+    moved = problem.count * (factors + problem.m * problem.n * bytes_for_a_result(spec))
     return moved / chip.memory_bytes / multiprocessors
+
+
+def bytes_for_a_result(spec: Spec) -> int:
+    """What the epilogue reads and writes for each element."""
+    matrices = [x for x in spec.inputs if x.axes.endswith("mn")]
+    return sum(x.dtype.size * (2 if x.gate else 1) for x in (*matrices, *spec.outputs))
 
 
 def repacking_cycles(problem: Problem, names: str, chip: CudaChip, multiprocessors: int) -> float:

@@ -1,4 +1,4 @@
-"""Full-width loads of 16-bit elements from rows that start anywhere."""
+"""Full-width loads of 8-bit and 16-bit elements from rows that start anywhere."""
 
 from iree.compiler import ir
 from iree.compiler.dialects import llvm
@@ -10,7 +10,7 @@ from gemmgen.model.problem import WIDEST_ACCESS
 _WORDS = WIDEST_ACCESS // 4
 
 
-def load_realigned(source: Pointer, valid: Int, readable: Pointer) -> ir.Value:
+def load_realigned(source: Pointer, valid: Int, readable: Pointer, element: int) -> ir.Value:
     """16 bytes as four words, zero past the first `valid`. With none, only `readable` is touched.
 
     They are cut from two aligned loads. Each holds a wanted byte, so it stays in a mapped page.
@@ -25,8 +25,10 @@ def load_realigned(source: Pointer, valid: Int, readable: Pointer) -> ir.Value:
     for skipped in (2, 1):
         stays = (shift & 4 * skipped).equals(0)
         words = [stays.select(x, y) for x, y in zip(words, words[skipped:], strict=False)]
-    bits, result = (shift & 2) * 8, []
+    bits, result = (shift & 4 - element) * 8, []
     for i in range(_WORDS):
         word = Int(llvm.intr_fshr(words[i + 1].value, words[i].value, bits.value))
-        result.append((valid >= 4 * i + 4).select(word, (valid > 4 * i).select(word & 0xFFFF, 0)))
+        for size in reversed(range(0, 4, element)):
+            word = (valid > 4 * i + size).select(word, word & 256**size - 1)
+        result.append(word)
     return vectors.from_lanes([word.value for word in result])

@@ -1,4 +1,4 @@
-"""A first launch that copies 16-bit factors into the workspace, with aligned rows."""
+"""A first launch that copies 8-bit and 16-bit factors into the workspace, with aligned rows."""
 
 from dataclasses import replace
 from functools import partial
@@ -63,7 +63,7 @@ def _copy(hardware: Hardware, operands: list[Operand], scope: Scope, shared: Poi
                     rest, position[axis] = rest // extents[axis], rest % extents[axis]
                 place = source.at({outermost: rest, **position}) + column
                 valid = (number < total).select((row_bytes - column).at_most(WIDEST_ACCESS), 0)
-                units.append(load_realigned(place, valid.to(32), source.start))
+                units.append(load_realigned(place, valid.to(32), source.start, operand.dtype.size))
             for number, unit in zip(numbers, units, strict=True):
                 with when(number < total):
                     (destination + number * WIDEST_ACCESS).store(unit, WIDEST_ACCESS)

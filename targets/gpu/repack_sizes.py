@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from gemmgen.model import fields
-from gemmgen.model.dtypes import HALVES
 from gemmgen.model.problem import WIDEST_ACCESS, Problem
 
 THREADS = 256
@@ -26,7 +25,8 @@ def repackable(problem: Problem, max_workspace: int | None) -> str:
     names = "".join(
         factor.name
         for factor in (spec["a"], spec["b"])
-        if factor.dtype in HALVES
+        if factor.dtype.size <= 2
+        and not factor.has_halved_rows
         and factor.storage == "array"
         and factor.unit_axis not in ("", spec.split)
         and problem.alignment(factor.name).start < WIDEST_ACCESS

@@ -68,7 +68,7 @@ class SumsBuffer:
 
 
 def slab_buffer(program: TileProgram, rows: int, columns: int) -> SumsBuffer:
-    return SumsBuffer(program.sums_dtype, len(program.products), rows, columns + _PADDING)
+    return SumsBuffer(program.sums_dtype, program.sums_count, rows, columns + _PADDING)
 
 
 class RowStorer:
@@ -85,7 +85,7 @@ class RowStorer:
 
     def store(self, slabs: Sequence[Fragment], corner: Callable[[Int], tuple[Int, Int]]) -> None:
         """Each fragment counts from its slab's corner, which `corner` finds from its number."""
-        run = WIDEST_ACCESS // max(access.dtype.size for access in self._program.outputs())
+        run = WIDEST_ACCESS // max(2, *(access.dtype.size for access in self._program.outputs()))
         takes_runs = self._outputs.takes_runs(run)
         last_row, last_column = self._last
         with loop(Int.of(0, 32), len(slabs)) as number:

@@ -3,6 +3,7 @@
 Values are small integers, so every sum is exact and results are compared for equality.
 """
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -10,6 +11,8 @@ from gemmgen.arrays.numpy_library import NUMPY_DTYPES
 
 GUARD = -77
 MARGIN = 64
+UNSET_INTEGER = 101
+"""In place of NaN."""
 
 
 class Place:
@@ -26,16 +29,19 @@ class Place:
 
     def input(self, values, dtype=None, **layout):
         """Padded with NaN."""
-        return Stored(self, np.asarray(values), dtype or self.dtype, np.nan, **layout).array
+        dtype = dtype or self.dtype
+        return Stored(self, np.asarray(values), dtype, _unset(dtype), **layout).array
 
-    def output(self, shape, dtype=None, values=np.nan, **layout):
+    def output(self, shape, dtype=None, values=None, **layout):
         """NaN between guard values."""
-        return Stored(self, np.broadcast_to(values, shape), dtype or self.dtype, GUARD, **layout)
+        dtype = dtype or self.dtype
+        values = _unset(dtype) if values is None else values
+        return Stored(self, np.broadcast_to(values, shape), dtype, GUARD, **layout)
 
     def check(self, array, expected):
         actual = self.get(array)
         assert actual.shape == np.shape(expected)
-        assert_same(actual, np.asarray(expected).astype(actual.dtype))
+        assert_same(actual, rounded(expected, actual.dtype))
 
 
 class Host(Place):
@@ -62,14 +68,16 @@ class Card(Place):
         self.torch = pytest.importorskip("torch")
 
     def put(self, values):
-        if values.dtype.name != "bfloat16":
+        if not hasattr(ml_dtypes, name := values.dtype.name):
             return self.torch.from_numpy(values.copy()).cuda()
-        return self.torch.from_numpy(values.copy().view(np.int16)).cuda().view(self.torch.bfloat16)
+        bits = self.torch.from_numpy(values.copy().view(f"i{values.itemsize}"))
+        return bits.cuda().view(getattr(self.torch, name))
 
     def get(self, array):
-        if array.dtype != self.torch.bfloat16:
+        if not hasattr(ml_dtypes, name := str(array.dtype).removeprefix("torch.")):
             return array.cpu().numpy()
-        return array.view(self.torch.int16).cpu().numpy().view(NUMPY_DTYPES["bfloat16"])
+        bits = array.view(getattr(self.torch, f"int{8 * array.itemsize}"))
+        return bits.cpu().numpy().view(NUMPY_DTYPES[name])
 
     def strided(self, memory, shape, strides, offset):
         return memory.as_strided(shape, strides, offset)
@@ -85,7 +93,8 @@ class Stored:
         self, place, values, dtype, fill, transposed=False, pitch=None, strides=None, shift=0
     ):
         self.place = place
-        strides = strides or padded_strides(values.shape, transposed, pitch)
+        unit = max(8, 16 // NUMPY_DTYPES[dtype].itemsize)
+        strides = strides or padded_strides(values.shape, transposed, pitch, unit)
         reach = sum(max(size - 1, 0) * x for size, x in zip(values.shape, strides, strict=True))
         self.window = values.shape, strides, MARGIN + shift
         self.before = np.full(reach + shift + 2 * MARGIN, fill, NUMPY_DTYPES[dtype])
@@ -96,21 +105,29 @@ class Stored:
     def check(self, expected):
         assert np.shape(expected) == self.window[0]
         wanted, actual = self.before.copy(), self.place.get(self.memory)
-        strided(wanted, *self.window)[...] = expected
+        strided(wanted, *self.window)[...] = rounded(expected, wanted.dtype)
         assert_same(strided(actual, *self.window), strided(wanted, *self.window))
         assert_same(actual, wanted)
+
+    def check_near(self, expected, error=0):
+        """Each element is within its own rounding, some of the epilogue's, and `error`."""
+        actual = strided(self.place.get(self.memory), *self.window)
+        assert_near(actual, expected, error)
+        self.check(actual)
 
     def check_untouched(self):
         assert_same(self.place.get(self.memory), self.before)
 
 
-def padded_strides(shape, transposed, pitch):
+def padded_strides(shape, transposed, pitch, unit):
     if transposed:
-        *batch, across, along = padded_strides((*shape[:-2], shape[-1], shape[-2]), False, pitch)
+        *batch, across, along = padded_strides(
+            (*shape[:-2], shape[-1], shape[-2]), False, pitch, unit
+        )
         return (*batch, along, across)
     if not shape:
         return ()
-    strides, step = [1], pitch or (shape[-1] // 8 + 1) * 8
+    strides, step = [1], pitch or (shape[-1] // unit + 1) * unit
     for size in reversed(shape[:-1]):
         strides.insert(0, step)
         step *= max(size, 1)
@@ -120,6 +137,32 @@ def padded_strides(shape, transposed, pitch):
 def strided(memory, shape, strides, offset):
     in_bytes = [stride * memory.itemsize for stride in strides]
     return np.ndarray(shape, memory.dtype, memory, offset * memory.itemsize, in_bytes)
+
+
+def _unset(dtype):
+    return UNSET_INTEGER if dtype.startswith("int") else np.nan
+
+
+def rounded(values, dtype):
+    """As gemmgen narrows: the 8-bit types saturate."""
+    values = np.asarray(values)
+    if values.dtype == dtype or dtype.itemsize > 1:
+        return values.astype(dtype)
+    if dtype == np.int8:
+        return np.nan_to_num(np.rint(values).clip(-128, 127)).astype(dtype)
+    largest = float(ml_dtypes.finfo(dtype).max)
+    return values.astype(np.float64).clip(-largest, largest).astype(dtype)
+
+
+def assert_near(actual, expected, error=0):
+    limits = ml_dtypes.finfo(actual.dtype)
+    working = np.finfo(np.float64 if limits.bits == 64 else np.float32)
+    relative = float(limits.eps) / 2 + 16 * float(working.eps)
+    wide = np.complex128 if actual.dtype.kind == "c" else np.float64
+    actual, absolute = actual.astype(wide), error + float(limits.smallest_subnormal)
+    assert actual.shape == np.shape(expected)
+    is_near = np.isclose(actual, expected, relative, absolute, equal_nan=True)
+    assert is_near.all(), (np.argwhere(~is_near)[0], actual[~is_near], expected[~is_near])
 
 
 def assert_same(actual, expected):

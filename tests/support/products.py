@@ -6,6 +6,7 @@ import pytest
 
 import gemmgen
 from gemmgen.plans import outline
+from gemmgen.runtime.cuda_driver import card_count
 from gemmgen.targets.choose import candidates
 
 
@@ -18,6 +19,14 @@ def configs(pattern, function, *arrays, target=None, **options):
         pytest.skip("not a Hopper card")
     assert matching, list(map(str, found))
     return matching
+
+
+def each_family(function, *arrays, **options):
+    """On a real card every candidate. Elsewhere, where compiling is dear, each family's first."""
+    found = configs("", function, *arrays, **options)
+    if card_count():
+        return found
+    return list({type(config): config for config in reversed(found)}.values())
 
 
 def check_product(place, pattern, dtype, shape, layouts=({}, {}, {}), most=1, **options):

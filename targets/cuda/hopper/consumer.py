@@ -2,22 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from iree.compiler.dialects import nvvm
 
 from gemmgen.dialects.control import IntVariable, either, loop, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.config import HopperConfig
-from gemmgen.passes.tile_program import Access
 from gemmgen.targets.cuda import threads
-from gemmgen.targets.cuda.hopper.choose import TMA_ALIGNMENT
+from gemmgen.targets.cuda.hopper.group_tile import GroupTile
 from gemmgen.targets.cuda.hopper.layout import CONSUMER_WARPS, Layout
 from gemmgen.targets.cuda.hopper.ring import BARRIER_BYTES, Barrier
+from gemmgen.targets.cuda.hopper.shapes import BLOCK_ROWS, TMA_ALIGNMENT
 from gemmgen.targets.cuda.hopper.tile_queue import Receiver
 from gemmgen.targets.cuda.hopper.tma_storer import TmaStorer
-from gemmgen.targets.cuda.hopper.wgmma import BLOCK_ROWS, WARP_ROWS, SharedFactor, Sums
+from gemmgen.targets.cuda.hopper.wgmma import WARP_ROWS
 from gemmgen.targets.cuda.threads import WARP, WARPS_IN_GROUP, Warp
-from gemmgen.targets.epilogue import Epilogue, Fragment
+from gemmgen.targets.epilogue import Epilogue
 from gemmgen.targets.gpu.row_storer import RowStorer
 from gemmgen.targets.scope import Scope
 from gemmgen.targets.tail import Share, fill_tails
@@ -71,23 +72,26 @@ class Consumer:
             self._compute_inside(tile, blocks - 1)
 
     def _compute(self, tile: Scope, blocks: int) -> None:
-        steps, columns = step_count(tile), self._layout.columns
-        initial = [tile.scalar(product.initial.value) for product in self._program.products]
-        sums = [[Sums(columns, value) for value in initial] for _ in range(blocks)]
+        steps, sums = step_count(tile), GroupTile(tile, self._layout, self._top, blocks)
+        promotes = self._layout.promoted_columns > 0
         with self._in_turn(), loop(0, steps) as step:
             position = self._position.get()
             self._ring.wait_until_full(position)
-            self._multiply(sums, self._ring.slot(position))
-            # One step stays in flight, so that the tensor cores never wait for this thread.
-            nvvm.wgmma_wait_group_sync_aligned(1)
-            with when(step > 0):
-                self._release(self._previous.get())
-            self._previous.set(position)
+            if promotes:
+                sums.promote_step(self._ring.slot(position), lambda: self._release(position))
+            else:
+                sums.start_step(self._ring.slot(position))
+                # One step stays in flight, so that the tensor cores never wait for this thread.
+                nvvm.wgmma_wait_group_sync_aligned(1)
+                with when(step > 0):
+                    self._release(self._previous.get())
+                self._previous.set(position)
             self._position.set(self._ring.advance(position))
-        nvvm.wgmma_wait_group_sync_aligned(0)
-        with when(steps > 0):
-            self._release(self._previous.get())
-        self._finish(tile, sums)
+        if not promotes:
+            nvvm.wgmma_wait_group_sync_aligned(0)
+            with when(steps > 0):
+                self._release(self._previous.get())
+        self._finish(tile, sums, blocks)
 
     def _release(self, position: Int) -> None:
         with when(self._warp.is_leader()):
@@ -106,49 +110,28 @@ class Consumer:
         with when(self._warp.is_leader()):
             Barrier(turns + (self._team ^ 1) * BARRIER_BYTES).arrive()
 
-    def _multiply(self, sums: list[list[Sums]], stage: Pointer) -> None:
-        program, depth = self._program, self._program.tile["k"]
-
-        def factor(access: Access, skipped: Int | int) -> SharedFactor:
-            dtype = access.operand.dtype
-            start = stage + self._layout.factor_offsets[access] + skipped * (depth * dtype.size)
-            return SharedFactor(start, dtype, access.unit_axis == "k")
-
-        nvvm.wgmma_fence_aligned()
-        for block, block_sums in enumerate(sums):
-            for product, product_sums in zip(program.products, block_sums, strict=True):
-                down = factor(product.factor(program.down), self._top + block * BLOCK_ROWS)
-                product_sums.accumulate(down, factor(product.factor(program.across), 0), depth)
-        nvvm.wgmma_commit_group_sync_aligned()
-
-    def _finish(self, tile: Scope, sums: list[list[Sums]]) -> None:
+    def _finish(self, tile: Scope, sums: GroupTile, blocks: int) -> None:
         layout, width, lane = self._layout, self._layout.slab_width, self._warp.lane()
         own_buffers = layout.buffers_offset + self._number * (layout.buffers * layout.buffer_bytes)
         buffers = self._shared + own_buffers
         top = self._top + self._number % WARPS_IN_GROUP * WARP_ROWS
-        slabs = [
-            (block, left) for block in range(len(sums)) for left in range(0, layout.columns, width)
-        ]
+        slabs = [(block, x) for block in range(blocks) for x in range(0, layout.columns, width)]
         if self._config.storer == "tma":
             epilogue = Epilogue(tile, self._config.paired_reads)
             storer, last = TmaStorer(tile, layout, self._warp, buffers), tile.last()
             for block, left in slabs:
-                row, values = top + block * BLOCK_ROWS, [x.slab(left, width) for x in sums[block]]
-                fragment = Fragment(*Sums.places(lane, row, left, width), Sums.RUN, values, last)
-                storer.store(row, left, epilogue.apply(fragment))
+                row, slab = (
+                    top + block * BLOCK_ROWS,
+                    sums.fragment(block, left, width, (0, 1), lane),
+                )
+                placed = replace(
+                    slab, rows=[row + x for x in slab.rows], left=slab.left + left, last=last
+                )
+                storer.store(row, left, slab, epilogue.apply(placed))
             storer.finish()
         elif slabs:
-            (row, _), first, columns = Sums.places(lane, 0, 0, width)
             halves = [
-                Fragment(
-                    [row],
-                    first,
-                    columns,
-                    Sums.RUN,
-                    [x.slab(left, width, [half]) for x in sums[block]],
-                )
-                for block, left in slabs
-                for half in range(2)
+                sums.fragment(*slab, width, [half], lane) for slab in slabs for half in range(2)
             ]
 
             def corner(number: Int) -> tuple[Int, Int]:
@@ -164,6 +147,5 @@ class Consumer:
         rows = Share(
             threads.block() * CONSUMER_WARPS + self._number, threads.blocks() * CONSUMER_WARPS
         )
-        element = self._program.writes[0].access.operand.dtype.size
-        run = TMA_ALIGNMENT // element if self._config.storer == "tma" else 1
-        fill_tails(self._scope, covered, rows, Share(self._warp.lane(), WARP), run)
+        run_bytes = TMA_ALIGNMENT if self._config.storer == "tma" else 0
+        fill_tails(self._scope, covered, rows, Share(self._warp.lane(), WARP), run_bytes)

@@ -17,13 +17,13 @@ from gemmgen.model.kernel import TENSOR_MAP_BYTES, Launch, Precondition, Workspa
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.chip import CudaChip
 from gemmgen.targets.cuda import threads
-from gemmgen.targets.cuda.hopper.choose import TMA_ALIGNMENT
 from gemmgen.targets.cuda.hopper.consumer import Consumer, step_count
 from gemmgen.targets.cuda.hopper.layout import CONSUMER_GROUPS, Layout
 from gemmgen.targets.cuda.hopper.ring import BARRIER_BYTES, Barrier
+from gemmgen.targets.cuda.hopper.shapes import TMA_ALIGNMENT
 from gemmgen.targets.cuda.hopper.tensor_maps import ArrayMap, TableMap
 from gemmgen.targets.cuda.hopper.tile_queue import Receiver, Sender, Ticket
-from gemmgen.targets.cuda.hopper.wgmma import Sums
+from gemmgen.targets.cuda.hopper.wgmma import RUN
 from gemmgen.targets.cuda.threads import WARP, WARPGROUP, WARPS_IN_GROUP, Warp
 from gemmgen.targets.gpu.hardware import Entries, Entry
 from gemmgen.targets.scope import Group, Scope
@@ -70,7 +70,7 @@ def _preconditions(
     ]
     for access in program.reads if config.paired_reads else ():
         if access.unit_axis == program.across:
-            needs.append(Precondition(access.operand.name, Sums.RUN * access.dtype.size))
+            needs.append(Precondition(access.operand.name, RUN * access.dtype.size))
     return tuple(needs)
 
 
@@ -166,7 +166,8 @@ class Hopper:
                 arrival.arrive_expecting(layout.stage_bytes)
                 for access, offset in layout.factor_offsets.items():
                     box_map = layout.maps[access]
-                    for box in range(program.tile[box_map.inner] // box_map.width):
+                    extent = program.tile[box_map.inner] * access.width(box_map.inner)
+                    for box in range(extent // box_map.width):
                         buffer = stage + (offset + box * box_map.box_bytes)
                         box_map.load(tile, {box_map.inner: box * box_map.width}, buffer, arrival)
             position.set(ring.advance(position.get()))

@@ -41,6 +41,7 @@ class BoxMap(ABC):
         # Only the map's extent stops a box at the end of k, and a box starts on 16 bytes.
         access = self.access
         has_step = any(step != 1 for piece in access.slices for step in piece.steps)
+        has_step |= bool(access.pair) and access.operand.gate == "interleaved"
         if has_step or {"k", access.unit_axis} & set(access.trimmed):
             raise UnsupportedError(
                 f"sm_90a cannot slice {access.operand.name} with a step, along k or along its rows"
@@ -128,7 +129,7 @@ class ArrayMap(BoxMap):
             extents.append(size(axis))
             strides.append(stride(axis))
         return TensorMap(
-            operand.dtype,
+            operand.dtype.size,
             fields.address(operand.name),
             tuple(extents),
             tuple(strides),
@@ -143,6 +144,8 @@ class ArrayMap(BoxMap):
             if tile.program.split == "k":
                 corner.insert(1, box.sizes[self.outer] - self.rows)
         operand = self.access.operand
+        if self.access.pair:
+            corner[0 if self._label(self.inner) == "n" else 1] += tile.first_column(self.access)
         batch = box.origin if "p" in box.origin else tile.batch_position(operand)
         return corner + [batch[axis] for axis in reversed(operand.batch_axes)]
 
@@ -161,7 +164,10 @@ class TableMap(BoxMap):
         """Each edit reads and writes the map, so they are made on a draft in shared memory."""
         assert problem.group
         field, view = nvvm.TensormapField, problem.whole(self.access)
-        sizes = [problem.group.sizes[self._label(axis)] for axis in (self.inner, self.outer)]
+        sizes = [
+            problem.group.sizes[self._label(x)] * self.access.width(x)
+            for x in (self.inner, self.outer)
+        ]
 
         def replace(which: nvvm.TensormapField, value: ir.Value, axis: int | None = None) -> None:
             nvvm.tensormap_replace(which, draft.value, new_value=value, ord=axis)
@@ -181,7 +187,7 @@ class TableMap(BoxMap):
             replace(field.ELEMENT_STRIDE, i32(1), axis)
         # A single row's pitch may be anything, aligned or not.
         replace(field.GLOBAL_STRIDE, (sizes[1] > 1).select(view.strides[self.outer], 0).value, 0)
-        choose(field.ELEMTYPE, f"#nvvm.tensormap_elemtype<{types.element(view.dtype)}>")
+        choose(field.ELEMTYPE, f"#nvvm.tensormap_elemtype<u{8 * view.dtype.size}>")
         choose(field.SWIZZLE_MODE, f"#nvvm.tensormap_swizzle_mode<b{self.row_bytes}>")
         for piece in pieces:
             (self.descriptor(problem) + piece).store((draft + piece).load(blank.type, 16), 16)

@@ -12,6 +12,7 @@ from gemmgen.targets.cuda.hopper.layout import Layout
 from gemmgen.targets.cuda.hopper.tensor_maps import BoxMap
 from gemmgen.targets.cuda.hopper.wgmma import WARP_ROWS
 from gemmgen.targets.cuda.threads import WARP, Warp
+from gemmgen.targets.epilogue import Fragment
 from gemmgen.targets.scope import Scope
 
 _UNIT_BYTES = 16
@@ -25,7 +26,8 @@ class TmaStorer:
         self._tile, self._layout, self._warp, self._buffers = tile, layout, warp, buffers
         self._slabs = 0
 
-    def store(self, top: Int, left: int, results: Sequence[ir.Value]) -> None:
+    def store(self, top: Int, left: int, slab: Fragment, results: Sequence[ir.Value]) -> None:
+        """The `slab` gives the places of the results, from its corner."""
         tile, layout, warp = self._tile, self._layout, self._warp
         down, across = tile.program.down, tile.program.across
         rows, columns = tile.extent(down).to(32) - top, tile.extent(across).to(32) - left
@@ -35,7 +37,10 @@ class TmaStorer:
             self._slabs += 1
             nvvm.cp_async_bulk_wait_group(layout.buffers - 1, read=True)
             warp.sync()
-            self._fill(buffer, box_map, values)
+            if write.access.dtype.size == 2 and slab.run == 2:
+                self._fill_matrices(buffer, box_map, values)
+            else:
+                _fill_runs(buffer, box_map, slab, values)
             nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
             warp.sync()
             # TMA stops at the end of the array, but would run on into the next group's rows.
@@ -53,7 +58,7 @@ class TmaStorer:
         for _ in range(-self._slabs % self._layout.buffers):
             nvvm.cp_async_bulk_commit_group()
 
-    def _fill(self, buffer: Pointer, box_map: BoxMap, values: ir.Value) -> None:
+    def _fill_matrices(self, buffer: Pointer, box_map: BoxMap, values: ir.Value) -> None:
         """stmatrix writes 16 x 16 elements, and takes from each lane the place of 8 of them."""
         count, lane = values.type.shape[0] // 2, self._warp.lane()
         words = vector.bitcast(types.lanes(count, types.integer(32)), values)
@@ -78,6 +83,14 @@ class TmaStorer:
             unit = _swizzled(buffer, box_map, row, lane % units).load(words, _UNIT_BYTES)
             place = output.at({program.down: top + row, program.across: column + left})
             place.store(unit, _UNIT_BYTES)
+
+
+def _fill_runs(buffer: Pointer, box_map: BoxMap, slab: Fragment, values: ir.Value) -> None:
+    size = box_map.access.dtype.size
+    for lane, (row, column) in list(enumerate(slab.places()))[:: slab.run]:
+        byte = (slab.left + column) * size
+        place = _swizzled(buffer, box_map, row, byte // _UNIT_BYTES) + byte % _UNIT_BYTES
+        place.store(vectors.lanes_of(values, range(lane, lane + slab.run)), slab.run * size)
 
 
 def _swizzled(buffer: Pointer, box_map: BoxMap, row: Int, unit: Int) -> Pointer:

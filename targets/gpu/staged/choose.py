@@ -5,8 +5,9 @@ from math import ceil, prod
 from typing import NamedTuple
 
 from gemmgen.model.config import StagedConfig, Tile
-from gemmgen.model.dtypes import HALVES, DType
+from gemmgen.model.dtypes import DType
 from gemmgen.model.problem import WIDEST_ACCESS, Problem
+from gemmgen.model.spec import Spec
 from gemmgen.targets.chip import CudaChip
 from gemmgen.targets.gpu import estimates, repack_sizes
 from gemmgen.targets.gpu.staged import grid
@@ -26,6 +27,12 @@ class _Shape(NamedTuple):
 
 
 _SHAPES = {
+    DType.INT8: (
+        _Shape(128, 128, 64, (2, 2), 4),
+        _Shape(64, 64, 128, (2, 2), 3),
+        _Shape(64, 64, 64, (2, 2), 3),
+        _Shape(32, 32, 64, (1, 1), 2),
+    ),
     DType.FLOAT16: (
         _Shape(128, 128, 32, (2, 2), 4),
         _Shape(64, 64, 64, (2, 2), 3),
@@ -57,6 +64,7 @@ _SHAPES = {
     ),
 }
 _SCHEDULERS = 4
+_SMALL_SHARE = 32
 
 # In one multiprocessor's cycles, fitted to timings of every tile on an H100.
 _CYCLES_FOR_A_WARPS_COPY = 3.1
@@ -85,8 +93,8 @@ def candidates(
             for name in "ab"
         )
         repacking = estimates.repacking_cycles(problem, repacked, chip, multiprocessors)
-        for shape in _SHAPES[DType.FLOAT16 if dtype in HALVES else dtype]:
-            tile = Tile(k=shape.depth, **{spec.down: shape.down, spec.across: shape.across})
+        for shape in _SHAPES[{1: DType.INT8, 2: DType.FLOAT16}.get(dtype.size, dtype)]:
+            tile = _tile(spec, shape)
             prefetches = spec.mode == "grouped" and 2 * tile.k < problem.k <= PREFETCHED_DEPTH
             for sliced in (False, True):
                 config = StagedConfig(
@@ -97,6 +105,16 @@ def candidates(
                     yield Candidate(
                         config, repacking + _cycles(problem, config, chip, multiprocessors, slices)
                     )
+
+
+def _tile(spec: Spec, shape: _Shape) -> Tile:
+    """A gate doubles the sums, so a warp's share is halved unless it is small."""
+    down, across = shape.down, shape.across
+    if spec["b"].gate and across // shape.warps[1] > _SMALL_SHARE:
+        across //= 2
+    elif spec["b"].gate and down // shape.warps[0] > _SMALL_SHARE:
+        down //= 2
+    return Tile(k=shape.depth, **{spec.down: down, spec.across: across})
 
 
 def _cycles(
@@ -112,7 +130,7 @@ def _cycles(
     steps = tiles["k"] / slices
     waves = ceil(problem.count * tiles["m"] * tiles["n"] * slices / multiprocessors)
 
-    multiply_adds = prod(share.values()) * tile.k * dtype.parts**2
+    multiply_adds = prod(share.values()) * tile.k * dtype.parts**2 * spec.width("n")
     multiplying = multiply_adds / estimates.multiply_adds(spec, chip)
     step = busy * multiplying + _copying(problem, config, chip)
     inside = {axis: problem.size(axis) / tiles[axis] for axis in "mn"}
@@ -121,17 +139,18 @@ def _cycles(
     work = steps * step + storing + warps * _CYCLES_TO_START_A_WARP
 
     wait = _LATENCY_OF_A_COPY / (config.stages - 1) / (1 + config.prefetches)
-    wait += _LATENCY_OF_A_REALIGNED_STEP * config.alignments.count(2) / 2
+    wait += _LATENCY_OF_A_REALIGNED_STEP * sum(x <= 2 for x in config.alignments) / 2
     own_step = step * max(1, _SCHEDULERS / warps) * _COST_OF_RUNNING_ALONE
     alone = (
         _LATENCY_OF_A_TILE
         + steps * estimates.slowest(own_step, wait)
         + storing * _SCHEDULERS / warps
     )
+    loaded = sum(size * spec.width(axis) for axis, size in inside.items())
     cycles = estimates.slowest(
         waves * work,
         max(1, waves / grid.residents(problem, config, chip)) * alone,
-        waves * sum(inside.values()) * problem.k / slices * dtype.size / _BYTES_FROM_L2,
+        waves * loaded * problem.k / slices * dtype.size / _BYTES_FROM_L2,
         estimates.memory_cycles(problem, chip, multiprocessors),
     )
     if spec.mode == "grouped":
@@ -148,7 +167,8 @@ def _copying(problem: Problem, config: StagedConfig, chip: CudaChip) -> float:
     uses_fma = dtype.real == DType.FLOAT32 and spec.compute == "strict"
     for name, axis, width in zip("ab", "mn", config.alignments, strict=True):
         warp_bytes = config.tile.size(axis) * config.tile.k * dtype.size / chip.warp_size
-        if width == 2:
+        warp_bytes *= spec.width(axis)
+        if width <= 2:
             cycles += warp_bytes / WIDEST_ACCESS * _CYCLES_FOR_A_REALIGNED_COPY
         else:
             is_transposed = uses_fma and spec[name].unit_axis == "k"

@@ -60,15 +60,15 @@ def blocks_in_registers(sums_bytes: int, threads: int) -> int:
 
 
 def residents(problem: Problem, config: StagedConfig, chip: CudaChip) -> int:
-    tile, threads = config.tile, prod(config.warps) * chip.warp_size
-    padded_stage = (tile.m + tile.n) * (tile.k + 2) * problem.spec["a"].dtype.size
+    spec, tile, threads = problem.spec, config.tile, prod(config.warps) * chip.warp_size
+    padded_stage = (tile.m + tile.n * spec.width("n")) * (tile.k + 2) * spec["a"].dtype.size
     in_shared = max(1, chip.shared_bytes // (config.stages * padded_stage))
     return min(blocks_in_registers(_sums_bytes(problem, config), threads), in_shared)
 
 
 def _sums_bytes(problem: Problem, config: StagedConfig) -> int:
-    dtype = problem.spec["a"].dtype
-    return config.tile.m * config.tile.n * dtype.parts * dtype.sums.size
+    dtype, columns = problem.spec["a"].dtype, config.tile.n * problem.spec.width("n")
+    return config.tile.m * columns * dtype.parts * dtype.sums.size
 
 
 def _teams(

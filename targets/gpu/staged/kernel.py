@@ -71,7 +71,7 @@ class Staged:
             number.set(number.get() + step)
         warps = self._layout.warps
         rows = Share(block.to(64) * warps + warp.number, blocks.to(64) * warps)
-        fill_tails(scope, walker.covered(), rows, Share(warp.lane(), warp.size), run=1)
+        fill_tails(scope, walker.covered(), rows, Share(warp.lane(), warp.size), run_bytes=0)
 
     def _walker(self, scope: Scope, warp: Warp, team: Int | None = None) -> Walker:
         band = _ROWS_IN_A_BAND // self._program.tile[self._program.down]

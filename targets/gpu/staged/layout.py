@@ -17,12 +17,11 @@ class Layout:
 
     def __init__(self, program: TileProgram, config: StagedConfig, hardware: Hardware) -> None:
         self._config, tile, axes = config, program.tile, (program.down, program.across)
-        dtype, *others = sorted(
-            {x.operand.dtype for each in program.products for x in each.factors}
-        )
-        if others or dtype.sums.real != program.sums_dtype:
-            factors = " by ".join([dtype, *others])
-            raise UnsupportedError(f"no atom sums {factors} in {program.sums_dtype}")
+        dtypes = [sorted({x.operand.dtype for x in program.factors(axis)}) for axis in axes]
+        dtype, every = dtypes[0][0], sorted({*dtypes[0], *dtypes[1]})
+        is_uniform = len(dtypes[0]) == len(dtypes[1]) == 1 and dtypes[1][0] in dtype.partners
+        if not is_uniform or dtype.sums.real != program.sums_dtype:
+            raise UnsupportedError(f"no atom sums {' by '.join(every)} in {program.sums_dtype}")
         self.atom = hardware.atom(program, dtype)
         self.warps = config.warps[0] * config.warps[1]
         self.threads = self.warps * hardware.warp_size
@@ -31,9 +30,10 @@ class Layout:
         self.panels: dict[Access, tuple[Panel, int]] = {}
         self.stage_bytes = 0
         for axis in axes:
-            sizes = {axis: tile[axis], "k": tile["k"]}
+            sizes = {axis: tile[axis] * program.width(axis), "k": tile["k"]}
             for access in program.stored_factors(axis):
-                panel = Panel(axis, sizes, dtype, *self.atom.layout(axis, access.unit_axis))
+                inner, padding = self.atom.layout(axis, access.unit_axis)
+                panel = Panel(axis, sizes, access.dtype, inner, padding)
                 self.panels[access] = panel, self.stage_bytes
                 self.stage_bytes += panel.size
         self.stages = min(config.stages, hardware.shared_bytes // self.stage_bytes)
@@ -44,7 +44,7 @@ class Layout:
                 f"{len(program.products)} products do not fit in shared memory with {config};"
                 " pin a smaller tile with config="
             )
-        self.sums = SumsBuffer(program.sums_dtype, len(program.products), *(tile[x] for x in axes))
+        self.sums = SumsBuffer(program.sums_dtype, program.sums_count, *(tile[x] for x in axes))
         in_shared = hardware.shared_bytes // self.shared_bytes
         self.residents = min(blocks_in_registers(self.sums.size, self.threads), in_shared)
 

@@ -34,7 +34,7 @@ class Loader:
     ) -> None:
         self._hardware, self._threads, self._panel = hardware, threads, panel
         self._window = tile.at({"k": Int.of(0)}).window(access)
-        self._extent = tile.extent(panel.axis).to(32)
+        self._extent = tile.extent(panel.axis).to(32) * access.width(panel.axis)
         self._inner = access.unit_axis or panel.inner
         self._outer = panel.axis if self._inner == "k" else "k"
         self._is_dense = access.unit_axis == panel.inner
@@ -87,11 +87,13 @@ class Loader:
 
     def _realign(self, source: Pointer, stage: Pointer, extents: dict[str, Int]) -> None:
         for origin, place, valid in self._units(source, stage, WIDEST_ACCESS, extents, 1):
-            place.store(load_realigned(origin, valid, source), WIDEST_ACCESS)
+            place.store(
+                load_realigned(origin, valid, source, self._panel.dtype.size), WIDEST_ACCESS
+            )
 
     def _move_elements(self, source: Pointer, stage: Pointer, extents: dict[str, Int]) -> None:
         dtype = self._panel.dtype
-        zero = vectors.zeros(1, types.element(dtype))
+        zero = vectors.zeros(1, types.held(dtype))
         for origin, place, valid in self._units(source, stage, dtype.size, extents, 1):
             element = self._window.load(origin.where(valid > 0, source), 1)
             place.store(arith.select((valid > 0).value, element, zero), dtype.size)

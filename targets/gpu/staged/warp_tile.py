@@ -26,10 +26,14 @@ class WarpTile:
         initial: Sequence[ir.Value],
     ) -> None:
         program = self._program = tile.program
-        self._atom, self._lane, self._corner = atom, lane, corner
+        self._atom, self._lane, self._corner = (
+            atom,
+            lane,
+            {x: corner[x] * program.width(x) for x in corner},
+        )
         self._counts = {
             program.down: sizes[program.down] // atom.rows,
-            program.across: sizes[program.across] // atom.columns,
+            program.across: sizes[program.across] * program.width(program.across) // atom.columns,
         }
         held = len(atom.places(lane)[0]) * atom.run
         initial = [vectors.splat(x, held) for x in initial]
@@ -62,7 +66,7 @@ class WarpTile:
                 for row, left in zip(sums, loaded[down.stored], strict=True):
                     for each, right in zip(row, loaded[across.stored], strict=True):
                         each[number] = atom.multiply(
-                            left[down.part], right[across.part], each[number]
+                            left[_loaded_part(down)], right[_loaded_part(across)], each[number]
                         )
         for variables, row in zip(self._sums, sums, strict=True):
             for held, each in zip(variables, row, strict=True):
@@ -81,6 +85,11 @@ class WarpTile:
                 columns,
                 atom.run,
                 [vectors.concatenate([x.get() for x in each]) for each in zip(*row, strict=True)],
-            )
+            ).unwoven(self._program)
             for row in self._sums
         ]
+
+
+def _loaded_part(access: Access) -> int:
+    """A panel holds both parts of complex elements, but only one half of a gate."""
+    return access.part if access.whole else 0

@@ -32,6 +32,7 @@ def candidates(problem: Problem, chip: CudaChip, multiprocessors: int) -> Iterat
         or problem.is_empty
         or not problem.k
         or long not in ("", "m", "n")
+        or (long == "n" and spec["b"].gate)
     ):
         return
     if long:
@@ -62,10 +63,13 @@ def _shared_bytes(problem: Problem, config: TinyConfig) -> int:
     """Unpadded. Results take the factors' place, and where the batch is last they need none."""
     spec, tile = problem.spec, config.tile
     stages = 1 if "k" in config.exact else shapes.STAGES
-    factors = stages * (tile.m + tile.n) * tile.k * spec["a"].dtype.size
+    factors = stages * shapes.factor_bytes(problem, tile)
     staged = [run.operand for run in config.runs if not run.axes.startswith("p")]
-    c, d = (tile.m * tile.n * spec["d"].dtype.size * (name in staged) for name in "cd")
-    return config.problems * (c + max(factors, d))
+    inputs, outputs = (
+        tile.m * tile.n * sum(x.dtype.size for x in operands if x.name in staged)
+        for operands in (spec.inputs, spec.outputs)
+    )
+    return config.problems * (inputs + max(factors, outputs))
 
 
 def _cycles(problem: Problem, config: TinyConfig, chip: CudaChip, multiprocessors: int) -> float:
@@ -73,6 +77,7 @@ def _cycles(problem: Problem, config: TinyConfig, chip: CudaChip, multiprocessor
     spec, threads, tile = problem.spec, _threads(config), config.tile._replace(k=problem.k)
     dtype = spec["a"].dtype
     work = config.problems * shapes.multiplying_cycles(tile, config.thread_tile, dtype)
+    work *= spec.width("n")
     if dtype.real == DType.FLOAT64:
         work *= max(1, chip.multiply_adds["float32"] / chip.multiply_adds["float64"] / 2)
     work += ceil(threads / chip.warp_size) * _CYCLES_FOR_A_WARP_TO_START
@@ -83,9 +88,12 @@ def _cycles(problem: Problem, config: TinyConfig, chip: CudaChip, multiprocessor
         )
         units = elements * dtype.size / run.width
         work += units / chip.warp_size * _CYCLES_FOR_A_WARPS_COPY
-        # A load of two bytes cannot be left in flight.
+        # A load of one or two bytes cannot be left in flight.
         waits += (
-            units / threads * _SHARE_OF_LOADS_WAITED_FOR * (run.width == 2 and run.operand != "d")
+            units
+            / threads
+            * _SHARE_OF_LOADS_WAITED_FOR
+            * (run.width <= 2 and spec[run.operand].role != "d")
         )
     alone = _LATENCY_OF_A_BLOCK * waits + work * max(1, shapes.THREADS / threads)
     waves = ceil(grid(problem, config)[fields.WORKERS] / multiprocessors)

@@ -26,8 +26,12 @@ class Image:
         self.access, self.run, self.dtype = access, run, access.dtype
         others = access.axes.replace("p", "")[::-1] + ("" if run.is_common else "qp")
         self.sizes = {axis: threads.box[axis] for axis in run.axes + others}
+        if access.takes_pairs:
+            self.sizes["n"] *= 2
         self.inner = next(iter(self.sizes))
         self.vector = min(threads.runs.get(self.inner, 1), WIDEST_ACCESS // self.dtype.size)
+        if (access.operand.gate, self.inner) == ("interleaved", "n"):
+            self.vector = min(2 * self.vector, WIDEST_ACCESS // self.dtype.size)
         width = self.vector * self.dtype.size
         lanes = [threads.corner(x) for x in range(min(warp_size, threads.count))]
         most = PADDING_ALLOWANCE * prod(self.sizes.values()) * self.dtype.size

@@ -43,7 +43,7 @@ class Tiny:
         if program.writes[0].access.operand.storage == "table":
             self._threads = 1 << (self._threads - 1).bit_length()
         self._runs = {run.operand: run for run in config.runs}
-        factors = [x for axis in "mn" for x in program.stored_factors(axis)]
+        factors = [x.pair or x for axis in "mn" for x in program.stored_factors(axis)]
         if not all(map(self._fits, factors)):
             raise UnsupportedError(
                 f"{config} cannot slice or transpose a factor; pin another family with config="

@@ -10,9 +10,9 @@ from gemmgen.dialects.control import either, loop, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.targets.gpu.hardware import Hardware
 from gemmgen.targets.gpu.tiny.image import Image
+from gemmgen.targets.gpu.tiny.shapes import NARROWEST_COPY
 from gemmgen.targets.scope import Scope
 
-_NARROWEST_COPY = 4
 _SECTOR = 32
 # So that even the smallest matrices at scattered addresses move a sector at a time.
 _LEAST_THREADS_IN_A_TEAM = 8
@@ -32,10 +32,10 @@ class Mover:
         """What lies past the end of k becomes zeros."""
         width = image.run.width
         with self._each_unit(image) as (place, offset, valid):
-            if width >= _NARROWEST_COPY:
+            if width >= NARROWEST_COPY:
                 self.hardware.copy(start + offset, place, width, valid)
                 return
-            element = types.element(image.dtype)
+            element = types.held(image.dtype)
             inside, outside = either(Int.of(1, 1) if valid is None else valid > 0)
             with inside:
                 (start + offset).store(place.load(element, width), width)

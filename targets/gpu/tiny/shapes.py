@@ -5,12 +5,13 @@ from itertools import combinations
 from math import ceil, gcd
 
 from gemmgen.model.config import Run, Tile, TinyConfig
-from gemmgen.model.dtypes import HALVES, DType
+from gemmgen.model.dtypes import DType
 from gemmgen.model.problem import WIDEST_ACCESS, Problem
 from gemmgen.targets.chip import CudaChip
 
 THREADS, MOST_THREADS = 128, 512
 STAGES = 3
+NARROWEST_COPY = 4
 PADDING_ALLOWANCE = 1.5
 _MOST_SUMS_BYTES = 256
 _LARGEST_INNER_BATCH = 32
@@ -33,8 +34,8 @@ def batch_first(problem: Problem) -> Iterator[TinyConfig]:
     matrices = (x * y * inner * dtype.size for x, y in combinations(tile, 2))
     aligned = WIDEST_ACCESS // gcd(WIDEST_ACCESS, *matrices)
     for budget in _BYTES_FOR_A_THREAD:
-        least = ceil((tile.m + tile.n) * tile.k * dtype.size / budget)
-        thread_tile = _thread_tile(tile, dtype, least, MOST_THREADS // inner)
+        least = ceil(factor_bytes(problem, tile) / budget)
+        thread_tile = _thread_tile(problem, tile, least, MOST_THREADS // inner)
         count = max(1, THREADS // threads_each(tile, thread_tile) // inner)
         count -= count % min(aligned, _power_of_two(count))
         # Matrices in a table are each copied by whole warps, or by equal parts of one.
@@ -45,11 +46,11 @@ def batch_first(problem: Problem) -> Iterator[TinyConfig]:
 def batch_last(problem: Problem, chip: CudaChip) -> Iterator[TinyConfig]:
     """Enough problems for full-width accesses. If their factors are large, k comes in steps."""
     dtype, tile = problem.spec["a"].dtype, Tile(problem.m, problem.n, problem.k)
-    thread_tile = _thread_tile(tile, dtype, 1, MOST_THREADS)
+    thread_tile = _thread_tile(problem, tile, 1, MOST_THREADS)
     stage = min(_LARGEST_STAGE, int(chip.shared_bytes / STAGES / PADDING_ALLOWANCE))
     for run_bytes in _BYTES_ALONG_THE_BATCH:
         count = max(run_bytes // dtype.size, THREADS // threads_each(tile, thread_tile) & -8)
-        depth = stage // (count * (tile.m + tile.n) * dtype.size)
+        depth = stage // (count * factor_bytes(problem, tile._replace(k=1)))
         if depth >= tile.k:
             yield _config(problem, tile, "mnk", count, 1, thread_tile)
         else:
@@ -63,8 +64,12 @@ def strips(problem: Problem, long: str) -> Iterator[TinyConfig]:
     width = problem.size(short)
     length = _power_of_two(_LARGEST_STRIP // (max(problem.k, width) * dtype.size))
     tile = Tile(k=problem.k, **{long: min(length, MOST_THREADS), short: width})
-    thread_tile = _thread_tile(tile, dtype, THREADS, MOST_THREADS)
+    thread_tile = _thread_tile(problem, tile, THREADS, MOST_THREADS)
     yield _config(problem, tile, short + "k", 1, 1, thread_tile)
+
+
+def factor_bytes(problem: Problem, tile: Tile) -> int:
+    return (tile.m + tile.n * problem.spec.width("n")) * tile.k * problem.spec["a"].dtype.size
 
 
 def threads_each(tile: Tile, thread_tile: tuple[int, int]) -> int:
@@ -75,14 +80,15 @@ def multiplying_cycles(tile: Tile, thread_tile: tuple[int, int], dtype: DType) -
     """One tile's instructions, and its reads of shared memory."""
     rows, columns = thread_tile
     arithmetic = rows * columns * dtype.parts**2 * (2 if dtype.real == DType.FLOAT64 else 1)
-    instructions = arithmetic + (rows + columns) * (dtype in HALVES)
+    instructions = arithmetic + (rows + columns) * (dtype.size < 4)
     read = (rows + columns) * max(dtype.size, 4)
     return threads_each(tile, thread_tile) * tile.k * (instructions / _LANES + read / _SHARED_BYTES)
 
 
-def _thread_tile(tile: Tile, dtype: DType, least: int, most: int) -> tuple[int, int]:
+def _thread_tile(problem: Problem, tile: Tile, least: int, most: int) -> tuple[int, int]:
     """The one with the least work among those that take between `least` and `most` threads."""
-    most_sums = _MOST_SUMS_BYTES // (dtype.parts * dtype.sums.size)
+    dtype = problem.spec["a"].dtype
+    most_sums = _MOST_SUMS_BYTES // (dtype.parts * dtype.sums.size * problem.spec.width("n"))
     rows, columns = (
         [x for x in range(1, min(size, 16) + 1) if x <= 8 or size % x == 0] for size in tile[:2]
     )
@@ -104,7 +110,9 @@ def _config(
     box = {"m": tile.m, "n": tile.n, "k": tile.k}
     if inner > 1 or problem.spec["d"].batch_axes == "p":
         box |= {"p": count // inner, "q": inner}
-    names = [x.name for x in problem.spec.operands if x.name in ("a", "b", "c", "d")]
+    spec = problem.spec
+    matrices = [x for x in spec.inputs if x.axes.endswith("mn") and not x.gate]
+    names = ["a", "b", *(x.name for x in (*matrices, *spec.outputs))]
     runs = tuple(_run(problem, name, box, exact + "q") for name in names)
     return TinyConfig(tile, exact, count, inner, thread_tile, runs)
 
@@ -113,6 +121,7 @@ def _run(problem: Problem, name: str, box: Mapping[str, int], exact: str) -> Run
     """Follow the strides outward for as long as they leave no gap in what a block takes."""
     operand, strides = problem.spec[name], problem.strides(name)
     axes, length = "", operand.dtype.size
+    box = {**box, "n": box["n"] * (2 if operand.gate else 1)}
     moving = {x: stride for x, stride in strides.items() if x not in exact or box.get(x) != 1}
     while axis := next((x for x in moving if x in box and moving[x] == length), None):
         del moving[axis]
@@ -120,6 +129,7 @@ def _run(problem: Problem, name: str, box: Mapping[str, int], exact: str) -> Run
         if axis not in exact:
             break
     pitches = [problem.alignment(name).start if x is None else x for x in moving.values()]
-    width = max(gcd(WIDEST_ACCESS, problem.base(name), length, *pitches), operand.dtype.size)
+    width = gcd(WIDEST_ACCESS, problem.base(name), length, *pitches)
+    width = max(width if width >= NARROWEST_COPY else 1, operand.dtype.size)
     is_common = operand.storage == "array" and not any(strides[x] for x in operand.batch_axes)
     return Run(name, axes, width, is_common)

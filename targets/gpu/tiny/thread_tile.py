@@ -1,9 +1,9 @@
 """One thread's sums in a tiny block."""
 
+import itertools
 from collections.abc import Mapping
 
 from iree.compiler import ir
-from iree.compiler.dialects import vector
 
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import Variable, loop
@@ -48,13 +48,15 @@ class ThreadTile:
 
     def _add(self, loaded: Mapping[Access, list[list[ir.Value]]]) -> None:
         def spread(access: Access, step: int, side: int) -> ir.Value:
-            elements = loaded[access.stored][step][access.part]
+            elements = loaded[access.pair or access.stored][step][access.part]
             return vectors.lanes_of(elements, (place[side] for place in self._places))
 
         for product, sums in zip(self._program.products, self._sums, strict=True):
             down, across = (product.factor(x) for x in (self._program.down, self._program.across))
             for step in range(self._threads.runs["k"]):
-                sums.set(vector.fma(spread(down, step, 0), spread(across, step, 1), sums.get()))
+                sums.set(
+                    vectors.multiply_add(spread(down, step, 0), spread(across, step, 1), sums.get())
+                )
 
     def fragment(self, last: tuple[Int, Int]) -> Fragment:
         threads, down, across = self._threads, self._program.down, self._program.across
@@ -69,28 +71,32 @@ class ThreadTile:
         )
 
     def _load(self, image: Image, start: Pointer) -> list[list[ir.Value]]:
-        """For each k of one run, and each part, a vector of the thread's rows or columns."""
+        """For each k of one run, and each part or half, the thread's rows or columns."""
         threads, dtype = self._threads, image.dtype
         axis = "m" if "m" in image.sizes else "n"
         run, depth = threads.runs[axis], threads.runs["k"]
         start += image.offset({x: self._corner[x] for x in "pq"})
-        type_ = types.lanes(image.vector * dtype.parts, types.element(dtype.real))
-        elements: list[list[list[ir.Value]]] = [
-            [[] for _ in range(dtype.parts)] for _ in range(depth)
-        ]
+        type_ = types.lanes(image.vector * dtype.parts, types.held(dtype))
+        step, halves = 1, [0]
+        if image.access.takes_pairs:
+            is_interleaved = image.access.operand.gate == "interleaved"
+            step, halves = (2, [0, 1]) if is_interleaved else (1, [0, threads.box[axis]])
+        parts = list(itertools.product(halves, range(dtype.parts)))
+        elements: list[list[list[ir.Value]]] = [[[] for _ in parts] for _ in range(depth)]
         for first in threads.run_starts(axis):
             position = self._corner[axis] + first
             if threads.may_overhang(axis, first):
                 position = position.at_most(threads.box[axis] - run)
-            own, loaded = start + image.offset({axis: position}), {}
-            for i in range(run):
-                for k in range(depth):
-                    place = {axis: i, "k": k}
+            own, loaded = start + image.offset({axis: position * step}), {}
+            for i, k in itertools.product(range(run), range(depth)):
+                for (half, part), held in zip(parts, elements[k], strict=True):
+                    place = {axis: i * step + half, "k": k}
                     lane = place.get(image.inner, 0) % image.vector
                     offset = image.offset(place) - lane * dtype.size
                     if offset not in loaded:
                         loaded[offset] = (own + offset).load(type_, image.vector * dtype.size)
-                    for part, held in enumerate(elements[k]):
-                        held.append(vectors.lane(loaded[offset], lane * dtype.parts + part))
+                    held.append(vectors.lane(loaded[offset], lane * dtype.parts + part))
         sums = types.element(self._program.sums_dtype)
-        return [[vectors.convert(vectors.from_lanes(x), sums) for x in each] for each in elements]
+        return [
+            [vectors.widen(vectors.from_lanes(x), dtype, sums) for x in each] for each in elements
+        ]

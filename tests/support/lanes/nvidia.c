@@ -32,6 +32,24 @@ COLLECTIVE(nvvm_vote_ballot_sync) {
 /* To nearest, and ties away from zero. */
 INTRINSIC(nvvm_f2tf32_rna) { out->word = in->word + (isfinite(in->single) ? 0x1000 : 0) & ~0x1FFF; }
 
+INTRINSIC(nvvm_div_full) { out->single = in[0].single / in[1].single; }
+INTRINSIC(nvvm_saturate_f) { out->single = in->single > 0 ? (in->single < 1 ? in->single : 1) : 0; }
+INTRINSIC(nvvm_ex2_approx_ftz_f32) { out->single = exp2f(in->single); }
+
+/* Rounded down. A double holds the product exactly, and the sum nearly so. */
+INTRINSIC(nvvm_fma_f32) {
+  if (in[3].word != 3) return fail("fma has another rounding than down");
+  double exact = (double)in[0].single * in[1].single + in[2].single;
+  out->single = (float)exact > exact ? nextafterf(exact, -INFINITY) : exact;
+}
+
+INTRINSIC(nvvm_prmt) {
+  uint64_t bytes = (uint64_t)in[1].word << 32 | in[0].word;
+  if (in[2].word & 0x8888) return fail("prmt would replicate a sign");
+  out->word = 0;
+  for (int i = 0; i < 4; i++) out->word |= (bytes >> 8 * (in[2].word >> 4 * i & 7) & 255) << 8 * i;
+}
+
 /* A copy spoils its destination at once, and arrives as late as it may. */
 static struct {
   struct {
@@ -89,7 +107,7 @@ static void load_matrices(const Call *lanes, int is_transposed) {
 COLLECTIVE(nvvm_ldmatrix_sync_aligned_m8n8_x4_b16) { load_matrices(lanes, 0); }
 COLLECTIVE(nvvm_ldmatrix_sync_aligned_m8n8_x4_trans_b16) { load_matrices(lanes, 1); }
 
-typedef enum { F16, BF16, TF32, F64 } Type;
+typedef enum { F16, BF16, TF32, F64, S8, E4M3, E5M2 } Type;
 
 /* Element i of the fragment that starts at these registers. */
 static double element(Type type, const Slot *registers, int i) {
@@ -132,3 +150,60 @@ COLLECTIVE(nvvm_mma_m16n8k16_row_col_bf16) { mma(lanes, BF16, 16, 16); }
 COLLECTIVE(nvvm_mma_m16n8k8_row_col_tf32) { mma(lanes, TF32, 16, 8); }
 COLLECTIVE(nvvm_mma_m16n8k8_row_col_f64) { mma(lanes, F64, 16, 8); }
 COLLECTIVE(nvvm_mma_m8n8k4_row_col_f64) { mma(lanes, F64, 8, 4); }
+
+static double byte_value(Type type, uint8_t byte) {
+  if (type == S8) return (int8_t)byte;
+  if (type == E5M2) return element(F16, &(Slot){.word = byte << 8}, 0);
+  int exponent = byte >> 3 & 15, rest = byte & 7;
+  double size = (byte & 127) == 127 ? NAN : exponent ? (8 + rest) * 0x1p-10 * (1 << exponent) : rest * 0x1p-9;
+  return byte >> 7 ? -size : size;
+}
+
+static void byte_mma(const Call *lanes, Type of_a, Type of_b) {
+  double a[16][32], b[32][8];
+  EACH_LANE {
+    int group = lane >> 2, member = lane % 4;
+    const Slot *in = lanes[lane].in;
+    for (int i = 0; i < 16; i++)
+      a[i < 4 || (8 <= i && i < 12) ? group : group + 8][member * 4 + (i & 3) + (i < 8 ? 0 : 16)] =
+          byte_value(of_a, in[i / 4].word >> i % 4 * 8);
+    for (int i = 0; i < 8; i++)
+      b[member * 4 + (i & 3) + (i < 4 ? 0 : 16)][group] = byte_value(of_b, in[4 + i / 4].word >> i % 4 * 8);
+  }
+  EACH_LANE for (int i = 0; i < 4; i++) {
+    int row = (lane >> 2) + (i < 2 ? 0 : 8), column = lane % 4 * 2 + (i & 1);
+    Slot c = lanes[lane].in[6 + i];
+    double sum = of_a == S8 ? (double)(int32_t)c.word : c.single;
+    for (int step = 0; step < 32; step++) sum += a[row][step] * b[step][column];
+    /* fp8 sums keep about 14 bits, which the ISA leaves open. */
+    lanes[lane].out[i].word = of_a == S8 ? (int64_t)sum : (Slot){.single = sum}.word & ~0x3FF;
+  }
+}
+COLLECTIVE(nvvm_mma_m16n8k32_row_col_s8) { byte_mma(lanes, S8, S8); }
+COLLECTIVE(nvvm_mma_m16n8k32_row_col_f32_e4m3_e4m3_f32) { byte_mma(lanes, E4M3, E4M3); }
+COLLECTIVE(nvvm_mma_m16n8k32_row_col_f32_e4m3_e5m2_f32) { byte_mma(lanes, E4M3, E5M2); }
+COLLECTIVE(nvvm_mma_m16n8k32_row_col_f32_e5m2_e4m3_f32) { byte_mma(lanes, E5M2, E4M3); }
+COLLECTIVE(nvvm_mma_m16n8k32_row_col_f32_e5m2_e5m2_f32) { byte_mma(lanes, E5M2, E5M2); }
+
+/* By search: the nearest finite number, and of two the even one. */
+static uint32_t to_fp8(Type type, float x) {
+  if (isnan(x)) return 127;
+  uint32_t code = 0;
+  while (isfinite(byte_value(type, code + 1))) {
+    double middle = (byte_value(type, code) + byte_value(type, code + 1)) / 2;
+    if (fabs(x) < middle || (fabs(x) == middle && code % 2 == 0)) break;
+    code++;
+  }
+  return code | (signbit(x) ? 128 : 0);
+}
+INTRINSIC(nvvm_ff_to_e4m3x2_rn) { out->word = to_fp8(E4M3, in[0].single) << 8 | to_fp8(E4M3, in[1].single); }
+INTRINSIC(nvvm_ff_to_e5m2x2_rn) { out->word = to_fp8(E5M2, in[0].single) << 8 | to_fp8(E5M2, in[1].single); }
+
+/* Every e4m3 number is zero, NaN or a normal float16. */
+INTRINSIC(nvvm_e4m3x2_to_f16x2_rn) {
+  for (int i = 0; i < 2; i++) {
+    Slot x = {.single = byte_value(E4M3, in->halves[0] >> 8 * i)};
+    uint32_t size = isnan(x.single) ? 0x7FFF : x.single ? (x.word >> 13 & 0x3FFFF) - (112 << 10) : 0;
+    out->halves[i] = x.word >> 16 & 0x8000 | size;
+  }
+}

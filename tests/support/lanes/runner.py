@@ -24,7 +24,7 @@ def _library():
     sources = Path(__file__).parent.glob("*.c")
     with tempfile.TemporaryDirectory() as folder:
         built = f"{folder}/lanes.so"
-        subprocess.run(["cc", "-O2", "-shared", "-fPIC", *sources, "-o", built], check=True)
+        subprocess.run(["cc", "-O2", "-shared", "-fPIC", *sources, "-lm", "-o", built], check=True)
         library = ctypes.CDLL(built)
     library.launch.restype = ctypes.c_char_p
     llvm.initialize_native_target()

@@ -2,6 +2,8 @@
 
 import re
 
+import numpy as np
+
 SHARED = "lanes_shared"
 _GPU_ONLY = (
     r"(?m)^(target|attributes) .*$"
@@ -17,6 +19,10 @@ def for_host(text):
     """The new IR, and the C functions that it calls."""
     text = re.sub(_GPU_ONLY, "", text).replace("@llvm.nvvm.", "@nvvm.")
     text = text.replace("@__dynamic_shared_memory__", f"@{SHARED}")
+    text = re.sub(r"[+-](inf|qnan)\b|\bf0x[0-9A-F]+", _as_double, text)
+    text = re.sub(
+        r"(\b(half|float) |<\d+ x (half|float)>)(?:(?!half|float|double).)*", _exactly, text
+    )
     called = set()
 
     def define(declaration):
@@ -27,6 +33,21 @@ def for_host(text):
 
     text = re.sub(r"(?m)^declare (.*) @(nvvm\.[\w.]+)\((.*)\).*$", define, text)
     return text + "".join(f"declare void @{name}(ptr, ptr)\n" for name in called), called
+
+
+def _as_double(constant):
+    """llvmlite's LLVM is older than these spellings."""
+    if bits := constant[0].partition("f0x")[2]:
+        (value,) = np.frombuffer(bytes.fromhex(bits), f">f{len(bits) // 2}")
+    else:
+        value = float(constant[0].replace("qnan", "nan"))
+    return "0x" + np.array(value, ">f8").tobytes().hex()
+
+
+def _exactly(typed):
+    """It also wants a decimal to be exact in its type."""
+    narrow = np.float16 if "half" in typed.groups() else np.float32
+    return re.sub(r"\d\.\d+e[+-]\d+", lambda x: f"{float(narrow(x[0])):.17e}", typed[0])
 
 
 def _without_ranges(types):

@@ -1,0 +1,79 @@
+"""Real and complex numbers, as ops on their real parts."""
+
+from collections.abc import Sequence
+from functools import reduce
+from itertools import zip_longest
+
+from iree.compiler import ir
+from iree.compiler.dialects import math
+
+from gemmgen.dialects.numbers import Number
+
+Parts = Sequence[Number]
+"""A real part, and in a complex number an imaginary one."""
+
+
+def add(x: Parts, y: Parts) -> Parts:
+    return [b if a is None else a if b is None else a + b for a, b in zip_longest(x, y)]
+
+
+def subtract(x: Parts, y: Parts) -> Parts:
+    return [-b if a is None else a if b is None else a - b for a, b in zip_longest(x, y)]
+
+
+def multiply(x: Parts, y: Parts) -> Parts:
+    return combine([left * right for left in x for right in y])
+
+
+def combine(
+    products: Parts, conjugates_left: bool = False, conjugates_right: bool = False
+) -> Parts:
+    """x * y from the product of each part of x with each part of y."""
+    if len(products) < 4:
+        return products
+    reals, real_imaginary, imaginary_real, imaginaries = products
+    if conjugates_left == conjugates_right:
+        result = [reals - imaginaries, real_imaginary + imaginary_real]
+    else:
+        result = [reals + imaginaries, imaginary_real - real_imaginary]
+    return conjugate(result) if conjugates_left else result
+
+
+def divide(x: Parts, y: Parts) -> Parts:
+    if len(y) == 1:
+        return [part / y[0] for part in x]
+    # Scaled first, since the divisor's square could overflow.
+    larger = abs(y[0]).at_least(abs(y[1]))
+    scaled = divide(y, [larger])
+    return divide(multiply(x, conjugate(scaled)), [y[0] * scaled[0] + y[1] * scaled[1]])
+
+
+def absolute(x: Parts) -> Parts:
+    if len(x) == 1:
+        return [abs(x[0])]
+    larger, smaller = abs(x[0]).at_least(abs(x[1])), abs(x[0]).at_most(abs(x[1]))
+    ratio = (smaller / larger).unless(smaller.equals(larger), 1)
+    return [larger * ratio.times_plus(ratio, 1).apply(math.sqrt)]
+
+
+def conjugate(x: Parts) -> Parts:
+    return [x[0], *(-part for part in x[1:])]
+
+
+def padded(x: Parts, count: int) -> Parts:
+    """With an imaginary part of zero, if that many parts are wanted."""
+    return [*x, *(x[0].like(0) for _ in range(count - len(x)))]
+
+
+def equal(x: Parts, y: Parts) -> Number:
+    pairs = zip(padded(x, len(y)), padded(y, len(x)), strict=True)
+    return reduce(Number.__and__, [left.equals(right) for left, right in pairs])
+
+
+def select(condition: Number, x: Parts, y: Parts) -> Parts:
+    pairs = zip(padded(x, len(y)), padded(y, len(x)), strict=True)
+    return [if_true.where(condition, if_false) for if_true, if_false in pairs]
+
+
+def converted(x: Parts, scalar: ir.Type) -> Parts:
+    return [part.to(scalar) for part in x]

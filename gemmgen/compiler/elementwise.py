@@ -1,0 +1,118 @@
+"""The body of the linalg.generic: all that happens to one element of the product."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from iree.compiler import ir
+from iree.compiler.dialects import math
+
+from gemmgen.compiler.functions import apply_formula
+from gemmgen.dialects import complex as parts
+from gemmgen.dialects import types
+from gemmgen.dialects.complex import Parts
+from gemmgen.dialects.numbers import Number
+from gemmgen.model.dtypes import FP8, FP8_FORMATS, DType
+from gemmgen.model.spec import Operand, Spec, numbered
+from gemmgen.tracing.activations import ACTIVATIONS
+from gemmgen.tracing.tracer import trace
+
+_EXACT_IN_FLOAT32 = 2**24
+
+
+class Scaling(NamedTuple):
+    """The product's factor, and whether it is dropped: BLAS ignores it if alpha or k is 0."""
+
+    factor: Parts
+    skipped: Number
+
+
+def scaling_of(alpha: Parts, depth: ir.Value, zero: Number) -> Scaling:
+    is_empty = Number(depth).equals(0)
+    with ir.Location.name("scale"):
+        factor = parts.select(is_empty, [zero] * len(alpha), alpha)
+    with ir.Location.name("skipped"):
+        return Scaling(factor, parts.equal(factor, [zero] * len(alpha)))
+
+
+class Elementwise:
+    """`elements` has each input as memory holds it: both of its columns, if it has a gate."""
+
+    def __init__(self, spec: Spec, elements: Mapping[str, Parts], zero: Number) -> None:
+        self._spec, self._elements, self._zero = spec, elements, zero
+
+    def results(self, products: Parts, scaling: Scaling) -> list[Number]:
+        """Each part of each output."""
+        spec, real = self._spec, types.element(self._spec["a"].dtype.floating.real)
+        zero = self._zero if products[0].scalar == self._zero.scalar else products[0].like(0)
+        with ir.Location.name("kept"):
+            kept = [zero.where(scaling.skipped, x) for x in products]
+        columns = [[x] for x in kept] if spec["b"].gate else [kept]
+        values = [self._before_activation(x, scaling, half) for half, x in enumerate(columns)]
+        if spec.activation:
+            formula = trace(ACTIVATIONS[spec.activation], len(values)).formula
+            values = apply_formula(formula, values, real)
+        if spec.epilogue:
+            extras = [self._extra(name) for name in spec.extras]
+            values = apply_formula(spec.epilogue, values + extras, real)
+        return [
+            part
+            for number, (output, x) in enumerate(zip(spec.outputs, values, strict=True))
+            for part in self._stored(output, x, numbered("scale_d", number))
+        ]
+
+    def input(self, name: str, half: int = 0) -> Parts:
+        given = self._elements[name]
+        given = [given[half]] if self._spec[name].gate else given
+        return self._as_stored(name, parts.converted(given, self._zero.scalar))
+
+    def _before_activation(self, products: Parts, scaling: Scaling, half: int) -> Parts:
+        spec, (factor, skipped) = self._spec, scaling
+        products = parts.converted(products, self._zero.scalar)
+        x = parts.combine(products, "a" in spec.conjugated, "b" in spec.conjugated)
+        # A scale may be infinite where there is nothing to sum.
+        scales = [
+            parts.select(skipped, [self._zero], self.input(name, half))
+            for name in ("scale_a", "scale_b")
+            if name in self._elements
+        ]
+        # alpha joins the first scale, which is one product for a whole row or column.
+        x = parts.multiply(parts.multiply(factor, scales[0]) if scales else factor, x)
+        x = parts.multiply(x, scales[1]) if scales[1:] else x
+        if "c" in self._elements:
+            beta = self.input("beta")
+            ignores_c = parts.equal(beta, [self._zero] * len(beta))
+            x = parts.select(
+                ignores_c, x, parts.add(x, parts.multiply(beta, self.input("c", half)))
+            )
+        return parts.add(x, self.input("bias", half)) if "bias" in self._elements else x
+
+    def _extra(self, name: str) -> Parts:
+        """Integers stay integers."""
+        return self.input(name) if self._elements[name][0].is_float else self._elements[name]
+
+    def _stored(self, output: Operand, x: Parts, scale: str) -> Parts:
+        if not self._spec.stays_integer:
+            x = parts.converted(x, self._zero.scalar)
+        if scale in self._elements:
+            x = parts.multiply(x, self.input(scale))
+        x = self._as_stored(output.name, parts.padded(x, output.dtype.parts))
+        return [_narrowed(part, output.dtype.real) for part in x]
+
+    def _as_stored(self, name: str, x: Parts) -> Parts:
+        return parts.conjugate(x) if name in self._spec.conjugated else x
+
+
+def _narrowed(x: Number, dtype: DType) -> Number:
+    """Rounded once, to even. The 8-bit types saturate, and int8 takes NaN to 0."""
+    if not x.is_float and x.scalar.width < 32:
+        x = x.to(types.integer(32))
+    if dtype == DType.INT8:
+        x = x.apply(math.roundeven).unless(x.is_nan(), 0) if x.is_float else x
+        x = x.at_least(-128).at_most(127)
+    elif dtype in FP8:
+        x = x.at_least(-FP8_FORMATS[dtype].largest).at_most(FP8_FORMATS[dtype].largest)
+    elif dtype.size == 2 and not x.is_float:
+        # The way is through float32. Bits that would be rounded there are kept as one odd bit.
+        odd = (x & -256) | ((x & 255) + 255 & 256)
+        x = x.where(abs(x) < _EXACT_IN_FLOAT32, odd).to(types.element(DType.FLOAT32))
+    return x.to(types.element(dtype))

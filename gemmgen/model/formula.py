@@ -1,0 +1,116 @@
+"""A traced function as data, and the kinds of number that its steps take and give."""
+
+from collections.abc import Sequence
+from enum import Enum, IntEnum
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from gemmgen.model.errors import ArgumentTypeError
+
+ARGUMENT, CONSTANT = "argument", "constant"
+
+
+class Index(Enum):
+    """An extra that stands for each element's place in the result."""
+
+    ROW = "ROW"
+    COLUMN = "COLUMN"
+    PROBLEM = "PROBLEM"
+
+    def __repr__(self) -> str:
+        return f"gemmgen.{self.name}"
+
+
+ROW, COLUMN, PROBLEM = Index
+
+
+class Kind(IntEnum):
+    """As in NumPy, the operands of a function are promoted to the greatest kind among them."""
+
+    BOOLEAN = 0
+    INTEGER = 1
+    REAL = 2
+    COMPLEX = 3
+
+
+class Signature(NamedTuple):
+    """Operands are promoted to at `least` one kind and may be at `most` another. The result has
+    their kind, up to `result`."""
+
+    least: Kind
+    most: Kind
+    result: Kind = Kind.COMPLEX
+
+
+FUNCTIONS = {
+    name: signature
+    for names, signature in {
+        "add multiply where conjugate": Signature(Kind.BOOLEAN, Kind.COMPLEX),
+        "subtract negative": Signature(Kind.INTEGER, Kind.COMPLEX),
+        "divide": Signature(Kind.REAL, Kind.COMPLEX),
+        "absolute real imag": Signature(Kind.INTEGER, Kind.COMPLEX, Kind.REAL),
+        "maximum minimum": Signature(Kind.BOOLEAN, Kind.REAL),
+        "equal": Signature(Kind.INTEGER, Kind.COMPLEX, Kind.BOOLEAN),
+        "less less_equal": Signature(Kind.INTEGER, Kind.REAL, Kind.BOOLEAN),
+        "bitwise_and bitwise_or bitwise_xor invert": Signature(Kind.BOOLEAN, Kind.INTEGER),
+        "floor_divide remainder left_shift right_shift": Signature(Kind.INTEGER, Kind.INTEGER),
+        "exp log sqrt tanh erf erfc floor rint": Signature(Kind.REAL, Kind.REAL),
+    }.items()
+    for name in names.split()
+}
+"""By their names in NumPy and SciPy. The condition of `where` is not one of its operands."""
+
+
+class Step(NamedTuple):
+    """A function of earlier steps; or an argument or a constant, whose number is the `text`.
+
+    As text, NaN equals itself and -0.0 differs from 0.0, as a cache's key needs.
+    """
+
+    function: str
+    inputs: tuple[int, ...] = ()
+    text: str = ""
+
+    @property
+    def number(self) -> complex:
+        """A bool, an int, a float or a complex number."""
+        if self.text in ("True", "False"):
+            return self.text == "True"
+        if self.text.lstrip("-").isdecimal():
+            return int(self.text)
+        return complex(self.text) if "j" in self.text else float(self.text)
+
+
+class Formula(Struct, frozen=True, cache_hash=True):
+    """Every step is needed for one of the `results`."""
+
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]
+
+    def kinds(self, arguments: Sequence[Kind]) -> list[Kind]:
+        """Each step's."""
+        kinds: list[Kind] = []
+        for step in self.steps:
+            if step.function == ARGUMENT:
+                kinds.append(arguments[int(step.text)])
+            elif step.function == CONSTANT:
+                kinds.append(Kind((bool, int, float, complex).index(type(step.number))))
+            else:
+                least, most, result = FUNCTIONS[step.function]
+                kind = max(least, *(kinds[x] for x in step.inputs[step.function == "where" :]))
+                if kind > most:
+                    raise _wrong_kind(step.function, kind, most)
+                kinds.append(min(kind, result))
+        return kinds
+
+
+def _wrong_kind(function: str, given: Kind, most: Kind) -> ArgumentTypeError:
+    advice = "take its .real, its .imag or its abs()"
+    if most == Kind.INTEGER:
+        is_logic = FUNCTIONS[function].least == Kind.BOOLEAN
+        advice = "put each comparison in brackets" if is_logic else "write it with / and np.floor"
+    return ArgumentTypeError(
+        f"epilogue applies {function} to a {given.name.lower()} number, but it takes"
+        f" {most.name.lower()} ones; {advice}"
+    )

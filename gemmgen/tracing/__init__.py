@@ -1,0 +1,1 @@
+"""Turns Python functions of NumPy's elementwise functions into formulas."""

@@ -1,0 +1,161 @@
+"""exp, log, tanh, erf and erfc for float32 and float64, as arithmetic with no branch.
+
+IREE's own are rough on the CPU, drop NaN, and have no float64. These are within a few units in
+the last place. Their polynomials are fitted here, to Python's functions.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cache
+
+import numpy as np
+from iree.compiler.dialects import arith
+from iree.compiler.dialects import math as math_ops
+from numpy.polynomial import Chebyshev, Polynomial
+
+from gemmgen.dialects.numbers import Number
+
+Function = Callable[[Number], Number]
+
+_LN2 = Decimal(2).ln()
+# With few bits, so that its product with any exponent is exact.
+_LN2_HIGH = round(float(_LN2) * 2**12) / 2**12
+_LN2_LOW = float(_LN2 - Decimal(_LN2_HIGH))
+_NEAR_ZERO = 0.625
+"""Below this, 1 - f(x) would cancel in tanh and erf."""
+_ERFC_CENTRE = 3.0
+
+
+@dataclass(frozen=True)
+class _Precision:
+    """The degrees of the polynomials, and where exp and erfc have run out of range."""
+
+    limits: np.finfo
+    exp_degree: int
+    log_degree: int
+    odd_degree: int
+    erfc_degree: int
+    exp_end: float
+    erfc_end: float
+
+
+_PRECISIONS = {
+    32: _Precision(np.finfo(np.float32), 7, 4, 5, 8, 105, 10.25),
+    64: _Precision(np.finfo(np.float64), 13, 10, 11, 20, 746, 27.5),
+}
+
+
+def exp(x: Number) -> Number:
+    """2^n * exp(rest). The power comes in two factors, so that it may be subnormal or infinite."""
+    precision = _PRECISIONS[x.scalar.width]
+    limits = precision.limits
+    x = _clamped(x, -precision.exp_end, precision.exp_end)
+    # Adding this leaves the nearest integer in the low bits.
+    rounder = x.like(1.5 * 2**limits.nmant)
+    shifted = x.times_plus(1 / float(_LN2), rounder)
+    n, whole = shifted - rounder, shifted.bits() - rounder.bits()
+    rest = n.times_plus(-_LN2_LOW, n.times_plus(-_LN2_HIGH, x))
+    result = _polynomial(rest, [1 / math.factorial(i) for i in range(precision.exp_degree + 1)])
+    for exponent in (whole >> 1, whole - (whole >> 1)):
+        result *= (exponent + (limits.maxexp - 1) << limits.nmant).reinterpreted(x.scalar)
+    return result
+
+
+def log(x: Number) -> Number:
+    """x is 2^n * m with m near 1, and log(m) is 2 atanh((m - 1) / (m + 1))."""
+    precision = _PRECISIONS[x.scalar.width]
+    limits = precision.limits
+    is_subnormal = x < float(limits.smallest_normal)
+    bits = (x * 2.0**limits.nmant).where(is_subnormal, x).bits()
+    whole = bits - x.like(math.sqrt(0.5)).bits() >> limits.nmant
+    above_one = (bits - (whole << limits.nmant)).reinterpreted(x.scalar) - 1
+    n = (whole - limits.nmant).where(is_subnormal, whole).to(x.scalar)
+    ratio = _quotient(above_one, above_one + 2)
+    square = ratio * ratio
+    series = _polynomial(square, [2 / (2 * i + 3) for i in range(precision.log_degree)])
+    log_m = ratio.times_plus(square.times_plus(series, -above_one), above_one)
+    result = n.times_plus(_LN2_HIGH, n.times_plus(_LN2_LOW, log_m))
+    special = x.unless(x < 0, math.nan).unless(x.equals(0), -math.inf)
+    return result.where((x > 0) & (x < math.inf), special)
+
+
+def tanh(x: Number) -> Number:
+    return _odd(x, math.tanh, 1 - _quotient(x.like(2), (2 * abs(x)).apply(math_ops.exp) + 1))
+
+
+def erf(x: Number) -> Number:
+    return _odd(x, math.erf, 1 - _erfc_of_size(x))
+
+
+def erfc(x: Number) -> Number:
+    tail = _erfc_of_size(x)
+    return (2 - tail).where(x < 0, tail)
+
+
+FUNCTIONS: dict[str, Function] = {f"math.{x.__name__}": x for x in (tanh, erf, erfc, exp, log)}
+"""Each comes before those that it leaves ops of."""
+
+
+def _erfc_of_size(x: Number) -> Number:
+    """exp(-x^2) times a function that is smooth in (x - c) / (x + c)."""
+    end = _PRECISIONS[x.scalar.width].erfc_end
+    size = abs(x).unless(abs(x) > end, end)
+    inverse = _quotient(x.like(1), size + _ERFC_CENTRE)
+    smooth = _polynomial(inverse.times_plus(-2 * _ERFC_CENTRE, 1), _erfc_fit(x.scalar.width))
+    return (-size * size).apply(math_ops.exp) * (smooth * inverse)
+
+
+def _odd(x: Number, function: Callable[[float], float], far: Number) -> Number:
+    """`far` is the function of x's size, where that is not near zero."""
+    square, degree = x * x, _PRECISIONS[x.scalar.width].odd_degree
+    near = x * _polynomial(square, _odd_fit(function, degree))
+    return near.where(abs(x) < _NEAR_ZERO, far.apply(math_ops.copysign, x))
+
+
+@cache
+def _odd_fit(function: Callable[[float], float], degree: int) -> list[float]:
+    points = _points(0, _NEAR_ZERO)
+    return _fit(points**2, [function(x) / x for x in points], degree)
+
+
+@cache
+def _erfc_fit(width: int) -> list[float]:
+    # Past 26.5, Python's erfc is subnormal. In float32, the points have exact squares.
+    precision, centre = _PRECISIONS[width], _ERFC_CENTRE
+    end = min(precision.erfc_end, 26.5)
+    spread = _points(-1, (end - centre) / (end + centre))
+    points = (centre * (1 + spread) / (1 - spread)).astype(np.float32).astype(np.float64)
+    values = [math.erfc(x) * math.exp(x * x) * (x + centre) for x in points]
+    return _fit((points - centre) / (points + centre), values, precision.erfc_degree)
+
+
+def _points(low: float, high: float) -> np.ndarray:
+    return np.asarray(low + (np.polynomial.chebyshev.chebpts1(256) + 1) * (high - low) / 2)
+
+
+def _fit(points: np.ndarray, values: Sequence[float], degree: int) -> list[float]:
+    """A second fit, to what the first left, takes out most of the solver's rounding."""
+    fitted = Polynomial([0.0])
+    for _ in range(2):
+        fitted += Chebyshev.fit(points, values - fitted(points), degree).convert(kind=Polynomial)
+    return [float(x) for x in fitted.coef]
+
+
+def _polynomial(x: Number, coefficients: Sequence[float]) -> Number:
+    result = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = result.times_plus(x, coefficient)
+    return result
+
+
+def _quotient(x: Number, y: Number) -> Number:
+    """It may be approximate, which spares a GPU a branch."""
+    return Number(arith.divf(x.value, y.value, fastmath=arith.FastMathFlags.afn))
+
+
+def _clamped(x: Number, low: float, high: float) -> Number:
+    """NaN passes, in one instruction for each bound."""
+    x = x.unless(x < low, low)
+    return x.unless(x > high, high)

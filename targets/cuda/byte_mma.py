@@ -1,0 +1,114 @@
+"""The mma.sync atom for int8 and fp8: 16 rows by 32 deep. A word holds four elements along k."""
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, llvm, vector
+
+from gemmgen.dialects import types, vectors
+from gemmgen.dialects.values import Int, Pointer, i32
+from gemmgen.model.dtypes import DType
+from gemmgen.passes.tile_program import TileProgram
+from gemmgen.targets.cuda.fp8 import NAMES
+from gemmgen.targets.cuda.mma import HalfMma, load_matrices, multiply
+from gemmgen.targets.gpu.hardware import Panel, Registers
+
+# prmt's choice of bytes from two words: the even ones, or the odd ones.
+_EVEN, _ODD, _OTHER_WORD_FIRST = 0x6420, 0x7531, 0x4444
+
+
+class ByteMma:
+    """ldmatrix transposes only pairs of bytes. So of a factor whose rows run along the output, a
+    lane gets two adjacent positions: its two rows down, or a column of two instructions across.
+
+    fp8 that the chip cannot multiply becomes float16, which holds all of its values.
+    """
+
+    rows, depth = 16, 32
+
+    def __init__(self, program: TileProgram, multiplies_fp8: bool) -> None:
+        factors = {x: program.factors(x)[0] for x in (program.down, program.across)}
+        self._inner = {axis: x.unit_axis or "k" for axis, x in factors.items()}
+        self._dtypes = [x.dtype for x in factors.values()]
+        self._pairs_rows, pairs_columns = (x != "k" for x in self._inner.values())
+        self.run = 4 if pairs_columns else 2
+        self.columns = 4 * self.run
+        is_native = self._dtypes[0] == DType.INT8 or (multiplies_fp8 and self._dtypes[0] in NAMES)
+        self._halves = None if is_native else HalfMma(DType.FLOAT16)
+
+    def layout(self, axis: str, unit_axis: str) -> tuple[str, int]:
+        return self._inner[axis], 16
+
+    def places(self, lane: Int) -> tuple[list[Int], Int]:
+        row = lane // 4
+        return [2 * row, 2 * row + 1] if self._pairs_rows else [row, row + 8], lane % 4 * self.run
+
+    def load(
+        self, panel: Panel, corner: Pointer, is_down: bool, count: int, lane: Int
+    ) -> list[list[Registers]]:
+        each = 4 if is_down else self.run
+        load = self._load_along_k if panel.inner == "k" else self._load_transposed
+        words = [
+            word
+            for first in range(0, count * each * 4, 16)
+            for word in load(panel, corner + panel.offset({panel.axis: first}), is_down, lane)
+        ]
+        atoms = [words[first : first + each] for first in range(0, len(words), each)]
+        return [[self._widened(x, panel.dtype, is_down) if self._halves else x] for x in atoms]
+
+    def multiply(self, down: Registers, across: Registers, sums: ir.Value) -> ir.Value:
+        if self.run == 2:
+            return self._multiply(down, across, sums)
+        middle, (even, odd) = len(across) // 2, vectors.separate(sums, 2)
+        return vectors.interleave(
+            [
+                self._multiply(down, across[:middle], even),
+                self._multiply(down, across[middle:], odd),
+            ]
+        )
+
+    def _multiply(self, down: Registers, across: Registers, sums: ir.Value) -> ir.Value:
+        if self._halves:
+            sums = self._halves.multiply(down[:4], across[:2], sums)
+            return self._halves.multiply(down[4:], across[2:], sums)
+        if self._dtypes[0] == DType.INT8:
+            return multiply("m16n8k32.row.col.s8", down, across, sums)
+        # The instruction keeps fewer bits than float32 has, so it only ever adds to zero.
+        name = "m16n8k32.row.col.f32.{}.{}.f32".format(*map(NAMES.get, self._dtypes))
+        return arith.addf(
+            sums, multiply(name, down, across, vectors.zeros(4, sums.type.element_type))
+        )
+
+    @staticmethod
+    def _load_along_k(panel: Panel, corner: Pointer, is_down: bool, lane: Int) -> list[ir.Value]:
+        outward, deeper = (lane // 8 % 2, lane // 16)[:: 1 if is_down else -1]
+        position = {panel.axis: outward * 8 + lane % 8, "k": deeper * 16}
+        return load_matrices(corner + panel.offset(position), is_transposed=False)
+
+    @staticmethod
+    def _load_transposed(panel: Panel, corner: Pointer, is_down: bool, lane: Int) -> list[ir.Value]:
+        """Two matrices bring each lane its four values of k, two from each. From k = 8 on they
+        swap, which puts each matrix's rows in different banks."""
+        row = lane % 8
+        k = lane // 16 * 16 + row // 2 * 4 + (lane // 8 % 2 ^ row // 4) * 2 + row % 2
+        words = load_matrices(corner + panel.offset({"k": k}), is_transposed=True)
+        swap = lane % 4 // 2 * _OTHER_WORD_FIRST
+
+        def picked(first: int, choice: int) -> ir.Value:
+            operands = [*words[first : first + 2], i32(swap ^ choice)]
+            return llvm.call_intrinsic(types.integer(32), "llvm.nvvm.prmt", operands, [], [])
+
+        if is_down:
+            return [picked(first, choice) for first in (0, 2) for choice in (_EVEN, _ODD)]
+        return [picked(first, choice) for choice in (_EVEN, _ODD) for first in (0, 2)]
+
+    @staticmethod
+    def _widened(words: Sequence[ir.Value], dtype: DType, is_down: bool) -> Registers:
+        """Each word gives the 16 of k that one float16 instruction takes. Both factors take k in
+        the same order, so it need not be the usual one."""
+        bytes_ = vector.bitcast(
+            types.lanes(4 * len(words), types.integer(8)), vectors.from_lanes(words)
+        )
+        halves = vectors.widen(bytes_, dtype, types.element(DType.FLOAT16))
+        starts = (0, 4, 2, 6, 8, 12, 10, 14) if is_down else range(0, 4 * len(words), 2)
+        return [vectors.lanes_of(halves, (x, x + 1)) for x in starts]
