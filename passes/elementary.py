@@ -151,7 +151,7 @@ def _polynomial(x: Number, coefficients: Sequence[float]) -> Number:
 
 
 def _quotient(x: Number, y: Number) -> Number:
-    """It may be approximate, which spares a GPU a branch."""
+    """It may be approximate, and 0 where the divisor is huge. The divisor is at least 1."""
     return Number(arith.divf(x.value, y.value, fastmath=arith.FastMathFlags.afn))
 
 

@@ -142,6 +142,12 @@ def test_requantizing_int8(anywhere):
         anywhere.check(gemmgen.gemm(*arrays, config=config, **options), expected)
 
 
+def test_integers_do_not_wrap_on_the_way_to_a_float(anywhere):
+    a = anywhere.input(np.full((8, 8), 127), "int8")
+    d = gemmgen.gemm(a, a, alpha=-(10**6), out_dtype="float32")
+    anywhere.check(d, np.full((8, 8), -(10**6) * 8 * 127**2))
+
+
 def test_a_plan_of_integers_takes_a_fraction(host):
     a = host.input(np.ones((8, 8)), "int8")
     plan = gemmgen.plan(gemmgen.gemm, a, a, out_dtype="float32")

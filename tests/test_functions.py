@@ -35,6 +35,12 @@ def test_activations(place, dtype, name):
     assert_near(*applied(place, x, dtype, activation=name), expected, error)
 
 
+def test_a_logistic_quotient_has_the_whole_range(anywhere):
+    x = np.linspace(-100, 88.7, 500, dtype=np.float32)
+    results = applied(anywhere, x, "float32", epilogue=lambda x: np.exp(x) / (1 + np.exp(x)))
+    np.testing.assert_allclose(*results, references.sigmoid(x.astype(np.float64)), 1e-5, 1e-44)
+
+
 def test_gelu_keeps_its_small_values(anywhere):
     x = np.linspace(-12, -3, 40, dtype=np.float32)
     (actual,) = applied(anywhere, x, "float32", activation="gelu")

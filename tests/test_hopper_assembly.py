@@ -37,6 +37,7 @@ def check_assembles_cleanly(folder, function, arrays, **options):
     assert spilled_bytes(report) == 0, report
     # With fewer, the consumers would wait forever for the registers that they ask for.
     assert "Used 168 registers" in report
+    return ptx
 
 
 @pytest.mark.parametrize("mode", ["strided", "grouped", "ragged"])
@@ -66,8 +67,25 @@ def test_the_whole_epilogue(tmp_path, mode):
     )
 
 
-def test_the_row_storer(tmp_path):
-    check_assembles_cleanly(tmp_path, *arguments("strided"), out_dtype="float32")
+@pytest.mark.parametrize("pitch", [SIDE, SIDE + 1])
+def test_each_storer(tmp_path, pitch):
+    out = Placeholder((8, SIDE, SIDE), "float32", (SIDE * pitch, pitch, 1))
+    check_assembles_cleanly(tmp_path, *arguments("strided"), out=out)
+
+
+@pytest.mark.parametrize(("gate", "transposed"), [("halves", "b"), ("interleaved", "")])
+def test_a_gate_is_one_wide_product(tmp_path, gate, transposed):
+    function, arrays = arguments("ragged", transposed=transposed)
+    options = {"activation": "swiglu", "gate": gate}
+    (config,) = configs("hopper-128x128", function, *arrays, target="sm_90a", **options)
+    assert "m64n256k16" in check_assembles_cleanly(
+        tmp_path, function, arrays, config=config, **options
+    )
+
+
+@pytest.mark.parametrize(("dtype", "types"), [("int8", "s32.s8.s8"), ("float8_e5m2", "f32.e5m2")])
+def test_eight_bit_factors(tmp_path, dtype, types):
+    assert types in check_assembles_cleanly(tmp_path, *arguments("strided", dtype))
 
 
 def test_one_binary_serves_all_sizes():

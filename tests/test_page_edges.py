@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gemmgen
+from tests.support import references
 from tests.support.fences import CARD_PAGE, fenced_on_card, fenced_on_host
 from tests.support.places import Host
 from tests.support.products import configs
@@ -12,10 +13,10 @@ from tests.test_ragged import product
 
 @pytest.fixture(params=["start", "end"])
 def fenced(request, anywhere):
-    def put(values, transposed=False):
+    def put(values, transposed=False, dtype=None):
         if transposed:
-            return put(values.mT).mT
-        source = anywhere.put(np.ascontiguousarray(values, anywhere.dtype))
+            return put(values.mT, dtype=dtype).mT
+        source = anywhere.put(np.ascontiguousarray(values, dtype or anywhere.dtype))
         if isinstance(anywhere, Host):
             memory = fenced_on_host(CARD_PAGE).view(type(source))
         else:
@@ -60,3 +61,23 @@ def test_exact_shapes_and_repacking(anywhere, fenced, family):
     arrays, d = (fenced(a), fenced(b)), fenced(np.nan * (a @ b))
     gemmgen.gemm(*arrays, out=d, config=configs(family, gemmgen.gemm, *arrays, out=d)[0])
     anywhere.check(d, a @ b)
+
+
+@pytest.mark.parametrize("gate", ["halves", "interleaved"])
+def test_bytes_with_a_gate_scales_and_an_extra(anywhere, fenced, gate):
+    for (m, n, k), transposed in [((136, 96, 48), True), ((13, 38, 19), False)]:
+        a, b = anywhere.integers(m, k), anywhere.integers(k, n)
+        rows, columns, extra = (anywhere.integers(*x) for x in [(m, 1), (1, n), (m, n // 2)])
+        d = fenced(np.nan * extra, dtype="float32")
+        gemmgen.gemm(
+            fenced(a, dtype="int8"),
+            fenced(b, transposed, "int8"),
+            out=d,
+            scale_a=fenced(rows, dtype="float32"),
+            scale_b=fenced(columns, dtype="float32"),
+            gate=gate,
+            epilogue=lambda gate, up, extra: gate * extra - up,
+            extras=(fenced(extra, dtype="int8"),),
+        )
+        first, second = references.columns(rows * columns * (a @ b), gate)
+        anywhere.check(d, first * extra - second)

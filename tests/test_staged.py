@@ -114,6 +114,8 @@ def test_a_long_skewed_table_on_the_device(card, dtype):
     [
         ("sm_80", "bfloat16", "strict", "m16n8k16.row.col.f32.bf16"),
         ("sm_80", "float64", "strict", "m8n8k4.row.col.f64"),
+        ("sm_80", "int8", "strict", "m16n8k32.row.col.s32.s8.s8"),
+        ("sm_89", "float8_e4m3fn", "strict", "m16n8k32.row.col.f32.e4m3.e4m3"),
         ("sm_89", "float16", "strict", "m16n8k16.row.col.f32.f16"),
         ("sm_89", "float32", "tf32", "m16n8k8.row.col.f32.tf32"),
         ("sm_90a", "float32", "strict", "fma.rn.f32"),

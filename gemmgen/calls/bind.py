@@ -18,7 +18,7 @@ from gemmgen.calls.operands import (
     batch_first,
     check_real,
     extra_names,
-    keep_whole,
+    make_whole,
     optional_operands,
 )
 from gemmgen.calls.options import Settings, for_each_output, settings_of
@@ -87,8 +87,8 @@ def bind(
             raise ArgumentTypeError(
                 f"out_dtype is {dtype}, but {argument_name(name)} has type {d.layout.dtype}"
             )
-    if a.layout.dtype == DType.INT8:
-        keep_whole(operands, any(x.layout.dtype == DType.INT32 for x in outputs.values()))
+    if a.layout.dtype == DType.INT8 and DType.INT32 in (x.layout.dtype for x in outputs.values()):
+        make_whole(operands)
     operands |= outputs
 
     layouts = tuple([(name, x.layout) for name, x in operands.items()])

@@ -94,7 +94,7 @@ def describe(mode: Mode, layouts: Layouts, arithmetic: Arithmetic) -> Problem:
 def _number_type(name: str, given: DType, a: DType, stays_integer: bool) -> DType:
     """The type in which the kernel takes it."""
     if name in ("alpha", "beta"):
-        return DType.INT32 if stays_integer else a.floating
+        return DType.INT64 if stays_integer else a.floating
     if role(name) == "extra" and given == DType.INT64:
         return given
     return a.floating if given.parts > 1 else a.floating.real

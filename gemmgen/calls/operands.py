@@ -73,14 +73,11 @@ def check_real(operands: Mapping[str, Value], a: DType) -> None:
             )
 
 
-def keep_whole(operands: dict[str, Value], has_int32_output: bool) -> None:
-    """For int8 factors. An integer scalar stays one if int32 holds it, and where only integers can
-    give the output, so does a float like 1.0."""
+def make_whole(operands: dict[str, Value]) -> None:
+    """Only integers give an int32 output, so there a float like 1.0 stands for one."""
     for name in ("alpha", "beta"):
-        if isinstance(x := operands.get(name), Scalar) and x.layout != DType.COMPLEX128:
-            is_whole = x.layout == DType.INT64 or (has_int32_output and x.value.real % 1 == 0)
-            fits = is_whole and -(2**31) <= x.value.real < 2**31
-            operands[name] = _number(name, int(x.value.real) if fits else float(x.value.real))
+        if isinstance(x := operands.get(name), Scalar) and x.value.real % 1 == 0:
+            operands[name] = _number(name, int(x.value.real))
 
 
 def batch_first(name: str, given: Any) -> Array:

@@ -94,7 +94,7 @@ def _why_floating(dtypes: Mapping[str, DType], arithmetic: Arithmetic) -> str | 
         if role(name) in SCALES:
             return f"{argument_name(name)} is given"
         if name in ("alpha", "beta", "bias", "c") and dtype not in INTEGERS:
-            return f"{name} is not an integer that int32 holds"
+            return f"{name} is not an integer"
     if max(_kinds(dtypes, arithmetic, Kind.INTEGER), default=Kind.INTEGER) > Kind.INTEGER:
         return "epilogue leaves the integers"
     return None

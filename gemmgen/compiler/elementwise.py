@@ -16,7 +16,7 @@ from gemmgen.model.spec import Operand, Spec, numbered
 from gemmgen.tracing.activations import ACTIVATIONS
 from gemmgen.tracing.tracer import trace
 
-_EXACT_IN_FLOAT32 = 2**24
+_FLOAT32_BITS = 24
 
 
 class Scaling(NamedTuple):
@@ -91,8 +91,7 @@ class Elementwise:
         return self.input(name) if self._elements[name][0].is_float else self._elements[name]
 
     def _stored(self, output: Operand, x: Parts, scale: str) -> Parts:
-        if not self._spec.stays_integer:
-            x = parts.converted(x, self._zero.scalar)
+        x = parts.converted(x, self._zero.scalar)
         if scale in self._elements:
             x = parts.multiply(x, self.input(scale))
         x = self._as_stored(output.name, parts.padded(x, output.dtype.parts))
@@ -104,8 +103,6 @@ class Elementwise:
 
 def _narrowed(x: Number, dtype: DType) -> Number:
     """Rounded once, to even. The 8-bit types saturate, and int8 takes NaN to 0."""
-    if not x.is_float and x.scalar.width < 32:
-        x = x.to(types.integer(32))
     if dtype == DType.INT8:
         x = x.apply(math.roundeven).unless(x.is_nan(), 0) if x.is_float else x
         x = x.at_least(-128).at_most(127)
@@ -113,6 +110,7 @@ def _narrowed(x: Number, dtype: DType) -> Number:
         x = x.at_least(-FP8_FORMATS[dtype].largest).at_most(FP8_FORMATS[dtype].largest)
     elif dtype.size == 2 and not x.is_float:
         # The way is through float32. Bits that would be rounded there are kept as one odd bit.
-        odd = (x & -256) | ((x & 255) + 255 & 256)
-        x = x.where(abs(x) < _EXACT_IN_FLOAT32, odd).to(types.element(DType.FLOAT32))
+        spare = x.scalar.width - _FLOAT32_BITS - abs(x).apply(math.ctlz)
+        lost = (x.like(1) << spare.at_least(0)) - 1
+        x = ((x | (x & lost) + lost) & ~lost).to(types.element(DType.FLOAT32))
     return x.to(types.element(dtype))

@@ -80,8 +80,10 @@ def _multiply(spec: Spec, views: Values, starts: Values) -> None:
     depth = _size("k", views["a"], len(axes) - 1)
     with ir.Location.name("zero"):
         start = zero = Number.constant(0, types.element(factors.sums.real))
-        if factors == DType.INT8 and not spec.stays_integer:
-            zero = Number.constant(0, types.element(factors.floating))
+        if factors == DType.INT8:
+            # In 64 bits nothing wraps on its way to a wider output. LLVM narrows what it can.
+            working = DType.INT64 if spec.stays_integer else factors.floating
+            zero = Number.constant(0, types.element(working))
     elements = {name: list(map(Number, each)) for name, each in scalars.items()}
     # Stated before the product, so that a zero alpha can skip it.
     scaling = scaling_of(elements["alpha"], depth, zero) if "alpha" in scalars else None

@@ -1,6 +1,6 @@
 """NVIDIA's side of the staged and tiny families."""
 
-from iree.compiler.dialects import llvm, nvvm
+from iree.compiler.dialects import nvvm
 
 from gemmgen.dialects.values import Int, Pointer, i32
 from gemmgen.model.dtypes import HALVES, DType
@@ -18,6 +18,7 @@ class CudaHardware:
     thread = staticmethod(threads.thread)
     block = staticmethod(threads.block)
     blocks = staticmethod(threads.blocks)
+    prefetch = staticmethod(threads.prefetch)
 
     def __init__(self, chip: CudaChip) -> None:
         self._chip = chip
@@ -34,10 +35,6 @@ class CudaHardware:
         cache = nvvm.LoadCacheModifierKind.CG if width == 16 else nvvm.LoadCacheModifierKind.CA
         size = None if valid is None else i32(valid)
         nvvm.cp_async_shared_global(shared.value, source.value, width, cache, cp_size=size)
-
-    def prefetch(self, place: Pointer) -> None:
-        # LLVM selects its own intrinsic only from sm_90 on, though every card has the instruction.
-        llvm.inline_asm(None, [place.value], "prefetch.global.L2 [$0];", "l", has_side_effects=True)
 
     def commit(self) -> None:
         nvvm.cp_async_commit_group()

@@ -2,7 +2,7 @@
 
 from iree.compiler.dialects import llvm, nvvm
 
-from gemmgen.dialects.values import Int, i32
+from gemmgen.dialects.values import Int, Pointer, i32
 
 WARP = 32
 WARPS_IN_GROUP = 4
@@ -21,6 +21,11 @@ def block() -> Int:
 
 def blocks() -> Int:
     return Int(nvvm.read_ptx_sreg_nctaid_x())
+
+
+def prefetch(place: Pointer) -> None:
+    # LLVM selects its own intrinsic only from sm_90 on, though every card has the instruction.
+    llvm.inline_asm(None, [place.value], "prefetch.global.L2 [$0];", "l", has_side_effects=True)
 
 
 class Warp:

@@ -40,6 +40,7 @@ _ELEMENTS_ZERO_FILLED = 9
 _ELEMENTS_THROUGH_EPILOGUE = 32
 _ELEMENTS_OF_MEMORY = 12
 _CYCLES_TO_START_A_STEP = 80
+_COST_OF_PROMOTING_ALONE = 1.5
 _ELEMENTS_THROUGH_ROW_STORER = 12
 # A row of a tile that ends inside a sector costs as much as this many more elements.
 _ELEMENTS_FOR_AN_UNALIGNED_ROW = 200
@@ -122,6 +123,8 @@ def _cycles(problem: Problem, shape: Shape, by_tma: bool, multiprocessors: int) 
     tiles_down = tiles(problem, down, shape.down)
     tiles_across = tiles(problem, across, shape.across)
     arithmetic = shape.down * shape.across * _STEP / _MULTIPLY_ADDS
+    if problem.spec["a"].dtype in OCP_FP8 and shape.consumers == "pingpong":
+        arithmetic *= _COST_OF_PROMOTING_ALONE
     loading = _loading(problem, down, shape.down) + _loading(problem, across, shape.across)
     whole, half = (_overlapped(arithmetic / x, loading + _CYCLES_TO_START_A_STEP) for x in (1, 2))
     # A row block past the output is left out, but a cooperating pair is no faster for it.

@@ -17,11 +17,13 @@ from gemmgen.targets.cuda.hopper.shapes import BLOCK_ROWS, TMA_ALIGNMENT
 from gemmgen.targets.cuda.hopper.tile_queue import Receiver
 from gemmgen.targets.cuda.hopper.tma_storer import TmaStorer
 from gemmgen.targets.cuda.hopper.wgmma import WARP_ROWS
-from gemmgen.targets.cuda.threads import WARP, WARPS_IN_GROUP, Warp
+from gemmgen.targets.cuda.threads import WARP, WARPGROUP, WARPS_IN_GROUP, Warp
 from gemmgen.targets.epilogue import Epilogue
 from gemmgen.targets.gpu.row_storer import RowStorer
 from gemmgen.targets.scope import Scope
 from gemmgen.targets.tail import Share, fill_tails
+
+_CACHE_LINE = 128
 
 
 def step_count(tile: Scope) -> Int:
@@ -50,9 +52,22 @@ class Consumer:
         )
         with queue.each_ticket() as ticket:
             self._position.set(ticket.position)
+            self._prefetch_inputs(ticket.tile)
             self._compute_inside(ticket.tile, layout.row_blocks)
         self._fill_tails(queue.covered())
         nvvm.cp_async_bulk_wait_group(0, read=True)
+
+    def _prefetch_inputs(self, tile: Scope) -> None:
+        """The epilogue waits for its loads slab by slab, so the matrices had better be in L2."""
+        down, across = self._program.down, self._program.across
+        team = self._layout.groups_in_team * WARPGROUP
+        for access in self._program.reads:
+            if access.unit_axis == across and down in access.axes:
+                window, run = tile.window(access), _CACHE_LINE // access.dtype.size
+                lines = -(-self._layout.columns // run)
+                with loop(threads.thread() % team, tile.extent(down).to(32) * lines, team) as line:
+                    column = (line % lines * run).at_most(tile.last()[1])
+                    threads.prefetch(window.at({down: line // lines, across: column}))
 
     def _compute_inside(self, tile: Scope, blocks: int) -> None:
         """Leave out row blocks that lie past the output, as in half of all ragged groups.

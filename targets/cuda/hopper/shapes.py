@@ -30,7 +30,7 @@ _FEW_ROWS = (
 )
 SHAPES = (
     Shape(128, 128, 5, "pingpong"),
-    Shape(128, 192, 4, "pingpong"),
+    Shape(128, 192, 5, "pingpong"),
     Shape(128, 256, 4, "cooperative"),
     Shape(64, 256, 4, "pingpong"),
     *_FEW_ROWS,

@@ -34,7 +34,9 @@ INTRINSIC(nvvm_f2tf32_rna) { out->word = in->word + (isfinite(in->single) ? 0x10
 
 INTRINSIC(nvvm_div_full) { out->single = in[0].single / in[1].single; }
 INTRINSIC(nvvm_saturate_f) { out->single = in->single > 0 ? (in->single < 1 ? in->single : 1) : 0; }
-INTRINSIC(nvvm_ex2_approx_ftz_f32) { out->single = exp2f(in->single); }
+static float flushed(float x) { return fpclassify(x) == FP_SUBNORMAL ? copysignf(0, x) : x; }
+INTRINSIC(nvvm_ex2_approx_ftz_f32) { out->single = flushed(exp2f(in->single)); }
+INTRINSIC(nvvm_rcp_approx_ftz_f) { out->single = flushed(1 / flushed(in->single)); }
 
 /* Rounded down. A double holds the product exactly, and the sum nearly so. */
 INTRINSIC(nvvm_fma_f32) {
