@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from gemmgen.arrays.array import NOWHERE, Array, Device, Library, alignment_of
+from gemmgen.arrays.array import NOWHERE, Array, Device, Library
 from gemmgen.arrays.libraries import view
 from gemmgen.arrays.placeholder import PLACEHOLDERS
 from gemmgen.arrays.table_layout import TableLayout
+from gemmgen.arrays.table_survey import Survey
 from gemmgen.model import fields
 from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
-from gemmgen.model.problem import WIDEST_ACCESS, Alignment, Placement
+from gemmgen.model.problem import Placement
 from gemmgen.runtime.cuda_driver import card
 
 Column = int | np.ndarray | Array
@@ -85,16 +86,16 @@ class Table:
             None if isinstance(x, Array) else x if isinstance(x, int) else x.tobytes()
             for x in self.shape
         )
-        unit_dimension = self._unit_dimension()
-        alignment = self._alignment(unit_dimension)
+        survey = Survey(self)
+        unit_dimension = survey.unit_dimension()
         strides = tuple(x * self.unit if isinstance(x, int) else None for x in self.strides)
         return TableLayout(
             self.dtype,
             self.problems,
             shape,
             unit_dimension,
-            alignment,
-            Placement(self._start_alignment(), strides),
+            survey.alignment(unit_dimension),
+            Placement(survey.start_alignment(), strides),
             self.max_shape,
             any(entry.layout.conjugate for entry in self.entries[:1]),
             self.axes,
@@ -194,60 +195,6 @@ class Table:
     @cached_property
     def _host_columns(self) -> list[np.ndarray]:
         return [x for x in self._columns("").values() if isinstance(x, np.ndarray)]
-
-    def _where(self, *least_sizes: int) -> np.ndarray:
-        """The problems that may be at least this large."""
-        chosen = np.ones(self.problems, bool)
-        for size, least in zip(self.shape, least_sizes, strict=True):
-            if not isinstance(size, Array):
-                chosen &= size >= least
-        return chosen
-
-    def _steps(self, dimension: int) -> np.ndarray | None:
-        """The strides, in bytes, of the problems in which some element uses this one."""
-        stride = self.strides[dimension]
-        if isinstance(stride, Array):
-            return None
-        is_used = self._where(*(1 + (x == dimension) for x in range(len(self.shape))))
-        return np.broadcast_to(stride * self.unit, self.problems).compress(is_used)
-
-    def _unit_dimension(self) -> int | None:
-        steps = {x: self._steps(x) for x in reversed(range(len(self.shape)))}
-        dense = {
-            x: y.size for x, y in steps.items() if y is not None and (y == self.dtype.size).all()
-        }
-        return max(dense, key=lambda dimension: dense[dimension] > 0, default=None)
-
-    def _alignment(self, unit_dimension: int | None) -> Alignment:
-        size = self.dtype.size
-        pitches = [self._steps(x) for x in range(len(self.shape)) if x != unit_dimension]
-        if unit_dimension is None or any(x is not None and (x < 0).any() for x in pitches):
-            return Alignment(1, 1)
-        start = alignment_of(
-            self._start_alignment(),
-            *(self._assumed_alignment() if x is None else int(np.gcd.reduce(x)) for x in pitches),
-        )
-        return Alignment(
-            start, alignment_of(start, self._common(self.shape[unit_dimension], size, size))
-        )
-
-    def _assumed_alignment(self) -> int:
-        """What only the device knows is as aligned as was promised. A plan hopes for the best."""
-        unpromised = WIDEST_ACCESS if self.device == NOWHERE else self.dtype.size
-        return self.promised_alignment or unpromised
-
-    def _start_alignment(self) -> int:
-        assumed = self._assumed_alignment()
-        if isinstance(self.addresses, Array) or isinstance(self.offset, Array):
-            return assumed
-        return self._common(self.addresses + self.offset * self.unit, 1, assumed)
-
-    def _common(self, column: Column, scale: int, unknown: int) -> int:
-        """The alignment of a column's values in all problems that are not empty."""
-        if isinstance(column, Array):
-            return unknown
-        values = np.broadcast_to(column, self.problems)[self._where(*[1] * len(self.shape))]
-        return alignment_of(int(np.gcd.reduce(values)) * scale)
 
 
 def host_column(values: np.ndarray) -> Column:

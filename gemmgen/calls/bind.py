@@ -1,6 +1,7 @@
 """Checks a call's arguments, and makes its result if none was given."""
 
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, NamedTuple
 
 from gemmgen.arrays.array import NOWHERE, Array, Device, Library
@@ -63,14 +64,18 @@ def bind(
         check_real(operands, a.layout.dtype)
     inputs = {name: x for name, x in operands.items() if not isinstance(x, Scalar)}
 
-    results = list(for_each_output("out", out, settings.epilogue))
-    names = [numbered("d", i) for i in range(len(results))]
-    outs = {name: x for name, x in zip(names, results, strict=True) if x is not None}
-    given = {name: wrap(argument_name(name), x) for name, x in outs.items()}
+    results = dict(
+        zip(
+            _output_names(len(settings.out_dtypes)),
+            for_each_output("out", out, settings.epilogue),
+            strict=True,
+        )
+    )
+    given = {name: wrap(argument_name(name), x) for name, x in results.items() if x is not None}
     place = _common_place(inputs | given, dry)
     stream = _stream(settings, place, inputs)
     outputs = {}
-    for i, (name, dtype) in enumerate(zip(names, settings.out_dtypes, strict=True)):
+    for name, dtype in zip(results, settings.out_dtypes, strict=True):
         if name not in given:
             if isinstance(arrays["a"], Pointers) or isinstance(arrays["b"], Pointers):
                 raise ArgumentError(
@@ -79,10 +84,10 @@ def bind(
             empty = (PLACEHOLDERS if dry else place.library).empty
             rest = dtype or output_types(a.layout.dtype)[0], place.device, stream
             shape = _result_shape(mode, inputs, settings)
-            results[i] = (
+            results[name] = (
                 [empty(x, *rest) for x in shape] if isinstance(shape, list) else empty(shape, *rest)
             )
-        outputs[name] = d = given[name] if name in given else wrap("out", results[i])
+        outputs[name] = d = given[name] if name in given else wrap("out", results[name])
         if dtype not in (None, d.layout.dtype) and not _is_empty_list(d):
             raise ArgumentTypeError(
                 f"out_dtype is {dtype}, but {argument_name(name)} has type {d.layout.dtype}"
@@ -97,12 +102,17 @@ def bind(
         check_contents(problem, inputs, outputs, stream)
     check_outputs(given, inputs)
     for name, d in () if dry else given.items():
-        if not isinstance(outs[name], Pointers):
+        if not isinstance(results[name], Pointers):
             for entry in d.entries if isinstance(d, Table) else (d,):
                 entry.library.note_write(entry.owner)
     is_tuple = settings.epilogue and settings.epilogue.returns_tuple
-    result = tuple(results) if is_tuple else results[0]
+    result = tuple(results.values()) if is_tuple else results["d"]
     return Call(problem, operands, settings, place.device, place.library, stream, result)
+
+
+@cache
+def _output_names(count: int) -> tuple[str, ...]:
+    return tuple(numbered("d", i) for i in range(count))
 
 
 def _arithmetic(settings: Settings, options: Mapping[str, Any]) -> Arithmetic:

@@ -1,5 +1,7 @@
 """What the operands of a kernel are to its caller."""
 
+from functools import cache
+
 from gemmgen.model.spec import role
 
 SCALES = ("scale_a", "scale_b", "scale_d")
@@ -9,6 +11,7 @@ BEFORE_THE_GATE = ("b", "c", "bias", "scale_a", "scale_b")
 """These are as wide as the product. With a gate, the others are half as wide."""
 
 
+@cache
 def argument_name(operand: str) -> str:
     kind = role(operand)
     number = operand.removeprefix(kind)
