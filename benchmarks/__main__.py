@@ -17,7 +17,7 @@ try:
 except ImportError:
     sys.exit("the benchmarks need the torch extra: install gemmgen[torch]")
 
-from benchmarks.measure import Result, WrongResultError, measure  # noqa: E402
+from benchmarks.measure import NoPeerError, Result, WrongResultError, measure  # noqa: E402
 from benchmarks.suite import rows  # noqa: E402
 from gemmgen.runtime.cpu import thread_count  # noqa: E402
 from gemmgen.targets.chip import host_chip  # noqa: E402
@@ -52,8 +52,12 @@ def main(
                 results.append(measure(row, device, every_config))
             except WrongResultError as error:
                 sys.exit(str(error))
-            _print_row(results[-1], every_config)
-        _print_family(family, results)
+            except NoPeerError as error:
+                print(error, file=sys.stderr)
+            else:
+                _print_row(results[-1], every_config)
+        if results:
+            _print_family(family, results)
 
 
 def _print_row(result: Result, every_config: bool) -> None:

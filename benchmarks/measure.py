@@ -16,6 +16,10 @@ class WrongResultError(Exception):
     pass
 
 
+class NoPeerError(Exception):
+    pass
+
+
 @dataclass(frozen=True)
 class Result:
     """Seconds. `configs` starts with the default."""
@@ -49,6 +53,8 @@ def measure(row: Row, device: str, every_config: bool) -> Result:
     else:
         offered, asides = (peers.gpu_peers if device == "cuda" else peers.cpu_peers)(work), {}
     theirs = {name: call for name, call in offered.items() if _peer_is_right(work, name, call)}
+    if not theirs:
+        raise NoPeerError(f"{row.name} is left out: no peer runs it here")
     seconds = median_seconds(ours | theirs | asides, device)
     return Result(
         row,

@@ -17,10 +17,15 @@ Peers = dict[str, Callable[[], torch.Tensor | None]]
 def gpu_peers(work: Workload) -> Peers:
     if work.row.mode == "strided":
         return {"torch.bmm": partial(_each, torch.bmm, work.parts)}
-    if work.row.mode == "array":
-        return {"cublasGemmBatchedEx": cublas.batched(work.parts)}
-    peers: Peers = {"cublasGemmGroupedBatchedEx": cublas.grouped(work.parts)}
-    if work.whole:
+    peers: Peers
+    if torch.version.hip:
+        # PyTorch has no pointer arrays, so it gets the strided batch that those came from.
+        peers = {"torch.matmul": partial(_each, torch.matmul, work.batches)}
+    elif work.row.mode == "array":
+        peers = {"cublasGemmBatchedEx": cublas.batched(work.parts)}
+    else:
+        peers = {"cublasGemmGroupedBatchedEx": cublas.grouped(work.parts)}
+    if work.whole and work.row.mode == "ragged":
         peers["torch._grouped_mm"] = partial(torch._grouped_mm, *work.whole[:2], offs=work.offsets)
     return peers
 

@@ -96,6 +96,13 @@ class Int:
     def unsigned(self) -> Int:
         return Int(arith.extui(types.integer(64), self.value)) if self.bits < 64 else self
 
+    def by_words(self, move: Callable[[Int], Int]) -> Int:
+        """Pass it through something that takes 32 bits at a time."""
+        if self.bits < 64:
+            return move(self)
+        low, high = (move(x.to(32)).to(64) for x in (self, self // 2**32))
+        return high * 2**32 | low & 2**32 - 1
+
     def at_most(self, other: Int | int) -> Int:
         return self._apply(arith.minsi, other)
 

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from gemmgen import api
-from gemmgen.arrays.array import CPU, NOWHERE, Layout
+from gemmgen.arrays.array import CPU, NOWHERE, Device, Layout
 from gemmgen.arrays.table_layout import TableLayout
 from gemmgen.calls.bind import Call, bind
 from gemmgen.calls.launch import Prepared, choose, launch, machine_of, prepare
@@ -26,6 +26,7 @@ from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.formula import Index
 from gemmgen.model.problem import Problem
 from gemmgen.model.spec import Mode, numbered
+from gemmgen.runtime.cards import card
 from gemmgen.targets.chip import Chip, CpuChip, chip_named, runs_on_host
 from gemmgen.targets.choose import Machine, candidates
 
@@ -166,7 +167,7 @@ class Plan:
 
     def _machine(self, call: Call) -> Machine:
         chip, machine = self._planned.machine.chip, machine_of(call.device)
-        if not _runs(chip, machine.chip):
+        if not _runs(chip, call.device):
             raise ArgumentError(
                 f"a is on {call.device} ({machine.chip.name}), but the plan is for {chip.name}"
             )
@@ -195,10 +196,10 @@ def _like(planned: Any, given: Any) -> Any:
     return float(given) if isinstance(planned, float) and is_small_integer else given
 
 
-def _runs(planned: Chip, present: Chip) -> bool:
+def _runs(planned: Chip, device: Device) -> bool:
     if isinstance(planned, CpuChip):
-        return isinstance(present, CpuChip) and runs_on_host(planned)
-    return not isinstance(present, CpuChip) and planned.runs_on(present.capability)
+        return device == CPU and runs_on_host(planned)
+    return device.is_card and planned.runs_on(card(device).architecture)
 
 
 def _prepare(planned: Outline, problem: Problem, machine: Machine) -> Prepared:

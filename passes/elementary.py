@@ -111,7 +111,7 @@ def _odd(x: Number, function: Callable[[float], float], far: Number) -> Number:
     """`far` is the function of x's size, where that is not near zero."""
     square, degree = x * x, _PRECISIONS[x.scalar.width].odd_degree
     near = x * _polynomial(square, _odd_fit(function, degree))
-    return near.where(abs(x) < _NEAR_ZERO, far.apply(math_ops.copysign, x))
+    return near.where(abs(x) < _NEAR_ZERO, (-far).where(x < 0, far))
 
 
 @cache

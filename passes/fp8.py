@@ -1,7 +1,5 @@
 """Conversions between fp8 and wider floats, in integer arithmetic, for chips that have none."""
 
-import math
-
 from iree.compiler import ir
 
 from gemmgen.dialects import types
@@ -9,7 +7,7 @@ from gemmgen.dialects.numbers import Number
 from gemmgen.model.dtypes import FNUZ_FP8, FP8_FORMATS, DType
 
 _SIGN, _SIZE = 0x80, 0x7F
-_HALF_FRACTION, _HALF_BIAS, _HALF_INFINITY = 10, 15, 0x7C00
+_HALF_FRACTION, _HALF_BIAS, _HALF_NAN = 10, 15, 0x7E00
 _SINGLE_FRACTION, _SINGLE_BIAS = 23, 127
 
 
@@ -19,15 +17,17 @@ def widen(byte: Number, dtype: DType, scalar: ir.Type) -> Number:
     word, half = byte.to(types.integer(16)), types.element(DType.FLOAT16)
     if dtype == DType.E5M2:
         return (word << 8).reinterpreted(half).to(scalar)
-    sign, size = (word & _SIGN) << 8, (word & _SIZE) << _HALF_FRACTION - fraction
-    is_nan = (word & 0xFF).equals(_SIGN) if dtype in FNUZ_FP8 else (word & _SIZE).equals(_SIZE)
+    # With masks for conditions, all of this works on two elements in a register.
+    size = word & _SIZE
+    unlike_nan = (word & 0xFF) ^ _SIGN if dtype in FNUZ_FP8 else size ^ _SIZE
+    bits = (word & _SIGN) << 8 | size << _HALF_FRACTION - fraction
+    factor = word.like(2 * _HALF_BIAS - bias << _HALF_FRACTION)
     if dtype == DType.E5M2_FNUZ:
         # Its last exponent holds numbers, where float16 has infinity.
-        is_top, one_less = size >= _HALF_INFINITY, size - (1 << _HALF_FRACTION)
-        value = (sign | one_less.where(is_top, size)).reinterpreted(half).to(scalar)
-        return value.where(is_top, value * 0.5).unless(is_nan, math.nan)
-    value = (sign | size).reinterpreted(half).to(scalar) * 2.0 ** (_HALF_BIAS - bias)
-    return value.unless(is_nan, math.nan)
+        one_if_last = size + 4 >> 7 << _HALF_FRACTION
+        bits, factor = bits - one_if_last, factor + one_if_last
+    bits |= (unlike_nan + 0x7F >> 7) - 1 & _HALF_NAN
+    return bits.reinterpreted(half).to(scalar) * factor.reinterpreted(half).to(scalar)
 
 
 def narrow(x: Number, dtype: DType) -> Number:

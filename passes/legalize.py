@@ -17,7 +17,7 @@ _INTRINSICS = {
     "arith.maximumf": "maximum",
     "arith.minimumf": "minimum",
     "math.absf": "fabs",
-    **{f"math.{name}": name for name in ("copysign", "floor", "fma", "roundeven", "sqrt")},
+    **{f"math.{name}": name for name in ("floor", "fma", "roundeven", "sqrt")},
 }
 
 

@@ -6,7 +6,7 @@ from iree.compiler import ir
 
 from gemmgen.model.config import Config, GpuConfig
 from gemmgen.passes.tile_program import TileProgram
-from gemmgen.targets.chip import CpuChip, chip_named
+from gemmgen.targets.chip import CpuChip, RocmChip, chip_named
 from gemmgen.targets.iree import Lowered
 
 
@@ -27,7 +27,11 @@ def backend_for(target: str, config: Config) -> Backend:
 
         assert not isinstance(config, GpuConfig)
         return CpuBackend(chip, config)
+    assert isinstance(config, GpuConfig)
+    if isinstance(chip, RocmChip):
+        from gemmgen.targets.rocm.backend import RocmBackend
+
+        return RocmBackend(chip, config)
     from gemmgen.targets.cuda.backend import CudaBackend
 
-    assert isinstance(config, GpuConfig)
     return CudaBackend(chip, config)

@@ -7,6 +7,7 @@ from typing import ClassVar
 
 import msgspec
 
+from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError, DeviceError, UnsupportedError
 
 HOST = "cpu"
@@ -25,24 +26,36 @@ class CpuChip(msgspec.Struct, frozen=True, cache_hash=True, tag_field="kind", ta
     register_vectors: int
 
 
-class CudaChip(msgspec.Struct, frozen=True, tag_field="kind", tag="cuda"):
+class GpuChip(msgspec.Struct, frozen=True, tag_field="kind"):
     """`multiprocessors` is for planning with no card. A launch asks the device.
 
-    `float64_atom` is the rows and depth of its fastest mma.sync. The rest are one
-    multiprocessor's rates in a cycle: from memory, and in the staged family's atoms. A chip has
-    a rate for fp8 only if mma.sync multiplies that itself.
+    The rest are one multiprocessor's, and its rates are for a cycle: from memory, and in the staged
+    family's atoms. It has a rate for fp8 only if those multiply that itself. A chip that
+    `copies_ahead` can copy to shared memory while its threads go on.
     """
 
-    warp_size: ClassVar[int] = 32
+    copies_ahead: ClassVar[bool]
 
     name: str
-    capability: tuple[int, int]
-    ptx: str
+    warp_size: int
     multiprocessors: int
     shared_bytes: int
-    float64_atom: tuple[int, int]
+    register_bytes: int
     memory_bytes: int
     multiply_adds: dict[str, int]
+
+    def largest_grid(self, threads: int) -> int:
+        return 2**31 - 1
+
+
+class CudaChip(GpuChip, frozen=True, tag="cuda"):
+    """`float64_atom` is the rows and depth of its fastest mma.sync."""
+
+    copies_ahead: ClassVar[bool] = True
+
+    capability: tuple[int, int]
+    ptx: str
+    float64_atom: tuple[int, int]
 
     def __hash__(self) -> int:
         return hash(self.name)
@@ -51,14 +64,52 @@ class CudaChip(msgspec.Struct, frozen=True, tag_field="kind", tag="cuda"):
     def converts_fp8(self) -> bool:
         return self.capability >= (8, 9)
 
-    def runs_on(self, capability: tuple[int, int]) -> bool:
+    def runs_on(self, architecture: str) -> bool:
         """Newer cards assemble older PTX, unless its target's name ends in "a"."""
-        if self.name.endswith("a"):
-            return capability == self.capability
-        return capability >= self.capability
+        if not architecture.startswith("sm_"):
+            return False
+        capability = divmod(int(architecture.removeprefix("sm_")), 10)
+        return capability == self.capability or (
+            capability > self.capability and self.name[-1] != "a"
+        )
 
 
-Chip = CpuChip | CudaChip
+class Instruction(msgspec.Struct, frozen=True):
+    """An MFMA or WMMA intrinsic, and the type in which it takes a lane's share of a factor.
+
+    Its name has a place for each fp8 format. One that `deals_rows` gives its groups of lanes the
+    rows of the sums in turn, and not in runs.
+    """
+
+    name: str
+    operand: str
+    deals_rows: bool = False
+
+
+class RocmChip(GpuChip, frozen=True, tag="rocm"):
+    """A 16-byte read of shared memory is served in `wide_read_phases`, given for each four of 32
+    lanes. With `repeats_factors`, both halves of a wave must hold all of each factor."""
+
+    copies_ahead: ClassVar[bool] = False
+
+    banks: int
+    wide_read_phases: tuple[int, ...]
+    instructions: dict[DType, Instruction]
+    repeats_factors: bool = False
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def runs_on(self, architecture: str) -> bool:
+        return architecture == self.name
+
+    def largest_grid(self, threads: int) -> int:
+        """HIP counts a launch's threads in 32 bits."""
+        return (2**32 - 1) // threads
+
+
+CardChip = CudaChip | RocmChip
+Chip = CpuChip | CardChip
 
 
 @cache
@@ -96,10 +147,15 @@ def host_chip() -> CpuChip:
 
 
 @cache
-def cuda_chip(capability: tuple[int, int]) -> CudaChip:
-    """The card's own target, or else the oldest."""
-    usable = [x for x in chips().values() if isinstance(x, CudaChip) and x.runs_on(capability)]
+def card_chip(architecture: str) -> CardChip:
+    """The card's own target, or else the oldest that it runs."""
+    cards = [x for x in chips().values() if not isinstance(x, CpuChip)]
+    usable = [x for x in cards if x.runs_on(architecture)]
     if not usable:
-        major, minor = capability
-        raise UnsupportedError(f"this card is sm_{major}{minor}; kernels need sm_80 or later")
-    return min(usable, key=lambda chip: (chip.capability != capability, chip.capability))
+        amd = ", ".join(x.name for x in cards if isinstance(x, RocmChip))
+        raise UnsupportedError(
+            f"this card is {architecture}; kernels need sm_80 or later, or {amd}"
+        )
+    return min(
+        usable, key=lambda chip: (chip.name not in (architecture, f"{architecture}a"), chip.name)
+    )

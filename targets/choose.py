@@ -15,7 +15,7 @@ from gemmgen.model.config import (
     TinyCpuConfig,
 )
 from gemmgen.model.problem import Problem
-from gemmgen.targets.chip import Chip, CpuChip, CudaChip
+from gemmgen.targets.chip import Chip, CpuChip
 from gemmgen.targets.cpu import choose as cpu
 from gemmgen.targets.cuda.hopper import choose as hopper
 from gemmgen.targets.gpu import repack_sizes
@@ -72,7 +72,7 @@ def sizing(problem: Problem, config: Config, machine: Machine, max_workspace: in
     if isinstance(config, CpuConfig | TinyCpuConfig):
         assert isinstance(chip, CpuChip)
         return Sizing(cpu.grid(problem, config, chip, workers))
-    assert isinstance(chip, CudaChip)
+    assert not isinstance(chip, CpuChip)
     match config:
         case TinyConfig():
             return Sizing(tiny.grid(problem, config))

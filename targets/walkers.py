@@ -20,8 +20,14 @@ class Crew(Protocol):
 
     def lane(self) -> Int: ...
 
-    def fetch(self, value: Int, lane: Int | int) -> Int:
+    def fetch(self, value: Int, lane: Int) -> Int:
         """The value as another lane holds it."""
+
+    def broadcast(self, value: Int, lane: Int | int) -> Int:
+        """As `fetch`, where all lanes name the same one."""
+
+    def variable(self, initial: Int | int, bits: int = 64) -> IntVariable:
+        """For a value that all lanes share, and that is not needed while they work on a tile."""
 
     def tally(self, condition: Int) -> Int:
         """In how many lanes the condition holds."""
@@ -38,10 +44,16 @@ class Walker(Protocol):
         """Where the last ragged group ends, once `seek` has run out of tiles."""
 
 
-def make_walker(scope: Scope, crew: Crew, band: int, team: Int | None = None) -> Walker:
+def make_walker(
+    scope: Scope,
+    crew: Crew,
+    band: int,
+    team: Int | None = None,
+    afresh: Callable[[Scope], Scope] = lambda scope: scope,
+) -> Walker:
     """Tiles are numbered down a band of `band` tile rows and then across it, so that tiles
     with near numbers share their operands in the cache. A `team` numbers only the tiles of its
-    own crew's worth of a table's problems."""
+    own crew's worth of a table's problems. Each scan passes its scope through `afresh`."""
     gather = scope.program.gather
     if gather is None or gather.uniform:
         return _UniformWalker(scope, band)
@@ -49,7 +61,7 @@ def make_walker(scope: Scope, crew: Crew, band: int, team: Int | None = None) ->
     if team is not None:
         first = team.to(64) * crew.size
         stop = stop.at_most(first + crew.size)
-    return _ScanningWalker(scope, gather, crew, band, (first, stop))
+    return _ScanningWalker(scope, gather, crew, band, (first, stop), afresh)
 
 
 def with_uniform_sizes(scope: Scope) -> Scope:
@@ -118,17 +130,23 @@ class _ScanningWalker:
     """
 
     def __init__(
-        self, scope: Scope, gather: gemm.Gather, crew: Crew, band: int, problems: tuple[Int, Int]
+        self,
+        scope: Scope,
+        gather: gemm.Gather,
+        crew: Crew,
+        band: int,
+        problems: tuple[Int, Int],
+        afresh: Callable[[Scope], Scope],
     ) -> None:
         self._scope, self._gather, self._crew, self._band = scope, gather, crew, band
-        self._scanned, self._stop = IntVariable(problems[0]), problems[1]
-        self._reach = IntVariable(0)
-        self._covered = IntVariable(0, 32)
+        self._scanned, self._stop = map(crew.variable, problems)
+        self._reach, self._afresh = crew.variable(0), afresh
+        self._covered = crew.variable(0, 32)
         sizes = {axis: IntVariable(0, 32) for axis in "mnk"}
         self._held = _Held(IntVariable(0), IntVariable(0), IntVariable(0, 32), sizes)
 
     def seek(self, number: Int) -> Int:
-        count = self._stop
+        count = self._stop.get()
         with repeat_while(lambda: (number >= self._reach.get()) & (self._scanned.get() < count)):
             self._scan(count)
         return number < self._reach.get()
@@ -136,40 +154,40 @@ class _ScanningWalker:
     def tile(self, number: Int) -> Scope:
         crew, held = self._crew, self._held
         owner = crew.tally(held.stop.get() <= number)
-        sizes = {axis: crew.fetch(size.get(), owner) for axis, size in held.sizes.items()}
-        group = Group(crew.fetch(held.start.get(), owner), sizes)
+        sizes = {axis: crew.broadcast(size.get(), owner) for axis, size in held.sizes.items()}
+        group = Group(crew.broadcast(held.start.get(), owner), sizes)
         problem = self._scope.at({"p": self._scanned.get() - crew.size + owner}, group)
-        return _place(problem, number - crew.fetch(held.first.get(), owner), self._band)
+        return _place(problem, number - crew.broadcast(held.first.get(), owner), self._band)
 
     def covered(self) -> Int:
         return self._covered.get()
 
     def _scan(self, count: Int) -> None:
-        crew, held = self._crew, self._held
+        crew, held, scope = self._crew, self._held, self._afresh(self._scope)
         wanted = self._scanned.get() + crew.lane()
         problem = wanted.at_most(count - 1)
-        group = Group(Int.of(0), gathered_sizes(self._scope, self._gather, problem))
+        group = Group(Int.of(0), gathered_sizes(scope, self._gather, problem))
         if self._gather.split:
-            group = self._cut(group, problem)
-        tiles = (wanted < count).select(_tile_count(self._scope.at({"p": problem}, group)), 0)
+            group = self._cut(scope, group, problem)
+        tiles = (wanted < count).select(_tile_count(scope.at({"p": problem}, group)), 0)
         stop = self._reach.get() + self._running(tiles, Int.__add__)
         held.first.set(stop - tiles)
         held.stop.set(stop)
         held.start.set(group.start)
         for axis, size in group.sizes.items():
             held.sizes[axis].set(size)
-        self._reach.set(crew.fetch(stop, crew.size - 1))
+        self._reach.set(crew.broadcast(stop, crew.size - 1))
         self._scanned.set(self._scanned.get() + crew.size)
 
-    def _cut(self, whole: Group, problem: Int) -> Group:
+    def _cut(self, scope: Scope, whole: Group, problem: Int) -> Group:
         crew, split, covered = self._crew, self._gather.split, self._covered.get()
-        offsets = self._scope.arguments.array(gemm.operand_of(self._gather.offsets))
+        offsets = scope.arguments.array(gemm.operand_of(self._gather.offsets))
         given = Int(offsets.load(offsets.at({"p": problem})))
         end = self._running(
             given.at_most(whole.sizes[split]).at_least(covered).to(32), Int.at_least
         )
         start = crew.lane().equals(0).select(covered, crew.fetch(end, crew.lane() - 1))
-        self._covered.set(crew.fetch(end, crew.size - 1))
+        self._covered.set(crew.broadcast(end, crew.size - 1))
         return Group(start, whole.sizes | {split: end - start})
 
     def _running(self, value: Int, combine: Callable[[Int, Int], Int]) -> Int:

@@ -4,8 +4,12 @@ import tempfile
 
 import pytest
 
-from gemmgen.runtime.cuda_driver import card_count
+from gemmgen.runtime.cards import present_cards
 from tests.support.places import Card, Host
+
+
+def pytest_addoption(parser):
+    parser.addoption("--lanes-target", default="sm_80", help="The chip that the lane runner plays.")
 
 
 def pytest_configure(config):
@@ -16,7 +20,7 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not card_count():
+    if item.get_closest_marker("gpu") and not present_cards():
         pytest.skip("no card")
 
 
@@ -40,11 +44,11 @@ def anywhere(request):
 
 
 @pytest.fixture
-def lanes(monkeypatch):
+def lanes(monkeypatch, pytestconfig):
     pytest.importorskip("llvmlite")
     from tests.support.lanes.place import Lanes
 
-    return Lanes(monkeypatch)
+    return Lanes(monkeypatch, pytestconfig.getoption("lanes_target"))
 
 
 @pytest.fixture

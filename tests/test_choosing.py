@@ -8,7 +8,7 @@ import gemmgen
 from gemmgen import Placeholder, Pointers
 from gemmgen.model.dtypes import FLOATS
 from gemmgen.plans import outline
-from gemmgen.targets.chip import chips, cuda_chip
+from gemmgen.targets.chip import card_chip, chips
 from gemmgen.targets.choose import sizing
 
 
@@ -72,22 +72,25 @@ def test_sweeping_m_needs_few_kernels(target, dtype):
 
 
 @pytest.mark.parametrize(
-    ("capability", "target"),
+    ("architecture", "target"),
     [
-        ((8, 0), "sm_80"),
-        ((8, 6), "sm_80"),
-        ((8, 9), "sm_89"),
-        ((9, 0), "sm_90a"),
-        ((12, 0), "sm_80"),
+        ("sm_80", "sm_80"),
+        ("sm_86", "sm_80"),
+        ("sm_89", "sm_89"),
+        ("sm_90", "sm_90a"),
+        ("sm_120", "sm_80"),
+        ("gfx90a", "gfx90a"),
+        ("gfx1201", "gfx1201"),
     ],
 )
-def test_each_card_has_a_target(capability, target):
-    assert cuda_chip(capability).name == target
+def test_each_card_has_a_target(architecture, target):
+    assert card_chip(architecture).name == target
 
 
-def test_an_older_card_is_refused():
-    with pytest.raises(gemmgen.Error, match="this card is sm_75; kernels need sm_80 or later"):
-        cuda_chip((7, 5))
+@pytest.mark.parametrize("architecture", ["sm_75", "gfx908"])
+def test_an_older_card_is_refused(architecture):
+    with pytest.raises(gemmgen.Error, match=f"is {architecture}; kernels need sm_80 .* gfx90a"):
+        card_chip(architecture)
 
 
 @pytest.mark.parametrize("target", ["cpu", "sm_89"])

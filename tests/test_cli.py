@@ -3,6 +3,8 @@ import pytest
 
 from gemmgen.cli.flags import ProblemFlags
 from gemmgen.cli.verify import verify
+from gemmgen.runtime.cards import card, present_cards
+from gemmgen.targets.chip import card_chip
 from tests.support.programs import output_of, start
 
 # The command line must not need PyTorch, so here it cannot have it.
@@ -13,12 +15,16 @@ def gemmgen(line):
     return start("-c", WITHOUT_TORCH, *line.split())
 
 
+def present_target():
+    return card_chip(card(present_cards()[0]).architecture).name
+
+
 def columns(output):
     header, row = output.splitlines()[-2:]
     return dict(zip(header.removeprefix("[0]:").split(","), row.strip().split(","), strict=True))
 
 
-@pytest.mark.parametrize("target", ["cpu", pytest.param("sm_90a", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("target", ["cpu", pytest.param("card", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     "flags",
     [
@@ -28,6 +34,7 @@ def columns(output):
     ],
 )
 def test_bench_verifies(target, flags):
+    target = present_target() if target == "card" else target
     output = output_of(gemmgen(f"bench -m 136 -n 72 -k 40 --verify --target {target} {flags}"))
     row = columns(output)
     assert (row["m"], row["n"], row["k"], row["ldc"]) == ("136", "72", "40", "136")
@@ -47,7 +54,7 @@ def test_bench_in_full_precision(precision):
 
 @pytest.mark.gpu
 def test_bench_finds_the_card():
-    assert "(sm_90a)" in output_of(gemmgen("bench"))
+    assert f"({present_target()})" in output_of(gemmgen("bench"))
 
 
 @pytest.mark.parametrize("wrong", [np.nan, 8.01])

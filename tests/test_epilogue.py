@@ -102,6 +102,8 @@ def test_halves_round_once_to_even(place):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_halves_keep_their_extremes(anywhere, dtype):
+    if anywhere.architecture == "gfx90a":
+        pytest.skip("its matrix cores flush subnormal halves")
     limits = ml_dtypes.finfo(dtype)
     values = [np.nan, np.inf, -np.inf, float(limits.max), float(limits.smallest_subnormal)]
     a, b = np.array(values)[:, None], np.array([[1, 2, 0.25] * 8])

@@ -208,10 +208,12 @@ def test_bad_plans():
 def test_mixed_devices(gpu):
     a, d = gpu.input(np.ones((8, 8))), gpu.output((8, 8))
     on_host = ones(8, 8, dtype=np.float16)
-    refused(ValueError, "b is on cpu, but a is on cuda:0", gemmgen.gemm, a, on_host, out=d.array)
+    refused(
+        ValueError, "b is on cpu, but a is on (cuda|hip):0", gemmgen.gemm, a, on_host, out=d.array
+    )
     refused(
         ValueError,
-        r"a\[1\] is on cpu, but a\[0\] is on cuda:0",
+        r"a\[1\] is on cpu, but a\[0\] is on (cuda|hip):0",
         gemmgen.gemm_array,
         [a, on_host],
         [a, a],

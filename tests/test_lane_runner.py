@@ -45,6 +45,15 @@ def test_each_missing_barrier_or_wait_shows(lanes, family, pattern, number):
         check_product(lanes, family, "float16", shape)
 
 
+@pytest.mark.parametrize(("barrier", "number"), [("s", 0), ("s", 1), ("wave", 0)])
+def test_each_missing_barrier_shows_on_amd(lanes, barrier, number):
+    lanes.target = "gfx942"
+    check_product(lanes, "staged-64x64x64", "float16", (2, 64, 64, 160))
+    lanes.edit = without(rf"(?m)^.*call void @llvm\.amdgcn\.{barrier}\.barrier.*$", number)
+    with pytest.raises(AssertionError, match="Arrays are not equal"):
+        check_product(lanes, "staged-64x64x64", "float16", (2, 64, 64, 160))
+
+
 def test_an_unknown_intrinsic_is_refused(lanes):
     lanes.edit = lambda x: msgspec.structs.replace(
         x, binary=x.binary.replace(b"ctaid.x", b"ctaid.y")

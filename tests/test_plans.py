@@ -133,6 +133,8 @@ def test_workspace_can_be_capped(host):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
 def test_a_newer_card_runs_the_oldest_target(gpu, dtype):
+    if not gpu.architecture.startswith("sm_"):
+        pytest.skip("not an NVIDIA card")
     a, b = gpu.integers(2, 2, 200, 200)
     arrays = gpu.input(a, dtype), gpu.input(b, dtype)
     gpu.check(gemmgen.plan(gemmgen.gemm, *arrays, target="sm_80")(*arrays), a @ b)

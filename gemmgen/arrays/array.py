@@ -15,8 +15,12 @@ class Device(NamedTuple):
     kind: str
     ordinal: int = 0
 
+    @property
+    def is_card(self) -> bool:
+        return self.kind in ("cuda", "hip")
+
     def __str__(self) -> str:
-        return f"cuda:{self.ordinal}" if self.kind == "cuda" else self.kind
+        return f"{self.kind}:{self.ordinal}" if self.is_card else self.kind
 
 
 CPU = Device("cpu")

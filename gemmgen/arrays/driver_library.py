@@ -1,4 +1,4 @@
-"""Arrays taken straight from the CUDA driver, so that the command line needs no PyTorch."""
+"""Arrays taken straight from a card's driver, so that the command line needs no PyTorch."""
 
 import weakref
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 from gemmgen.arrays.array import Array, Device, Layout, alignment_of
 from gemmgen.arrays.numpy_library import NUMPY_DTYPES, NumpyLibrary
 from gemmgen.model.dtypes import DType
-from gemmgen.runtime.cuda_driver import Card, card
+from gemmgen.runtime.cards import Card, card
 
 
 class DeviceCopy:
@@ -16,7 +16,7 @@ class DeviceCopy:
 
     def __init__(self, host: np.ndarray, device: Device, stream: int = 0) -> None:
         self.host, self.device = host, device
-        self.card: Card = card(device.ordinal)
+        self.card: Card = card(device)
         self.address = self.card.allocate(host.nbytes, stream)
         weakref.finalize(self, self.card.free, self.address, stream)
 

@@ -16,7 +16,7 @@ from gemmgen.model import fields
 from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.problem import Placement
-from gemmgen.runtime.cuda_driver import card
+from gemmgen.runtime.cards import card
 
 Column = int | np.ndarray | Array
 """One value for all problems, int64 values that the host holds, or an array that it never reads."""
@@ -156,9 +156,9 @@ class Table:
         """Copy the host's columns to the device, once."""
         if self._uploaded or not (held := self._host_columns):
             return
-        if self.device.kind == "cuda":
+        if self.device.is_card:
             current = self.library.current_stream(self.device) if stream is None else stream
-            if card(self.device.ordinal).is_capturing(current):
+            if card(self.device).is_capturing(current):
                 raise ArgumentError(
                     "a table cannot be copied from the host while a graph is being captured;"
                     " make its Pointers beforehand"

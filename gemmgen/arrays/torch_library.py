@@ -91,13 +91,14 @@ def _described(
     element = parse_dtype(name, dtype)
     in_bytes = tuple(stride * element.size for stride in strides)
     layout = Layout(element, tuple(shape), in_bytes, alignment_of(misalignment))
-    if device.type == "cuda" and torch.version.cuda:
-        return layout, Device("cuda", device.index)
+    if device.type == "cuda":
+        # ROCm's builds call their devices "cuda" too.
+        return layout, Device("hip" if torch.version.hip else "cuda", device.index)
     if device.type != "cpu":
-        raise UnsupportedError(f"{name} is on {device}; kernels run on the CPU and on NVIDIA cards")
+        raise UnsupportedError(f"{name} is on {device}; kernels run on the CPU and on CUDA or ROCm")
     return layout, CPU
 
 
 @cache
 def _torch_device(device: Device) -> torch.device:
-    return torch.device(str(device))
+    return torch.device("cuda", device.ordinal) if device.is_card else torch.device("cpu")

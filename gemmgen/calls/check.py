@@ -12,17 +12,17 @@ from gemmgen.calls.names import argument_name
 from gemmgen.calls.overlap import check_outputs
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.problem import Problem
-from gemmgen.runtime.cuda_driver import card
+from gemmgen.runtime.cards import card
 
 Operands = Mapping[str, Array | Table]
 
 
 def check_contents(problem: Problem, inputs: Operands, outputs: Operands, stream: int) -> None:
     device = outputs["d"].device
-    if device.kind == "cuda":
-        if card(device.ordinal).is_capturing(stream):
+    if device.is_card:
+        if card(device).is_capturing(stream):
             raise ArgumentError("check is True, but a graph being captured cannot be waited for")
-        card(device.ordinal).wait_for(stream)
+        card(device).wait_for(stream)
     if isinstance(offsets := inputs.get("offsets"), Array):
         _check_offsets(problem, offsets)
     elif problem.count and isinstance(outputs["d"], Table):

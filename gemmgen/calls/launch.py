@@ -15,9 +15,9 @@ from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError, UnsupportedError
 from gemmgen.model.kernel import Kernel
 from gemmgen.model.problem import Problem
-from gemmgen.runtime import cpu, cuda
-from gemmgen.runtime.cuda_driver import card
-from gemmgen.targets.chip import cuda_chip, host_chip
+from gemmgen.runtime import cpu
+from gemmgen.runtime.cards import card
+from gemmgen.targets.chip import card_chip, host_chip
 from gemmgen.targets.choose import Machine, candidates, sizing
 
 
@@ -33,8 +33,8 @@ class Prepared(NamedTuple):
 def machine_of(device: Device) -> Machine:
     if device.kind == "cpu":
         return Machine(host_chip(), cpu.thread_count())
-    found = card(device.ordinal)
-    return Machine(cuda_chip(found.capability), found.multiprocessors)
+    found = card(device)
+    return Machine(card_chip(found.architecture), found.multiprocessors)
 
 
 def run(call: Call) -> None:
@@ -95,4 +95,4 @@ def launch(call: Call, prepared: Prepared) -> None:
         values[fields.WORKSPACE] = start + prepared.repacked_bytes
         for copy in prepared.kernel.interface.repacked:
             values[fields.address(copy)] = start + values[fields.offset(copy)]
-    cuda.launch(prepared.kernel, values, call.device.ordinal, call.stream)
+    card(call.device).launch(prepared.kernel, values, call.stream)

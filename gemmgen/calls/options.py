@@ -160,7 +160,9 @@ def _stream_handle(stream: Any) -> int | None:
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
     if not isinstance(stream, Integral) or not 0 <= int(stream) < 2**64:
-        raise ArgumentTypeError(f"stream is {stream!r}; it must be a CUDA stream or its handle")
+        raise ArgumentTypeError(
+            f"stream is {stream!r}; it must be a CUDA or HIP stream, or its handle"
+        )
     return int(stream)
 
 

@@ -14,8 +14,8 @@ from gemmgen.cli.timing import seconds_for_each
 from gemmgen.cli.verify import verify
 from gemmgen.model.errors import ArgumentError, DeviceError, Error, UnsupportedError
 from gemmgen.plans import plan
-from gemmgen.runtime.cuda_driver import card, card_count, driver
-from gemmgen.targets.chip import Chip, CpuChip, CudaChip, chip_named, cuda_chip, host_chip
+from gemmgen.runtime.cards import card, card_count, present_cards
+from gemmgen.targets.chip import Chip, CpuChip, RocmChip, card_chip, chip_named, host_chip
 
 
 def bench(
@@ -37,7 +37,7 @@ def bench(
         batches["d"].fetch()
         verdict = verify(problem, {name: batch.values for name, batch in batches.items()})
 
-    name = "CPU" if device == CPU else card(device.ordinal).name
+    name = "CPU" if device == CPU else card(device).name
     echo(f"Device: {name} ({chip.name}), {planned.config}")
     echo("\n".join(report.csv_lines(problem, seconds, verdict)))
     if verdict and verdict.fault:
@@ -55,21 +55,17 @@ def _check_memory(problem: ProblemFlags) -> None:
 
 
 def _best_device() -> tuple[Device, Chip]:
-    for ordinal in range(card_count()):
+    for found in present_cards():
         with suppress(UnsupportedError):
-            return Device("cuda", ordinal), cuda_chip(card(ordinal).capability)
+            return Device(*found), card_chip(card(found).architecture)
     return CPU, host_chip()
 
 
 def _device_for(chip: Chip) -> tuple[Device, Chip]:
     if isinstance(chip, CpuChip):
         return CPU, chip
-    driver()
-    if device := _card_for(chip):
-        return device, chip
+    kind = "hip" if isinstance(chip, RocmChip) else "cuda"
+    for device in (Device(kind, ordinal) for ordinal in range(card_count(kind))):
+        if chip.runs_on(card(device).architecture):
+            return device, chip
     raise DeviceError(f"--target is {chip.name}, but there is no such card here")
-
-
-def _card_for(chip: CudaChip) -> Device | None:
-    found = (x for x in range(card_count()) if chip.runs_on(card(x).capability))
-    return next((Device("cuda", ordinal) for ordinal in found), None)

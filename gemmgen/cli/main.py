@@ -16,7 +16,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_TARGETS = "cpu, x86-64-v3, x86-64-v4, aarch64, sm_80, sm_89 or sm_90a."
+_TARGETS = (
+    "cpu, x86-64-v3, x86-64-v4, aarch64, sm_80, sm_89, sm_90a,"
+    " gfx90a, gfx942, gfx950, gfx1100 or gfx1201."
+)
 
 
 @app.command()

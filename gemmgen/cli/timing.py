@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from gemmgen.arrays.array import CPU, Device
-from gemmgen.runtime.cuda_driver import Card, card, driver
+from gemmgen.runtime.cards import card
 
 
 def seconds_for_each(
@@ -16,25 +16,16 @@ def seconds_for_each(
         call()
     if device == CPU:
         return _seconds(partial(_repeat, call, calls)) / max(calls, 1)
-    replay = _captured(card(device.ordinal), call, calls)
-    replay()
-    return _seconds(replay) / max(calls, 1)
-
-
-def _captured(device: Card, call: Callable[..., object], calls: int) -> Callable[[], None]:
-    cuda = driver()
-    device.synchronize()
-    stream = int(device.call(cuda.cuStreamCreate, 0))
-    mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
-    device.call(cuda.cuStreamBeginCapture, stream, mode)
-    _repeat(partial(call, stream=stream), calls)
-    graph = device.call(cuda.cuGraphInstantiate, device.call(cuda.cuStreamEndCapture, stream), 0)
+    gpu = card(device)
+    gpu.synchronize()
+    launch = gpu.capture(lambda stream: _repeat(partial(call, stream=stream), calls))
 
     def replay() -> None:
-        device.call(cuda.cuGraphLaunch, graph, stream)
-        device.synchronize()
+        launch()
+        gpu.synchronize()
 
-    return replay
+    replay()
+    return _seconds(replay) / max(calls, 1)
 
 
 def _repeat(call: Callable[[], object], times: int) -> None:

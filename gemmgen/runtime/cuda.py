@@ -1,100 +1,96 @@
-"""Launches GPU kernels through the CUDA driver, on the caller's stream."""
+"""An NVIDIA card, through the CUDA driver."""
 
-import ctypes
-from functools import cache, lru_cache
-from operator import itemgetter
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
-from gemmgen.model.kernel import TENSOR_MAP_BYTES, Kernel, Launch, TensorMap
-from gemmgen.runtime.block import FieldPacker, Values
-from gemmgen.runtime.cuda_driver import Card, card, driver
+import numpy as np
 
-_UNUSED_MAP = bytes(TENSOR_MAP_BYTES)
-
-
-def launch(kernel: Kernel, values: Values, ordinal: int, stream: int) -> None:
-    _load(kernel, ordinal).launch(values, stream)
+from gemmgen.model.errors import DeviceError
+from gemmgen.model.kernel import Kernel
+from gemmgen.runtime.block import Values
+from gemmgen.runtime.cuda_kernel import LoadedKernel
+from gemmgen.runtime.status import checked
 
 
 @cache
-def _load(kernel: Kernel, ordinal: int) -> "_Loaded":
-    return _Loaded(kernel, card(ordinal))
+def driver() -> Any:
+    try:
+        from cuda.bindings import driver as bindings
+    except ImportError as error:
+        raise DeviceError("NVIDIA cards need the cuda extra: install gemmgen[cuda]") from error
+    try:
+        checked(bindings.cuInit, 0)
+    except (RuntimeError, OSError) as error:
+        raise DeviceError("there is no NVIDIA driver on this machine") from error
+    return bindings
 
 
-class _Loaded:
-    def __init__(self, kernel: Kernel, device: Card) -> None:
-        self._card, self._cuda = device, driver()
-        interface = kernel.interface
-        module = device.call(self._cuda.cuModuleLoadData, kernel.binary + b"\0")
-        self._functions = [(entry, self._function(module, entry)) for entry in interface.launches]
-        self._packer = FieldPacker(interface.fields)
-        self._encoders = [_MapEncoder(device, tensor_map) for tensor_map in interface.tensor_maps]
+class CudaCard:
+    """Uses the device's primary context, as PyTorch and CuPy do."""
 
-    def _function(self, module: Any, entry: Launch) -> Any:
+    def __init__(self, ordinal: int) -> None:
+        self._cuda = cuda = driver()
+        device = checked(cuda.cuDeviceGet, ordinal)
+        self._context = checked(cuda.cuDevicePrimaryCtxRetain, device)
+
+        def attribute(name: str) -> int:
+            which = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(checked(cuda.cuDeviceGetAttribute, which, device))
+
+        self.name: str = checked(cuda.cuDeviceGetName, 256, device).partition(b"\0")[0].decode()
+        major, minor = (attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
+        self.architecture = f"sm_{major}{minor}"
+        self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
+        self._loaded = cache(lambda kernel: LoadedKernel(kernel, cuda, self.call))
+
+    @staticmethod
+    def count() -> int:
+        return int(checked(driver().cuDeviceGetCount))
+
+    def launch(self, kernel: Kernel, values: Values, stream: int) -> None:
+        self._loaded(kernel).launch(values, stream)
+
+    def call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """Call the driver in this card's context. A thread may have another current, or none."""
         cuda = self._cuda
-        function = self._card.call(cuda.cuModuleGetFunction, module, entry.function.encode())
-        limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        self._card.call(cuda.cuFuncSetAttribute, function, limit, entry.shared_bytes)
-        return function
+        if int(checked(cuda.cuCtxGetCurrent)) == int(self._context):
+            return checked(function, *arguments)
+        checked(cuda.cuCtxPushCurrent, self._context)
+        try:
+            return checked(function, *arguments)
+        finally:
+            checked(cuda.cuCtxPopCurrent)
 
-    def launch(self, values: Values, stream: int) -> None:
-        maps = [encoder.encode(values) for encoder in self._encoders]
-        # The driver copies the block before it returns.
-        parameters = ctypes.c_char_p(b"".join([*maps, self._packer.pack(values)]))
-        cuda, block = self._cuda, ctypes.addressof(parameters)
-        for entry, function in self._functions:
-            shape = values[entry.grid], 1, 1, entry.threads, 1, 1, entry.shared_bytes
-            if entry.starts_early:
-                self._card.call(cuda.cuLaunchKernelEx, _early(shape, stream), function, block, 0)
-            else:
-                self._card.call(cuda.cuLaunchKernel, function, *shape, stream, block, 0)
+    def is_capturing(self, stream: int) -> bool:
+        return bool(self.call(self._cuda.cuStreamIsCapturing, stream))
 
+    def capture(self, record: Callable[[int], None]) -> Callable[[], None]:
+        cuda = self._cuda
+        stream = int(self.call(cuda.cuStreamCreate, 0))
+        mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        self.call(cuda.cuStreamBeginCapture, stream, mode)
+        record(stream)
+        graph = self.call(cuda.cuGraphInstantiate, self.call(cuda.cuStreamEndCapture, stream), 0)
+        return lambda: self.call(cuda.cuGraphLaunch, graph, stream)
 
-@lru_cache(maxsize=256)
-def _early(shape: tuple[int, ...], stream: int) -> Any:
-    cuda = driver()
-    config, attribute = cuda.CUlaunchConfig(), cuda.CUlaunchAttribute()
-    attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
-    config.gridDimX, config.gridDimY, config.gridDimZ = shape[:3]
-    config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = shape[3:]
-    config.hStream, config.attrs, config.numAttrs = stream, [attribute], 1
-    return config
+    def allocate(self, size: int, stream: int) -> int:
+        return int(self.call(self._cuda.cuMemAllocAsync, max(size, 1), stream))
 
+    def free(self, address: int, stream: int) -> None:
+        # After a fault every call fails, and the fault has been reported.
+        with suppress(DeviceError):
+            self.call(self._cuda.cuMemFreeAsync, address, stream)
 
-class _MapEncoder:
-    """Encoding costs more than a launch, and the same operands come back, so maps are kept."""
+    def copy_to_device(self, address: int, host: np.ndarray) -> None:
+        self.call(self._cuda.cuMemcpyHtoD, address, host.ctypes.data, host.nbytes)
 
-    def __init__(self, device: Card, tensor_map: TensorMap) -> None:
-        self._card, self._map = device, tensor_map
-        inputs = tensor_map.address, *tensor_map.extents, *tensor_map.strides
-        self._names = [name for name in inputs if isinstance(name, str)]
-        self._inputs = itemgetter(*self._names)
-        self._encoded = lru_cache(maxsize=1024)(self._encode)
+    def copy_to_host(self, host: np.ndarray, address: int) -> None:
+        self.call(self._cuda.cuMemcpyDtoH, host.ctypes.data, address, host.nbytes)
 
-    def encode(self, values: Values) -> bytes:
-        return self._encoded(self._inputs(values))
+    def wait_for(self, stream: int) -> None:
+        self.call(self._cuda.cuStreamSynchronize, stream)
 
-    def _encode(self, inputs: tuple[int, ...]) -> bytes:
-        cuda, layout = driver(), self._map
-        values = dict(zip(self._names, inputs, strict=True))
-        extents = [values[x] if isinstance(x, str) else x for x in layout.extents]
-        if not all(extents):
-            return _UNUSED_MAP
-        encoded = self._card.call(
-            cuda.cuTensorMapEncodeTiled,
-            getattr(
-                cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * layout.element_bytes}"
-            ),
-            len(layout.box),
-            values[layout.address],
-            [cuda.cuuint64_t(extent) for extent in extents],
-            [cuda.cuuint64_t(values[stride]) for stride in layout.strides],
-            [cuda.cuuint32_t(size) for size in layout.box],
-            [cuda.cuuint32_t(1)] * len(layout.box),
-            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{layout.swizzle_bytes}B"),
-            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-        return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
+    def synchronize(self) -> None:
+        self.call(self._cuda.cuCtxSynchronize)

@@ -32,6 +32,11 @@ class _Solo:
     def fetch(self, value: Int, lane: Int | int) -> Int:
         return value
 
+    broadcast = fetch
+
+    def variable(self, initial: Int | int, bits: int = 64) -> IntVariable:
+        return IntVariable(initial, bits)
+
     def tally(self, condition: Int) -> Int:
         return condition.select(1, 0)
 

@@ -1,6 +1,6 @@
 """The mma.sync atom for int8 and fp8: 16 rows by 32 deep. A word holds four elements along k."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, vector
@@ -11,7 +11,8 @@ from gemmgen.model.dtypes import DType
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.cuda.fp8 import NAMES
 from gemmgen.targets.cuda.mma import HalfMma, load_matrices, multiply
-from gemmgen.targets.gpu.hardware import Panel, Registers
+from gemmgen.targets.gpu.hardware import Registers
+from gemmgen.targets.gpu.panel import Panel
 
 # prmt's choice of bytes from two words: the even ones, or the odd ones.
 _EVEN, _ODD, _OTHER_WORD_FIRST = 0x6420, 0x7531, 0x4444
@@ -19,55 +20,44 @@ _EVEN, _ODD, _OTHER_WORD_FIRST = 0x6420, 0x7531, 0x4444
 
 class ByteMma:
     """ldmatrix transposes only pairs of bytes. So of a factor whose rows run along the output, a
-    lane gets two adjacent positions: its two rows down, or a column of two instructions across.
+    lane gets two adjacent positions: its two rows down, or a column of two atoms across.
 
     fp8 that the chip cannot multiply becomes float16, which holds all of its values.
     """
 
-    rows, depth = 16, 32
+    rows, columns, depth, run = 16, 8, 32, 2
 
     def __init__(self, program: TileProgram, multiplies_fp8: bool) -> None:
         factors = {x: program.factors(x)[0] for x in (program.down, program.across)}
         self._inner = {axis: x.unit_axis or "k" for axis, x in factors.items()}
         self._dtypes = [x.dtype for x in factors.values()]
         self._pairs_rows, pairs_columns = (x != "k" for x in self._inner.values())
-        self.run = 4 if pairs_columns else 2
-        self.columns = 4 * self.run
+        self.turns = 1, 2 if pairs_columns else 1
         is_native = self._dtypes[0] == DType.INT8 or (multiplies_fp8 and self._dtypes[0] in NAMES)
         self._halves = None if is_native else HalfMma(DType.FLOAT16)
 
-    def layout(self, axis: str, unit_axis: str) -> tuple[str, int]:
-        return self._inner[axis], 16
+    def panel(self, axis: str, sizes: Mapping[str, int], dtype: DType, unit_axis: str) -> Panel:
+        return Panel(axis, sizes, dtype, self._inner[axis], 16)
 
     def places(self, lane: Int) -> tuple[list[Int], Int]:
         row = lane // 4
         return [2 * row, 2 * row + 1] if self._pairs_rows else [row, row + 8], lane % 4 * self.run
 
     def load(
-        self, panel: Panel, corner: Pointer, is_down: bool, count: int, lane: Int
+        self, panel: Panel, stage: Pointer, first: Int, k: int, is_down: bool, count: int, lane: Int
     ) -> list[list[Registers]]:
-        each = 4 if is_down else self.run
+        corner = stage + panel.offset({panel.axis: first}) + panel.offset({"k": k})
+        each = 4 if is_down else 2
         load = self._load_along_k if panel.inner == "k" else self._load_transposed
         words = [
             word
-            for first in range(0, count * each * 4, 16)
-            for word in load(panel, corner + panel.offset({panel.axis: first}), is_down, lane)
+            for top in range(0, count * each * 4, 16)
+            for word in load(panel, corner + panel.offset({panel.axis: top}), is_down, lane)
         ]
-        atoms = [words[first : first + each] for first in range(0, len(words), each)]
+        atoms = [words[i : i + each] for i in range(0, len(words), each)]
         return [[self._widened(x, panel.dtype, is_down) if self._halves else x] for x in atoms]
 
     def multiply(self, down: Registers, across: Registers, sums: ir.Value) -> ir.Value:
-        if self.run == 2:
-            return self._multiply(down, across, sums)
-        middle, (even, odd) = len(across) // 2, vectors.separate(sums, 2)
-        return vectors.interleave(
-            [
-                self._multiply(down, across[:middle], even),
-                self._multiply(down, across[middle:], odd),
-            ]
-        )
-
-    def _multiply(self, down: Registers, across: Registers, sums: ir.Value) -> ir.Value:
         if self._halves:
             sums = self._halves.multiply(down[:4], across[:2], sums)
             return self._halves.multiply(down[4:], across[2:], sums)

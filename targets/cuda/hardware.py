@@ -11,21 +11,23 @@ from gemmgen.targets.cuda.byte_mma import ByteMma
 from gemmgen.targets.cuda.mma import HalfMma, WideMma
 from gemmgen.targets.gpu.fma_atom import FmaAtom
 from gemmgen.targets.gpu.hardware import Atom
+from gemmgen.targets.scope import Scope
 
 
 class CudaHardware:
-    warp_size = threads.WARP
     thread = staticmethod(threads.thread)
     block = staticmethod(threads.block)
-    blocks = staticmethod(threads.blocks)
     prefetch = staticmethod(threads.prefetch)
 
     def __init__(self, chip: CudaChip) -> None:
-        self._chip = chip
-        self.shared_bytes = chip.shared_bytes
+        self.chip = chip
 
     def warp(self) -> threads.Warp:
         return threads.Warp()
+
+    def afresh(self, scope: Scope) -> Scope:
+        """Instructions take their arguments straight from the constant bank."""
+        return scope
 
     def barrier(self) -> None:
         nvvm.barrier()
@@ -44,11 +46,11 @@ class CudaHardware:
 
     def atom(self, program: TileProgram, factors: DType) -> Atom:
         if factors.size == 1:
-            return ByteMma(program, "fp8" in self._chip.multiply_adds)
+            return ByteMma(program, "fp8" in self.chip.multiply_adds)
         if factors in HALVES:
             return HalfMma(factors)
         if factors.real == DType.FLOAT64:
-            return WideMma(factors, *self._chip.float64_atom, "f64")
+            return WideMma(factors, *self.chip.float64_atom, "f64")
         if program.allows_tf32:
             return WideMma(factors, 16, 8, "tf32")
-        return FmaAtom(factors, self.warp_size)
+        return FmaAtom(factors, threads.WARP)

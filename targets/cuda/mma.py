@@ -4,6 +4,7 @@ In all of them lane l holds row l // 4 of a factor, and in an atom of 16 rows al
 below it. The four lanes of a row divide its k, or its 8 columns of sums, among them.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from iree.compiler import ir
@@ -12,7 +13,8 @@ from iree.compiler.dialects import llvm, vector
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.dtypes import DType
-from gemmgen.targets.gpu.hardware import Panel, Registers
+from gemmgen.targets.gpu.hardware import Registers
+from gemmgen.targets.gpu.panel import Panel
 
 
 @dataclass
@@ -23,6 +25,7 @@ class _Mma:
     suffix: str
     columns: int = 8
     run: int = 2
+    turns: tuple[int, int] = (1, 1)
 
     def places(self, lane: Int) -> tuple[list[Int], Int]:
         return [lane // 4 + top for top in range(0, self.rows, 8)], lane % 4 * self.run
@@ -36,12 +39,13 @@ class HalfMma(_Mma):
     def __init__(self, dtype: DType) -> None:
         super().__init__(dtype, 16, 16, "bf16" if dtype == DType.BFLOAT16 else "f32.f32")
 
-    def layout(self, axis: str, unit_axis: str) -> tuple[str, int]:
-        return unit_axis or "k", 16
+    def panel(self, axis: str, sizes: Mapping[str, int], dtype: DType, unit_axis: str) -> Panel:
+        return Panel(axis, sizes, dtype, unit_axis or "k", 16)
 
     def load(
-        self, panel: Panel, corner: Pointer, is_down: bool, count: int, lane: Int
+        self, panel: Panel, stage: Pointer, first: Int, k: int, is_down: bool, count: int, lane: Int
     ) -> list[list[Registers]]:
+        corner = stage + panel.offset({panel.axis: first}) + panel.offset({"k": k})
         # The four blocks make one atom down, or two across.
         fast, slow = (panel.axis, "k") if is_down else ("k", panel.axis)
         position = {fast: lane & 8, slow: lane // 16 * 8}
@@ -55,7 +59,7 @@ class HalfMma(_Mma):
                 start + panel.offset({panel.axis: 16 * number}), panel.inner != "k"
             )
         ]
-        return [[words[first : first + each]] for first in range(0, len(words), each)]
+        return [[words[i : i + each]] for i in range(0, len(words), each)]
 
     def _as_factor(self, word: ir.Value) -> ir.Value:
         if self.dtype == DType.BFLOAT16:
@@ -66,22 +70,24 @@ class HalfMma(_Mma):
 class WideMma(_Mma):
     """For tf32 and float64. Each lane loads its own elements: one of every four along k."""
 
-    def layout(self, axis: str, unit_axis: str) -> tuple[str, int]:
-        return (axis, 32) if unit_axis == axis else ("k", 4 * self.dtype.size)
+    def panel(self, axis: str, sizes: Mapping[str, int], dtype: DType, unit_axis: str) -> Panel:
+        inner, padding = (axis, 32) if unit_axis == axis else ("k", 4 * dtype.size)
+        return Panel(axis, sizes, dtype, inner, padding)
 
     def load(
-        self, panel: Panel, corner: Pointer, is_down: bool, count: int, lane: Int
+        self, panel: Panel, stage: Pointer, first: Int, k: int, is_down: bool, count: int, lane: Int
     ) -> list[list[Registers]]:
+        corner = stage + panel.offset({panel.axis: first}) + panel.offset({"k": k})
         start = corner + panel.offset({panel.axis: lane // 4, "k": lane % 4})
         extent = self.rows if is_down else self.columns
         type_ = types.lanes(self.dtype.parts, types.element(self.dtype.real))
         atoms: list[list[Registers]] = []
-        for first in range(0, count * extent, extent):
+        for top in range(0, count * extent, extent):
             elements = [
-                (start + panel.offset({panel.axis: first + row, "k": k})).load(
+                (start + panel.offset({panel.axis: top + row, "k": step})).load(
                     type_, self.dtype.size
                 )
-                for k in range(0, self.depth, 4)
+                for step in range(0, self.depth, 4)
                 for row in range(0, extent, 8)
             ]
             parts = range(self.dtype.parts)

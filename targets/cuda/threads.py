@@ -2,12 +2,13 @@
 
 from iree.compiler.dialects import llvm, nvvm
 
+from gemmgen.dialects.control import IntVariable
 from gemmgen.dialects.values import Int, Pointer, i32
 
 WARP = 32
 WARPS_IN_GROUP = 4
 WARPGROUP = WARP * WARPS_IN_GROUP
-GLOBAL_SPACE, SHARED_SPACE, CLUSTER_SPACE = 1, 3, 7
+CLUSTER_SPACE = 7
 _ALL_LANES = -1
 
 
@@ -48,13 +49,13 @@ class Warp:
         nvvm.bar_warp_sync(i32(_ALL_LANES))
 
     def fetch(self, value: Int, lane: Int | int) -> Int:
-        if value.bits == 64:
-            low, high = (self.fetch(x.to(32), lane).to(64) for x in (value, value // 2**32))
-            return high * 2**32 | low & 2**32 - 1
-        last_lane = i32(WARP - 1)
-        return Int(
-            nvvm.shfl_sync(i32(_ALL_LANES), value.value, i32(lane), last_lane, nvvm.ShflKind.idx)
-        )
+        lanes, kind = (i32(lane), i32(WARP - 1)), nvvm.ShflKind.idx
+        return value.by_words(lambda x: Int(nvvm.shfl_sync(i32(_ALL_LANES), x.value, *lanes, kind)))
+
+    broadcast = fetch
+
+    def variable(self, initial: Int | int, bits: int = 64) -> IntVariable:
+        return IntVariable(initial, bits)
 
     def tally(self, condition: Int) -> Int:
         votes = nvvm.vote_sync(i32(_ALL_LANES), condition.value, nvvm.VoteSyncKind.ballot)

@@ -5,7 +5,7 @@ from math import ceil
 from gemmgen.model.dtypes import DType
 from gemmgen.model.problem import Problem
 from gemmgen.model.spec import Spec
-from gemmgen.targets.chip import CudaChip
+from gemmgen.targets.chip import GpuChip
 from gemmgen.targets.gpu.repack_sizes import copies
 
 # Fitted to timings on an H100.
@@ -31,16 +31,17 @@ def tiles(problem: Problem, axis: str, tile: int) -> float:
     return max(1, min(count + 0.5, most))
 
 
-def multiply_adds(spec: Spec, chip: CudaChip) -> int:
+def multiply_adds(spec: Spec, chip: GpuChip) -> int:
     """The peak rate of the atom that the staged family would use."""
     dtype = spec["a"].dtype
     if dtype.size > 2:
-        return chip.multiply_adds["tf32" if spec.compute == "tf32" else dtype.real]
+        rounds = spec.compute == "tf32" and "tf32" in chip.multiply_adds
+        return chip.multiply_adds["tf32" if rounds else dtype.real]
     kind = "half" if dtype.size == 2 else "int8" if dtype == DType.INT8 else "fp8"
     return chip.multiply_adds.get(kind, chip.multiply_adds["half"])
 
 
-def memory_cycles(problem: Problem, chip: CudaChip, multiprocessors: int) -> float:
+def memory_cycles(problem: Problem, chip: GpuChip, multiprocessors: int) -> float:
     spec = problem.spec
     factors = (problem.m + problem.n * spec.width("n")) * problem.k * spec["a"].dtype.size
     moved = problem.count * (factors + problem.m * problem.n * bytes_for_a_result(spec))
@@ -53,6 +54,6 @@ def bytes_for_a_result(spec: Spec) -> int:
     return sum(x.dtype.size * (2 if x.gate else 1) for x in (*matrices, *spec.outputs))
 
 
-def repacking_cycles(problem: Problem, names: str, chip: CudaChip, multiprocessors: int) -> float:
+def repacking_cycles(problem: Problem, names: str, chip: GpuChip, multiprocessors: int) -> float:
     moved = 2 * copies(problem, names).size / _REPACKING_SPEED
     return CYCLES_TO_LAUNCH + moved / chip.memory_bytes / multiprocessors if names else 0

@@ -1,8 +1,7 @@
 """What the staged and tiny families need from a vendor."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 from iree.compiler import ir
 
@@ -10,63 +9,58 @@ from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.dtypes import DType
 from gemmgen.model.kernel import Launch, Precondition, TensorMap, Workspace
 from gemmgen.passes.tile_program import TileProgram
+from gemmgen.targets.chip import CardChip
+from gemmgen.targets.gpu.panel import Panel
 from gemmgen.targets.scope import Scope
 from gemmgen.targets.walkers import Crew
 
+GLOBAL_SPACE, SHARED_SPACE = 1, 3
+
+Lane = TypeVar("Lane", int, Int)
 Registers = Sequence[ir.Value]
 """A lane's share of one real factor of an atom."""
 
 
-@dataclass(frozen=True)
-class Panel:
-    """One k step of a factor in shared memory: rows along `inner`, each followed by padding."""
+class Read(NamedTuple, Generic[Lane]):
+    """A lane's access to a panel: a position, and its bytes."""
 
-    axis: str
-    sizes: Mapping[str, int]
-    dtype: DType
-    inner: str
-    padding_bytes: int
-
-    @property
-    def outer(self) -> str:
-        return self.axis if self.inner == "k" else "k"
-
-    @property
-    def pitch(self) -> int:
-        return self.sizes[self.inner] * self.dtype.size + self.padding_bytes
-
-    @property
-    def size(self) -> int:
-        return self.sizes[self.outer] * self.pitch
-
-    def offset(self, position: Mapping[str, Int | int]) -> Int | int:
-        inner, outer = position.get(self.inner, 0), position.get(self.outer, 0)
-        return inner * self.dtype.size + outer * self.pitch
+    place: dict[str, Lane]
+    width: int
 
 
 class Atom(Protocol):
     """One multiplication by a warp: `rows` by `depth`, times `depth` by `columns`.
 
-    Of each of its rows of the sums, a lane holds one `run` of adjacent columns.
+    Of each of its rows of the sums, a lane holds one `run` of adjacent columns. Down and across, so
+    many neighbouring atoms take `turns` at the positions that they cover together.
     """
 
     rows: int
     columns: int
     depth: int
     run: int
+    turns: tuple[int, int]
 
-    def layout(self, axis: str, unit_axis: str) -> tuple[str, int]:
-        """The inner axis of a factor's panel, and the padding that spreads it over the banks."""
+    def panel(self, axis: str, sizes: Mapping[str, int], dtype: DType, unit_axis: str) -> Panel:
+        """How it wants a factor held."""
 
     def places(self, lane: Int) -> tuple[list[Int], Int]:
         """The lane's rows and its first column."""
 
     def load(
-        self, panel: Panel, corner: Pointer, is_down: bool, count: int, lane: Int
+        self, panel: Panel, stage: Pointer, first: Int, k: int, is_down: bool, count: int, lane: Int
     ) -> list[list[Registers]]:
-        """For each of `count` atoms side by side, each part of the factor's elements."""
+        """For each of `count` atoms side by side from the `first` position, each part of the
+        factor's elements."""
 
     def multiply(self, down: Registers, across: Registers, sums: ir.Value) -> ir.Value: ...
+
+
+@runtime_checkable
+class SwizzledAtom(Atom, Protocol):
+    """One that can read a swizzled panel."""
+
+    def first_read(self, panel: Panel, is_down: bool, lane: Lane) -> Read[Lane]: ...
 
 
 class Warp(Crew, Protocol):
@@ -77,27 +71,31 @@ class Warp(Crew, Protocol):
 
 
 class Hardware(Protocol):
-    warp_size: int
-    shared_bytes: int
+    @property
+    def chip(self) -> CardChip: ...
 
     def thread(self) -> Int: ...
 
     def block(self) -> Int: ...
 
-    def blocks(self) -> Int: ...
-
     def warp(self) -> Warp: ...
+
+    def afresh(self, scope: Scope) -> Scope:
+        """The same place, with arguments that are loaded from here on, and not kept from before."""
 
     def barrier(self) -> None: ...
 
     def copy(self, shared: Pointer, source: Pointer, width: int, valid: Int | None) -> None:
-        """Start to copy 4, 8 or 16 aligned bytes. Those past `valid` become zeros, unread."""
+        """Start to copy 4, 8 or 16 aligned bytes. Those past `valid` become zeros.
+
+        With none valid, nothing is read.
+        """
 
     def prefetch(self, place: Pointer) -> None:
         """Start to bring an element's surroundings into L2."""
 
     def commit(self) -> None:
-        """Close a group of this thread's copies."""
+        """Close a group of this thread's copies or loads, which start before what follows."""
 
     def wait(self, pending: int) -> None:
         """Until all but the last `pending` of this thread's groups have arrived."""

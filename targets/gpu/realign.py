@@ -1,7 +1,9 @@
-"""Full-width loads of 8-bit and 16-bit elements from rows that start anywhere."""
+"""Full-width loads from rows that start anywhere."""
+
+from collections.abc import Sequence
 
 from iree.compiler import ir
-from iree.compiler.dialects import llvm
+from iree.compiler.dialects import arith, llvm
 
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.values import Int, Pointer
@@ -11,24 +13,51 @@ _WORDS = WIDEST_ACCESS // 4
 
 
 def load_realigned(source: Pointer, valid: Int, readable: Pointer, element: int) -> ir.Value:
-    """16 bytes as four words, zero past the first `valid`. With none, only `readable` is touched.
-
-    They are cut from two aligned loads. Each holds a wanted byte, so it stays in a mapped page.
-    """
+    """16 bytes as four words, zero past the first `valid`. With none, it reads `readable`."""
     source = source.where(valid > 0, readable)
-    shift = source.address(32) & WIDEST_ACCESS - 1
+    return cut_words(realigned(load_around(source, valid), source, element), valid, element)
+
+
+def load_words(source: Pointer) -> ir.Value:
+    return source.load(types.lanes(_WORDS, types.integer(32)), WIDEST_ACCESS)
+
+
+def load_around(source: Pointer, valid: Int) -> list[ir.Value]:
+    """Two aligned loads. Each holds a wanted byte, so it stays in a mapped page."""
+    shift = _shift(source)
     first = source + (0 - shift)
     second = first + (shift + valid > WIDEST_ACCESS).select(Int.of(WIDEST_ACCESS, 32), 0)
-    type_ = types.lanes(_WORDS, types.integer(32))
-    loaded = [place.load(type_, WIDEST_ACCESS) for place in (first, second)]
-    words = [Int(vectors.lane(x, i)) for x in loaded for i in range(_WORDS)]
-    for skipped in (2, 1):
+    return [load_words(first), load_words(second)]
+
+
+def realigned(around: Sequence[ir.Value], source: Pointer, element: int) -> ir.Value:
+    """The 16 bytes at `source`, cut from the loads around it."""
+    shift, words = _shift(source), [Int(vectors.lane(x, i)) for x in around for i in range(_WORDS)]
+    for skipped in (x for x in (2, 1) if 4 * x >= element):
         stays = (shift & 4 * skipped).equals(0)
         words = [stays.select(x, y) for x, y in zip(words, words[skipped:], strict=False)]
-    bits, result = (shift & 4 - element) * 8, []
-    for i in range(_WORDS):
-        word = Int(llvm.intr_fshr(words[i + 1].value, words[i].value, bits.value))
-        for size in reversed(range(0, 4, element)):
-            word = (valid > 4 * i + size).select(word, word & 256**size - 1)
-        result.append(word)
-    return vectors.from_lanes([word.value for word in result])
+    if element >= 4:
+        return vectors.from_lanes([word.value for word in words[:_WORDS]])
+    bits = (shift & 4 - element) * 8
+    return vectors.from_lanes(
+        [llvm.intr_fshr(words[i + 1].value, words[i].value, bits.value) for i in range(_WORDS)]
+    )
+
+
+def cut_words(words: ir.Value, valid: Int, element: int) -> ir.Value:
+    """With zeros past the first `valid` bytes."""
+    result = []
+    for i in range(words.type.shape[0]):
+        word = Int(vectors.lane(words, i))
+        if element == 1:
+            kept = (valid - 4 * i).at_least(0).at_most(4).to(64) * 8
+            word &= ~Int(arith.shli(Int.of(-1).value, kept.value)).to(32)
+        else:
+            for size in reversed(range(0, 4, element)):
+                word = (valid > 4 * i + size).select(word, word & 256**size - 1)
+        result.append(word.value)
+    return vectors.from_lanes(result)
+
+
+def _shift(source: Pointer) -> Int:
+    return source.address(32) & WIDEST_ACCESS - 1

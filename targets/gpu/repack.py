@@ -53,7 +53,7 @@ def _copy(hardware: Hardware, operands: list[Operand], scope: Scope, shared: Poi
             for axis in operand.axes.replace(operand.unit_axis, "")
         }
         start = hardware.block().to(64) * share + hardware.thread()
-        with loop(start, total, hardware.blocks().to(64) * share) as first:
+        with loop(start, total, arguments.integer(fields.SET_UP_BLOCKS) * share) as first:
             numbers = [first + i * THREADS for i in range(UNITS_IN_A_THREAD)]
             units = []
             for number in numbers:

@@ -22,7 +22,8 @@ from gemmgen.targets.scope import Scope
 
 # With this, the rows that a warp writes at once lie in different banks.
 _PADDING = 8
-_SUMS_IN_FLIGHT = 16
+_SUMS_IN_FLIGHT = 512
+"""In all of a warp."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,7 @@ class RowStorer:
     def store(self, slabs: Sequence[Fragment], corner: Callable[[Int], tuple[Int, Int]]) -> None:
         """Each fragment counts from its slab's corner, which `corner` finds from its number."""
         run = WIDEST_ACCESS // max(2, *(access.dtype.size for access in self._program.outputs()))
+        run = min(run, _SUMS_IN_FLIGHT // self._warp.size // min(self._buffer.products, 2))
         takes_runs = self._outputs.takes_runs(run)
         last_row, last_column = self._last
         with loop(Int.of(0, 32), len(slabs)) as number:
@@ -116,7 +118,8 @@ class RowStorer:
         rows = (self._last[0] + 1 - top).at_most(buffer.rows)
         # A warp may have its scheduler to itself, so several rows go at once, with no branch.
         several = min(
-            buffer.rows // step, _SUMS_IN_FLIGHT // (len(columns) * run * buffer.products)
+            buffer.rows // step,
+            _SUMS_IN_FLIGHT // (self._warp.size * len(columns) * run * buffer.products),
         )
         whole = rows - rows % (several * step) if several > 1 else 0
         for start, stop, count in [(0, whole, several)] * (several > 1) + [(whole, rows, 1)]:

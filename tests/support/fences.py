@@ -5,8 +5,10 @@ import mmap
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
-from gemmgen.runtime.cuda_driver import card, driver
+from gemmgen.runtime.cards import card
+from gemmgen.runtime.cuda import driver
 
 CARD_PAGE = 2**21
 
@@ -22,7 +24,9 @@ def fenced_on_host(size):
 
 
 def fenced_on_card(torch, size):
-    cuda, call = driver(), card(0).call
+    if torch.version.hip:
+        pytest.skip("fences are made through CUDA's driver")
+    cuda, call = driver(), card(("cuda", 0)).call
     properties, access = cuda.CUmemAllocationProp(), cuda.CUmemAccessDesc()
     properties.type = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
     for request in (properties, access):

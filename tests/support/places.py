@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from gemmgen.arrays.numpy_library import NUMPY_DTYPES
+from gemmgen.runtime.cards import card, present_cards
 
 GUARD = -77
 MARGIN = 64
@@ -46,6 +47,7 @@ class Place:
 
 class Host(Place):
     dtype, other_dtype = "float32", "float64"
+    architecture = "cpu"
 
     def put(self, values):
         return values.copy()
@@ -66,6 +68,7 @@ class Card(Place):
     def __init__(self):
         super().__init__()
         self.torch = pytest.importorskip("torch")
+        self.architecture = card(present_cards()[0]).architecture
 
     def put(self, values):
         if not hasattr(ml_dtypes, name := values.dtype.name):

@@ -6,7 +6,7 @@ import pytest
 
 import gemmgen
 from gemmgen.plans import outline
-from gemmgen.runtime.cuda_driver import card_count
+from gemmgen.runtime.cards import present_cards
 from gemmgen.targets.choose import candidates
 
 
@@ -24,7 +24,7 @@ def configs(pattern, function, *arrays, target=None, **options):
 def each_family(function, *arrays, **options):
     """On a real card every candidate. Elsewhere, where compiling is dear, each family's first."""
     found = configs("", function, *arrays, **options)
-    if card_count():
+    if present_cards():
         return found
     return list({type(config): config for config in reversed(found)}.values())
 

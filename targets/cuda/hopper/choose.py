@@ -11,7 +11,7 @@ from gemmgen.model.dtypes import HALVES, OCP_FP8, DType
 from gemmgen.model.kernel import TENSOR_MAP_BYTES
 from gemmgen.model.problem import Problem
 from gemmgen.model.spec import Spec
-from gemmgen.targets.chip import CudaChip
+from gemmgen.targets.chip import GpuChip
 from gemmgen.targets.cuda.hopper.shapes import (
     BLOCK_ROWS,
     FP8_SHAPES,
@@ -56,7 +56,7 @@ _SCALE = 0.69
 
 
 def candidates(
-    problem: Problem, chip: CudaChip, multiprocessors: int, max_workspace: int | None
+    problem: Problem, chip: GpuChip, multiprocessors: int, max_workspace: int | None
 ) -> Iterator[Candidate]:
     spec, repacked = problem.spec, repackable(problem, max_workspace)
     if chip.name != "sm_90a" or not _is_supported(problem, repacked, max_workspace):

@@ -2,69 +2,18 @@
 
 from collections.abc import Iterator
 from math import ceil, prod
-from typing import NamedTuple
 
-from gemmgen.model.config import StagedConfig, Tile
+from gemmgen.model.config import StagedConfig
 from gemmgen.model.dtypes import DType
 from gemmgen.model.problem import WIDEST_ACCESS, Problem
-from gemmgen.model.spec import Spec
-from gemmgen.targets.chip import CudaChip
+from gemmgen.targets.chip import GpuChip
 from gemmgen.targets.gpu import estimates, repack_sizes
 from gemmgen.targets.gpu.staged import grid
+from gemmgen.targets.gpu.staged.shapes import shapes
 from gemmgen.targets.ranking import Candidate
 
 PREFETCHED_DEPTH = 64
-
-
-class _Shape(NamedTuple):
-    """A tile as the kernel sees it: across runs along the output's unit stride."""
-
-    down: int
-    across: int
-    depth: int
-    warps: tuple[int, int]
-    stages: int
-
-
-_SHAPES = {
-    DType.INT8: (
-        _Shape(128, 128, 64, (2, 2), 4),
-        _Shape(64, 64, 128, (2, 2), 3),
-        _Shape(64, 64, 64, (2, 2), 3),
-        _Shape(32, 32, 64, (1, 1), 2),
-    ),
-    DType.FLOAT16: (
-        _Shape(128, 128, 32, (2, 2), 4),
-        _Shape(64, 64, 64, (2, 2), 3),
-        _Shape(64, 64, 32, (2, 2), 3),
-        _Shape(32, 32, 32, (1, 1), 2),
-    ),
-    DType.FLOAT32: (
-        _Shape(128, 128, 16, (4, 2), 3),
-        _Shape(64, 128, 16, (2, 2), 3),
-        _Shape(64, 64, 16, (2, 2), 2),
-        _Shape(32, 32, 32, (2, 1), 3),
-        _Shape(32, 32, 16, (1, 1), 2),
-    ),
-    DType.FLOAT64: (
-        _Shape(128, 64, 16, (2, 2), 3),
-        _Shape(64, 64, 16, (2, 2), 2),
-        _Shape(32, 64, 16, (1, 2), 2),
-        _Shape(32, 32, 16, (2, 1), 3),
-        _Shape(32, 32, 8, (1, 1), 2),
-    ),
-    DType.COMPLEX64: (
-        _Shape(64, 64, 16, (2, 2), 3),
-        _Shape(32, 32, 16, (2, 2), 3),
-        _Shape(16, 16, 16, (1, 1), 2),
-    ),
-    DType.COMPLEX128: (
-        _Shape(32, 32, 16, (2, 2), 2),
-        _Shape(16, 16, 16, (1, 2), 3),
-    ),
-}
 _SCHEDULERS = 4
-_SMALL_SHARE = 32
 
 # In one multiprocessor's cycles, fitted to timings of every tile on an H100.
 _CYCLES_FOR_A_WARPS_COPY = 3.1
@@ -84,7 +33,7 @@ _LATENCY_OF_A_SLICE = 110
 
 
 def candidates(
-    problem: Problem, chip: CudaChip, multiprocessors: int, limit: int | None
+    problem: Problem, chip: GpuChip, multiprocessors: int, limit: int | None
 ) -> Iterator[Candidate]:
     spec, dtype = problem.spec, problem.spec["a"].dtype
     for repacked in dict.fromkeys(["", repack_sizes.repackable(problem, limit)]):
@@ -92,10 +41,14 @@ def candidates(
             WIDEST_ACCESS if name in repacked else max(problem.alignment(name).start, dtype.size)
             for name in "ab"
         )
+        if not chip.copies_ahead:
+            # Its loader has one way with all rows that are not fully aligned.
+            a, b = (x if x == WIDEST_ACCESS else dtype.size for x in (a, b))
         repacking = estimates.repacking_cycles(problem, repacked, chip, multiprocessors)
-        for shape in _SHAPES[{1: DType.INT8, 2: DType.FLOAT16}.get(dtype.size, dtype)]:
-            tile = _tile(spec, shape)
+        for shape in shapes(chip, dtype):
+            tile = shape.tile(spec)
             prefetches = spec.mode == "grouped" and 2 * tile.k < problem.k <= PREFETCHED_DEPTH
+            prefetches &= chip.copies_ahead
             for sliced in (False, True):
                 config = StagedConfig(
                     tile, shape.warps, shape.stages, (a, b), repacked, sliced, prefetches
@@ -107,18 +60,8 @@ def candidates(
                     )
 
 
-def _tile(spec: Spec, shape: _Shape) -> Tile:
-    """A gate doubles the sums, so a warp's share is halved unless it is small."""
-    down, across = shape.down, shape.across
-    if spec["b"].gate and across // shape.warps[1] > _SMALL_SHARE:
-        across //= 2
-    elif spec["b"].gate and down // shape.warps[0] > _SMALL_SHARE:
-        down //= 2
-    return Tile(k=shape.depth, **{spec.down: down, spec.across: across})
-
-
 def _cycles(
-    problem: Problem, config: StagedConfig, chip: CudaChip, multiprocessors: int, slices: int
+    problem: Problem, config: StagedConfig, chip: GpuChip, multiprocessors: int, slices: int
 ) -> float:
     """Whichever is the limit: instructions, the latency of a block on its own, L2 or memory."""
     spec, tile, warps = problem.spec, config.tile, prod(config.warps)
@@ -161,17 +104,17 @@ def _cycles(
     return cycles
 
 
-def _copying(problem: Problem, config: StagedConfig, chip: CudaChip) -> float:
+def _copying(problem: Problem, config: StagedConfig, chip: GpuChip) -> float:
     """One step of both factors. The FMA atom takes one that runs along k by elements."""
     spec, dtype, cycles = problem.spec, problem.spec["a"].dtype, 0.0
     uses_fma = dtype.real == DType.FLOAT32 and spec.compute == "strict"
     for name, axis, width in zip("ab", "mn", config.alignments, strict=True):
         warp_bytes = config.tile.size(axis) * config.tile.k * dtype.size / chip.warp_size
         warp_bytes *= spec.width(axis)
-        if width <= 2:
+        if width <= 2 or (width < WIDEST_ACCESS and not chip.copies_ahead):
             cycles += warp_bytes / WIDEST_ACCESS * _CYCLES_FOR_A_REALIGNED_COPY
         else:
-            is_transposed = uses_fma and spec[name].unit_axis == "k"
+            is_transposed = uses_fma and chip.copies_ahead and spec[name].unit_axis == "k"
             cycles += (
                 warp_bytes / (dtype.size if is_transposed else width) * _CYCLES_FOR_A_WARPS_COPY
             )

@@ -5,12 +5,10 @@ from math import ceil, prod
 from gemmgen.model import fields
 from gemmgen.model.config import StagedConfig
 from gemmgen.model.problem import Problem
-from gemmgen.targets.chip import CudaChip
+from gemmgen.targets.chip import GpuChip
 from gemmgen.targets.gpu import estimates, repack_sizes
 
 FINISHING_THREADS = 128
-_LARGEST_GRID = 2**31 - 1
-_REGISTER_BYTES = 4 * 65536
 _REGISTERS_BESIDE_SUMS = 64
 _LEAST_STEPS_IN_A_SLICE = 8
 _MOST_SLICED_RESIDENTS = 6
@@ -20,13 +18,13 @@ _WAVES_IN_A_LONG_LAUNCH = 100
 
 
 def grid(
-    problem: Problem, config: StagedConfig, chip: CudaChip, multiprocessors: int, limit: int | None
+    problem: Problem, config: StagedConfig, chip: GpuChip, multiprocessors: int, limit: int | None
 ) -> dict[str, int]:
     tile, split = config.tile, problem.spec.split
     m, n = (ceil(size / tile.size(axis)) for size, axis in zip(problem.largest, "mn", strict=True))
     if problem.spec.mode == "grouped":
         return _teams(problem, config, chip, multiprocessors, m * n)
-    tiles, most = problem.count * m * n, _LARGEST_GRID
+    tiles, most = problem.count * m * n, _largest_grid(config, chip)
     if not problem.knows_its_tiles:
         # Each group may end in a part of a tile.
         tiles = m * n + problem.count * (n if split == "m" else m)
@@ -41,7 +39,7 @@ def grid(
 
 
 def slices(
-    problem: Problem, config: StagedConfig, chip: CudaChip, multiprocessors: int, limit: int | None
+    problem: Problem, config: StagedConfig, chip: GpuChip, multiprocessors: int, limit: int | None
 ) -> int:
     """As many as fill the chip, and as the workspace holds the sums of."""
     tile = config.tile
@@ -55,15 +53,19 @@ def slices(
     return max(1, min(blocks // tiles, problem.k // (tile.k * _LEAST_STEPS_IN_A_SLICE)))
 
 
-def blocks_in_registers(sums_bytes: int, threads: int) -> int:
-    return max(1, _REGISTER_BYTES // (sums_bytes + 4 * _REGISTERS_BESIDE_SUMS * threads))
+def blocks_in_registers(chip: GpuChip, sums_bytes: int, threads: int) -> int:
+    return max(1, chip.register_bytes // (sums_bytes + 4 * _REGISTERS_BESIDE_SUMS * threads))
 
 
-def residents(problem: Problem, config: StagedConfig, chip: CudaChip) -> int:
+def residents(problem: Problem, config: StagedConfig, chip: GpuChip) -> int:
     spec, tile, threads = problem.spec, config.tile, prod(config.warps) * chip.warp_size
     padded_stage = (tile.m + tile.n * spec.width("n")) * (tile.k + 2) * spec["a"].dtype.size
     in_shared = max(1, chip.shared_bytes // (config.stages * padded_stage))
-    return min(blocks_in_registers(_sums_bytes(problem, config), threads), in_shared)
+    return min(blocks_in_registers(chip, _sums_bytes(problem, config), threads), in_shared)
+
+
+def _largest_grid(config: StagedConfig, chip: GpuChip) -> int:
+    return chip.largest_grid(prod(config.warps) * chip.warp_size)
 
 
 def _sums_bytes(problem: Problem, config: StagedConfig) -> int:
@@ -72,7 +74,7 @@ def _sums_bytes(problem: Problem, config: StagedConfig) -> int:
 
 
 def _teams(
-    problem: Problem, config: StagedConfig, chip: CudaChip, multiprocessors: int, most_each: int
+    problem: Problem, config: StagedConfig, chip: GpuChip, multiprocessors: int, most_each: int
 ) -> dict[str, int]:
     """A team of blocks for each warp's worth of problems. Its size affects only the speed."""
     problems, teams = min(problem.count, chip.warp_size), ceil(problem.count / chip.warp_size)
@@ -82,5 +84,5 @@ def _teams(
     likely *= 0.5 if teams * likely > _WAVES_IN_A_LONG_LAUNCH * multiprocessors else 1.25
     # One outsized problem must be able to fill the chip.
     size = max(ceil(likely), min(most_each, 2 * multiprocessors), problems)
-    size = max(1, min(size, problems * most_each, _LARGEST_GRID // max(teams, 1)))
+    size = max(1, min(size, problems * most_each, _largest_grid(config, chip) // max(teams, 1)))
     return {fields.WORKERS: teams * size, fields.TEAM_SIZE: size}

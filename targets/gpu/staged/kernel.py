@@ -4,7 +4,7 @@ Blocks are short-lived, so the chip's own scheduler balances tiles of unequal co
 sliced, blocks leave their sums in the workspace, and a second launch adds them in a fixed order.
 """
 
-from gemmgen.dialects.control import IntVariable, repeat_while, when
+from gemmgen.dialects.control import repeat_while, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model import fields
 from gemmgen.model.config import StagedConfig
@@ -12,11 +12,10 @@ from gemmgen.model.kernel import Launch, Precondition, Workspace
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.epilogue import Fragment
 from gemmgen.targets.gpu.hardware import Entries, Entry, Hardware, Warp
-from gemmgen.targets.gpu.pipeline import run_steps
 from gemmgen.targets.gpu.row_storer import RowStorer
+from gemmgen.targets.gpu.staged.feeds import Feed
 from gemmgen.targets.gpu.staged.grid import FINISHING_THREADS
 from gemmgen.targets.gpu.staged.layout import Layout
-from gemmgen.targets.gpu.staged.loader import Loader
 from gemmgen.targets.gpu.staged.lookahead import prefetch_later_rows
 from gemmgen.targets.gpu.staged.warp_tile import WarpTile
 from gemmgen.targets.outputs import Outputs
@@ -52,7 +51,8 @@ class Staged:
 
     def _multiply(self, scope: Scope, shared: Pointer) -> None:
         hardware, gather = self._hardware, self._program.gather
-        warp, block, blocks = hardware.warp(), hardware.block(), hardware.blocks()
+        warp, block = hardware.warp(), hardware.block()
+        blocks = scope.arguments.integer(fields.WORKERS).to(32)
         first, step, team = block, blocks, None
         if self._config.sliced:
             slices = scope.arguments.integer(fields.SLICES).to(32)
@@ -64,18 +64,24 @@ class Staged:
             is_wanted = first.equals(0) & warp.number.equals(0)
             prefetch_later_rows(hardware, scope, team * warp.size + warp.lane(), is_wanted)
         walker = self._walker(scope, warp, team)
-        number = IntVariable(first)
+        number, stride = warp.variable(first), warp.variable(step, 32)
         with repeat_while(lambda: walker.seek(number.get())):
-            self._compute(walker.tile(number.get()), warp, shared)
+            self._compute(hardware.afresh(walker.tile(number.get())), warp, shared)
             hardware.barrier()
-            number.set(number.get() + step)
+            number.set(number.get() + stride.get())
         warps = self._layout.warps
         rows = Share(block.to(64) * warps + warp.number, blocks.to(64) * warps)
-        fill_tails(scope, walker.covered(), rows, Share(warp.lane(), warp.size), run_bytes=0)
+        fill_tails(
+            hardware.afresh(scope),
+            walker.covered(),
+            rows,
+            Share(warp.lane(), warp.size),
+            run_bytes=0,
+        )
 
     def _walker(self, scope: Scope, warp: Warp, team: Int | None = None) -> Walker:
         band = _ROWS_IN_A_BAND // self._program.tile[self._program.down]
-        return make_walker(scope, warp, band, team)
+        return make_walker(scope, warp, band, team, self._hardware.afresh)
 
     def _compute(self, tile: Scope, warp: Warp, shared: Pointer) -> None:
         hardware, layout, sliced = self._hardware, self._layout, self._config.sliced
@@ -90,27 +96,19 @@ class Staged:
         sums = WarpTile(
             tile, layout.atom, warp.lane(), {down: top, across: left}, layout.share, initial
         )
-        loaders = {
-            offset: Loader(hardware, layout.threads, tile, access, panel, layout.alignment(access))
-            for access, (panel, offset) in layout.panels.items()
-        }
-        (first, steps), depth = self._own_steps(tile), tile.stop("k").to(32)
-        for loader in loaders.values() if self._config.prefetches else ():
-            loader.prefetch(depth)
 
-        def copy(step: Int, stage: Int) -> None:
-            k = (first + step) * self._program.tile["k"]
-            for offset, loader in loaders.items():
-                loader.copy(k, depth - k, shared + (stage * layout.stage_bytes + offset))
-
-        def multiply(stage: Int) -> None:
+        def multiply(stage: Pointer) -> None:
             with when((top <= last_row) & (left <= last_column)):
-                sums.multiply(shared + stage * layout.stage_bytes, layout.panels)
+                sums.multiply(stage, layout.panels)
 
         def corner(slab: Int | int) -> tuple[Int, Int]:
-            return top + slab * layout.atom.rows, left
+            return top + slab * layout.slab.rows, left
 
-        run_steps(hardware, steps, layout.stages, copy, multiply)
+        feed = Feed(hardware, layout, tile, shared, *self._own_steps(tile), multiply)
+        if hardware.chip.copies_ahead:
+            feed.by_copies(self._config.prefetches)
+        else:
+            feed.through_registers()
         if sliced:
             own = self._partial_sums(tile, hardware.block())
             with when((top <= last_row) & (left <= last_column)):
@@ -118,7 +116,7 @@ class Staged:
                     layout.sums.fill(own + layout.sums.offset(*corner(number)), slab)
         else:
             buffer = shared + warp.number * layout.slab.size
-            RowStorer(tile, warp, layout.slab, buffer).store(sums.slabs(), corner)
+            RowStorer(hardware.afresh(tile), warp, layout.slab, buffer).store(sums.slabs(), corner)
 
     def _own_steps(self, tile: Scope) -> tuple[Int, Int]:
         """This block's first step along k, and how many it takes."""

@@ -4,8 +4,12 @@ from gemmgen.model import fields
 from gemmgen.model.config import StagedConfig
 from gemmgen.model.errors import UnsupportedError
 from gemmgen.passes.tile_program import Access, TileProgram
-from gemmgen.targets.gpu.hardware import Hardware, Panel
+from gemmgen.targets.chip import RocmChip
+from gemmgen.targets.gpu.hardware import Hardware, SwizzledAtom
+from gemmgen.targets.gpu.panel import Panel
 from gemmgen.targets.gpu.row_storer import SumsBuffer, slab_buffer
+from gemmgen.targets.gpu.staged.banks import spread_over_banks
+from gemmgen.targets.gpu.staged.fetcher import first_write
 from gemmgen.targets.gpu.staged.grid import blocks_in_registers
 
 
@@ -22,9 +26,9 @@ class Layout:
         is_uniform = len(dtypes[0]) == len(dtypes[1]) == 1 and dtypes[1][0] in dtype.partners
         if not is_uniform or dtype.sums.real != program.sums_dtype:
             raise UnsupportedError(f"no atom sums {' by '.join(every)} in {program.sums_dtype}")
-        self.atom = hardware.atom(program, dtype)
+        self.atom, chip = hardware.atom(program, dtype), hardware.chip
         self.warps = config.warps[0] * config.warps[1]
-        self.threads = self.warps * hardware.warp_size
+        self.threads = self.warps * chip.warp_size
         self.share = {axis: tile[axis] // x for axis, x in zip(axes, config.warps, strict=True)}
 
         self.panels: dict[Access, tuple[Panel, int]] = {}
@@ -32,21 +36,29 @@ class Layout:
         for axis in axes:
             sizes = {axis: tile[axis] * program.width(axis), "k": tile["k"]}
             for access in program.stored_factors(axis):
-                inner, padding = self.atom.layout(axis, access.unit_axis)
-                panel = Panel(axis, sizes, access.dtype, inner, padding)
+                panel = self.atom.panel(axis, sizes, access.dtype, access.unit_axis)
+                if isinstance(chip, RocmChip):
+                    assert isinstance(self.atom, SwizzledAtom)
+                    lanes = range(chip.warp_size)
+                    reads = [self.atom.first_read(panel, axis == program.down, x) for x in lanes]
+                    panel = spread_over_banks(
+                        panel, reads, [first_write(panel, access, x) for x in lanes], chip
+                    )
                 self.panels[access] = panel, self.stage_bytes
                 self.stage_bytes += panel.size
-        self.stages = min(config.stages, hardware.shared_bytes // self.stage_bytes)
-        self.slab = slab_buffer(program, self.atom.rows, self.share[program.across])
+        self.stages = min(config.stages, chip.shared_bytes // self.stage_bytes)
+        self.slab = slab_buffer(
+            program, self.atom.rows * self.atom.turns[0], self.share[program.across]
+        )
         self.shared_bytes = max(self.stages * self.stage_bytes, self.warps * self.slab.size)
-        if self.stages < 2 or self.shared_bytes > hardware.shared_bytes:
+        if self.stages < 2 or self.shared_bytes > chip.shared_bytes:
             raise UnsupportedError(
                 f"{len(program.products)} products do not fit in shared memory with {config};"
                 " pin a smaller tile with config="
             )
         self.sums = SumsBuffer(program.sums_dtype, program.sums_count, *(tile[x] for x in axes))
-        in_shared = hardware.shared_bytes // self.shared_bytes
-        self.residents = min(blocks_in_registers(self.sums.size, self.threads), in_shared)
+        in_shared = chip.shared_bytes // self.shared_bytes
+        self.residents = min(blocks_in_registers(chip, self.sums.size, self.threads), in_shared)
 
     def alignment(self, access: Access) -> int:
         """An edit may make a factor of another operand, or start its rows anywhere."""

@@ -9,7 +9,8 @@ from gemmgen.dialects.control import either, loop, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import Access
-from gemmgen.targets.gpu.hardware import Hardware, Panel
+from gemmgen.targets.gpu.hardware import Hardware
+from gemmgen.targets.gpu.panel import Panel
 from gemmgen.targets.gpu.realign import load_realigned
 from gemmgen.targets.gpu.staged.choose import PREFETCHED_DEPTH
 from gemmgen.targets.scope import Scope
@@ -109,7 +110,9 @@ class Loader:
         """Each of this thread's units: where it is, where it goes, and how many bytes exist."""
         panel, inner, outer, thread = self._panel, self._inner, self._outer, self._hardware.thread()
         run = width // panel.dtype.size
-        most = self._hardware.warp_size if inner == panel.inner else _LANES_ALONG_A_TRANSPOSED_ROW
+        most = (
+            self._hardware.chip.warp_size if inner == panel.inner else _LANES_ALONG_A_TRANSPOSED_ROW
+        )
         along = min(panel.sizes[inner] // run, most)
         row, column = thread // along, thread % along * run
         # A lone row's pitch may be anything, and even a copy of no bytes must be aligned.

@@ -9,7 +9,8 @@ from gemmgen.dialects.control import Variable
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.passes.tile_program import Access
 from gemmgen.targets.epilogue import Fragment
-from gemmgen.targets.gpu.hardware import Atom, Panel
+from gemmgen.targets.gpu.hardware import Atom
+from gemmgen.targets.gpu.panel import Panel
 from gemmgen.targets.scope import Scope
 
 
@@ -45,21 +46,19 @@ class WarpTile:
     def multiply(self, stage: Pointer, panels: Mapping[Access, tuple[Panel, int]]) -> None:
         """Add one step's products. Each panel comes with its offset in the stage."""
         program, atom = self._program, self._atom
-        corners = {
-            access: stage + (offset + panel.offset({panel.axis: self._corner[panel.axis]}))
-            for access, (panel, offset) in panels.items()
-        }
         sums = [[[x.get() for x in each] for each in row] for row in self._sums]
         for k in range(0, program.tile["k"], atom.depth):
             loaded = {
                 access: atom.load(
                     panel,
-                    corners[access] + panel.offset({"k": k}),
+                    stage + offset,
+                    self._corner[panel.axis],
+                    k,
                     panel.axis == program.down,
                     self._counts[panel.axis],
                     self._lane,
                 )
-                for access, (panel, _) in panels.items()
+                for access, (panel, offset) in panels.items()
             }
             for number, product in enumerate(program.products):
                 down, across = product.factor(program.down), product.factor(program.across)
@@ -74,19 +73,27 @@ class WarpTile:
                     variable.set(value)
 
     def slabs(self) -> list[Fragment]:
-        """One for each row of atoms, counted from its own corner."""
-        atom = self._atom
+        """One for each row of atoms, or those that take turns, counted from its own corner."""
+        atom, (down, across) = self._atom, self._atom.turns
         rows, left = atom.places(self._lane)
-        columns = range(0, self._counts[self._program.across] * atom.columns, atom.columns)
+        rows = [row * down + turn for row in rows for turn in range(down)]
+        starts = range(0, self._counts[self._program.across], across)
+
+        def joined(top: int, product: int) -> ir.Value:
+            return vectors.concatenate(
+                [
+                    vectors.interleave([x[product].get() for x in row[start : start + across]])
+                    for start in starts
+                    for row in self._sums[top : top + down]
+                ]
+            )
+
+        columns, products = [x * atom.columns for x in starts], range(len(self._program.products))
         return [
             Fragment(
-                rows,
-                left,
-                columns,
-                atom.run,
-                [vectors.concatenate([x.get() for x in each]) for each in zip(*row, strict=True)],
+                rows, left * across, columns, atom.run * across, [joined(top, x) for x in products]
             ).unwoven(self._program)
-            for row in self._sums
+            for top in range(0, len(self._sums), down)
         ]
 
 

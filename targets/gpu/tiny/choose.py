@@ -7,7 +7,7 @@ from gemmgen.model import fields
 from gemmgen.model.config import TinyConfig
 from gemmgen.model.dtypes import DType
 from gemmgen.model.problem import Problem
-from gemmgen.targets.chip import CudaChip
+from gemmgen.targets.chip import GpuChip
 from gemmgen.targets.gpu import estimates
 from gemmgen.targets.gpu.tiny import shapes
 from gemmgen.targets.ranking import Candidate, repays_an_exact_shape
@@ -25,7 +25,7 @@ _BYTES_TO_START_A_ROW = 8.9
 _COST_OF_WORK = 0.74
 
 
-def candidates(problem: Problem, chip: CudaChip, multiprocessors: int) -> Iterator[Candidate]:
+def candidates(problem: Problem, chip: GpuChip, multiprocessors: int) -> Iterator[Candidate]:
     spec, long = problem.spec, "".join(x for x in "mnk" if problem.size(x) > _LARGEST_SIDE)
     if (
         spec.mode not in ("strided", "array")
@@ -45,7 +45,15 @@ def candidates(problem: Problem, chip: CudaChip, multiprocessors: int) -> Iterat
         configs = shapes.batch_first(problem)
     for config in dict.fromkeys(configs):
         padded = _shared_bytes(problem, config) * shapes.PADDING_ALLOWANCE + _ROUNDING_BYTES
-        if _threads(config) <= shapes.MOST_THREADS and padded <= chip.shared_bytes:
+        # A block's threads may be rounded up to a power of two.
+        is_launchable = grid(problem, config)[fields.WORKERS] <= chip.largest_grid(
+            max(2 * _threads(config), chip.warp_size)
+        )
+        if (
+            _threads(config) <= shapes.MOST_THREADS
+            and padded <= chip.shared_bytes
+            and is_launchable
+        ):
             cycles = _cycles(problem, config, chip, multiprocessors)
             yield Candidate(config, cycles, repays_an_exact_shape(problem, long))
 
@@ -72,7 +80,7 @@ def _shared_bytes(problem: Problem, config: TinyConfig) -> int:
     return config.problems * (inputs + max(factors, outputs))
 
 
-def _cycles(problem: Problem, config: TinyConfig, chip: CudaChip, multiprocessors: int) -> float:
+def _cycles(problem: Problem, config: TinyConfig, chip: GpuChip, multiprocessors: int) -> float:
     """Whichever is the limit: instructions, the latency of a block on its own, or memory."""
     spec, threads, tile = problem.spec, _threads(config), config.tile._replace(k=problem.k)
     dtype = spec["a"].dtype

@@ -39,7 +39,7 @@ class Tiny:
     def __init__(self, program: TileProgram, config: TinyConfig, hardware: Hardware) -> None:
         self._program, self._config, self._hardware = program, config, hardware
         self._map = ThreadMap(program, config)
-        self._threads = -(-self._map.count // hardware.warp_size) * hardware.warp_size
+        self._threads = -(-self._map.count // hardware.chip.warp_size) * hardware.chip.warp_size
         if program.writes[0].access.operand.storage == "table":
             self._threads = 1 << (self._threads - 1).bit_length()
         self._runs = {run.operand: run for run in config.runs}
@@ -73,7 +73,7 @@ class Tiny:
     def _images(self, accesses: Iterable[Access]) -> tuple[dict[Image, int], int]:
         """Each one's offset when they lie end to end, and the size of all."""
         images = [
-            Image(x, self._runs[x.operand.name], self._map, self._hardware.warp_size)
+            Image(x, self._runs[x.operand.name], self._map, self._hardware.chip.warp_size)
             for x in dict.fromkeys(accesses)
         ]
         *offsets, size = accumulate((image.size for image in images), initial=0)

@@ -7,7 +7,7 @@ from math import ceil, gcd
 from gemmgen.model.config import Run, Tile, TinyConfig
 from gemmgen.model.dtypes import DType
 from gemmgen.model.problem import WIDEST_ACCESS, Problem
-from gemmgen.targets.chip import CudaChip
+from gemmgen.targets.chip import GpuChip
 
 THREADS, MOST_THREADS = 128, 512
 STAGES = 3
@@ -43,7 +43,7 @@ def batch_first(problem: Problem) -> Iterator[TinyConfig]:
         yield _config(problem, tile, "mnk", count * inner, inner, thread_tile)
 
 
-def batch_last(problem: Problem, chip: CudaChip) -> Iterator[TinyConfig]:
+def batch_last(problem: Problem, chip: GpuChip) -> Iterator[TinyConfig]:
     """Enough problems for full-width accesses. If their factors are large, k comes in steps."""
     dtype, tile = problem.spec["a"].dtype, Tile(problem.m, problem.n, problem.k)
     thread_tile = _thread_tile(problem, tile, 1, MOST_THREADS)

@@ -10,6 +10,8 @@ from gemmgen.passes.tile_program import TileProgram
 
 Number = TypeVar("Number", int, Int)
 
+_LONGEST_RUN_OF_BYTES = 4
+
 
 class ThreadMap:
     """Along m and n, threads take turns at runs of adjacent elements, each one vector.
@@ -29,6 +31,9 @@ class ThreadMap:
         most = WIDEST_ACCESS // program.products[0].factors[0].operand.dtype.size
         for axis in {run.axes[:1] for run in config.runs} & set("mnk"):
             self.runs[axis] = gcd(most, self.box[axis], self.share.get(axis, 0))
+        if program.products[0].factors[0].dtype.size == 1:
+            # A run along k is widened all at once.
+            self.runs["k"] = min(self.runs["k"], _LONGEST_RUN_OF_BYTES)
         # Neighbouring lanes should read neighbouring words.
         order = [program.across, program.down]
         order.insert(0 if any(x.axes[:1] in ("p", "q") for x in factors) else 2, "problem")

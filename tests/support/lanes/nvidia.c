@@ -7,15 +7,10 @@
 
 enum { WARP = 32, MOST_COPIES = 512 };
 
-#define COLLECTIVE(name)                                     \
-  static void whole_##name(const Call *lanes);               \
-  INTRINSIC(name) { join_warp(whole_##name, in, out); }      \
-  static void whole_##name(const Call *lanes)
 #define EACH_LANE for (int lane = 0; lane < WARP; lane++)
 
 INTRINSIC(nvvm_read_ptx_sreg_tid_x) { out->word = thread_number; }
 INTRINSIC(nvvm_read_ptx_sreg_ctaid_x) { out->word = block_number; }
-INTRINSIC(nvvm_read_ptx_sreg_nctaid_x) { out->word = block_count; }
 INTRINSIC(nvvm_barrier_cta_sync_aligned_all) { join_block(); }
 COLLECTIVE(nvvm_bar_warp_sync) {}
 

@@ -3,7 +3,6 @@
 import os
 import sys
 from functools import cache
-from types import SimpleNamespace
 
 import numpy as np
 
@@ -42,26 +41,24 @@ class LaneLibrary(NumpyLibrary):
 
 
 class Lanes(Host):
-    """Set `target` before the first call. `edit` may change a kernel's LLVM IR before it runs."""
+    """`target` may change between calls. `edit` may change a kernel's LLVM IR before it runs."""
 
     dtype, other_dtype = "float16", "bfloat16"
-    target = "sm_80"
     edit = None
 
-    def __init__(self, patch):
+    def __init__(self, patch, target):
         super().__init__()
+        self.target = target
         library_of = libraries._library_of
-        idle = SimpleNamespace(is_capturing=lambda stream: False, wait_for=lambda stream: None)
         patch.setattr(
             libraries, "_library_of", lambda x: LaneLibrary() if x is LaneArray else library_of(x)
         )
-        for module in (table, check):
-            patch.setattr(module, "card", lambda ordinal: idle)
+        for module in (table, check, launch, plans):
+            patch.setattr(module, "card", lambda device: self)
         for module in (launch, plans):
             patch.setattr(module, "machine_of", self._machine)
         patch.setattr(hopper, "candidates", lambda *arguments: ())
         patch.setattr(launch, "_default", launch._default.__wrapped__)
-        patch.setattr(launch, "cuda", self)
         # These kernels are no use to a real card, so they have a compiler and a cache of their own.
         patch.setattr(client, "_COMMAND", (sys.executable, "-m", "tests.support.lanes.worker"))
         patch.setattr(kernel_cache, "_kernels", _kernels)
@@ -76,8 +73,18 @@ class Lanes(Host):
     def strided(self, memory, shape, strides, offset):
         return strided(memory, shape, strides, offset).view(LaneArray)
 
-    def launch(self, kernel, values, ordinal, stream):
+    def launch(self, kernel, values, stream):
         _runner(self.edit(kernel) if self.edit else kernel).launch(values)
+
+    def is_capturing(self, stream):
+        return False
+
+    def wait_for(self, stream):
+        pass
+
+    @property
+    def architecture(self):
+        return self.target.replace("sm_90a", "sm_90")
 
     def _machine(self, device):
         return Machine(chip_named(self.target), MULTIPROCESSORS)

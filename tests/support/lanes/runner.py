@@ -9,10 +9,9 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from gemmgen.runtime.block import FieldPacker
+from gemmgen.targets.chip import chip_named
 from tests.support.fences import fenced_on_host
 from tests.support.lanes.translate import SHARED, for_host
-
-WARP = 32
 
 
 class LaneError(Exception):
@@ -20,7 +19,7 @@ class LaneError(Exception):
 
 
 @cache
-def _library():
+def intrinsics():
     sources = Path(__file__).parent.glob("*.c")
     with tempfile.TemporaryDirectory() as folder:
         built = f"{folder}/lanes.so"
@@ -41,7 +40,8 @@ class Runner:
     """Takes a kernel whose binary is LLVM IR."""
 
     def __init__(self, kernel):
-        library, self._interface = _library(), kernel.interface
+        library, self._interface = intrinsics(), kernel.interface
+        self._chip = chip_named(kernel.target)
         text, called = for_host(kernel.binary.decode())
         for name in called:
             if not hasattr(library, name):
@@ -61,14 +61,15 @@ class Runner:
 
     def launch(self, values):
         block = ctypes.create_string_buffer(FieldPacker(self._interface.fields).pack(values))
+        ctypes.c_int.in_dll(intrinsics(), "fp8_is_fnuz").value = self._chip.name == "gfx942"
         for entry in self._interface.launches:
-            _library().forget_copies()
-            failure = _library().launch(
+            intrinsics().forget_copies()
+            failure = intrinsics().launch(
                 ctypes.c_void_p(self._engine.get_function_address(entry.function)),
                 block,
                 values[entry.grid],
                 entry.threads,
-                WARP,
+                self._chip.warp_size,
                 ctypes.c_void_p(self._shared.ctypes.data),
                 entry.shared_bytes,
             )

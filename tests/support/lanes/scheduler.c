@@ -21,7 +21,7 @@ static jmp_buf scheduler;
 static void (*kernel)(void *);
 static void *arguments;
 static const char *failure;
-int thread_number, block_number, block_count;
+int thread_number, block_number, warp_size;
 
 static void stop(State state) {
   lanes[thread_number].state = state;
@@ -74,9 +74,9 @@ static State run_warp(int first, int size, int backward) {
 }
 
 /* Odd blocks run their lanes and warps backward. Gives the reason for a failure, or null. */
-const char *launch(void (*entry)(void *), void *block, int blocks, int threads, int warp_size,
+const char *launch(void (*entry)(void *), void *block, int blocks, int threads, int warp,
                    char *shared, int shared_bytes) {
-  kernel = entry, arguments = block, block_count = blocks, failure = 0;
+  kernel = entry, arguments = block, warp_size = warp, failure = 0;
   for (int thread = 0; thread < threads; thread++) create(thread);
   for (block_number = 0; block_number < blocks && !failure; block_number++) {
     int backward = block_number % 2, waiting;

@@ -7,18 +7,23 @@ import numpy as np
 SHARED = "lanes_shared"
 _GPU_ONLY = (
     r"(?m)^(target|attributes) .*$"
-    r"| addrspace\(\d\)| #\d+| ptx_kernel| byval\(.*?\) align \d+| \"nvvm\.\w+\"|/\*.*?\*/"
+    r"| addrspace\(\d\)| #\d+"
+    r"| (ptx|amdgpu)_kernel| by(val|ref)\(.*?\) align \d+| \"nvvm\.\w+\"|/\*.*?\*/"
+    r"|^ *fence .*$"
     r"|^.* asm sideeffect \"prefetch\..*$"
     # LLVM declares its own intrinsics as they are used, with attributes that it knows.
-    r"|^declare .*@llvm\.(?!nvvm).*$"
+    r"|^declare .*@llvm\.(?!nvvm|amdgcn).*$"
 )
 _TYPE = r"<.*?>|\b(?:i\d+|float|double|ptr)\b"
 
 
 def for_host(text):
     """The new IR, and the C functions that it calls."""
-    text = re.sub(_GPU_ONLY, "", text).replace("@llvm.nvvm.", "@nvvm.")
-    text = text.replace("@__dynamic_shared_memory__", f"@{SHARED}")
+    text = re.sub(r"@llvm\.(?=nvvm|amdgcn)", "@", re.sub(_GPU_ONLY, "", text))
+    text = re.sub(
+        r'(tail )?call (\w+) asm sideeffect "", "=[sv],0"\((.*?)\).*', r"bitcast \3 to \2", text
+    )
+    text = re.sub(r"@(__dynamic_shared_memory__|shared)\b", f"@{SHARED}", text)
     text = re.sub(r"[+-](inf|qnan)\b|\bf0x[0-9A-F]+", _as_double, text)
     text = re.sub(
         r"(\b(half|float) |<\d+ x (half|float)>)(?:(?!half|float|double).)*", _exactly, text
@@ -31,7 +36,7 @@ def for_host(text):
         called.add(function)
         return _stand_in(name, function, _without_ranges(returned), _without_ranges(parameters))
 
-    text = re.sub(r"(?m)^declare (.*) @(nvvm\.[\w.]+)\((.*)\).*$", define, text)
+    text = re.sub(r"(?m)^declare (.*) @((?:nvvm|amdgcn)\.[\w.]+)\((.*)\).*$", define, text)
     return text + "".join(f"declare void @{name}(ptr, ptr)\n" for name in called), called
 
 
@@ -55,19 +60,19 @@ def _without_ranges(types):
 
 
 def _stand_in(name, function, returned, parameters):
-    """Arguments and results each take an 8-byte slot."""
+    """Arguments and results each take a 32-byte slot."""
     inputs, results = re.findall(_TYPE, parameters), re.findall(_TYPE, returned)
-    body = ["%in = alloca [16 x i64]", "%out = alloca [16 x i64]"]
+    body = ["%in = alloca [64 x i64], align 32", "%out = alloca [64 x i64], align 32"]
     for i, type_ in enumerate(inputs):
         body += [
-            f"%in{i} = getelementptr i64, ptr %in, i32 {i}",
+            f"%in{i} = getelementptr [4 x i64], ptr %in, i32 {i}",
             f"store {type_} %p{i}, ptr %in{i}",
         ]
     body.append(f"call void @{function}(ptr %in, ptr %out)")
     result = "poison" if results else ""
     for i, type_ in enumerate(results):
         body += [
-            f"%out{i} = getelementptr i64, ptr %out, i32 {i}",
+            f"%out{i} = getelementptr [4 x i64], ptr %out, i32 {i}",
             f"%r{i} = load {type_}, ptr %out{i}",
         ]
         if returned.startswith("{"):

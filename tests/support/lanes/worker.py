@@ -1,8 +1,8 @@
-"""The compiler's process, but a GPU kernel's binary is its optimized LLVM IR, not its PTX."""
+"""The compiler's process, but a GPU kernel's binary is its optimized LLVM IR."""
 
 from gemmgen.compiler import worker
-from gemmgen.targets.cuda.backend import CudaBackend
+from gemmgen.targets.gpu.backend import GpuBackend
 
 if __name__ == "__main__":
-    CudaBackend.binary = lambda backend, module: backend.listing(module, "llvm").encode()
+    GpuBackend.binary = lambda backend, module: backend.listing(module, "llvm").encode()
     worker.main()

@@ -1,0 +1,63 @@
+"""What the rest of gemmgen needs from a card, whoever made it."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from typing import Any, Protocol
+
+import numpy as np
+
+from gemmgen.model.errors import DeviceError
+from gemmgen.model.kernel import Kernel
+from gemmgen.runtime import cuda, hip
+from gemmgen.runtime.block import Values
+
+
+class Card(Protocol):
+    """`architecture` is like sm_90 or gfx942. A stream is its handle."""
+
+    name: str
+    architecture: str
+    multiprocessors: int
+
+    def launch(self, kernel: Kernel, values: Values, stream: int) -> None: ...
+
+    def is_capturing(self, stream: int) -> bool: ...
+
+    def capture(self, record: Callable[[int], None]) -> Callable[[], None]:
+        """What `record` launches on the stream that it is given, as a graph to replay."""
+
+    def allocate(self, size: int, stream: int) -> int: ...
+
+    def free(self, address: int, stream: int) -> None: ...
+
+    def copy_to_device(self, address: int, host: np.ndarray) -> None: ...
+
+    def copy_to_host(self, host: np.ndarray, address: int) -> None: ...
+
+    def wait_for(self, stream: int) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+
+_VENDORS: dict[str, Any] = {"cuda": cuda.CudaCard, "hip": hip.HipCard}
+
+
+@cache
+def card(device: tuple[str, int]) -> Card:
+    kind, ordinal = device
+    found: Card = _VENDORS[kind](ordinal)
+    return found
+
+
+def card_count(kind: str) -> int:
+    """Raises an error that says what is missing, if there is none."""
+    return int(_VENDORS[kind].count())
+
+
+def present_cards() -> list[tuple[str, int]]:
+    found: list[tuple[str, int]] = []
+    for kind in _VENDORS:
+        with suppress(DeviceError):
+            found += [(kind, ordinal) for ordinal in range(card_count(kind))]
+    return found

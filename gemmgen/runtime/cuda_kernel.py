@@ -1,0 +1,93 @@
+"""A kernel as the CUDA driver holds it, and its launch on the caller's stream."""
+
+import ctypes
+from collections.abc import Callable
+from functools import lru_cache
+from operator import itemgetter
+from typing import Any
+
+from gemmgen.model.kernel import TENSOR_MAP_BYTES, Kernel, Launch, TensorMap
+from gemmgen.runtime.block import FieldPacker, Values
+
+Call = Callable[..., Any]
+"""Calls a function of the driver in a card's context."""
+
+_UNUSED_MAP = bytes(TENSOR_MAP_BYTES)
+
+
+class LoadedKernel:
+    def __init__(self, kernel: Kernel, cuda: Any, call: Call) -> None:
+        self._cuda, self._call = cuda, call
+        interface = kernel.interface
+        module = call(self._cuda.cuModuleLoadData, kernel.binary + b"\0")
+        self._functions = [(entry, self._function(module, entry)) for entry in interface.launches]
+        self._packer = FieldPacker(interface.fields)
+        self._encoders = [_MapEncoder(cuda, call, x) for x in interface.tensor_maps]
+
+    def _function(self, module: Any, entry: Launch) -> Any:
+        cuda = self._cuda
+        function = self._call(cuda.cuModuleGetFunction, module, entry.function.encode())
+        limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self._call(cuda.cuFuncSetAttribute, function, limit, entry.shared_bytes)
+        return function
+
+    def launch(self, values: Values, stream: int) -> None:
+        maps = [encoder.encode(values) for encoder in self._encoders]
+        # The driver copies the block before it returns.
+        parameters = ctypes.c_char_p(b"".join([*maps, self._packer.pack(values)]))
+        cuda, block = self._cuda, ctypes.addressof(parameters)
+        for entry, function in self._functions:
+            shape = values[entry.grid], 1, 1, entry.threads, 1, 1, entry.shared_bytes
+            if entry.starts_early:
+                self._call(cuda.cuLaunchKernelEx, _early(cuda, shape, stream), function, block, 0)
+            else:
+                self._call(cuda.cuLaunchKernel, function, *shape, stream, block, 0)
+
+
+@lru_cache(maxsize=256)
+def _early(cuda: Any, shape: tuple[int, ...], stream: int) -> Any:
+    config, attribute = cuda.CUlaunchConfig(), cuda.CUlaunchAttribute()
+    attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = shape[:3]
+    config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = shape[3:]
+    config.hStream, config.attrs, config.numAttrs = stream, [attribute], 1
+    return config
+
+
+class _MapEncoder:
+    """Encoding costs more than a launch, and the same operands come back, so maps are kept."""
+
+    def __init__(self, cuda: Any, call: Call, tensor_map: TensorMap) -> None:
+        self._cuda, self._call, self._map = cuda, call, tensor_map
+        inputs = tensor_map.address, *tensor_map.extents, *tensor_map.strides
+        self._names = [name for name in inputs if isinstance(name, str)]
+        self._inputs = itemgetter(*self._names)
+        self._encoded = lru_cache(maxsize=1024)(self._encode)
+
+    def encode(self, values: Values) -> bytes:
+        return self._encoded(self._inputs(values))
+
+    def _encode(self, inputs: tuple[int, ...]) -> bytes:
+        cuda, layout = self._cuda, self._map
+        values = dict(zip(self._names, inputs, strict=True))
+        extents = [values[x] if isinstance(x, str) else x for x in layout.extents]
+        if not all(extents):
+            return _UNUSED_MAP
+        encoded = self._call(
+            cuda.cuTensorMapEncodeTiled,
+            getattr(
+                cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * layout.element_bytes}"
+            ),
+            len(layout.box),
+            values[layout.address],
+            [cuda.cuuint64_t(extent) for extent in extents],
+            [cuda.cuuint64_t(values[stride]) for stride in layout.strides],
+            [cuda.cuuint32_t(size) for size in layout.box],
+            [cuda.cuuint32_t(1)] * len(layout.box),
+            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{layout.swizzle_bytes}B"),
+            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)

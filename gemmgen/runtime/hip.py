@@ -1,0 +1,124 @@
+"""An AMD card, through the HIP runtime."""
+
+import ctypes
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from gemmgen.model.errors import DeviceError
+from gemmgen.model.kernel import Kernel, Launch
+from gemmgen.runtime.block import FieldPacker, Values
+from gemmgen.runtime.status import checked
+
+
+@cache
+def runtime() -> Any:
+    try:
+        from hip import hip
+    except ImportError as error:
+        raise DeviceError("AMD cards need the rocm extra: install gemmgen[rocm]") from error
+    try:
+        checked(hip.hipGetDeviceCount)
+    except (RuntimeError, DeviceError) as error:
+        raise DeviceError(f"no AMD card can be used here: {error}") from error
+    return hip
+
+
+class HipCard:
+    def __init__(self, ordinal: int) -> None:
+        self._hip, self._ordinal = runtime(), ordinal
+        _check_one_runtime()
+        properties = checked(self._hip.hipGetDeviceProperties, ordinal)
+        self.name: str = properties.name
+        # Such as "gfx942:sramecc+:xnack-". A code object that names neither feature suits both.
+        self.architecture: str = properties.gcnArchName.partition(":")[0]
+        self.multiprocessors: int = properties.multiProcessorCount
+        self._loaded = cache(self._load)
+
+    @staticmethod
+    def count() -> int:
+        return int(checked(runtime().hipGetDeviceCount))
+
+    def launch(self, kernel: Kernel, values: Values, stream: int) -> None:
+        packer, functions = self._loaded(kernel)
+        # A kernel has one parameter, the block, which HIP copies before it returns.
+        parameters = ctypes.c_char_p(packer.pack(values))
+        for entry, function in functions:
+            shape = values[entry.grid], 1, 1, entry.threads, 1, 1, entry.shared_bytes
+            self._call(
+                self._hip.hipModuleLaunchKernel,
+                function,
+                *shape,
+                stream,
+                ctypes.addressof(parameters),
+                None,
+            )
+
+    def is_capturing(self, stream: int) -> bool:
+        return bool(self._call(self._hip.hipStreamIsCapturing, stream))
+
+    def capture(self, record: Callable[[int], None]) -> Callable[[], None]:
+        hip = self._hip
+        stream = int(self._call(hip.hipStreamCreateWithFlags, 0))
+        mode = hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed
+        self._call(hip.hipStreamBeginCapture, stream, mode)
+        record(stream)
+        recorded = self._call(hip.hipStreamEndCapture, stream)
+        graph = self._call(hip.hipGraphInstantiateWithFlags, recorded, 0)
+        return lambda: self._call(hip.hipGraphLaunch, graph, stream)
+
+    def allocate(self, size: int, stream: int) -> int:
+        return int(self._call(self._hip.hipMallocAsync, max(size, 1), stream))
+
+    def free(self, address: int, stream: int) -> None:
+        # After a fault every call fails, and the fault has been reported.
+        with suppress(DeviceError):
+            self._call(self._hip.hipFreeAsync, address, stream)
+
+    def copy_to_device(self, address: int, host: np.ndarray) -> None:
+        self._call(self._hip.hipMemcpyHtoD, address, host.ctypes.data, host.nbytes)
+
+    def copy_to_host(self, host: np.ndarray, address: int) -> None:
+        self._call(self._hip.hipMemcpyDtoH, host.ctypes.data, address, host.nbytes)
+
+    def wait_for(self, stream: int) -> None:
+        self._call(self._hip.hipStreamSynchronize, stream)
+
+    def synchronize(self) -> None:
+        self._call(self._hip.hipDeviceSynchronize)
+
+    def _load(self, kernel: Kernel) -> tuple[FieldPacker, list[tuple[Launch, Any]]]:
+        """HIP may read the code object later, and the cache keeps it alive."""
+        hip, interface = self._hip, kernel.interface
+        module = self._call(hip.hipModuleLoadData, kernel.binary)
+        return FieldPacker(interface.fields), [
+            (entry, self._call(hip.hipModuleGetFunction, module, entry.function.encode()))
+            for entry in interface.launches
+        ]
+
+    def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        """Modules and the null stream are those of the thread's current device."""
+        hip = self._hip
+        current = checked(hip.hipGetDevice)
+        if current == self._ordinal:
+            return checked(function, *arguments)
+        checked(hip.hipSetDevice, self._ordinal)
+        try:
+            return checked(function, *arguments)
+        finally:
+            checked(hip.hipSetDevice, current)
+
+
+def _check_one_runtime() -> None:
+    """PyTorch may bring its own, whose streams and memory would mean nothing to another."""
+    loaded = set(re.findall(r"/.*/libamdhip64\.so.*", Path("/proc/self/maps").read_text()))
+    if len(loaded) > 1:
+        raise DeviceError(
+            f"two HIP runtimes are loaded, {' and '.join(sorted(loaded))}; set ROCM_PATH to the"
+            " folder above the one that PyTorch uses"
+        )

@@ -1,0 +1,143 @@
+"""What every vendor's backend does to get from the `vector` stage to an IREE executable."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import llvm
+
+from gemmgen.dialects import types
+from gemmgen.dialects.values import Pointer
+from gemmgen.model import fields
+from gemmgen.model.config import GpuConfig, StagedConfig, TinyConfig
+from gemmgen.model.kernel import TENSOR_MAP_BYTES, Field, Interface
+from gemmgen.passes.tile_program import TileProgram
+from gemmgen.passes.traversal import find, run_passes
+from gemmgen.passes.weave import weave
+from gemmgen.targets.arguments import Arguments, Memory
+from gemmgen.targets.gpu.hardware import GLOBAL_SPACE, SHARED_SPACE, Entries, Entry, Hardware
+from gemmgen.targets.gpu.repack import repack
+from gemmgen.targets.gpu.staged.kernel import Staged
+from gemmgen.targets.gpu.tiny.kernel import Tiny
+from gemmgen.targets.iree import Lowered, Outputs, run_iree
+from gemmgen.targets.scope import Scope
+
+# IREE's flags know no sm_90a, but an executable may name its own target.
+_SHELL = """
+#layout = #hal.pipeline.layout<bindings = [#hal.pipeline.binding<storage_buffer>]>
+hal.executable public @kernels {{
+  hal.executable.variant public @chip target(<{backend}, {{
+    iree_codegen.target_info = #iree_gpu.target<{architecture},
+      wgp = <compute = fp32|fp16|int32, storage = b64|b32|b16|b8, subgroup = shuffle,
+        subgroup_size_choices = [{chip.warp_size}], max_workgroup_sizes = [1024, 1024, 64],
+        max_thread_count_per_workgroup = 1024, max_workgroup_memory_bytes = {chip.shared_bytes},
+        max_workgroup_counts = [2147483647, 65535, 65535]>>}}>) {{
+    {exports}
+    builtin.module {{
+      llvm.mlir.global external @shared() {{addr_space = 3 : i32}} : !llvm.array<0 x i8>
+      {functions}
+    }}
+  }}
+}}"""
+_EXPORT = """hal.executable.export public @{launch.function} ordinal({ordinal}) layout(#layout)
+      <{{workgroup_size = [{launch.threads} : index, 1 : index, 1 : index],
+        subgroup_size = {chip.warp_size} : index}}>"""
+_IN_VARIANT = "hal.executable(hal.executable.variant(builtin.module({})))"
+
+_MEMORY = Memory(GLOBAL_SPACE, is_aligned=True)
+# The period of TMA's widest swizzle.
+_SHARED_ALIGNMENT = 1024
+
+
+class GpuBackend(ABC):
+    """`backend` and `architecture` name the target to IREE, and `conversion` is its pass."""
+
+    backend: str
+    architecture: str
+    conversion: str
+    flags: Sequence[str]
+    binary_suffix: str
+    assembly_suffix: str
+
+    def __init__(self, hardware: Hardware, config: GpuConfig) -> None:
+        self._hardware, self._config = hardware, config
+
+    def lower(self, program: TileProgram) -> Lowered:
+        repacked = ""
+        if not isinstance(self._config, TinyConfig):
+            program, repacked = weave(program), self._config.repacked
+        program, repacking = repack(program, repacked, self._hardware)
+        family = self._family(program)
+        entries, maps_bytes = repacking + family.entries, len(family.tensor_maps) * TENSOR_MAP_BYTES
+        module, layout = self._shell(entries), list[Field]()
+        functions = find(module.operation, "llvm.func")
+        for function, entry in zip(functions, entries, strict=True):
+            body = function.regions[0].blocks[0]
+            with ir.InsertionPoint.at_block_terminator(body):
+                arguments = Arguments(Pointer(body.arguments[0]) + maps_bytes, layout, _MEMORY)
+                shared = Pointer(llvm.mlir_addressof(types.pointer(SHARED_SPACE), "shared"))
+                entry.build(Scope(program, arguments), shared)
+        for function in functions:
+            by_value = self._by_value(f"!llvm.array<{maps_bytes + 8 * len(layout)} x i8>")
+            function.attributes["arg_attrs"] = ir.Attribute.parse(f"[{{{by_value}}}]")
+        self._legalize(module)
+        run_passes(module, _IN_VARIANT.format("canonicalize,cse"))
+
+        copies = tuple(map(fields.repacked, repacked))
+        needs = tuple(x for x in family.preconditions if x.operand not in copies)
+        launches = tuple(entry.launch for entry in entries)
+        return Lowered(
+            module,
+            Interface(launches, tuple(layout), family.tensor_maps, needs, family.workspace, copies),
+        )
+
+    def binary(self, module: ir.Module) -> bytes:
+        return self._compile(module, "binaries").ending(self.binary_suffix)
+
+    def listing(self, module: ir.Module, stage: str) -> str:
+        if stage == "asm" and self.assembly_suffix == self.binary_suffix:
+            return self.binary(module).decode()
+        suffix = self.assembly_suffix if stage == "asm" else ".optimized.ll"
+        return self._compile(module, "intermediates").ending(suffix).decode()
+
+    @abstractmethod
+    def _function(self, entry: Entry) -> str:
+        """An empty kernel, whose one parameter is the argument block."""
+
+    @abstractmethod
+    def _by_value(self, block_type: str) -> str:
+        """The attributes of that parameter."""
+
+    @abstractmethod
+    def _legalize(self, module: ir.Module) -> None: ...
+
+    def _family(self, program: TileProgram) -> Entries:
+        if isinstance(self._config, TinyConfig):
+            return Tiny(program, self._config, self._hardware).entries()
+        assert isinstance(self._config, StagedConfig)
+        return Staged(program, self._config, self._hardware).entries()
+
+    def _shell(self, entries: list[Entry]) -> ir.Module:
+        chip = self._hardware.chip
+        exports = (
+            _EXPORT.format(launch=x.launch, ordinal=i, chip=chip) for i, x in enumerate(entries)
+        )
+        return ir.Module.parse(
+            _SHELL.format(
+                backend=self.backend,
+                architecture=self.architecture,
+                chip=chip,
+                exports="\n".join(exports),
+                functions="\n".join(map(self._function, entries)),
+            )
+        )
+
+    def _compile(self, module: ir.Module, dump: str) -> Outputs:
+        conversion = f"convert-scf-to-cf,{self.conversion},reconcile-unrealized-casts"
+        run_passes(module, _IN_VARIANT.format(conversion))
+        # The conversion declares dynamic shared memory anew, aligned to only 16 bytes.
+        for shared in find(module.operation, "llvm.mlir.global"):
+            shared.attributes["alignment"] = ir.IntegerAttr.get(
+                types.integer(64), _SHARED_ALIGNMENT
+            )
+        return run_iree(module, ["--compile-from=executable-targets", *self.flags], dump)

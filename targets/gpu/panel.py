@@ -1,0 +1,70 @@
+"""One k step of a factor in shared memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+from typing import NamedTuple, TypeVar
+
+from gemmgen.dialects.values import Int
+from gemmgen.model.dtypes import DType
+
+Offset = TypeVar("Offset", int, Int)
+
+
+class Flip(NamedTuple):
+    """The bits of an offset in `mask` are flipped by those that lie `ratio` times higher."""
+
+    mask: int
+    ratio: int
+
+
+Swizzle = tuple[Flip, ...]
+
+
+def swizzled(offset: Offset, swizzle: Swizzle) -> Offset:
+    for mask, ratio in swizzle:
+        offset ^= offset // ratio & mask
+    return offset
+
+
+@dataclass(frozen=True)
+class Panel:
+    """Rows run along `inner`. Padding after each, or a swizzle, spreads them over the banks."""
+
+    axis: str
+    sizes: Mapping[str, int]
+    dtype: DType
+    inner: str
+    padding_bytes: int = 0
+    swizzle: Swizzle = ()
+
+    @property
+    def outer(self) -> str:
+        return self.axis if self.inner == "k" else "k"
+
+    @property
+    def pitch(self) -> int:
+        return self.sizes[self.inner] * self.dtype.size + self.padding_bytes
+
+    @property
+    def size(self) -> int:
+        return self.sizes[self.outer] * self.pitch
+
+    def offset(self, position: Mapping[str, Int | int]) -> Int | int:
+        """Before any swizzle."""
+        inner, outer = position.get(self.inner, 0), position.get(self.outer, 0)
+        return inner * self.dtype.size + outer * self.pitch
+
+    def place(self, own: Mapping[str, Int], further: Mapping[str, int]) -> Int:
+        """Of the sum of two positions, which have no bit in common.
+
+        A swizzle is linear in the bits. So many accesses share few addresses, and differ in a
+        constant.
+        """
+        start, step = self.offset(own), self.offset(further)
+        assert isinstance(start, Int)
+        assert isinstance(step, int)
+        start, step = swizzled(start, self.swizzle), swizzled(step, self.swizzle)
+        mask = reduce(or_, (flip.mask for flip in self.swizzle), 0)
+        return (start ^ step & mask) + (step & ~mask)

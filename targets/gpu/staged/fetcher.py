@@ -1,0 +1,129 @@
+"""The loader for chips with no asynchronous copy: a step waits in registers while the one before
+it is multiplied."""
+
+from collections.abc import Iterator
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith, vector
+
+from gemmgen.dialects import types, vectors
+from gemmgen.dialects.control import Variable, either, loop
+from gemmgen.dialects.numbers import Number
+from gemmgen.dialects.values import Int, Pointer
+from gemmgen.model.dtypes import DType
+from gemmgen.model.problem import WIDEST_ACCESS
+from gemmgen.passes.tile_program import Access
+from gemmgen.targets.gpu import realign
+from gemmgen.targets.gpu.hardware import Hardware, Lane, Read
+from gemmgen.targets.gpu.panel import Panel
+from gemmgen.targets.scope import Scope
+
+
+def first_write(panel: Panel, access: Access, thread: Lane) -> Read[Lane]:
+    """Threads lie along the rows of memory, and each takes one widest load at a time."""
+    inner = access.unit_axis or panel.inner
+    run = WIDEST_ACCESS // access.dtype.size if access.unit_axis else 1
+    along = panel.sizes[inner] // run
+    place = {inner: thread % along * run, "k" if inner != "k" else panel.axis: thread // along}
+    is_dense = access.unit_axis == panel.inner
+    return Read(place, WIDEST_ACCESS if is_dense else panel.dtype.size)
+
+
+class Fetcher:
+    """`fetch` only loads: anything that used the values would have to wait for them."""
+
+    def __init__(
+        self,
+        hardware: Hardware,
+        threads: int,
+        tile: Scope,
+        access: Access,
+        panel: Panel,
+        alignment: int,
+    ) -> None:
+        self._thread, self._threads = hardware.thread(), threads
+        self._panel, self._dtype = panel, access.dtype
+        self._window = tile.at({"k": Int.of(0)}).window(access)
+        self._extent = tile.extent(panel.axis).to(32) * access.width(panel.axis)
+        self._inner, self._run = access.unit_axis, WIDEST_ACCESS // access.dtype.size
+        self._outer = "k" if self._inner != "k" else panel.axis
+        self._own = first_write(panel, access, self._thread).place
+        self._is_aligned = alignment >= WIDEST_ACCESS or self._run == 1
+        self._rows = range(0)
+        if self._inner:
+            self._rows = range(
+                0, panel.sizes[self._outer], threads * self._run // panel.sizes[self._inner]
+            )
+        blank, loads = vectors.zeros(4, types.integer(32)), 1 if self._is_aligned else 2
+        self._held = [[Variable(blank) for _ in range(loads)] for _ in self._rows]
+
+    def fetch(self, k: Int, depth: Int) -> None:
+        """`depth` is what is left of k, and may be nothing."""
+        for held, (source, valid) in zip(self._held, self._units(k, depth), strict=True):
+            source = source.where(valid > 0, self._window.start)
+            loaded = (
+                [realign.load_words(source)]
+                if self._is_aligned
+                else realign.load_around(source, valid)
+            )
+            for variable, words in zip(held, loaded, strict=True):
+                variable.set(words)
+
+    def deposit(self, k: Int, depth: Int, stage: Pointer) -> None:
+        """Only the end of k needs zeros. Sums past the output's edges are never stored."""
+        if not self._inner:
+            self._move_elements(k, depth, stage)
+            return
+        size, left = self._dtype.size, depth.at_most(self._panel.sizes["k"]) - self._own["k"]
+        for arm, cuts in zip(either(depth < self._panel.sizes["k"]), (True, False), strict=True):
+            with arm:
+                for row, held, (source, _) in zip(
+                    self._rows, self._held, self._units(k, depth), strict=True
+                ):
+                    words, *more = (variable.get() for variable in held)
+                    words = realign.realigned([words, *more], source, size) if more else words
+                    if cuts and self._inner == "k":
+                        words = realign.cut_words(words, left * size, size)
+                    elif cuts:
+                        words = Number(words).where(Number((left > row).value), 0).value
+                    self._store(words, row, stage)
+
+    def _units(self, k: Int, depth: Int) -> Iterator[tuple[Pointer, Int]]:
+        """Where each of the thread's units is, and how many of its bytes exist."""
+        if not self._inner:
+            return
+        extents = {self._panel.axis: self._extent, "k": depth.at_most(self._panel.sizes["k"])}
+        left = {axis: extents[axis] - self._own[axis] for axis in extents}
+        valid = (left[self._inner] * self._dtype.size).at_most(WIDEST_ACCESS)
+        start = self._window.at({"k": k}) + self._window.offset(self._own)
+        for row in self._rows:
+            source = start + self._window.strides[self._outer] * row
+            yield source, (left[self._outer] > row).select(valid, 0)
+
+    def _store(self, words: ir.Value, row: int, stage: Pointer) -> None:
+        panel, parts = self._panel, self._dtype.parts
+        type_ = types.lanes(self._run * parts, types.held(self._dtype))
+        elements = self._converted(vector.bitcast(type_, words))
+        each = WIDEST_ACCESS // panel.dtype.size if self._inner == panel.inner else 1
+        for first in range(0, self._run, each):
+            place = stage + panel.place(self._own, {self._outer: row, self._inner: first})
+            piece = vectors.lanes_of(elements, range(first * parts, (first + each) * parts))
+            place.store(piece, each * panel.dtype.size)
+
+    def _move_elements(self, k: Int, depth: Int, stage: Pointer) -> None:
+        """A factor with no unit stride is not fetched ahead."""
+        panel, window, along = self._panel, self._window, self._panel.sizes[self._panel.inner]
+        zero = vectors.zeros(self._dtype.parts, types.held(self._dtype))
+        with loop(self._thread, along * panel.sizes[panel.outer], self._threads) as number:
+            own = {panel.inner: number % along, panel.outer: number // along}
+            exists = (own[panel.axis] < self._extent) & (own["k"] < depth)
+            source = window.at(own | {"k": own["k"] + k}).where(exists, window.start)
+            element = arith.select(exists.value, window.load(source, 1), zero)
+            (stage + panel.place(own, {})).store(self._converted(element), panel.dtype.size)
+
+    def _converted(self, elements: ir.Value) -> ir.Value:
+        """bfloat16 holds every fp8 number, so it is the upper half of the float32."""
+        if self._panel.dtype == self._dtype:
+            return elements
+        single = Number(vectors.widen(elements, self._dtype, types.element(DType.FLOAT32)))
+        return (single.bits() >> 16).to(types.integer(16)).value

@@ -1,0 +1,111 @@
+"""The staged family's tiles."""
+
+from typing import NamedTuple
+
+from gemmgen.model.config import Tile
+from gemmgen.model.dtypes import DType
+from gemmgen.model.spec import Spec
+from gemmgen.targets.chip import CudaChip, GpuChip
+
+_SMALL_SHARE = 32
+
+
+class Shape(NamedTuple):
+    """A tile as the kernel sees it: across runs along the output's unit stride."""
+
+    down: int
+    across: int
+    depth: int
+    warps: tuple[int, int]
+    stages: int = 2
+
+    def tile(self, spec: Spec) -> Tile:
+        """A gate doubles the sums, so a warp's share is halved unless it is small."""
+        down, across = self.down, self.across
+        if spec["b"].gate and across // self.warps[1] > _SMALL_SHARE:
+            across //= 2
+        elif spec["b"].gate and down // self.warps[0] > _SMALL_SHARE:
+            down //= 2
+        return Tile(k=self.depth, **{spec.down: down, spec.across: across})
+
+
+_NVIDIA = {
+    DType.INT8: (
+        Shape(128, 128, 64, (2, 2), 4),
+        Shape(64, 64, 128, (2, 2), 3),
+        Shape(64, 64, 64, (2, 2), 3),
+        Shape(32, 32, 64, (1, 1), 2),
+    ),
+    DType.FLOAT16: (
+        Shape(128, 128, 32, (2, 2), 4),
+        Shape(64, 64, 64, (2, 2), 3),
+        Shape(64, 64, 32, (2, 2), 3),
+        Shape(32, 32, 32, (1, 1), 2),
+    ),
+    DType.FLOAT32: (
+        Shape(128, 128, 16, (4, 2), 3),
+        Shape(64, 128, 16, (2, 2), 3),
+        Shape(64, 64, 16, (2, 2), 2),
+        Shape(32, 32, 32, (2, 1), 3),
+        Shape(32, 32, 16, (1, 1), 2),
+    ),
+    DType.FLOAT64: (
+        Shape(128, 64, 16, (2, 2), 3),
+        Shape(64, 64, 16, (2, 2), 2),
+        Shape(32, 64, 16, (1, 2), 2),
+        Shape(32, 32, 16, (2, 1), 3),
+        Shape(32, 32, 8, (1, 1), 2),
+    ),
+    DType.COMPLEX64: (
+        Shape(64, 64, 16, (2, 2), 3),
+        Shape(32, 32, 16, (2, 2), 3),
+        Shape(16, 16, 16, (1, 1), 2),
+    ),
+    DType.COMPLEX128: (
+        Shape(32, 32, 16, (2, 2), 2),
+        Shape(16, 16, 16, (1, 2), 3),
+    ),
+}
+# Two stages, and the row storer's slabs, must fit in 64 KiB.
+_WAVES_OF_64 = {
+    DType.INT8: (Shape(128, 128, 64, (2, 2)), Shape(64, 64, 64, (2, 2)), Shape(32, 32, 64, (1, 1))),
+    DType.FLOAT16: (
+        Shape(128, 128, 32, (2, 2)),
+        Shape(64, 64, 64, (2, 2)),
+        Shape(32, 32, 32, (1, 1)),
+    ),
+    DType.FLOAT32: (
+        Shape(128, 128, 16, (2, 2)),
+        Shape(64, 64, 16, (2, 2)),
+        Shape(32, 32, 16, (1, 1)),
+    ),
+    DType.FLOAT64: (
+        Shape(128, 64, 16, (2, 2)),
+        Shape(64, 64, 16, (2, 2)),
+        Shape(32, 32, 8, (1, 1)),
+    ),
+    DType.COMPLEX64: (Shape(64, 64, 16, (2, 2)), Shape(16, 16, 8, (1, 1))),
+    DType.COMPLEX128: (Shape(32, 32, 16, (2, 2)), Shape(16, 16, 8, (1, 1))),
+}
+_WAVES_OF_32 = {
+    DType.INT8: (Shape(128, 64, 32, (2, 2)), Shape(64, 64, 32, (2, 2)), Shape(32, 32, 32, (1, 1))),
+    DType.FLOAT16: (
+        Shape(128, 64, 32, (2, 2)),
+        Shape(64, 64, 32, (2, 2)),
+        Shape(32, 32, 16, (1, 1)),
+    ),
+    DType.FLOAT32: (
+        Shape(128, 128, 16, (4, 2)),
+        Shape(64, 64, 16, (2, 2)),
+        Shape(32, 32, 8, (1, 1)),
+    ),
+    DType.FLOAT64: (Shape(64, 32, 8, (2, 2)), Shape(16, 16, 8, (1, 1))),
+    DType.COMPLEX64: (Shape(64, 32, 8, (2, 2)), Shape(16, 16, 8, (1, 1))),
+    DType.COMPLEX128: (Shape(32, 32, 8, (2, 2)), Shape(16, 16, 4, (1, 1))),
+}
+
+
+def shapes(chip: GpuChip, dtype: DType) -> tuple[Shape, ...]:
+    amd = _WAVES_OF_64 if chip.warp_size == 64 else _WAVES_OF_32
+    like = {1: DType.INT8, 2: DType.FLOAT16}.get(dtype.size, dtype)
+    return (_NVIDIA if isinstance(chip, CudaChip) else amd)[like]

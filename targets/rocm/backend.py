@@ -1,0 +1,64 @@
+"""From the `vector` stage to a code object."""
+
+from iree.compiler import ir
+
+from gemmgen.dialects import types
+from gemmgen.model.config import GpuConfig
+from gemmgen.passes import legalize
+from gemmgen.passes.traversal import find, producer
+from gemmgen.targets.chip import RocmChip
+from gemmgen.targets.gpu.backend import GpuBackend
+from gemmgen.targets.gpu.hardware import Entry
+from gemmgen.targets.rocm.hardware import RocmHardware
+from gemmgen.targets.rocm.waves import opaque
+
+_PRIVATE_SPACE = 5
+
+
+class RocmBackend(GpuBackend):
+    backend = '"rocm", "rocm-hsaco-fb"'
+    conversion = "iree-convert-to-rocdl"
+    binary_suffix, assembly_suffix = ".hsaco", ".rocmasm"
+
+    def __init__(self, chip: RocmChip, config: GpuConfig) -> None:
+        super().__init__(RocmHardware(chip), config)
+        self.architecture = f'arch = "{chip.name}", features = ""'
+        self.flags = (
+            "--iree-hal-target-device=hip",
+            f"--iree-rocm-target={chip.name}",
+            "--iree-rocm-container-type=hsaco",
+            # It would keep each of an epilogue's constants in a scalar register throughout.
+            "--disable-machine-licm",
+        )
+
+    def _function(self, entry: Entry) -> str:
+        """It gets no limit on registers: a spill costs more here than a lost resident."""
+        threads = entry.launch.threads
+        return f"""llvm.func @{entry.launch.function}(%block: !llvm.ptr<4>) attributes
+        {{rocdl.kernel, rocdl.flat_work_group_size = "{threads},{threads}"}} {{ llvm.return }}"""
+
+    def _by_value(self, block_type: str) -> str:
+        return f"llvm.byref = {block_type}, llvm.align = 8 : i64"
+
+    def _legalize(self, module: ir.Module) -> None:
+        # They are all variables, which are only loaded and stored.
+        for variable in find(module.operation, "llvm.alloca"):
+            variable.result.set_type(types.pointer(_PRIVATE_SPACE))
+        legalize.convert_fp8(module)
+        legalize.expand_elementary(module)
+        _load_coefficients_late(module)
+        legalize.use_intrinsics(module)
+        legalize.round_in_hardware(module)
+
+
+def _load_coefficients_late(module: ir.Module) -> None:
+    """No instruction holds a float64, and a polynomial's would not all fit in scalar registers."""
+    for op in find(module.operation, "math.fma"):
+        splat = producer(op.operands[2], "vector.broadcast")
+        if (
+            splat
+            and producer(constant := splat.operands[0], "arith.constant")
+            and constant.type.width == 64
+        ):
+            with ir.InsertionPoint(splat):
+                splat.operands[0] = opaque(constant, "v")

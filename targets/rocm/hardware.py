@@ -1,0 +1,63 @@
+"""AMD's side of the staged and tiny families."""
+
+from dataclasses import replace
+
+from gemmgen.dialects import types, vectors
+from gemmgen.dialects.control import Variable, when
+from gemmgen.dialects.values import Int, Pointer, i32
+from gemmgen.model.dtypes import DType
+from gemmgen.passes.tile_program import TileProgram
+from gemmgen.targets.arguments import Arguments
+from gemmgen.targets.chip import RocmChip
+from gemmgen.targets.gpu.fma_atom import FmaAtom
+from gemmgen.targets.gpu.hardware import Atom
+from gemmgen.targets.gpu.realign import cut_words
+from gemmgen.targets.rocm import waves
+from gemmgen.targets.rocm.matrix_atom import MatrixAtom
+from gemmgen.targets.scope import Scope
+
+
+class RocmHardware:
+    """A copy passes through registers, and has arrived when it returns."""
+
+    thread = staticmethod(waves.thread)
+    block = staticmethod(waves.block)
+
+    def __init__(self, chip: RocmChip) -> None:
+        self.chip = chip
+
+    def warp(self) -> waves.Wave:
+        return waves.Wave(self.chip.warp_size)
+
+    def afresh(self, scope: Scope) -> Scope:
+        """LLVM would load them all at the start, into more scalar registers than there are."""
+        arguments = scope.arguments
+        block = Pointer(waves.opaque(arguments.block.value, "s"))
+        return replace(scope, arguments=Arguments(block, arguments.layout, arguments.memory))
+
+    def barrier(self) -> None:
+        waves.meet("s.barrier", "workgroup")
+
+    def copy(self, shared: Pointer, source: Pointer, width: int, valid: Int | None) -> None:
+        blank = vectors.zeros(width // 4, types.integer(32))
+        if valid is None:
+            shared.store(source.load(blank.type, width), width)
+            return
+        words = Variable(blank)
+        with when(valid > 0):
+            words.set(cut_words(source.load(blank.type, width), valid, 1))
+        shared.store(words.get(), width)
+
+    def prefetch(self, place: Pointer) -> None:
+        pass
+
+    def commit(self) -> None:
+        waves.intrinsic("sched.barrier", None, i32(0))
+
+    def wait(self, pending: int) -> None:
+        pass
+
+    def atom(self, program: TileProgram, factors: DType) -> Atom:
+        if factors.real in self.chip.instructions or factors.size == 1:
+            return MatrixAtom(program, self.chip)
+        return FmaAtom(factors, self.chip.warp_size)

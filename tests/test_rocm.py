@@ -1,0 +1,160 @@
+"""AMD's targets, executed lane by lane and read as assembly. No card has run them."""
+
+import re
+
+import numpy as np
+import pytest
+
+import gemmgen
+from gemmgen import COLUMN, ROW, Placeholder, Pointers
+from gemmgen.compiler.client import stage_text
+from gemmgen.model import fields
+from gemmgen.plans import outline
+from gemmgen.targets.choose import sizing
+from tests.support import references
+from tests.support.lanes.banks import worst_conflicts
+from tests.support.products import check_product, configs
+
+TARGETS = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
+FP8_PAIRS = [("float8_e4m3fn", "float8_e5m2"), ("float8_e5m2fnuz", "float8_e4m3fnuz")]
+FOUR_WAVES = r"staged.*2x2warps-aligned16,16$"
+
+pytestmark = pytest.mark.parametrize("target", TARGETS)
+
+
+@pytest.fixture
+def amd(lanes, target):
+    lanes.target = target
+    return lanes
+
+
+def checkered(x, row, column):
+    return np.where((row + column) % 2 == 0, x, -x)
+
+
+@pytest.mark.parametrize("mode", ["strided", "array", "grouped", "ragged"])
+def test_each_batch_mode(amd, mode):
+    """With unaligned rows in the tables, and no size a whole tile."""
+    sizes = [70, 0, 37] if mode in ("grouped", "ragged") else [70] * 3
+    a, c = ([amd.integers(m, x) for m in sizes] for x in (75, 41))
+    b, bias = amd.integers(3, 75, 41), amd.integers(3, 41)
+    products = [np.maximum(2 * x @ y + z + w, 0) for x, y, z, w in zip(a, b, c, bias, strict=True)]
+    options = {"alpha": 2, "activation": "relu", "epilogue": checkered, "extras": (ROW, COLUMN)}
+    options["bias"] = amd.input(bias[:, None] if mode == "strided" else bias)
+    if mode in ("array", "grouped"):
+        function = gemmgen.gemm_array if mode == "array" else gemmgen.gemm_grouped
+        arrays = [
+            [amd.input(x, pitch=77, shift=i) for i, x in enumerate(each)] for each in (a, b, c)
+        ]
+        outputs = [amd.output(x.shape, pitch=43) for x in products]
+        function(*arrays, out=[x.array for x in outputs], **options)
+    else:
+        join = np.stack if mode == "strided" else np.vstack
+        ends = [amd.put(np.cumsum(sizes))] * (mode == "ragged")
+        products, outputs = [join(products)], [amd.output(join(c).shape)]
+        function = gemmgen.gemm_ragged if ends else gemmgen.gemm
+        arrays = amd.input(join(a)), amd.input(b), *ends, amd.input(join(c))
+        function(*arrays, out=outputs[0].array, **options)
+    for d, x in zip(outputs, products, strict=True):
+        d.check(checkered(x, *np.ogrid[: x.shape[-2], :41]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "transposed"),
+    [
+        *[(x, y) for x in ("float16", "int8") for y in ("", "ab")],
+        *[("bfloat16", "b"), ("float32", ""), ("float64", "ab"), ("complex64", "d")],
+    ],
+)
+def test_each_atom_with_no_bank_conflict(amd, dtype, transposed):
+    layouts = [{"transposed": name in transposed} for name in "abd"]
+    options = {"out_dtype": "int32" if dtype == "int8" else dtype}
+    a, b = (
+        amd.input(np.ones((150, 256)), dtype, **layouts[0]),
+        amd.input(np.ones((256, 139)), dtype, **layouts[1]),
+    )
+    d = amd.output((150, 139), options["out_dtype"], **layouts[2]).array
+    largest = max(configs(FOUR_WAVES, gemmgen.gemm, a, b, out=d), key=lambda x: x.tile)
+    check_product(amd, f"{largest}$", dtype, (150, 139, 83), layouts, **options)
+
+    def run(k):
+        gemmgen.gemm(a[:, :k], b[:k], out=d, config=largest)
+
+    assert worst_conflicts(amd, run) == {"load": 1, "store": 1}
+
+
+@pytest.mark.parametrize("pair", FP8_PAIRS)
+def test_fp8_in_every_format(amd, pair):
+    """Every finite value is in B once."""
+    values = np.arange(256, dtype=np.uint8).view(amd.input([0], pair[1]).dtype).astype(float)
+    b = np.zeros((70, 256))
+    b[np.arange(256) % 70, np.arange(256)] = np.nan_to_num(values, posinf=0, neginf=0)
+    a, d = amd.integers(40, 70), amd.output((40, 256), "float32")
+    gemmgen.gemm(amd.input(a, pair[0]), amd.input(b, pair[1]), out=d.array, scale_a=2)
+    d.check(2 * a @ b)
+
+
+def test_a_gate_and_a_tiny_kernel(amd):
+    a, b = amd.integers(70, 40), amd.integers(40, 96)
+    options = {"gate": "interleaved", "epilogue": np.subtract}
+    d = gemmgen.gemm(amd.input(a), amd.input(b), **options)
+    amd.check(d, np.subtract(*references.columns(a @ b, "interleaved")))
+    check_product(amd, "tiny", "float32", (300, 3, 5, 7), [{"pitch": x} for x in (7, 5, 5)])
+
+
+def assembly(target, function, *arrays, **options):
+    """Of the default configuration, which must not spill."""
+    text = stage_text(outline(function, arrays, target, options).recipe, "asm")
+    sizes = re.findall(r"\.(?:[sv]gpr_spill_count|private_segment_fixed_size): +(\d+)", text)
+    assert set(sizes) == {"0"}
+    return text
+
+
+@pytest.mark.parametrize(
+    ("dtype", "mfma", "wmma"),
+    [
+        ("float16", r"f32_16x16x\d+_?f16", "f32_16x16x16_f16"),
+        ("int8", r"i32_16x16x\d+_?i8", "i32_16x16x16_iu8"),
+        ("float32", "f32_16x16x4_?f32", None),
+        ("complex128", "f64_16x16x4_?f64", None),
+    ],
+)
+def test_matrix_instructions_overlap_the_next_loads(target, dtype, mfma, wmma):
+    a = Placeholder((8, 2048, 2048), dtype)
+    text = assembly(target, gemmgen.gemm, a, a)
+    wanted = f"v_mfma_{mfma}" if target.startswith("gfx9") else f"v_wmma_{wmma}" if wmma else "fma"
+    # From the k loop's barrier, which the loads follow at once, to its first multiplication.
+    (step,) = re.findall(
+        rf"(?s)s_barrier[^:]*?(global_load(?:(?!s_barrier).)*?){wanted}", re.sub(r"\w:\w", "", text)
+    )
+    assert set(re.findall(r"global_load_(\w+)", step)) in ({"dwordx4"}, {"b128"})
+    assert not re.search("vmcnt|loadcnt", step)
+
+
+def test_fp8_takes_the_chips_own_instruction(target):
+    a = Placeholder((8, 2048, 2048), "float8_e4m3fnuz" if target == "gfx942" else "float8_e4m3fn")
+    wanted = "bf16" if target in ("gfx90a", "gfx1100") else "fp8_fp8"
+    assert re.search(rf"v_(mfma|wmma)_f32_16x16x\w+{wanted}", assembly(target, gemmgen.gemm, a, a))
+
+
+def test_the_other_modes_do_not_spill(target):
+    column, tiny = Placeholder((256,), "int64"), Placeholder((10**5, 16, 16), "float16")
+    table = Pointers(column, "float16", (column, column), alignment=2)
+    tokens, experts = (
+        Placeholder((8192, 2048), "bfloat16"),
+        Placeholder((256, 2048, 1536), "bfloat16"),
+    )
+    assert "16x16x" in assembly(target, gemmgen.gemm_grouped, table, table, out=table)
+    assert "16x16x" in assembly(
+        target, gemmgen.gemm_ragged, tokens, experts, column, activation="geglu"
+    )
+    assert "ds_" in assembly(target, gemmgen.gemm, tiny, tiny)
+
+
+@pytest.mark.parametrize("side", [16, 200])
+def test_no_launch_has_more_threads_than_hip_counts(target, side):
+    a = Placeholder((2**31 - 1, side, side), "float16", (0, side, 1))
+    planned = outline(gemmgen.gemm, (a, a), target, {})
+    config, chip = planned.recipe.config, planned.machine.chip
+    blocks = sizing(planned.problem, config, planned.machine, None).fields[fields.WORKERS]
+    assert 0 < blocks * np.prod(config.warps) * chip.warp_size < 2**32
