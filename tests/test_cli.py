@@ -77,6 +77,7 @@ def test_verification_catches_one_wrong_element(wrong):
         ("--stage llvm --target x86-64-v3", "llvm.fmuladd"),
         ("--stage asm --target aarch64", "fmla"),
         ("--stage target --target sm_90a -m 2048 -n 2048 -k 2048", "nvvm.wgmma.mma_async"),
+        ("--stage asm --target gfx942", "v_mfma_f32_16x16x16_f16"),
         ("--stage llvm --target sm_90a", "ptx_kernel"),
         ("--stage asm --target sm_90a", ".target sm_90a"),
     ],

@@ -102,6 +102,19 @@ def test_a_gate_and_a_tiny_kernel(amd):
     check_product(amd, "tiny", "float32", (300, 3, 5, 7), [{"pitch": x} for x in (7, 5, 5)])
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float8_e5m2"])
+def test_the_largest_gated_tile_fits_with_a_column_major_output(amd, dtype):
+    a, b = amd.integers(70, 40), amd.integers(40, 96)
+    arrays = amd.input(a, dtype), amd.input(b, dtype)
+    d = amd.output((70, 48), "float16", transposed=True)
+    options = {"out": d.array, "gate": "halves", "epilogue": np.subtract}
+    largest = max(
+        configs(FOUR_WAVES, gemmgen.gemm, *arrays, **options), key=lambda x: x.tile.m * x.tile.n
+    )
+    gemmgen.gemm(*arrays, config=largest, **options)
+    d.check(np.subtract(*references.columns(a @ b, "halves")))
+
+
 def assembly(target, function, *arrays, **options):
     """Of the default configuration, which must not spill."""
     text = stage_text(outline(function, arrays, target, options).recipe, "asm")

@@ -39,11 +39,16 @@ class FmaAtom:
     def load(
         self, panel: Panel, stage: Pointer, first: Int, k: int, is_down: bool, count: int, lane: Int
     ) -> list[list[Registers]]:
-        own = {panel.axis: self.first_read(panel, is_down, lane).place[panel.axis] + first}
+        own = self.first_read(panel, is_down, lane).place
+        if panel.swizzle:
+            own[panel.axis] += first
+        else:
+            # With the two offsets added first, ptxas's registers conflict, at a cost of 4%.
+            stage += panel.offset({panel.axis: first})
         step, parts = self.rows if is_down else self.columns, self._dtype.parts
         type_ = types.lanes(self.run * parts, types.element(self._dtype.real))
-        places = (panel.place(own, {panel.axis: i * step, "k": k}) for i in range(count))
-        loaded = [(stage + place).load(type_, WIDEST_ACCESS) for place in places]
+        places = (panel.place(stage, own, {panel.axis: i * step, "k": k}) for i in range(count))
+        loaded = [place.load(type_, WIDEST_ACCESS) for place in places]
         return [[[part] for part in vectors.separate(x, parts)] for x in loaded]
 
     def multiply(self, down: Registers, across: Registers, sums: ir.Value) -> ir.Value:

@@ -6,7 +6,7 @@ from functools import reduce
 from operator import or_
 from typing import NamedTuple, TypeVar
 
-from gemmgen.dialects.values import Int
+from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.dtypes import DType
 
 Offset = TypeVar("Offset", int, Int)
@@ -56,7 +56,7 @@ class Panel:
         inner, outer = position.get(self.inner, 0), position.get(self.outer, 0)
         return inner * self.dtype.size + outer * self.pitch
 
-    def place(self, own: Mapping[str, Int], further: Mapping[str, int]) -> Int:
+    def place(self, stage: Pointer, own: Mapping[str, Int], further: Mapping[str, int]) -> Pointer:
         """Of the sum of two positions, which have no bit in common.
 
         A swizzle is linear in the bits. So many accesses share few addresses, and differ in a
@@ -67,4 +67,4 @@ class Panel:
         assert isinstance(step, int)
         start, step = swizzled(start, self.swizzle), swizzled(step, self.swizzle)
         mask = reduce(or_, (flip.mask for flip in self.swizzle), 0)
-        return (start ^ step & mask) + (step & ~mask)
+        return stage + (start ^ step & mask) + (step & ~mask)

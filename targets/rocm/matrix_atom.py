@@ -79,8 +79,8 @@ class MatrixAtom:
         steps = range(k, k + self._in_a_lane, width // size if panel.inner == "k" else 1)
         atoms = []
         for start in range(0, count * _SIDE, turns * _SIDE):
-            places = (panel.place(place, {panel.axis: start, "k": x}) for x in steps)
-            elements = vectors.concatenate([(stage + x).load(type_, width) for x in places])
+            places = (panel.place(stage, place, {panel.axis: start, "k": x}) for x in steps)
+            elements = vectors.concatenate([x.load(type_, width) for x in places])
             for own in vectors.separate(elements, turns):
                 atoms.append([self._operands(part) for part in vectors.separate(own, parts)])
         return atoms

@@ -106,7 +106,7 @@ class Fetcher:
         elements = self._converted(vector.bitcast(type_, words))
         each = WIDEST_ACCESS // panel.dtype.size if self._inner == panel.inner else 1
         for first in range(0, self._run, each):
-            place = stage + panel.place(self._own, {self._outer: row, self._inner: first})
+            place = panel.place(stage, self._own, {self._outer: row, self._inner: first})
             piece = vectors.lanes_of(elements, range(first * parts, (first + each) * parts))
             place.store(piece, each * panel.dtype.size)
 
@@ -119,7 +119,7 @@ class Fetcher:
             exists = (own[panel.axis] < self._extent) & (own["k"] < depth)
             source = window.at(own | {"k": own["k"] + k}).where(exists, window.start)
             element = arith.select(exists.value, window.load(source, 1), zero)
-            (stage + panel.place(own, {})).store(self._converted(element), panel.dtype.size)
+            panel.place(stage, own, {}).store(self._converted(element), panel.dtype.size)
 
     def _converted(self, elements: ir.Value) -> ir.Value:
         """bfloat16 holds every fp8 number, so it is the upper half of the float32."""

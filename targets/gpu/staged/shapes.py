@@ -20,13 +20,15 @@ class Shape(NamedTuple):
     stages: int = 2
 
     def tile(self, spec: Spec) -> Tile:
-        """A gate doubles the sums, so a warp's share is halved unless it is small."""
-        down, across = self.down, self.across
-        if spec["b"].gate and across // self.warps[1] > _SMALL_SHARE:
-            across //= 2
-        elif spec["b"].gate and down // self.warps[0] > _SMALL_SHARE:
-            down //= 2
-        return Tile(k=self.depth, **{spec.down: down, spec.across: across})
+        """A gate doubles the sums, the panels along n and the slabs across. So the sides along
+        those are halved, or else the other, unless a warp's share of them is small."""
+        sizes = {spec.down: self.down, spec.across: self.across}
+        if spec["b"].gate:
+            warps = dict(zip(sizes, self.warps, strict=True))
+            large = [axis for axis in sizes if sizes[axis] // warps[axis] > _SMALL_SHARE]
+            for axis in [x for x in large if x in ("n", spec.across)] or large:
+                sizes[axis] //= 2
+        return Tile(k=self.depth, **sizes)
 
 
 _NVIDIA = {
