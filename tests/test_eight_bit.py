@@ -1,11 +1,14 @@
 """int8 and fp8, as factors and as outputs."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import gemmgen
 from gemmgen.arrays.numpy_library import NUMPY_DTYPES
+from tests.support.assembler import assemble
 from tests.support.places import assert_near
 from tests.support.products import check_product, each_family
 
@@ -42,6 +45,20 @@ def test_tiny(anywhere, dtype, out_dtype, shape):
     _, _, n, k = shape
     layouts = {"pitch": k}, {"pitch": n}, {"pitch": n}
     check_product(anywhere, "tiny", dtype, shape, layouts, out_dtype=out_dtype)
+
+
+@pytest.mark.parametrize("dtype", FP8)
+def test_a_thread_with_an_odd_number_of_rows(card, dtype):
+    """Its last byte is widened in half of a pair of 16-bit integers."""
+    layouts = {}, TRANSPOSED, {}
+    check_product(card, r"tiny.*-[357]x\d$", dtype, (4, 45, 35, 80), layouts, out_dtype="float32")
+
+
+def test_hopper_gets_no_paired_integers(tmp_path):
+    a = gemmgen.Placeholder((10**5, 7, 7), "float8_e5m2fnuz")
+    ptx, _ = assemble(tmp_path, "sm_90a", gemmgen.gemm, (a, a))
+    assert "add.s16 " in ptx
+    assert not re.search(r"\.[su]16x2", ptx)
 
 
 @pytest.mark.parametrize("pair", [FP8[:2], FP8[1::-1], FP8[2:], FP8[:1:-1]])

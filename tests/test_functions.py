@@ -31,7 +31,7 @@ def test_activations(place, dtype, name):
     with np.errstate(all="ignore"):
         expected = getattr(references, name)(x.astype(np.float64))
     # Far out, a function is so steep that rounding its argument shows; and the reference cancels.
-    error = np.finfo(dtype).eps * (abs(x).clip(0, 30) * (x < -1))
+    error = np.finfo(dtype).eps * np.where(x < -1, abs(x).clip(0, 30), 0)
     assert_near(*applied(place, x, dtype, activation=name), expected, error)
 
 

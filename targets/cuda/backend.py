@@ -1,5 +1,7 @@
 """From the `vector` stage to PTX."""
 
+import re
+
 from iree.compiler import ir
 
 from gemmgen.model.config import GpuConfig, HopperConfig
@@ -10,6 +12,12 @@ from gemmgen.targets.cuda.hopper.kernel import hopper_entries
 from gemmgen.targets.cuda.legalize import legalize
 from gemmgen.targets.gpu.backend import GpuBackend
 from gemmgen.targets.gpu.hardware import Entries, Entry
+
+_PACKED = re.compile(rb"\b(\w+\.[su]16)x2\s+([^,]+), ([^,]+), ([^,;]+);")
+_UNPACKED = (
+    rb"{ .reg .b16 a, b, c, d; mov.b32 {a, b}, \3; mov.b32 {c, d}, \4;"
+    rb" \1 a, a, c; \1 b, b, d; mov.b32 \2, {a, b}; }"
+)
 
 
 class CudaBackend(GpuBackend):
@@ -22,6 +30,11 @@ class CudaBackend(GpuBackend):
         super().__init__(CudaHardware(chip), config)
         self._chip = chip
         self.architecture = f'arch = "{chip.name}", features = "+{chip.ptx}"'
+
+    def binary(self, module: ir.Module) -> bytes:
+        """LLVM pairs 16-bit integers on Hopper, and CUDA 13.0's ptxas can get that wrong: it made
+        an add.s16x2 of 127 add 0. So each such instruction is written as two."""
+        return _PACKED.sub(_UNPACKED, super().binary(module))
 
     def _function(self, entry: Entry) -> str:
         return f"""llvm.func @{entry.launch.function}(%block: !llvm.ptr)

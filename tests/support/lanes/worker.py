@@ -1,8 +1,10 @@
 """The compiler's process, but a GPU kernel's binary is its optimized LLVM IR."""
 
 from gemmgen.compiler import worker
+from gemmgen.targets.cuda.backend import CudaBackend
 from gemmgen.targets.gpu.backend import GpuBackend
 
 if __name__ == "__main__":
     GpuBackend.binary = lambda backend, module: backend.listing(module, "llvm").encode()
+    del CudaBackend.binary
     worker.main()
