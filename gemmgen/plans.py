@@ -13,6 +13,7 @@ from gemmgen import api
 from gemmgen.arrays.array import CPU, NOWHERE, Device, Layout
 from gemmgen.arrays.table_layout import TableLayout
 from gemmgen.calls.bind import Call, bind
+from gemmgen.calls.kept_options import kept_options, with_given
 from gemmgen.calls.launch import Prepared, choose, launch, machine_of, prepare
 from gemmgen.calls.names import argument_name
 from gemmgen.calls.operands import Scalar
@@ -23,9 +24,8 @@ from gemmgen.explain import explanation
 from gemmgen.model.config import Config
 from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
-from gemmgen.model.formula import Index
 from gemmgen.model.problem import Problem
-from gemmgen.model.spec import Mode, numbered
+from gemmgen.model.spec import Mode
 from gemmgen.runtime.cards import card
 from gemmgen.targets.chip import Chip, CpuChip, chip_named, runs_on_host
 from gemmgen.targets.choose import Machine, candidates
@@ -97,13 +97,11 @@ class Plan:
         limit = planned.settings.max_workspace
         self._first = prepare(planned.recipe, planned.problem, planned.machine, limit)
         self._prepared = lru_cache(maxsize=64)(partial(_prepare, planned))
-        self._options = _kept_options(planned)
+        self._options = kept_options(planned.problem.spec, planned.settings, planned.numbers)
 
     def __call__(self, *arrays: Any, **options: Any) -> Any:
         """Every array again, with the same shapes and strides. Scalars and stream may change."""
-        given = self._options | {
-            name: _like(self._options.get(name), x) for name, x in options.items()
-        }
+        given = with_given(self._options, options)
         call = _bind(self._planned.problem.spec.mode, arrays, given, dry=False)
         self._check_same(call)
         if not call.problem.is_empty:
@@ -172,28 +170,6 @@ class Plan:
                 f"a is on {call.device} ({machine.chip.name}), but the plan is for {chip.name}"
             )
         return machine._replace(chip=chip)
-
-
-def _kept_options(planned: Outline) -> dict[str, Any]:
-    """Those that hold no array."""
-    spec, numbers, options = planned.problem.spec, planned.numbers, planned.settings._asdict()
-    del options["out_dtypes"]
-    options |= {x: numbers[x] for x in ("alpha", "beta", "scale_a", "scale_b") if x in numbers}
-    extras = [Index.__members__.get(name, numbers.get(name)) for name in spec.extras]
-    options["extras"] = None if None in extras else tuple(extras)
-    is_tuple = planned.settings.epilogue and planned.settings.epilogue.returns_tuple
-    scales = [numbers.get(numbered("scale_d", i)) for i in range(len(spec.outputs))]
-    for name, each in (("scale_d", scales), ("out_dtype", [x.dtype for x in spec.outputs])):
-        options[name] = tuple(each) if is_tuple else each[0]
-    return options
-
-
-def _like(planned: Any, given: Any) -> Any:
-    """An integer in place of a float needs no other kernel."""
-    if isinstance(planned, tuple) and isinstance(given, tuple) and len(planned) == len(given):
-        return tuple(map(_like, planned, given))
-    is_small_integer = isinstance(given, int) and abs(given) < 2**63
-    return float(given) if isinstance(planned, float) and is_small_integer else given
 
 
 def _runs(planned: Chip, device: Device) -> bool:
