@@ -68,18 +68,17 @@ def test_each_batch_mode(amd, mode):
 )
 def test_each_atom_with_no_bank_conflict(amd, dtype, transposed):
     layouts = [{"transposed": name in transposed} for name in "abd"]
-    options = {"out_dtype": "int32" if dtype == "int8" else dtype}
-    a, b = (
-        amd.input(np.ones((150, 256)), dtype, **layouts[0]),
-        amd.input(np.ones((256, 139)), dtype, **layouts[1]),
-    )
-    d = amd.output((150, 139), options["out_dtype"], **layouts[2]).array
-    largest = max(configs(FOUR_WAVES, gemmgen.gemm, a, b, out=d), key=lambda x: x.tile)
-    check_product(amd, f"{largest}$", dtype, (150, 139, 83), layouts, **options)
+    a, b = amd.numbers(dtype, 150, 256), amd.numbers(dtype, 256, 139)
+    left, right = amd.input(a, dtype, **layouts[0]), amd.input(b, dtype, **layouts[1])
+    d = amd.output((150, 139), "int32" if dtype == "int8" else dtype, **layouts[2])
+    options = {"out": d.array, "epilogue": checkered, "extras": (ROW, COLUMN)}
+    largest = max(configs(FOUR_WAVES, gemmgen.gemm, left, right, **options), key=lambda x: x.tile)
 
     def run(k):
-        gemmgen.gemm(a[:, :k], b[:k], out=d, config=largest)
+        gemmgen.gemm(left[:, :k], right[:k], config=largest, **options)
 
+    run(83)
+    d.check(checkered(a[:, :83] @ b[:83], *np.ogrid[:150, :139]))
     assert worst_conflicts(amd, run) == {"load": 1, "store": 1}
 
 
@@ -90,8 +89,9 @@ def test_fp8_in_every_format(amd, pair):
     b = np.zeros((70, 256))
     b[np.arange(256) % 70, np.arange(256)] = np.nan_to_num(values, posinf=0, neginf=0)
     a, d = amd.integers(40, 70), amd.output((40, 256), "float32")
-    gemmgen.gemm(amd.input(a, pair[0]), amd.input(b, pair[1]), out=d.array, scale_a=2)
-    d.check(2 * a @ b)
+    options = {"scale_a": 2, "epilogue": checkered, "extras": (ROW, COLUMN)}
+    gemmgen.gemm(amd.input(a, pair[0]), amd.input(b, pair[1]), out=d.array, **options)
+    d.check(checkered(2 * a @ b, *np.ogrid[:40, :256]))
 
 
 def test_a_gate_and_a_tiny_kernel(amd):
