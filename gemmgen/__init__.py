@@ -7,10 +7,12 @@ if TYPE_CHECKING:
     from gemmgen.api import gemm, gemm_array, gemm_grouped, gemm_ragged
     from gemmgen.arrays.placeholder import Placeholder
     from gemmgen.arrays.pointers import Pointers
+    from gemmgen.bundles.building import build
+    from gemmgen.bundles.loading import load
     from gemmgen.cache import cache_info
     from gemmgen.model.errors import Error
     from gemmgen.model.formula import COLUMN, PROBLEM, ROW
-    from gemmgen.plans import Plan, plan
+    from gemmgen.plans.plan import Plan, plan
 
 __all__ = [
     "COLUMN",
@@ -20,11 +22,13 @@ __all__ = [
     "Placeholder",
     "Plan",
     "Pointers",
+    "build",
     "cache_info",
     "gemm",
     "gemm_array",
     "gemm_grouped",
     "gemm_ragged",
+    "load",
     "plan",
 ]
 
@@ -35,14 +39,16 @@ _HOMES = {
     "ROW": "model.formula",
     "Error": "model.errors",
     "Placeholder": "arrays.placeholder",
-    "Plan": "plans",
+    "Plan": "plans.plan",
     "Pointers": "arrays.pointers",
+    "build": "bundles.building",
     "cache_info": "cache",
     "gemm": "api",
     "gemm_array": "api",
     "gemm_grouped": "api",
     "gemm_ragged": "api",
-    "plan": "plans",
+    "load": "bundles.loading",
+    "plan": "plans.plan",
 }
 
 if not TYPE_CHECKING:

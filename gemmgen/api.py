@@ -8,6 +8,7 @@ the activation and the epilogue, multiplies by `scale_d` and rounds once to the 
 from collections.abc import Sequence
 from typing import Any, Unpack
 
+from gemmgen import log
 from gemmgen.arrays.pointers import Pointers
 from gemmgen.calls.bind import bind
 from gemmgen.calls.launch import run
@@ -59,5 +60,6 @@ def gemm_ragged(
 
 def _call(mode: Mode, arrays: dict[str, Any], out: Any, options: Options) -> Any:
     call = bind(mode, arrays, out, options)
+    log.note(call)
     run(call)
     return call.result

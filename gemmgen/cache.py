@@ -4,6 +4,8 @@ import hashlib
 import os
 import tempfile
 import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -13,6 +15,7 @@ import msgspec
 
 from gemmgen.compiler import client
 from gemmgen.compiler.messages import Recipe
+from gemmgen.model.errors import Error
 from gemmgen.model.kernel import Kernel
 
 _COMPILER_FOLDERS = ("model", "dialects", "passes", "targets", "tracing", "compiler")
@@ -46,7 +49,39 @@ def kernel_for(recipe: Recipe) -> Kernel:
         return _kernels[recipe]
 
 
-def _folder() -> Path:
+def kernels_for(
+    recipes: Iterable[Recipe], on_each: Callable[[], None] = lambda: None
+) -> dict[Recipe, Kernel | Error]:
+    """Compiles on every core, and returns each kernel or why there is none."""
+
+    def attempt(recipe: Recipe) -> Kernel | Error:
+        try:
+            return kernel_for(recipe)
+        except Error as error:
+            return error
+        finally:
+            on_each()
+
+    wanted = list(dict.fromkeys(recipes))
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return dict(zip(wanted, pool.map(attempt, wanted), strict=True))
+
+
+def stored_kernels() -> list[Path]:
+    return list(folder().glob("*.kernel"))
+
+
+def publish(path: Path, contents: bytes) -> None:
+    """Other processes see all of a file in the cache, or none of it."""
+    for parent in (folder(), path.parent):
+        parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
+        draft = Path(drafts, path.name)
+        draft.write_bytes(contents)
+        draft.replace(path)
+
+
+def folder() -> Path:
     if chosen := os.environ.get("GEMMGEN_CACHE_DIR"):
         return Path(os.path.expanduser(chosen))
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "gemmgen")
@@ -56,8 +91,8 @@ def _folder() -> Path:
 def _compiler_digest() -> bytes:
     """Any change to the compiler, the pin on IREE included, makes every key new."""
     digest, package = hashlib.sha256(), Path(__file__).parent
-    for folder in _COMPILER_FOLDERS:
-        for path in sorted((package / folder).rglob("*")):
+    for name in _COMPILER_FOLDERS:
+        for path in sorted((package / name).rglob("*")):
             if path.suffix in (".py", ".toml"):
                 digest.update(path.read_bytes())
     return digest.digest()
@@ -70,7 +105,7 @@ def _seal(key: str, body: bytes) -> bytes:
 def _read(key: str) -> Kernel | None:
     """An entry is a checksum and then the kernel. A damaged one counts as missing."""
     try:
-        entry = (_folder() / f"{key}.kernel").read_bytes()
+        entry = (folder() / f"{key}.kernel").read_bytes()
     except OSError:
         return None
     seal_size = hashlib.sha256().digest_size
@@ -80,13 +115,9 @@ def _read(key: str) -> Kernel | None:
 
 def _write(key: str, kernel: Kernel) -> None:
     """A cache that cannot be written costs only a later compile."""
-    folder, body = _folder(), msgspec.msgpack.encode(kernel)
+    body = msgspec.msgpack.encode(kernel)
     with suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as drafts:
-            draft = Path(drafts, key)
-            draft.write_bytes(_seal(key, body) + body)
-            draft.replace(folder / f"{key}.kernel")
+        publish(folder() / f"{key}.kernel", _seal(key, body) + body)
 
 
 def _start_afresh_in_child() -> None:

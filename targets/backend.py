@@ -5,6 +5,7 @@ from typing import Protocol
 from iree.compiler import ir
 
 from gemmgen.model.config import Config, GpuConfig
+from gemmgen.model.forms import Form
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.chip import CpuChip, RocmChip, chip_named
 from gemmgen.targets.iree import Lowered
@@ -19,14 +20,14 @@ class Backend(Protocol):
         """The `llvm` or `asm` stage."""
 
 
-def backend_for(target: str, config: Config) -> Backend:
+def backend_for(target: str, config: Config, form: Form = "module") -> Backend:
     # Importing a dialect's bindings is part of every cold compile, so only one target's are.
     chip = chip_named(target)
     if isinstance(chip, CpuChip):
         from gemmgen.targets.cpu.backend import CpuBackend
 
         assert not isinstance(config, GpuConfig)
-        return CpuBackend(chip, config)
+        return CpuBackend(chip, config, form)
     assert isinstance(config, GpuConfig)
     if isinstance(chip, RocmChip):
         from gemmgen.targets.rocm.backend import RocmBackend

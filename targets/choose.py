@@ -1,26 +1,18 @@
-"""Choosing a configuration and its grid: pure functions of the problem and the machine."""
+"""Choosing a configuration: a pure function of the problem and the machine."""
 
 from math import sqrt
 from typing import NamedTuple
 
 import msgspec
 
-from gemmgen.model import fields
-from gemmgen.model.config import (
-    Config,
-    CpuConfig,
-    HopperConfig,
-    StagedConfig,
-    TinyConfig,
-    TinyCpuConfig,
-)
-from gemmgen.model.problem import Problem
+from gemmgen.model.config import Config, CpuConfig, StagedConfig, TinyConfig, TinyCpuConfig
+from gemmgen.model.facts import facts_of
+from gemmgen.model.problem import Alignment, Problem
+from gemmgen.model.spec import Spec
 from gemmgen.targets.chip import Chip, CpuChip
 from gemmgen.targets.cpu import choose as cpu
 from gemmgen.targets.cuda.hopper import choose as hopper
-from gemmgen.targets.gpu import repack_sizes
 from gemmgen.targets.gpu.staged import choose as staged
-from gemmgen.targets.gpu.staged import grid as staged_grid
 from gemmgen.targets.gpu.tiny import choose as tiny
 from gemmgen.targets.ranking import Candidate
 
@@ -30,13 +22,6 @@ class Machine(NamedTuple):
 
     chip: Chip
     workers: int
-
-
-class Sizing(NamedTuple):
-    """The fields that size the launches, and the workspace that repacked factors take."""
-
-    fields: dict[str, int]
-    repacked_bytes: int = 0
 
 
 def rank(problem: Problem, machine: Machine, max_workspace: int | None) -> list[Candidate]:
@@ -53,35 +38,35 @@ def rank(problem: Problem, machine: Machine, max_workspace: int | None) -> list[
 
 
 def _found(problem: Problem, machine: Machine, max_workspace: int | None) -> list[Candidate]:
-    chip, workers = machine
+    chip, call = machine.chip, facts_of(problem, machine.workers, max_workspace)
     if isinstance(chip, CpuChip):
-        return list(cpu.candidates(problem, chip, workers, max_workspace))
+        return list(cpu.candidates(problem, call, chip))
     return [
-        *tiny.candidates(problem, chip, workers),
-        *hopper.candidates(problem, chip, workers, max_workspace),
-        *staged.candidates(problem, chip, workers, max_workspace),
+        *tiny.candidates(problem, call, chip),
+        *hopper.candidates(problem, call, chip),
+        *staged.candidates(problem, call, chip),
     ]
+
+
+def general(problem: Problem, machine: Machine) -> Config:
+    """One that runs any problem of this Spec, at any alignment and with no workspace."""
+    unaligned = msgspec.structs.replace(
+        problem, alignments=(Alignment(1, 1),) * len(problem.alignments)
+    )
+    return next(
+        config
+        for config in candidates(unaligned, machine, 0)
+        if isinstance(config, CpuConfig)
+        or (isinstance(config, StagedConfig) and not config.repacked)
+    )
+
+
+def exact_axes(config: Config, spec: Spec) -> str:
+    """Those along which its kernel takes only one size."""
+    if isinstance(config, TinyCpuConfig):
+        return config.exact_axes(spec)
+    return config.exact if isinstance(config, TinyConfig) else ""
 
 
 def candidates(problem: Problem, machine: Machine, max_workspace: int | None) -> list[Config]:
     return [candidate.config for candidate in rank(problem, machine, max_workspace)]
-
-
-def sizing(problem: Problem, config: Config, machine: Machine, max_workspace: int | None) -> Sizing:
-    chip, workers = machine
-    if isinstance(config, CpuConfig | TinyCpuConfig):
-        assert isinstance(chip, CpuChip)
-        return Sizing(cpu.grid(problem, config, chip, workers))
-    assert not isinstance(chip, CpuChip)
-    match config:
-        case TinyConfig():
-            return Sizing(tiny.grid(problem, config))
-        case StagedConfig():
-            grid = staged_grid.grid(problem, config, chip, workers, max_workspace)
-        case HopperConfig():
-            grid = {
-                fields.WORKERS: workers,
-                fields.SET_UP_BLOCKS: -(-problem.count // chip.warp_size),
-            }
-    copies = repack_sizes.copies(problem, config.repacked)
-    return Sizing(grid | copies.fields, copies.size)

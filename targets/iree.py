@@ -52,7 +52,7 @@ def run_iree(module: ir.Module, flags: Sequence[str], dump: str | None) -> Outpu
             "-o",
             f"{folder}/out.vmfb",
         ]
-        run = subprocess.run(command, input=str(module).encode(), capture_output=True, check=False)
+        run = subprocess.run(command, input=str(module).encode(), capture_output=True, cwd=folder)
         if run.returncode:
             reason = run.stderr.decode(errors="replace").strip().partition("\n")[0]
             raise CompileError(f"iree-compile failed with status {run.returncode}: {reason}")

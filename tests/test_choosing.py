@@ -7,9 +7,9 @@ import pytest
 import gemmgen
 from gemmgen import Placeholder, Pointers
 from gemmgen.model.dtypes import FLOATS
-from gemmgen.plans import outline
+from gemmgen.plans.outline import outline
 from gemmgen.targets.chip import card_chip, chips
-from gemmgen.targets.choose import sizing
+from tests.support.products import derived_fields
 
 
 def chosen(target, dtype, count, m, n, k, **options):
@@ -56,9 +56,9 @@ def test_every_problem_has_a_kernel_with_no_workspace(target):
             calls += [(gemmgen.gemm_array, (a, b), d), (gemmgen.gemm_grouped, (a, b), d)]
         for function, arrays, out in calls:
             planned = outline(function, arrays, target, {"out": out, "max_workspace": 0})
-            sizes = sizing(planned.problem, planned.recipe.config, planned.machine, 0)
-            assert sizes.repacked_bytes == 0
-            assert sizes.fields["workers"] < 2**31
+            sizes = derived_fields(planned)
+            assert not sizes.get("repacked_bytes")
+            assert sizes["workers"] < 2**31
             assert target.startswith(("x86", "aarch")) or "sliced" not in str(planned.recipe.config)
 
 

@@ -1,69 +1,10 @@
-import numpy as np
+import os
+import pty
+import re
+
 import pytest
 
-from gemmgen.cli.flags import ProblemFlags
-from gemmgen.cli.verify import verify
-from gemmgen.runtime.cards import card, present_cards
-from gemmgen.targets.chip import card_chip
-from tests.support.programs import output_of, start
-
-# The command line must not need PyTorch, so here it cannot have it.
-WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; from gemmgen.cli.main import main; main()"
-
-
-def gemmgen(line):
-    return start("-c", WITHOUT_TORCH, *line.split())
-
-
-def present_target():
-    return card_chip(card(present_cards()[0]).architecture).name
-
-
-def columns(output):
-    header, row = output.splitlines()[-2:]
-    return dict(zip(header.removeprefix("[0]:").split(","), row.strip().split(","), strict=True))
-
-
-@pytest.mark.parametrize("target", ["cpu", pytest.param("card", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(
-    "flags",
-    [
-        "",
-        "--transA T --lda 200 --ldd 144 --alpha 1.5 --beta -0.5 --batch_count 3",
-        "-r bf16_r --transB T --batch_mode 1 --batch_count 5 --beta 1",
-    ],
-)
-def test_bench_verifies(target, flags):
-    target = present_target() if target == "card" else target
-    output = output_of(gemmgen(f"bench -m 136 -n 72 -k 40 --verify --target {target} {flags}"))
-    row = columns(output)
-    assert (row["m"], row["n"], row["k"], row["ldc"]) == ("136", "72", "40", "136")
-    assert row["lda"] == ("200" if "--lda" in flags else "136")
-    assert 0 < float(row["norm_error"]) < 0.02
-    operations = 2 * 136 * 72 * 40 * int(row["batch_count"])
-    assert float(row["hipblaslt-Gflops"]) == pytest.approx(
-        operations / float(row["us"]) / 1e3, 1e-4
-    )
-
-
-@pytest.mark.parametrize("precision", ["f32_r", "f64_r"])
-def test_bench_in_full_precision(precision):
-    row = columns(output_of(gemmgen(f"bench --precision {precision} -v --target cpu")))
-    assert float(row["norm_error"]) < 1e-6
-
-
-@pytest.mark.gpu
-def test_bench_finds_the_card():
-    assert f"({present_target()})" in output_of(gemmgen("bench"))
-
-
-@pytest.mark.parametrize("wrong", [np.nan, 8.01])
-def test_verification_catches_one_wrong_element(wrong):
-    ones, d = np.ones((1, 8, 8), np.float32), np.full((1, 8, 8), 8, np.float32)
-    problem, values = ProblemFlags(8, 8, 8, precision="s"), {"a": ones, "b": ones, "d": d}
-    assert verify(problem, values).fault is None
-    d[0, 2, 3] = wrong
-    assert verify(problem, values).fault == f"D[0, 2, 3] is {wrong}, and should be 8"
+from tests.support.programs import command, failure_of, output_of, run_script, start
 
 
 @pytest.mark.parametrize(
@@ -83,27 +24,86 @@ def test_verification_catches_one_wrong_element(wrong):
     ],
 )
 def test_ir_prints_each_stage(flags, expected):
-    assert expected in output_of(gemmgen(f"ir {flags}"))
+    output = output_of(command(f"ir -q {flags}"))
+    assert expected in output
+    assert "\x1b" not in output
+
+
+@pytest.mark.parametrize(
+    ("target", "registers"),
+    [("cpu", r"\d+ vectors"), ("sm_90a", r"\d+ a thread, 0 bytes"), ("gfx942", r"\d+ vector and")],
+)
+def test_ir_reports_what_a_kernel_uses_and_why(target, registers):
+    output, report = command(f"ir --target {target}").communicate()
+    assert "registers" not in output
+    assert re.search(f"registers.*: {registers}", report)
+    assert "has the lowest estimate" in report
+    assert target == "cpu" or "shared bytes" in report
+
+
+def test_ir_takes_an_edit_as_it_was_saved_and_writes_every_stage(tmp_path):
+    edited = output_of(command("ir -q -r s")).replace("arith.mulf", "arith.divf")
+    (tmp_path / "edited.mlir").write_text(edited, "utf-8-sig", newline="\r\n")
+    output_of(command("ir -q -r s --input", tmp_path / "edited.mlir", "-o", tmp_path / "stages"))
+    stages = {x.name: x.read_text() for x in (tmp_path / "stages").iterdir()}
+    assert len(stages) == 6
+    assert all("div" in text for text in stages.values())
+    (tmp_path / "edited.mlir").write_text(edited[:-50])
+    assert "the edited IR is invalid" in failure_of(
+        command("ir -r s --input", tmp_path / "edited.mlir")
+    )
+
+
+def test_ir_is_highlighted_on_a_terminal(monkeypatch):
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    reader, terminal = pty.openpty()
+    script = f"import os; os.dup2(os.open({os.ttyname(terminal)!r}, 1), 1); import gemmgen.__main__"
+    process = start("-c", script, "ir", "-q")
+    shown = b""
+    while b"func.func" not in shown:
+        shown += os.read(reader, 4096)
+    process.kill()
+    assert re.search(rb"\x1b\[\d+mfunc\.func", shown)
+
+
+def test_targets_lists_each_and_what_runs_it():
+    rows = {line.split()[0]: line for line in output_of(command("targets")).splitlines()}
+    assert len(rows) == 13
+    assert "CPU, as" in rows["cpu"]
+    assert "NVIDIA" in rows["sm_90a"]
+
+
+@pytest.mark.parametrize("name", ["", "bench", "tune", "build", "ir", "cache"])
+def test_help_has_examples_and_imports_nothing_slow(name):
+    script = f"""
+        import atexit, sys
+        atexit.register(lambda: print({{"numpy", "msgspec", "rich"}} & set(sys.modules)))
+        sys.argv[1:] = "{name} --help".split()
+        import gemmgen.__main__
+    """
+    output = run_script(script)
+    assert f"\n    gemmgen {name}" in output
+    assert output.endswith("set()")
 
 
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("bench -m -1", "-m"),
-        ("bench --transA X", "--transA is 'X'"),
-        ("bench -r f7_r", "--precision is 'f7_r'"),
         ("bench --nonsense", "--nonsense"),
+        ("bench --gradient", "--gradient is not supported"),
+        ("bench -m 1:8", "m is a range"),
         ("bench --target cpu -m 2000000000 -n 2000000000 -k 2000000000", "memory"),
-        ("ir --stage ptx", "stage is 'ptx'"),
+        ("bench --from absent.txt", "absent.txt cannot be read"),
+        ("ir --stage ptx", "--stage is 'ptx'"),
+        ("build --target cpu", "--output"),
+        ("build --target sm_99 -o absent", "target is 'sm_99'"),
+        ("build --target cpu --batch_mode 1 --vmfb -o absent", "--vmfb takes a strided batch"),
+        ("cache empty", "'empty'"),
     ],
 )
 def test_a_failure_is_one_line(line, expected):
-    process = gemmgen(line)
-    output, errors = process.communicate()
-    assert (process.returncode, output, len(errors.splitlines())) == (1, "", 1)
-    assert expected in errors
+    assert expected in failure_of(command(line))
 
 
 def test_a_missing_extra_is_named():
-    process = start("-c", WITHOUT_TORCH.replace("torch", "cuda"), "bench", "--target", "sm_90a")
-    assert "gemmgen[cuda]" in process.communicate()[1]
+    assert "gemmgen[cuda]" in failure_of(command("bench --target sm_90a", without="cuda"))

@@ -4,7 +4,7 @@ import pytest
 
 import gemmgen
 from gemmgen import Placeholder, Pointers
-from gemmgen.plans import outline
+from gemmgen.plans.outline import outline
 from tests.support.assembler import assemble, spilled_bytes
 from tests.support.products import configs
 

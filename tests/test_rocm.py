@@ -9,11 +9,10 @@ import gemmgen
 from gemmgen import COLUMN, ROW, Placeholder, Pointers
 from gemmgen.compiler.client import stage_text
 from gemmgen.model import fields
-from gemmgen.plans import outline
-from gemmgen.targets.choose import sizing
+from gemmgen.plans.outline import outline
 from tests.support import references
 from tests.support.lanes.banks import worst_conflicts
-from tests.support.products import check_product, configs
+from tests.support.products import check_product, configs, derived_fields
 
 TARGETS = ["gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
 FP8_PAIRS = [("float8_e4m3fn", "float8_e5m2"), ("float8_e5m2fnuz", "float8_e4m3fnuz")]
@@ -169,5 +168,5 @@ def test_no_launch_has_more_threads_than_hip_counts(target, side):
     a = Placeholder((2**31 - 1, side, side), "float16", (0, side, 1))
     planned = outline(gemmgen.gemm, (a, a), target, {})
     config, chip = planned.recipe.config, planned.machine.chip
-    blocks = sizing(planned.problem, config, planned.machine, None).fields[fields.WORKERS]
+    blocks = derived_fields(planned)[fields.WORKERS]
     assert 0 < blocks * np.prod(config.warps) * chip.warp_size < 2**32

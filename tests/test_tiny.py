@@ -5,7 +5,7 @@ import pytest
 
 import gemmgen
 from gemmgen import Placeholder, Pointers
-from gemmgen.plans import outline
+from gemmgen.plans.outline import outline
 from tests.support.products import check_product, configs
 
 SHAPES = [

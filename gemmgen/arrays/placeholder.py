@@ -1,7 +1,7 @@
 """Arrays with no memory, for planning."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,18 +11,24 @@ from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.problem import WIDEST_ACCESS
 
+Ranges = tuple[range | None, ...]
+"""For each dimension."""
+
 
 class Placeholder:
     """Stands for an array in `gemmgen.plan`, so that a target can be planned with no device.
 
-    `strides` count elements, and default to packed row-major. Its start counts as aligned.
+    A size may be a `range`. `strides` count elements, and default to packed row-major. Its start
+    counts as aligned.
     """
 
     def __init__(
-        self, shape: Sequence[int], dtype: Any, strides: Sequence[int] | None = None
+        self, shape: Sequence[int | range], dtype: Any, strides: Sequence[int] | None = None
     ) -> None:
-        self._shape = integers("shape", shape)
+        largest, self._ranges = largest_and_ranges(shape)
+        self._shape = integers("shape", largest)
         self._dtype = parse_dtype("dtype", dtype)
+        self._is_packed = strides is None
         if any(size < 0 for size in self._shape):
             raise ArgumentError(f"shape is {self._shape}; sizes cannot be negative")
         self._strides = (
@@ -34,7 +40,33 @@ class Placeholder:
             )
 
     def __repr__(self) -> str:
-        return f"Placeholder({self._shape}, {self._dtype.value!r}, {self._strides})"
+        shape = tuple(x or size for x, size in zip(self._ranges, self._shape, strict=True))
+        strides = None if self._is_packed else self._strides
+        return f"Placeholder({shape}, {self._dtype.value!r}, {strides})"
+
+
+def largest_and_ranges(shape: Any) -> tuple[Any, Ranges]:
+    """A call is checked at its largest sizes. What is not a shape is left for that to refuse."""
+    if not isinstance(shape, Iterable):
+        return shape, ()
+    shape = tuple(shape)
+    for size in shape:
+        if isinstance(size, range) and (not size or size.start < 0 or size.step < 0):
+            raise ArgumentError(
+                f"shape holds {size}; a range must rise from 0 or more, and hold a size"
+            )
+    ranges = tuple(x if isinstance(x, range) and x[0] < x[-1] else None for x in shape)
+    return tuple(x[-1] if isinstance(x, range) else x for x in shape), ranges
+
+
+def ranges_of(array: Array) -> Ranges:
+    is_placeholder = isinstance(array.owner, Placeholder)
+    return array.owner._ranges if is_placeholder else (None,) * len(array.layout.shape)
+
+
+def has_fixed_strides(array: Array) -> bool:
+    """Whether they stay as they are throughout its ranges."""
+    return isinstance(array.owner, Placeholder) and not array.owner._is_packed
 
 
 def integers(name: str, values: Sequence[int]) -> tuple[int, ...]:

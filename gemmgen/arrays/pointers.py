@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from gemmgen.arrays.array import CPU, Array, parse_dtype
+from gemmgen.arrays.array import CPU, NOWHERE, Array, parse_dtype
 from gemmgen.arrays.libraries import view
-from gemmgen.arrays.placeholder import integers
+from gemmgen.arrays.placeholder import Ranges, integers, largest_and_ranges
 from gemmgen.arrays.table import Column, Table, host_column
 from gemmgen.model.dtypes import INDICES, DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
@@ -24,7 +24,7 @@ class Pointers:
     Host arrays are copied now; device arrays are read by the kernel at each launch.
 
     `alignment` promises that every start and pitch is a multiple of that many bytes, and
-    `max_shape` that no matrix is larger.
+    `max_shape` that no matrix is larger. Where `addresses` is a Placeholder, a size may be a range.
     """
 
     def __init__(
@@ -44,6 +44,9 @@ class Pointers:
         if len(table.layout.shape) != 1:
             raise ArgumentError(f"addresses has shape {table.layout.shape}; it must be 1-D")
         element = parse_dtype("dtype", dtype)
+        ranges: Ranges = ()
+        if table.device == NOWHERE and isinstance(shape, Sequence):
+            shape, ranges = largest_and_ranges(shape)
         sizes = _pair("shape", shape, table)
         self._table = Table(
             element,
@@ -57,6 +60,7 @@ class Pointers:
             table.library,
             _checked_alignment(alignment),
             _checked_max_shape(max_shape),
+            ranges=ranges,
         )
         check_sizes(self._table, "shape")
         self._table.upload(None)

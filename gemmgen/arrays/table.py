@@ -9,7 +9,7 @@ import numpy as np
 
 from gemmgen.arrays.array import NOWHERE, Array, Device, Library
 from gemmgen.arrays.libraries import view
-from gemmgen.arrays.placeholder import PLACEHOLDERS
+from gemmgen.arrays.placeholder import PLACEHOLDERS, Ranges, ranges_of
 from gemmgen.arrays.table_layout import TableLayout
 from gemmgen.arrays.table_survey import Survey
 from gemmgen.model import fields
@@ -40,6 +40,7 @@ class Table:
     max_shape: tuple[int, ...] | None = None
     entries: Sequence[Array] = ()
     axes: str | None = None
+    ranges: Ranges = ()
     _uploaded: Array | None = None
     _fields: dict[str, dict[str, int]] = field(default_factory=dict)
 
@@ -78,6 +79,7 @@ class Table:
             first.device,
             first.library,
             entries=entries,
+            ranges=_common_ranges(name, entries) if first.device == NOWHERE else (),
         )
 
     @cached_property
@@ -110,6 +112,7 @@ class Table:
             shape=tuple(self.shape[i] for i in kept),
             strides=tuple(self.strides[i] for i in kept),
             max_shape=self.max_shape and tuple(self.max_shape[i] for i in kept),
+            ranges=self.ranges and tuple(self.ranges[i] for i in kept),
             axes="".join("mn"[i - len(self.shape)] for i in kept),
             _fields={},
         )
@@ -204,6 +207,16 @@ def host_column(values: np.ndarray) -> Column:
 def _resolved(name: str, entry: Array) -> Array:
     """A copy of a lazily conjugated tensor, for a table whose other entries are not."""
     return view(name, entry.owner.resolve_conj())._replace(writable=False)
+
+
+def _common_ranges(name: str, entries: Sequence[Array]) -> Ranges:
+    for number, entry in enumerate(entries):
+        if ranges_of(entry) != ranges_of(entries[0]):
+            raise ArgumentError(
+                f"{name}[{number}] is {entry.owner}, but {name}[0] is {entries[0].owner};"
+                " all entries must have the same ranges"
+            )
+    return ranges_of(entries[0])
 
 
 def _check_alike(name: str, entries: Sequence[Array], rank: int) -> None:

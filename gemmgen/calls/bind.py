@@ -1,6 +1,6 @@
 """Checks a call's arguments, and makes its result if none was given."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from gemmgen.arrays.pointers import Pointers, table_of
 from gemmgen.arrays.table import Table
 from gemmgen.calls import shapes, table_shapes
 from gemmgen.calls.check import check_contents
-from gemmgen.calls.describe import describe
+from gemmgen.calls.describe import Layouts, describe
 from gemmgen.calls.names import argument_name
 from gemmgen.calls.operands import (
     Scalar,
@@ -32,15 +32,21 @@ from gemmgen.model.spec import Mode, numbered
 
 
 class Call(NamedTuple):
-    """A checked call. `operands` are in the kernel's order, the outputs last."""
+    """A checked call. `operands` are in the kernel's order, the outputs last.
+
+    The outputs that were not given were `made` for it.
+    """
 
     problem: Problem
     operands: dict[str, Value]
+    layouts: Layouts
+    arithmetic: Arithmetic
     settings: Settings
     device: Device
     library: Library
     stream: int
     result: Any
+    made: Collection[str]
 
 
 def bind(
@@ -97,7 +103,8 @@ def bind(
     operands |= outputs
 
     layouts = tuple([(name, x.layout) for name, x in operands.items()])
-    problem = describe(mode, layouts, _arithmetic(settings, options))
+    arithmetic = _arithmetic(settings, options)
+    problem = describe(mode, layouts, arithmetic)
     if settings.check and not dry:
         check_contents(problem, inputs, outputs, stream)
     check_outputs(given, inputs)
@@ -107,7 +114,18 @@ def bind(
                 entry.library.note_write(entry.owner)
     is_tuple = settings.epilogue and settings.epilogue.returns_tuple
     result = tuple(results.values()) if is_tuple else results["d"]
-    return Call(problem, operands, settings, place.device, place.library, stream, result)
+    return Call(
+        problem,
+        operands,
+        layouts,
+        arithmetic,
+        settings,
+        place.device,
+        place.library,
+        stream,
+        result,
+        outputs.keys() - given,
+    )
 
 
 @cache

@@ -77,7 +77,7 @@ def make_whole(operands: dict[str, Value]) -> None:
     """Only integers give an int32 output, so there a float like 1.0 stands for one."""
     for name in ("alpha", "beta"):
         if isinstance(x := operands.get(name), Scalar) and x.value.real % 1 == 0:
-            operands[name] = _number(name, int(x.value.real))
+            operands[name] = number_of(name, int(x.value.real))
 
 
 def batch_first(name: str, given: Any) -> Array:
@@ -108,7 +108,7 @@ def _broadcast(name: str, given: Any, mode: Mode, batch_axis: int) -> Value:
 def _scalar(name: str, value: Any) -> Scalar | Array:
     """A number, or an array for the kernel to read. A 0-d array on the host is a number."""
     if isinstance(value, float | int | Complex):
-        return _number(name, value)
+        return number_of(name, value)
     value = np.asarray(value) if isinstance(value, np.generic) else value
     if not is_array(value):
         raise ArgumentTypeError(f"{name} is {value!r}; it must be a number or an array")
@@ -116,12 +116,12 @@ def _scalar(name: str, value: Any) -> Scalar | Array:
     if array.device != CPU or array.layout.shape:
         return array
     dtype = array.layout.dtype
-    return _number(
+    return number_of(
         name, (complex if dtype.parts > 1 else int if dtype in INTEGERS else float)(value)
     )
 
 
-def _number(name: str, value: Any) -> Scalar:
+def number_of(name: str, value: Any) -> Scalar:
     if isinstance(value, float):
         return Scalar(float(value), DType.FLOAT64)
     if isinstance(value, int | Integral) and -(2**63) <= int(value) < 2**63:

@@ -62,14 +62,18 @@ def check_outputs(
         inputs = {**inputs, name: out}
 
 
+def check_own_elements(name: str, out: Layout) -> None:
+    if 0 not in out.shape and _overlaps_itself(out.shape, out.strides, out.dtype.size):
+        raise ArgumentError(f"{argument_name(name)} overlaps itself: it is {out.outline()}")
+
+
 def _check_array(own: str, out: Array, others: Mapping[str, Array | Table]) -> None:
     if not out.writable:
         raise ArgumentError(f"{argument_name(own)} is read-only")
     low, high = _span(out.layout)
     if low == high:
         return
-    if _overlaps_itself(out.layout.shape, out.layout.strides, out.layout.dtype.size):
-        raise ArgumentError(f"{argument_name(own)} overlaps itself: it is {out.layout.outline()}")
+    check_own_elements(own, out.layout)
     for name, other in others.items() if out.device != NOWHERE else ():
         if isinstance(other, Table):
             _check_apart(own, _regions(out), name, _regions(other))

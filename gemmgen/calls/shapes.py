@@ -12,7 +12,7 @@ from gemmgen.model.spec import BATCH_AXES, role
 
 LARGEST_SIZE = 2**31 - 1
 _MOST_BATCH_AXES = len(BATCH_AXES)
-_RAGGED_AXES = {
+RAGGED_AXES = {
     (2, 3): ("m", "mk", "pkn", "mn"),
     (3, 2): ("n", "pmk", "kn", "mn"),
     (2, 2): ("k", "mk", "kn", "pmn"),
@@ -103,12 +103,12 @@ def strided_axes(layouts: Mapping[str, Layout], is_gated: bool) -> dict[str, Axe
 
 
 def ragged_split(a: Shape, b: Shape) -> str:
-    if (len(a), len(b)) not in _RAGGED_AXES:
+    if (len(a), len(b)) not in RAGGED_AXES:
         raise ArgumentError(
             f"a has shape {a} and b has shape {b}; a ragged product is (M, k) @ (G, k, n),"
             " (G, m, k) @ (k, N) or (m, K) @ (K, n)"
         )
-    return _RAGGED_AXES[len(a), len(b)][0]
+    return RAGGED_AXES[len(a), len(b)][0]
 
 
 @lru_cache(maxsize=1024)
@@ -129,7 +129,7 @@ def ragged_result(a: Shape, b: Shape, offsets: Shape) -> Shape:
 def ragged_axes(layouts: Mapping[str, Layout], is_gated: bool) -> dict[str, Axes]:
     a, b, offsets = (layouts[name].shape for name in ("a", "b", "offsets"))
     product = ragged_result(a, b, offsets)
-    split, in_a, in_b, in_result = _RAGGED_AXES[len(a), len(b)]
+    split, in_a, in_b, in_result = RAGGED_AXES[len(a), len(b)]
     if is_gated and split == "n":
         raise ArgumentError(f"b has shape {b}; a gate cannot pair columns that offsets cut")
     result = after_gate(product, b) if is_gated else product

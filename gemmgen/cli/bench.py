@@ -1,71 +1,65 @@
-"""`gemmgen bench`: runs one problem, times it, and checks it if asked."""
+"""`gemmgen bench`: runs a problem, times it, and checks it if asked."""
 
-import os
-from contextlib import suppress
-from functools import partial
-
-import numpy as np
+import msgspec
 from typer import echo
 
-from gemmgen.arrays.array import CPU, Device
-from gemmgen.cli import operands, report
-from gemmgen.cli.flags import ProblemFlags
-from gemmgen.cli.timing import seconds_for_each
-from gemmgen.cli.verify import verify
-from gemmgen.model.errors import ArgumentError, DeviceError, Error, UnsupportedError
-from gemmgen.plans import plan
-from gemmgen.runtime.cards import card, card_count, present_cards
-from gemmgen.targets.chip import Chip, CpuChip, RocmChip, card_chip, chip_named, host_chip
+from gemmgen import cache
+from gemmgen.arrays.array import Device
+from gemmgen.calls.machines import best_device, device_for, machine_of, name_of, runs
+from gemmgen.calls.prepared import prepare
+from gemmgen.cli import report
+from gemmgen.cli.problem import Line
+from gemmgen.cli.values import one_of
+from gemmgen.measure.placed import copies_of
+from gemmgen.measure.scratch import DISTRIBUTIONS, Filling, Scratch
+from gemmgen.measure.timing import Timer
+from gemmgen.measure.verify import verify
+from gemmgen.model.errors import ArgumentError, DeviceError, Error
+from gemmgen.plans.outline import Outline
+from gemmgen.runtime.cards import present_cards
+from gemmgen.targets.chip import chip_named
+from gemmgen.targets.choose import Machine
 
 
-def bench(
-    problem: ProblemFlags, target: str | None, checks: bool, warm_ups: int, calls: int
-) -> None:
-    device, chip = _best_device() if target is None else _device_for(chip_named(target))
-    function = operands.function_of(problem)
-    # Planning first refuses what cannot run before any memory is filled.
-    stand_ins = {name: operands.placeholder(problem, name) for name in problem.operands}
-    plan(function, target=chip.name, **operands.keywords(problem, stand_ins))
-    _check_memory(problem)
-    random = np.random.default_rng(0)
-    batches = {name: operands.Batch(problem, name, device, random) for name in problem.operands}
-    keywords = operands.keywords(problem, {name: x.argument for name, x in batches.items()})
-    planned = plan(function, target=chip.name, **keywords)
-    seconds = seconds_for_each(partial(planned, **keywords), device, warm_ups, calls)
-    verdict = None
-    if checks:
-        batches["d"].fetch()
-        verdict = verify(problem, {name: batch.values for name, batch in batches.items()})
+def place_for(target: str | None, ordinal: int | None) -> tuple[Device, Machine]:
+    device = best_device() if target is None else device_for(chip_named(target))
+    if ordinal is not None and device.ordinal != ordinal:
+        device = device._replace(ordinal=ordinal)
+        if device not in present_cards() or (target and not runs(chip_named(target), device)):
+            raise DeviceError(f"--device is {ordinal}, but there is no such card to run on")
+    machine = machine_of(device)
+    return device, machine if target is None else machine._replace(chip=chip_named(target))
 
-    name = "CPU" if device == CPU else card(device).name
-    echo(f"Device: {name} ({chip.name}), {planned.config}")
-    echo("\n".join(report.csv_lines(problem, seconds, verdict)))
+
+def bench(line: Line, target: str | None, as_json: bool) -> None:
+    flags, sketch = line.flags, line.sketch
+    for letter in sketch.ranges:
+        raise ArgumentError(f"{letter} is a range, which only build, tune and ir take")
+    one_of("--initialization", flags.initialization, DISTRIBUTIONS)
+    device, machine = place_for(target, flags.device)
+    planned = Outline.of(sketch, machine)
+    is_in_place = flags.c_equal_d and any(x.name == "c" for x in sketch.operands)
+    scratch = Scratch(sketch, {}, Filling(flags.initialization, line.shape.cuts, is_in_place))
+    kernel = cache.kernel_for(planned.recipe)
+    prepared = prepare(kernel, planned.problem, machine.workers, sketch.max_workspace)
+    calls = max(flags.iters, 1)
+    copies = copies_of(scratch, device, flags.rotating * 2**20, calls)
+    seconds = Timer(copies, prepared, calls, flags.cold_iters).seconds_for_each()
+    verdict = verify(scratch, copies[0].results(prepared)) if flags.verify else None
+
+    columns, config = report.columns(line, scratch, seconds, verdict), str(planned.config)
+    if as_json:
+        known = {"device": name_of(device), "target": machine.chip.name, "config": config}
+        checked = {"fault": verdict.fault} if verdict else {}
+        echo(msgspec.json.encode(known | {"mode": sketch.mode} | columns | checked).decode())
+    else:
+        echo(f"Device: {name_of(device)} ({machine.chip.name}), {config}")
+        echo("\n".join(report.csv_lines(columns)))
+    if flags.print_kernel_info and not as_json:
+        names = "+".join(x.function for x in kernel.interface.launches)
+        echo(f"    --Solution index: 0\n    --Solution name:  {config}")
+        echo(f"    --kernel name:    {names}")
     if verdict and verdict.fault:
         raise Error(f"verification failed: {verdict.fault}")
-    speed = f"{seconds * 1e6:,.1f} us a call, {report.flop(problem) / 1e9 / seconds:,.1f} GFLOP/s"
-    echo(speed + ", verified" * checks, err=True)
-
-
-def _check_memory(problem: ProblemFlags) -> None:
-    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if problem.stored_bytes > present:
-        raise ArgumentError(
-            f"the matrices take {problem.stored_bytes} bytes, and this host has {present} of memory"
-        )
-
-
-def _best_device() -> tuple[Device, Chip]:
-    for found in present_cards():
-        with suppress(UnsupportedError):
-            return Device(*found), card_chip(card(found).architecture)
-    return CPU, host_chip()
-
-
-def _device_for(chip: Chip) -> tuple[Device, Chip]:
-    if isinstance(chip, CpuChip):
-        return CPU, chip
-    kind = "hip" if isinstance(chip, RocmChip) else "cuda"
-    for device in (Device(kind, ordinal) for ordinal in range(card_count(kind))):
-        if chip.runs_on(card(device).architecture):
-            return device, chip
-    raise DeviceError(f"--target is {chip.name}, but there is no such card here")
+    speed = f"{seconds * 1e6:,.1f} us a call, {columns['hipblaslt-Gflops']:,.1f} GFLOP/s"
+    echo(speed + ", verified" * flags.verify, err=True)

@@ -1,65 +1,162 @@
 """The `gemmgen` command. Each subcommand imports its work when it runs, so that help is quick."""
 
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
-from gemmgen.cli.flags import ProblemFlags, takes_problem
-from gemmgen.model.errors import Error
+from gemmgen.cli.flags import Given, takes_flags
+from gemmgen.cli.words import respelled
+from gemmgen.model.errors import ArgumentError, Error
+
+if TYPE_CHECKING:
+    from gemmgen.cli.sources import Problems
 
 app = typer.Typer(
-    help="Batched matrix multiplication. Problems are given as to hipblaslt-bench: column-major.",
+    help="""Batched matrix multiplication. Problems are given as to hipblaslt-bench: column-major.
+
+    \b
+      gemmgen bench -m 1024 -n 1024 -k 1024 --batch_count 8 --verify
+      gemmgen build --from calls.log --target sm_90a gfx942 -o kernels
+    """,
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_TARGETS = (
-    "cpu, x86-64-v3, x86-64-v4, aarch64, sm_80, sm_89, sm_90a,"
-    " gfx90a, gfx942, gfx950, gfx1100 or gfx1201."
-)
+_TARGET = "One of `gemmgen targets`."
+Target = Annotated[str | None, Option(metavar="T", help=f"{_TARGET} The best present by default.")]
+
+_ignored: list[str] = []
 
 
-@app.command()
-@takes_problem
+def _problems(given: Given) -> "Problems":
+    from gemmgen.cli.sources import Problems
+
+    return Problems(given, _ignored)
+
+
 def bench(
-    problem: ProblemFlags,
-    verify: Annotated[bool, Option("-v", "--verify", help="Check against float64.")] = False,
-    iters: Annotated[int, Option("-i", "--iters", min=1, metavar="N", help="Timed calls.")] = 10,
-    cold_iters: Annotated[
-        int, Option("-j", "--cold_iters", min=0, metavar="N", help="Calls before those.")
-    ] = 2,
-    target: Annotated[str | None, Option(help=_TARGETS, show_default="the best present")] = None,
+    given: Given,
+    target: Target = None,
+    as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each.")] = False,
 ) -> None:
-    """Time a problem on the best device present."""
-    from gemmgen.cli import bench
+    """Time problems, and print hipblaslt-bench's CSV.
 
-    bench.bench(problem, target, verify, cold_iters, iters)
+    \b
+      gemmgen bench -r bf16_r -m 4096 -n 4096 -k 4096 --transA T --verify
+      gemmgen bench --grouped_gemm -m 64 -n 10 -k 32 -m 128 -n 20 -k 32
+      gemmgen bench --mode ragged --batch_count 64 -m 768 -n 8192 -k 2048
+      gemmgen bench --from calls.log --json
+    """
+    from gemmgen.cli.bench import bench
+
+    problems = _problems(given)
+    problems.for_each(lambda line: bench(line, target, as_json))
+    problems.stop_if_faulty()
 
 
-@app.command()
-@takes_problem
+def tune(given: Given, target: Target = None) -> None:
+    """Time each configuration, and store the fastest correct one.
+
+    \b
+      gemmgen tune -r bf16_r -m 768 -n 512 -k 2048 --batch_count 128
+      gemmgen tune --from calls.log
+    """
+    from gemmgen.cli import ahead
+
+    problems = _problems(given)
+    ahead.tune(problems, target)
+    problems.stop_if_faulty()
+
+
+def build(
+    given: Given,
+    output: Annotated[str, Option("-o", "--output", metavar="FOLDER", help="The bundle.")],
+    target: Annotated[list[str], Option(metavar="T...", help="Any of `gemmgen targets`.")],
+    vmfb: Annotated[bool, Option("--vmfb", help="Add modules for iree-run-module.")] = False,
+) -> None:
+    """Compile problems into a bundle, for Python and C. No device is needed.
+
+    \b
+      gemmgen build -m 4096 -n 1:8192 -k 4096 --name up --target sm_90a cpu -o kernels
+      gemmgen build --from calls.log --target gfx942 -o kernels
+    """
+    from gemmgen.cli import ahead
+
+    ahead.build(_problems(given), target, output, vmfb)
+
+
 def ir(
-    problem: ProblemFlags,
-    target: Annotated[str, Option(help=_TARGETS)] = "cpu",
-    stage: Annotated[str, Option(help="linalg, tiled, vector, target, llvm or asm.")] = "linalg",
+    given: Given,
+    target: Annotated[str, Option(metavar="T", help=_TARGET)] = "cpu",
+    stage: Annotated[
+        str, Option(metavar="S", help="linalg, tiled, vector, target, llvm or asm.")
+    ] = "linalg",
+    edited: Annotated[
+        str | None, Option("--input", metavar="FILE", help="Start from this edited linalg stage.")
+    ] = None,
+    output: Annotated[
+        str | None, Option("-o", "--output", metavar="FOLDER", help="Write every stage there.")
+    ] = None,
+    quiet: Annotated[bool, Option("-q", "--quiet", help="Leave out the report.")] = False,
 ) -> None:
-    """Print a stage of a problem's kernel. No device is needed."""
-    from gemmgen.cli import operands
-    from gemmgen.compiler.client import stage_text
-    from gemmgen.plans import outline
+    """Print a stage of a problem's kernel, and report what it uses. No device is needed.
 
-    stand_ins = {name: operands.placeholder(problem, name) for name in problem.operands}
-    keywords = operands.keywords(problem, stand_ins)
-    recipe = outline(operands.function_of(problem), (), target, keywords).recipe
-    typer.echo(stage_text(recipe, stage), nl=False)
+    \b
+      gemmgen ir -m 2048 -n 2048 -k 2048 --target sm_90a --stage asm
+      gemmgen ir -r f32_r > kernel.mlir
+      gemmgen ir -r f32_r --input kernel.mlir -o stages
+    """
+    from gemmgen.cli.stages import ir
+
+    problems = _problems(given)
+    problems.stop_if_faulty()
+    if (count := len(problems.entries)) > 1 and (output or edited):
+        raise ArgumentError(f"--output and --input take one problem, and there are {count}")
+    problems.for_each(lambda line: ir(line, target, stage, edited, output, quiet))
+    problems.stop_if_faulty()
+
+
+def targets() -> None:
+    """List the targets, and what here runs each."""
+    from gemmgen.cli import inventory
+
+    inventory.targets()
+
+
+def cache(
+    action: Annotated[str | None, Argument(metavar="[clear]", help="Remove the kernels.")] = None,
+    tuning: Annotated[bool, Option("--tuning", help="Clear the tuning records too.")] = False,
+) -> None:
+    """Show the cache, or clear it.
+
+    \b
+      gemmgen cache
+      gemmgen cache clear --tuning
+    """
+    from gemmgen.cli import inventory
+
+    if action == "clear":
+        inventory.clear_cache(tuning)
+    elif action or tuning:
+        raise ArgumentError(f"cache takes clear or nothing, not {action or '--tuning'!r}")
+    else:
+        inventory.show_cache()
 
 
 def main() -> None:
     try:
-        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="gemmgen", standalone_mode=False))
+        words, _ignored[:] = respelled(sys.argv[1:] or ["--help"])
+        for command in (bench, tune, build, ir):
+            # Declaring a command's many flags takes a tenth of the time that help does.
+            is_named = words[:1] == [command.__name__]
+            declared = takes_flags(command) if is_named else lambda: None
+            app.command(command.__name__, help=command.__doc__)(declared)
+        app.command()(targets)
+        app.command()(cache)
+        sys.exit(app(words, prog_name="gemmgen", standalone_mode=False))
     except (Error, MemoryError) as error:
         sys.exit(f"gemmgen: {error}")
     except typer.TyperException as error:

@@ -1,56 +1,106 @@
 """A measurement as hipblaslt-bench prints it, for the scripts that read that tool."""
 
-from gemmgen.cli.flags import PRECISIONS, ProblemFlags
-from gemmgen.cli.verify import Verdict
-from gemmgen.model.dtypes import DType
+from collections.abc import Mapping
+
+import numpy as np
+
+from gemmgen.cli.blas_layout import Stored
+from gemmgen.cli.problem import Line
+from gemmgen.cli.values import TYPE_NAMES
+from gemmgen.measure.scratch import Scratch
+from gemmgen.measure.verify import Verdict
+from gemmgen.sketches.extents import value_of
+from gemmgen.sketches.sketch import Matrices
+
+_OPERATIONS_IN_AN_ACTIVATION = {"relu": 1, "gelu": 9}
 
 
-def flop(problem: ProblemFlags) -> int:
-    return 2 * problem.batch_count * problem.m * problem.n * problem.k
+def operations(line: Line, scratch: Scratch) -> float:
+    problem, spec = scratch.problem, scratch.problem.spec
+    if scratch.entry_sizes:
+        m, n, k = (scratch.entry_sizes[axis].astype(float) for axis in "mnk")
+        results, terms = (m * n).sum(), (m * n * k).sum()
+    else:
+        results = np.prod(list(problem.shape("d").values()), dtype=float)
+        terms = (
+            results * problem.shape("a")["k"] / (max(problem.count, 1) if spec.split == "k" else 1)
+        )
+    activating = _OPERATIONS_IN_AN_ACTIVATION.get(line.flags.activation, 0)
+    return float(2 * spec["a"].dtype.parts ** 2 * spec.width("n") * terms + activating * results)
 
 
-def csv_lines(problem: ProblemFlags, seconds: float, verdict: Verdict | None) -> list[str]:
-    stored = {name: problem.stored(name) for name in "abcd"}
-    type_name = _type_name(problem.dtype)
+def columns(
+    line: Line, scratch: Scratch, seconds: float, verdict: Verdict | None
+) -> dict[str, object]:
+    flags, shape, spec = line.flags, line.shape, scratch.problem.spec
+    operands = {x.name: x for x in line.sketch.operands if isinstance(x, Matrices)}
+    stored = line.stored or {x: _stored(operands.get(x, operands["d"])) for x in "abcd"}
+    types = {
+        x: TYPE_NAMES[operands.get(x, operands["d"]).dtype][0] for x in (*"abcd", "bias", "d1")
+    }
+    numbers = {name: x.value.real for name, x in scratch.numbers.items()}
+    rate = operations(line, scratch) / 1e9
 
-    def layout(name: str) -> dict[str, int]:
-        return {f"ld{name}": stored[name].pitch, f"stride_{name}": stored[name].stride}
+    def value(extent: str) -> object:
+        """Groups have a tuple, and what only the device knows is 0."""
+        found = value_of(extent, line.sketch.largest)
+        each = np.broadcast_to(0 if found is None else found, shape.groups * shape.repeats)
+        return (
+            tuple(each[:: shape.repeats].tolist())
+            if shape.groups > 1 and each.size
+            else int(each[:1].sum())
+        )
 
-    columns: dict[str, object] = {
-        "transA": problem.trans_a.upper(),
-        "transB": problem.trans_b.upper(),
-        "grouped_gemm": 0,
-        "batch_count": problem.batch_count,
-        "m": problem.m,
-        "n": problem.n,
-        "k": problem.k,
-        "alpha": problem.alpha,
+    def layout(name: str) -> dict[str, object]:
+        return {
+            f"ld{name}": value(stored[name].pitch),
+            f"stride_{name}": value(stored[name].stride),
+        }
+
+    found: dict[str, object] = {
+        **({"function": "matmul"} if flags.log_function_name else {}),
+        "transA": stored["a"].transpose,
+        "transB": stored["b"].transpose,
+        "grouped_gemm": shape.groups * (shape.mode == "grouped"),
+        "batch_count": scratch.problem.count // shape.groups,
+        **{axis: value(axis) for axis in "mnk"},
+        "alpha": float(numbers.get("alpha", flags.alpha)),
         **layout("a"),
-        "beta": problem.beta,
+        "beta": float(numbers.get("beta", flags.beta)),
         **layout("b"),
         **layout("c"),
         **layout("d"),
-        **{f"{name}_type": type_name for name in "abcd"},
-        "compute_type": _type_name(problem.dtype.sums),
-        **dict.fromkeys(("scaleA", "scaleB", "scaleC", "scaleD", "amaxD"), 0),
-        **dict.fromkeys(("swizzle_a", "swizzle_b"), 0),
-        "activation_type": "none",
-        "bias_vector": 0,
-        "bias_type": type_name,
-        "aux_type": type_name,
-        **dict.fromkeys(("rotating_buffer", "flush", "use_gpu_timer"), 0),
-        "hipblaslt-Gflops": flop(problem) / 1e9 / seconds,
-        "hipblaslt-GB/s": problem.stored_bytes / 2**30 / seconds,
+        **{f"{name}_type": types[name] for name in "abcd"},
+        "compute_type": "xf32_r"
+        if spec.compute == "tf32"
+        else TYPE_NAMES[spec["a"].dtype.sums.real][0],
+        **{f"scale{x.upper()}": getattr(flags, f"scale_{x}") for x in "abcd"},
+        **dict.fromkeys(("amaxD", "swizzle_a", "swizzle_b"), 0),
+        "activation_type": flags.activation,
+        "bias_vector": int(flags.bias_vector or "bias" in operands),
+        "bias_type": types["bias"] if flags.bias_type == "default" else flags.bias_type,
+        "aux_type": types["d1"],
+        "rotating_buffer": flags.rotating,
+        **dict.fromkeys(("flush", "use_gpu_timer"), 0),
+        "hipblaslt-Gflops": rate / seconds,
+        "hipblaslt-GB/s": scratch.size / 2**30 / seconds,
         "us": seconds * 1e6,
     }
     if verdict:
         atol, rtol = verdict.tolerances or ("failed", "failed")
-        columns["CPU-Gflops"] = flop(problem) / 1e9 / verdict.reference_seconds
-        columns["CPU-us"] = verdict.reference_seconds * 1e6
-        columns |= {"norm_error": verdict.norm_error, "atol": atol, "rtol": rtol}
-    row = (f"{x:g}" if isinstance(x, float) else str(x) for x in columns.values())
-    return ["[0]:" + ",".join(columns), "    " + ",".join(row)]
+        found["CPU-Gflops"] = rate / verdict.reference_seconds if rate else 0.0
+        found["CPU-us"] = verdict.reference_seconds * 1e6
+        found |= {"norm_error": verdict.norm_error, "atol": atol, "rtol": rtol}
+    return found
 
 
-def _type_name(dtype: DType) -> str:
-    return next(name for name, known in PRECISIONS.items() if known == dtype)
+def csv_lines(found: Mapping[str, object]) -> list[str]:
+    row = (f"{x:g}" if isinstance(x, float) else str(x).replace(" ", "") for x in found.values())
+    return ["[0]:" + ",".join(found), "    " + ",".join(row)]
+
+
+def _stored(operand: Matrices) -> Stored:
+    """The nearest that BLAS comes to any layout."""
+    *batch, down, across = ("0",) * (3 - len(operand.strides)) + operand.strides
+    transpose, pitch = ("T", down) if across == "1" and down != "1" else ("N", across)
+    return Stored(("", ""), transpose, pitch.rstrip("B"), batch[-1].rstrip("B"))

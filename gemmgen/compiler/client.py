@@ -5,12 +5,13 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from importlib.util import find_spec
 
 import msgspec
 
 from gemmgen.compiler.messages import STAGES, Recipe, Reply, Request
 from gemmgen.model import errors
-from gemmgen.model.errors import ArgumentError, CompileError
+from gemmgen.model.errors import ArgumentError, CompileError, NoCompilerError
 from gemmgen.model.kernel import Kernel
 
 _COMMAND = (sys.executable, "-P", "-m", "gemmgen.compiler.worker")
@@ -31,7 +32,15 @@ def stage_text(recipe: Recipe, stage: str) -> str:
     return text
 
 
+def _is_installed() -> bool:
+    # Uninstalling can leave an empty folder, which imports as a namespace.
+    found = find_spec("iree") and find_spec("iree.compiler")
+    return bool(found and found.origin)
+
+
 def _ask(request: Request) -> Reply:
+    if not _is_installed():
+        raise NoCompilerError("iree-base-compiler is not installed, so nothing can be compiled")
     try:
         reply = msgspec.msgpack.decode(_run(msgspec.msgpack.encode(request)), type=Reply)
     except subprocess.TimeoutExpired:

@@ -5,6 +5,7 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from gemmgen.model.config import Config
+from gemmgen.model.forms import Form
 from gemmgen.model.kernel import Kernel
 from gemmgen.model.spec import Spec
 
@@ -22,6 +23,7 @@ class Recipe(Struct, frozen=True, cache_hash=True):
     config: Config
     target: str
     edited_ir: str | None = None
+    form: Form = "module"
 
 
 class Request(Struct, frozen=True):

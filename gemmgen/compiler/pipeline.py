@@ -3,25 +3,30 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import msgspec
 from iree.compiler import ir
 
 from gemmgen.compiler import frontend
 from gemmgen.compiler.messages import Recipe, Stage
+from gemmgen.model import fields
 from gemmgen.model.errors import ArgumentError
-from gemmgen.model.kernel import Kernel
+from gemmgen.model.kernel import Interface, Kernel
 from gemmgen.passes import schedules
 from gemmgen.passes.check_linalg import check_edit, check_structure
 from gemmgen.passes.read_program import read_program
 from gemmgen.passes.simplify_sums import simplify_sums
 from gemmgen.targets.backend import backend_for
+from gemmgen.targets.chip import chip_named
+from gemmgen.targets.sizing import sizing
 
 
 def compile_kernel(recipe: Recipe) -> Kernel:
-    backend = backend_for(recipe.target, recipe.config)
+    backend = backend_for(recipe.target, recipe.config, recipe.form)
     with _context():
         *_, (_, vector) = _shared_stages(recipe)
         lowered = backend.lower(read_program(vector))
-        return Kernel(recipe.target, backend.binary(lowered.module), lowered.interface)
+        binary = backend.binary(lowered.module)
+    return Kernel(recipe.target, binary, _sized(lowered.interface, recipe))
 
 
 def stage_text(recipe: Recipe, wanted: Stage) -> str:
@@ -34,6 +39,15 @@ def stage_text(recipe: Recipe, wanted: Stage) -> str:
                 return _printed(module)
         lowered = backend.lower(read_program(module)).module
         return _printed(lowered) if wanted == "target" else backend.listing(lowered, wanted)
+
+
+def _sized(interface: Interface, recipe: Recipe) -> Interface:
+    conditions, derived = sizing(recipe.spec, recipe.config, chip_named(recipe.target))
+    return msgspec.structs.replace(
+        interface,
+        preconditions=(*interface.preconditions, *dict.fromkeys(conditions)),
+        derived=tuple({fields.REPACKED_BYTES: 0, **derived}.items()),
+    )
 
 
 def _shared_stages(recipe: Recipe) -> Iterator[tuple[Stage, ir.Module]]:

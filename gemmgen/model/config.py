@@ -4,6 +4,8 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
+from gemmgen.model.spec import Spec
+
 
 class Tile(NamedTuple):
     """The block of the output that one worker computes, and the depth of one step along k."""
@@ -43,6 +45,9 @@ class TinyCpuConfig(Struct, frozen=True, tag="cpu-tiny"):
     lanes: int = 1
     adjacent: tuple[str, ...] = ()
     in_strips: bool = False
+
+    def exact_axes(self, spec: Spec) -> str:
+        return spec.across + "k" if self.in_strips else "mnk"
 
     def __str__(self) -> str:
         lanes = f"-{self.lanes}lanes" * (self.lanes > 1)

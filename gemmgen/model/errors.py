@@ -25,5 +25,13 @@ class CompileError(Error):
     """The compiler failed, crashed or hung."""
 
 
+class NoCompilerError(CompileError):
+    """A kernel would have to be compiled, and the compiler is not installed."""
+
+
+class StorageError(Error):
+    """A bundle, a tuning record or the log is damaged, too new, or cannot be written."""
+
+
 class DeviceError(Error):
     """A device, its driver or the package that reaches it is missing or has failed."""

@@ -19,6 +19,8 @@ TEAM_SIZE = "team_size"
 """How many blocks share the tiles of a warp's worth of a table's problems."""
 SET_UP_BLOCKS = "set_up_blocks"
 FINISHING_BLOCKS = "finishing_blocks"
+REPACKED_BYTES = "repacked_bytes"
+"""Of all the copies at the start of the workspace."""
 
 
 @cache

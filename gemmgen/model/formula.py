@@ -74,12 +74,16 @@ class Step(NamedTuple):
 
     @property
     def number(self) -> complex:
-        """A bool, an int, a float or a complex number."""
-        if self.text in ("True", "False"):
-            return self.text == "True"
-        if self.text.lstrip("-").isdecimal():
-            return int(self.text)
-        return complex(self.text) if "j" in self.text else float(self.text)
+        return parse_number(self.text)
+
+
+def parse_number(text: str) -> complex:
+    """A bool, an int, a float or a complex number."""
+    if text in ("True", "False"):
+        return text == "True"
+    if text.lstrip("-").isdecimal():
+        return int(text)
+    return complex(text) if "j" in text else float(text)
 
 
 class Formula(Struct, frozen=True, cache_hash=True):

@@ -4,7 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from gemmgen.model.fields import WORKERS
+from gemmgen.model.fields import COUNT, REPACKED_BYTES, WORKERS
+from gemmgen.model.terms import Size, fact
 
 TENSOR_MAP_BYTES = 128
 
@@ -44,41 +45,38 @@ class Launch(Struct, frozen=True):
     starts_early: bool = False
 
 
-class Precondition(Struct, frozen=True):
-    """The operand's rows must start and end on these multiples of bytes."""
-
-    operand: str
-    start: int
-    end: int = 1
-
-
 class Workspace(Struct, frozen=True):
     """Scratch memory, in bytes."""
 
     per_problem: int = 0
     per_worker: int = 0
 
-    def size(self, problems: int, workers: int) -> int:
-        return self.per_problem * problems + self.per_worker * workers
-
 
 class Interface(Struct, frozen=True):
     """How to call a binary.
 
     Each launch, in order, takes the same argument block: the tensor maps, then the fields. The
-    workspace starts with copies of the `repacked` operands, each at its offset field.
+    workspace starts with copies of the `repacked` operands, each at its offset field. The
+    `preconditions` and the `derived` fields are computed from the facts of `model/facts.py`.
     """
 
     launches: tuple[Launch, ...]
     fields: tuple[Field, ...]
     tensor_maps: tuple[TensorMap, ...] = ()
-    preconditions: tuple[Precondition, ...] = ()
     workspace: Workspace = Workspace()
     repacked: tuple[str, ...] = ()
+    preconditions: tuple[Size, ...] = ()
+    derived: tuple[tuple[str, Size], ...] = ()
+
+    @property
+    def workspace_bytes(self) -> Size:
+        """From the facts and the derived fields."""
+        own = self.workspace.per_problem * fact(COUNT) + self.workspace.per_worker * fact(WORKERS)
+        return fact(REPACKED_BYTES) + own
 
 
 class Kernel(Struct, frozen=True, cache_hash=True):
-    """PTX or an IREE module, with its interface."""
+    """PTX, a code object or an IREE module, with its interface."""
 
     target: str
     binary: bytes

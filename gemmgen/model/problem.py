@@ -52,11 +52,6 @@ class Problem(Struct, frozen=True, cache_hash=True):
     is_empty: bool
     guessed: str = ""
 
-    @property
-    def knows_its_tiles(self) -> bool:
-        """Whether every problem's output has one shape, so that the host can count the tiles."""
-        return self.spec.mode != "grouped" and self.spec.split not in ("m", "n")
-
     def alignment(self, name: str) -> Alignment:
         return self.alignments[self.spec.operands.index(self.spec[name])]
 

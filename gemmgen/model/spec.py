@@ -82,6 +82,11 @@ class Spec(Struct, frozen=True, cache_hash=True):
         others = ("a", "b", "d")
         return [x for x in self.operands if x.role not in others and x.axes != x.batch_axes]
 
+    @property
+    def has_uniform_tiles(self) -> bool:
+        """Whether every problem's output has one shape, so that the host can count the tiles."""
+        return self.mode != "grouped" and self.split not in ("m", "n")
+
     def width(self, axis: str) -> int:
         """The product's rows or columns for each of the output's."""
         return 2 if axis == "n" and self["b"].gate else 1
@@ -94,6 +99,19 @@ class Spec(Struct, frozen=True, cache_hash=True):
     @property
     def down(self) -> str:
         return "n" if self.across == "m" else "m"
+
+    def __str__(self) -> str:
+        described = [
+            f"{x.name} {x.dtype}" + f" contiguous along {x.unit_axis}" * bool(x.unit_axis)
+            for x in self.operands
+            if x.storage != "number"
+        ]
+        options = (
+            self.activation,
+            self.epilogue and "an epilogue",
+            self.compute == "tf32" and "tf32",
+        )
+        return f"the {self.mode} batch with {', '.join([*described, *(x for x in options if x)])}"
 
     def __getitem__(self, name: str) -> Operand:
         return next(operand for operand in self.operands if operand.name == name)

@@ -1,12 +1,14 @@
-"""The CPU's configurations, their threads, and an estimate of their cycles."""
+"""The CPU's configurations, and an estimate of their cycles."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from math import ceil, gcd, prod
 
-from gemmgen.model import fields
+from gemmgen.model import facts
 from gemmgen.model.config import CpuConfig, Tile, TinyCpuConfig
 from gemmgen.model.problem import Problem
+from gemmgen.model.terms import known
 from gemmgen.targets.chip import CpuChip
+from gemmgen.targets.cpu import grid
 from gemmgen.targets.cpu.blocking import STACK_BUDGET, Blocking
 from gemmgen.targets.ranking import Candidate, repays_an_exact_shape
 
@@ -15,20 +17,10 @@ from gemmgen.targets.ranking import Candidate, repays_an_exact_shape
 _TILES = ((48, 64, 512), (132, 128, 1024), (264, 256, 1024), (528, 256, 1024))
 _LARGEST_TINY_SIDE = 64
 _ROWS_IN_A_STRIP = 480
-_LEAST_STEPS_IN_A_SLICE = 8
-# Few enough that the shared counter stays quiet, and enough that threads finish together.
-_CLAIMS_FOR_EACH_WORKER = 64
-
-_VECTOR_FMAS_PER_CYCLE = 2
-_PACKED_BYTES_PER_CYCLE = 8
-_CYCLES_TO_START_A_TILE = 200
-_CYCLES_TO_WAKE_A_THREAD = 100_000
 
 
-def candidates(
-    problem: Problem, chip: CpuChip, threads: int, max_workspace: int | None
-) -> Iterator[Candidate]:
-    threads = _useful_threads(problem, chip, threads)
+def candidates(problem: Problem, call: Mapping[str, int], chip: CpuChip) -> Iterator[Candidate]:
+    threads = known(grid.useful_threads(call, problem.spec, chip))
     yield from _tiny(problem, chip, threads)
     spec, parts = problem.spec, problem.spec["a"].dtype.parts
     # A complex tile has two packed parts of each factor, and a gated one two halves of B.
@@ -36,35 +28,21 @@ def candidates(
     rows, columns = problem.size(spec.down), problem.size(spec.across)
     for down, across, depth_bytes in _TILES:
         down, across = down // factors[0], across // factors[1]
-        blocking = _blocking(problem, chip, depth_bytes // spec["a"].dtype.sums.size)
+        blocking = grid.blocking_for(spec, chip, depth_bytes // spec["a"].dtype.sums.size)
         scratch = blocking.scratch_bytes(down, across, factors)
-        is_allowed = max_workspace is None or scratch * threads <= max_workspace
+        is_allowed = scratch * threads <= call[facts.LIMIT]
         tile = Tile(k=blocking.depth, **{spec.down: down, spec.across: across})
         cycles = prod(factors) * _tile_cycles(
             blocking, _share(rows, down), _share(columns, across), problem.k
         )
         if is_allowed or scratch <= STACK_BUDGET:
             # Threads claim tiles as they go, so the last one ends about half a tile late.
-            rounds = max(1, _tiles(problem, tile) / threads + 0.5 * (threads > 1))
+            rounds = max(1, known(grid.tiles(call, tile)) / threads + 0.5 * (threads > 1))
             yield Candidate(CpuConfig(tile), rounds * cycles)
-        if is_allowed and (slices := _slices(problem, tile, threads)) > 1:
+        if is_allowed and (slices := known(grid.slices(call, spec, tile, chip))) > 1:
             yield Candidate(
-                CpuConfig(tile, sliced=True), cycles / slices + _CYCLES_TO_WAKE_A_THREAD
+                CpuConfig(tile, sliced=True), cycles / slices + grid.CYCLES_TO_WAKE_A_THREAD
             )
-
-
-def grid(
-    problem: Problem, config: CpuConfig | TinyCpuConfig, chip: CpuChip, threads: int
-) -> dict[str, int]:
-    workers = _useful_threads(problem, chip, threads)
-    if isinstance(config, CpuConfig) and config.sliced:
-        slices = _slices(problem, config.tile, workers)
-        return {fields.WORKERS: _tiles(problem, config.tile) * slices, fields.SLICES: slices}
-    items = problem.count // config.lanes if isinstance(config, TinyCpuConfig) else problem.count
-    return {
-        fields.WORKERS: workers,
-        fields.TILES_PER_CLAIM: items // (workers * _CLAIMS_FOR_EACH_WORKER) + 1,
-    }
 
 
 def _tiny(problem: Problem, chip: CpuChip, threads: int) -> Iterator[Candidate]:
@@ -76,11 +54,11 @@ def _tiny(problem: Problem, chip: CpuChip, threads: int) -> Iterator[Candidate]:
         or max(columns, tile.k) > _LARGEST_TINY_SIDE
     ):
         return
-    blocking, parts = _blocking(problem, chip, tile.k), spec["a"].dtype.parts
+    blocking, parts = grid.blocking_for(spec, chip, tile.k), spec["a"].dtype.parts
 
     def candidate(config: TinyCpuConfig, vectors: float, gathered: float) -> Candidate:
         cycles = (
-            parts**2 * spec.width("n") * vectors * (tile.k / _VECTOR_FMAS_PER_CYCLE + 1)
+            parts**2 * spec.width("n") * vectors * (tile.k / grid.VECTOR_FMAS_PER_CYCLE + 1)
             + parts * gathered
         )
         is_eager = repays_an_exact_shape(problem, spec.down * config.in_strips)
@@ -111,28 +89,6 @@ def _tiny(problem: Problem, chip: CpuChip, threads: int) -> Iterator[Candidate]:
         yield candidate(TinyCpuConfig(tile, lanes, adjacent), rows * columns / lanes, apart * 2)
 
 
-def _blocking(problem: Problem, chip: CpuChip, depth: int) -> Blocking:
-    return Blocking(chip, problem.spec["a"].dtype.floating.real, depth)
-
-
-def _useful_threads(problem: Problem, chip: CpuChip, threads: int) -> int:
-    blocking = _blocking(problem, chip, max(problem.k, 1))
-    cycles = problem.count * _tile_cycles(blocking, problem.m, problem.n, problem.k)
-    return max(1, min(threads, int(cycles / _CYCLES_TO_WAKE_A_THREAD)))
-
-
-def _tiles(problem: Problem, tile: Tile) -> int:
-    return problem.count * ceil(problem.m / tile.m) * ceil(problem.n / tile.n)
-
-
-def _slices(problem: Problem, tile: Tile, threads: int) -> int:
-    if not problem.knows_its_tiles:
-        return 1
-    return min(
-        threads // max(_tiles(problem, tile), 1), problem.k // (tile.k * _LEAST_STEPS_IN_A_SLICE)
-    )
-
-
 def _share(size: int, tile: int) -> float:
     """The average extent of a tile."""
     return size / max(1, ceil(size / tile))
@@ -140,6 +96,6 @@ def _share(size: int, tile: int) -> float:
 
 def _tile_cycles(blocking: Blocking, down: float, across: float, k: int) -> float:
     vectors = max(down, blocking.rows) * ceil(across / blocking.lanes)
-    arithmetic = vectors * (k / _VECTOR_FMAS_PER_CYCLE + 2 * ceil(k / blocking.depth) + 1)
-    packing = (down + across) * k * blocking.dtype.size / _PACKED_BYTES_PER_CYCLE
-    return arithmetic + packing + _CYCLES_TO_START_A_TILE
+    arithmetic = vectors * (k / grid.VECTOR_FMAS_PER_CYCLE + 2 * ceil(k / blocking.depth) + 1)
+    packing = (down + across) * k * blocking.dtype.size / grid.PACKED_BYTES_PER_CYCLE
+    return arithmetic + packing + grid.CYCLES_TO_START_A_TILE

@@ -8,53 +8,30 @@ from iree.compiler.dialects import llvm
 
 from gemmgen.dialects import types
 from gemmgen.dialects.control import on_stack
-from gemmgen.dialects.values import Int, Pointer, i32
+from gemmgen.dialects.values import Int, i32
 from gemmgen.model.config import CpuConfig, TinyCpuConfig
 from gemmgen.model.kernel import Field, Interface, Launch
 from gemmgen.passes.legalize import convert_fp8, expand_elementary, use_intrinsics
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.passes.traversal import find, run_passes
-from gemmgen.targets.arguments import Arguments, Memory
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu import workers
+from gemmgen.targets.cpu.shells import Shell
 from gemmgen.targets.iree import Lowered
 from gemmgen.targets.scope import Scope
 
-# The kernel takes the address of its argument block. IREE deletes a dispatch that has no
-# result, so this one is tied to a token that it never touches.
-_SHELL = """
-stream.executable private @kernels {
-  stream.executable.export public @gemm workgroups(%workers: index) -> (index, index, index) {
-    %one = arith.constant 1 : index
-    stream.return %workers, %one, %one : index, index, index
-  }
-  builtin.module {
-    func.func @gemm(%token: !stream.binding, %block: i64) attributes {
-        translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>} {
-      %worker = stream.dispatch.workgroup.id[0] : index
-      return
-    }
-  }
-}
-util.func public @run(%view: !hal.buffer_view, %block: i64, %workers: index) -> !hal.buffer_view {
-  %token = hal.tensor.import %view : !hal.buffer_view -> tensor<1xi32>
-  %done = flow.dispatch @kernels::@gemm[%workers](%token, %block) : (tensor<1xi32>, i64) -> %token
-  %result = hal.tensor.export %done : tensor<1xi32> -> !hal.buffer_view
-  util.return %result : !hal.buffer_view
-}"""
-
-# NumPy's arrays may start at any byte.
-_MEMORY = Memory(address_space=0, is_aligned=False)
 _X86_IEEE_MODE = 0x1F80
 
 
-def lower(program: TileProgram, chip: CpuChip, config: CpuConfig | TinyCpuConfig) -> Lowered:
-    module = ir.Module.parse(_SHELL)
+def lower(
+    program: TileProgram, chip: CpuChip, config: CpuConfig | TinyCpuConfig, shell: Shell
+) -> Lowered:
+    module = ir.Module.parse(shell.text())
     (function,) = find(module.operation, "func.func")
     body, layout, launches = function.regions[0].blocks[0], list[Field](), [Launch("run")]
     with ir.InsertionPoint.at_block_terminator(body), _keeping_subnormals(chip):
         worker = Int(_worker_id(function))
-        scope = Scope(program, Arguments(Pointer.at(Int(body.arguments[1])), layout, _MEMORY))
+        scope = Scope(program, shell.arguments(function, layout))
         if isinstance(config, TinyCpuConfig):
             workspace = workers.claim_problems(scope, chip, config, worker)
         elif config.sliced:

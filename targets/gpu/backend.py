@@ -8,9 +8,10 @@ from iree.compiler.dialects import llvm
 
 from gemmgen.dialects import types
 from gemmgen.dialects.values import Pointer
-from gemmgen.model import fields
+from gemmgen.model import facts, fields
 from gemmgen.model.config import GpuConfig, StagedConfig, TinyConfig
 from gemmgen.model.kernel import TENSOR_MAP_BYTES, Field, Interface
+from gemmgen.model.terms import divides, fact
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.passes.traversal import find, run_passes
 from gemmgen.passes.weave import weave
@@ -84,11 +85,18 @@ class GpuBackend(ABC):
         run_passes(module, _IN_VARIANT.format("canonicalize,cse"))
 
         copies = tuple(map(fields.repacked, repacked))
-        needs = tuple(x for x in family.preconditions if x.operand not in copies)
+        needs = [
+            divides(multiple, fact(place(x.operand)))
+            for x in dict.fromkeys(family.preconditions)
+            for place, multiple in ((facts.start, x.start), (facts.end, x.end))
+            if x.operand not in copies and multiple > 1
+        ]
         launches = tuple(entry.launch for entry in entries)
         return Lowered(
             module,
-            Interface(launches, tuple(layout), family.tensor_maps, needs, family.workspace, copies),
+            Interface(
+                launches, tuple(layout), family.tensor_maps, family.workspace, copies, tuple(needs)
+            ),
         )
 
     def binary(self, module: ir.Module) -> bytes:

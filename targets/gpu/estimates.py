@@ -1,12 +1,15 @@
 """What the GPU families' estimates share. All count one multiprocessor's cycles."""
 
+from collections.abc import Mapping
 from math import ceil
 
 from gemmgen.model.dtypes import DType
+from gemmgen.model.facts import PROCESSORS
 from gemmgen.model.problem import Problem
 from gemmgen.model.spec import Spec
+from gemmgen.model.terms import known
 from gemmgen.targets.chip import GpuChip
-from gemmgen.targets.gpu.repack_sizes import copies
+from gemmgen.targets.gpu.repack_sizes import copied_bytes
 
 # Fitted to timings on an H100.
 CYCLES_TO_LAUNCH = 12000
@@ -54,6 +57,6 @@ def bytes_for_a_result(spec: Spec) -> int:
     return sum(x.dtype.size * (2 if x.gate else 1) for x in (*matrices, *spec.outputs))
 
 
-def repacking_cycles(problem: Problem, names: str, chip: GpuChip, multiprocessors: int) -> float:
-    moved = 2 * copies(problem, names).size / _REPACKING_SPEED
-    return CYCLES_TO_LAUNCH + moved / chip.memory_bytes / multiprocessors if names else 0
+def repacking_cycles(call: Mapping[str, int], spec: Spec, names: str, chip: GpuChip) -> float:
+    moved = 2 * known(copied_bytes(call, spec, names)) / _REPACKING_SPEED
+    return CYCLES_TO_LAUNCH + moved / chip.memory_bytes / call[PROCESSORS] if names else 0

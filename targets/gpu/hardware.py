@@ -7,7 +7,7 @@ from iree.compiler import ir
 
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.dtypes import DType
-from gemmgen.model.kernel import Launch, Precondition, TensorMap, Workspace
+from gemmgen.model.kernel import Launch, TensorMap, Workspace
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.chip import CardChip
 from gemmgen.targets.gpu.panel import Panel
@@ -112,6 +112,14 @@ class Entry(NamedTuple):
     launch: Launch
     build: Callable[[Scope, Pointer], None]
     residents: int = 1
+
+
+class Precondition(NamedTuple):
+    """The operand's rows must start and end on these multiples of bytes."""
+
+    operand: str
+    start: int
+    end: int = 1
 
 
 class Entries(NamedTuple):

@@ -1,13 +1,11 @@
 """What ptxas says of a kernel. No card is needed."""
 
 import re
-import shutil
 import subprocess
-import sysconfig
-from pathlib import Path
 
 from gemmgen.cache import kernel_for
-from gemmgen.plans import outline
+from gemmgen.cli.registers import ptxas
+from gemmgen.plans.outline import outline
 
 
 def assemble(folder, target, function, arrays, **options):
@@ -15,9 +13,7 @@ def assemble(folder, target, function, arrays, **options):
     ptx = kernel_for(outline(function, arrays, target, options).recipe).binary.decode()
     assert ".local" not in ptx
     (folder / "kernel.ptx").write_text(ptx)
-    packaged = Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/ptxas")
-    ptxas = next(packaged, None) or shutil.which("ptxas")
-    command = [ptxas, "-v", f"-arch={target}", "kernel.ptx"]
+    command = [ptxas(), "-v", f"-arch={target}", "kernel.ptx"]
     report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
     assert not re.search("serialized|Performance Loss|ignored|warning", report), report
     return ptx, report

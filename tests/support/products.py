@@ -5,9 +5,12 @@ import re
 import pytest
 
 import gemmgen
-from gemmgen.plans import outline
+from gemmgen.model.facts import facts_of
+from gemmgen.model.terms import evaluate, evaluate_in_turn
+from gemmgen.plans.outline import outline
 from gemmgen.runtime.cards import present_cards
 from gemmgen.targets.choose import candidates
+from gemmgen.targets.sizing import sizing
 
 
 def configs(pattern, function, *arrays, target=None, **options):
@@ -19,6 +22,15 @@ def configs(pattern, function, *arrays, target=None, **options):
         pytest.skip("not a Hopper card")
     assert matching, list(map(str, found))
     return matching
+
+
+def derived_fields(planned):
+    """The grids, which need no compiling either."""
+    problem, (chip, workers) = planned.problem, planned.machine
+    facts = facts_of(problem, workers, planned.sketch.max_workspace)
+    conditions, derived = sizing(problem.spec, planned.config, chip)
+    assert all(evaluate(x, facts) for x in conditions)
+    return evaluate_in_turn(derived.items(), facts)
 
 
 def each_family(function, *arrays, **options):

@@ -1,6 +1,6 @@
 """The hopper family's configurations, and an estimate of their cycles."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from math import ceil
 from typing import Literal
 
@@ -8,9 +8,11 @@ import msgspec
 
 from gemmgen.model.config import HopperConfig, Tile
 from gemmgen.model.dtypes import HALVES, OCP_FP8, DType
+from gemmgen.model.facts import LIMIT, PROCESSORS
 from gemmgen.model.kernel import TENSOR_MAP_BYTES
 from gemmgen.model.problem import Problem
 from gemmgen.model.spec import Spec
+from gemmgen.model.terms import known
 from gemmgen.targets.chip import GpuChip
 from gemmgen.targets.cuda.hopper.shapes import (
     BLOCK_ROWS,
@@ -22,7 +24,7 @@ from gemmgen.targets.cuda.hopper.shapes import (
 )
 from gemmgen.targets.gpu import estimates
 from gemmgen.targets.gpu.estimates import tiles
-from gemmgen.targets.gpu.repack_sizes import copies, repackable
+from gemmgen.targets.gpu.repack_sizes import copied_bytes, repackable
 from gemmgen.targets.ranking import Candidate
 
 # A tensor map has five axes.
@@ -55,11 +57,10 @@ _COST_OF_MEMORY = 0.91
 _SCALE = 0.69
 
 
-def candidates(
-    problem: Problem, chip: GpuChip, multiprocessors: int, max_workspace: int | None
-) -> Iterator[Candidate]:
-    spec, repacked = problem.spec, repackable(problem, max_workspace)
-    if chip.name != "sm_90a" or not _is_supported(problem, repacked, max_workspace):
+def candidates(problem: Problem, call: Mapping[str, int], chip: GpuChip) -> Iterator[Candidate]:
+    spec, multiprocessors = problem.spec, call[PROCESSORS]
+    repacked = repackable(call, spec)
+    if chip.name != "sm_90a" or not _is_supported(problem, call, repacked):
         return
     # A TMA store writes whole 16-byte units, so it would overwrite padding after an odd row.
     is_aligned = all(
@@ -68,9 +69,7 @@ def candidates(
     )
     runs = [x for x in spec.inputs if x.unit_axis == spec.across and x.gate != "interleaved"]
     pairs = bool(runs) and all(problem.alignment(x.name).start >= 2 * x.dtype.size for x in runs)
-    setting_up = _CYCLES_TO_START + estimates.repacking_cycles(
-        problem, repacked, chip, multiprocessors
-    )
+    setting_up = _CYCLES_TO_START + estimates.repacking_cycles(call, spec, repacked, chip)
     setting_up += _CYCLES_TO_DESCRIBE_A_TABLE * (spec["a"].storage == "table")
     product = msgspec.structs.replace(problem, n=problem.n * spec.width("n"))
     for shape in FP8_SHAPES if spec["a"].dtype in OCP_FP8 else SHAPES:
@@ -89,10 +88,10 @@ def candidates(
         yield Candidate(config, setting_up + estimates.slowest(cycles, memory * _COST_OF_MEMORY))
 
 
-def _is_supported(problem: Problem, repacked: str, max_workspace: int | None) -> bool:
+def _is_supported(problem: Problem, call: Mapping[str, int], repacked: str) -> bool:
     spec, dtype, gate = problem.spec, problem.spec["a"].dtype, problem.spec["b"].gate
     maps = 2 + (gate == "halves") + len(spec.outputs)
-    workspace = copies(problem, repacked).size
+    workspace = known(copied_bytes(call, spec, repacked))
     workspace += maps * TENSOR_MAP_BYTES * problem.count * (spec["a"].storage == "table")
     runs_along_k = spec["a"].unit_axis == spec["b"].unit_axis == "k"
     return (
@@ -100,7 +99,7 @@ def _is_supported(problem: Problem, repacked: str, max_workspace: int | None) ->
         and all(x in repacked or problem.alignment(x).start >= TMA_ALIGNMENT for x in "ab")
         and (gate != "interleaved" or spec.across == "n")
         and len(spec["d"].batch_axes) <= _MOST_BATCH_AXES
-        and (max_workspace is None or workspace <= max_workspace)
+        and workspace <= call[LIMIT]
     )
 
 

@@ -13,7 +13,7 @@ from gemmgen.dialects.control import IntVariable, either, loop, repeat_while, wh
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model import fields
 from gemmgen.model.config import HopperConfig
-from gemmgen.model.kernel import TENSOR_MAP_BYTES, Launch, Precondition, Workspace
+from gemmgen.model.kernel import TENSOR_MAP_BYTES, Launch, Workspace
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.chip import CudaChip
 from gemmgen.targets.cuda import threads
@@ -25,7 +25,7 @@ from gemmgen.targets.cuda.hopper.tensor_maps import ArrayMap, TableMap
 from gemmgen.targets.cuda.hopper.tile_queue import Receiver, Sender, Ticket
 from gemmgen.targets.cuda.hopper.wgmma import RUN
 from gemmgen.targets.cuda.threads import WARP, WARPGROUP, WARPS_IN_GROUP, Warp
-from gemmgen.targets.gpu.hardware import Entries, Entry
+from gemmgen.targets.gpu.hardware import Entries, Entry, Precondition
 from gemmgen.targets.scope import Group, Scope
 from gemmgen.targets.walkers import gathered_sizes, make_walker
 

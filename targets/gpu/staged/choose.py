@@ -1,11 +1,13 @@
 """The staged family's configurations, and an estimate of their cycles."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from math import ceil, prod
 
 from gemmgen.model.config import StagedConfig
 from gemmgen.model.dtypes import DType
+from gemmgen.model.facts import PROCESSORS
 from gemmgen.model.problem import WIDEST_ACCESS, Problem
+from gemmgen.model.terms import known
 from gemmgen.targets.chip import GpuChip
 from gemmgen.targets.gpu import estimates, repack_sizes
 from gemmgen.targets.gpu.staged import grid
@@ -32,11 +34,9 @@ _LATENCY_OF_A_REALIGNED_STEP = 3200
 _LATENCY_OF_A_SLICE = 110
 
 
-def candidates(
-    problem: Problem, chip: GpuChip, multiprocessors: int, limit: int | None
-) -> Iterator[Candidate]:
-    spec, dtype = problem.spec, problem.spec["a"].dtype
-    for repacked in dict.fromkeys(["", repack_sizes.repackable(problem, limit)]):
+def candidates(problem: Problem, call: Mapping[str, int], chip: GpuChip) -> Iterator[Candidate]:
+    spec, dtype, multiprocessors = problem.spec, problem.spec["a"].dtype, call[PROCESSORS]
+    for repacked in dict.fromkeys(["", repack_sizes.repackable(call, spec)]):
         a, b = (
             WIDEST_ACCESS if name in repacked else max(problem.alignment(name).start, dtype.size)
             for name in "ab"
@@ -44,7 +44,7 @@ def candidates(
         if not chip.copies_ahead:
             # Its loader has one way with all rows that are not fully aligned.
             a, b = (x if x == WIDEST_ACCESS else dtype.size for x in (a, b))
-        repacking = estimates.repacking_cycles(problem, repacked, chip, multiprocessors)
+        repacking = estimates.repacking_cycles(call, spec, repacked, chip)
         for shape in shapes(chip, dtype):
             tile = shape.tile(spec)
             prefetches = spec.mode == "grouped" and 2 * tile.k < problem.k <= PREFETCHED_DEPTH
@@ -53,7 +53,7 @@ def candidates(
                 config = StagedConfig(
                     tile, shape.warps, shape.stages, (a, b), repacked, sliced, prefetches
                 )
-                slices = grid.slices(problem, config, chip, multiprocessors, limit)
+                slices = known(grid.slices(call, spec, config, chip))
                 if slices > 1 or not sliced:
                     yield Candidate(
                         config, repacking + _cycles(problem, config, chip, multiprocessors, slices)
@@ -92,12 +92,12 @@ def _cycles(
     loaded = sum(size * spec.width(axis) for axis, size in inside.items())
     cycles = estimates.slowest(
         waves * work,
-        max(1, waves / grid.residents(problem, config, chip)) * alone,
+        max(1, waves / grid.residents(spec, config, chip)) * alone,
         waves * loaded * problem.k / slices * dtype.size / _BYTES_FROM_L2,
         estimates.memory_cycles(problem, chip, multiprocessors),
     )
     if spec.mode == "grouped":
-        cycles += _TAIL * work * min(waves, grid.residents(problem, config, chip))
+        cycles += _TAIL * work * min(waves, grid.residents(spec, config, chip))
     if config.sliced:
         finished = problem.count * problem.m * problem.n / multiprocessors / _SUMS_FINISHED
         cycles += estimates.CYCLES_TO_LAUNCH + slices * _LATENCY_OF_A_SLICE + finished

@@ -1,12 +1,14 @@
 """How many blocks a staged kernel runs, and how many of them share a multiprocessor."""
 
-from math import ceil, prod
+from math import prod
 
-from gemmgen.model import fields
+from gemmgen.model import facts, fields
 from gemmgen.model.config import StagedConfig
-from gemmgen.model.problem import Problem
+from gemmgen.model.facts import Facts
+from gemmgen.model.spec import Spec
+from gemmgen.model.terms import Size, divided_up, is_at_most, least, most, select
 from gemmgen.targets.chip import GpuChip
-from gemmgen.targets.gpu import estimates, repack_sizes
+from gemmgen.targets.gpu.repack_sizes import copied_bytes
 
 FINISHING_THREADS = 128
 _REGISTERS_BESIDE_SUMS = 64
@@ -17,72 +19,81 @@ _GROUPS_THAT_A_BLOCK_MAY_SCAN = 256
 _WAVES_IN_A_LONG_LAUNCH = 100
 
 
-def grid(
-    problem: Problem, config: StagedConfig, chip: GpuChip, multiprocessors: int, limit: int | None
-) -> dict[str, int]:
-    tile, split = config.tile, problem.spec.split
-    m, n = (ceil(size / tile.size(axis)) for size, axis in zip(problem.largest, "mn", strict=True))
-    if problem.spec.mode == "grouped":
-        return _teams(problem, config, chip, multiprocessors, m * n)
-    tiles, most = problem.count * m * n, _largest_grid(config, chip)
-    if not problem.knows_its_tiles:
+def grid(call: Facts, spec: Spec, config: StagedConfig, chip: GpuChip) -> dict[str, Size]:
+    tile, count = config.tile, call[fields.COUNT]
+    m, n = (divided_up(call[facts.largest(axis)], tile.size(axis)) for axis in "mn")
+    if spec.mode == "grouped":
+        return _teams(call, config, chip, m, n)
+    tiles = count * m * n
+    if not spec.has_uniform_tiles:
         # Each group may end in a part of a tile.
-        tiles = m * n + problem.count * (n if split == "m" else m)
-    if split and problem.count > _GROUPS_THAT_A_BLOCK_MAY_SCAN and not config.sliced:
-        most = multiprocessors * residents(problem, config, chip)
-    each = slices(problem, config, chip, multiprocessors, limit)
-    return {
-        fields.WORKERS: min(tiles * each, most),
-        fields.SLICES: each,
-        fields.FINISHING_BLOCKS: tiles * tile.m * tile.n // FINISHING_THREADS,
-    }
+        tiles = m * n + count * (n if spec.split == "m" else m)
+    if config.sliced:
+        return {
+            fields.SLICES: slices(call, spec, config, chip),
+            fields.WORKERS: tiles * call[fields.SLICES],
+            fields.FINISHING_BLOCKS: tiles * (tile.m * tile.n) // FINISHING_THREADS,
+        }
+    blocks = least(tiles, _largest_grid(config, chip))
+    if spec.split:
+        lasting = least(blocks, call[facts.PROCESSORS] * residents(spec, config, chip))
+        blocks = select(is_at_most(count, _GROUPS_THAT_A_BLOCK_MAY_SCAN), blocks, lasting)
+    return {fields.WORKERS: blocks}
 
 
-def slices(
-    problem: Problem, config: StagedConfig, chip: GpuChip, multiprocessors: int, limit: int | None
-) -> int:
+def conditions(call: Facts, spec: Spec, config: StagedConfig, chip: GpuChip) -> list[Size]:
+    return [is_at_most(2, slices(call, spec, config, chip))] if config.sliced else []
+
+
+def slices(call: Facts, spec: Spec, config: StagedConfig, chip: GpuChip) -> Size:
     """As many as fill the chip, and as the workspace holds the sums of."""
     tile = config.tile
-    if not config.sliced or not problem.knows_its_tiles:
+    if not config.sliced or not spec.has_uniform_tiles:
         return 1
-    tiles = max(1, problem.count * ceil(problem.m / tile.m) * ceil(problem.n / tile.n))
-    blocks = multiprocessors * min(residents(problem, config, chip), _MOST_SLICED_RESIDENTS)
-    if limit is not None:
-        room = limit - repack_sizes.copies(problem, config.repacked).size
-        blocks = min(blocks, room // _sums_bytes(problem, config))
-    return max(1, min(blocks // tiles, problem.k // (tile.k * _LEAST_STEPS_IN_A_SLICE)))
+    tiles = call[fields.COUNT] * divided_up(call["m"], tile.m) * divided_up(call["n"], tile.n)
+    room = most(call[facts.LIMIT] - copied_bytes(call, spec, config.repacked), 0)
+    blocks = least(
+        call[facts.PROCESSORS] * min(residents(spec, config, chip), _MOST_SLICED_RESIDENTS),
+        room // _sums_bytes(spec, config),
+    )
+    return least(blocks // most(tiles, 1), call["k"] // (tile.k * _LEAST_STEPS_IN_A_SLICE))
 
 
 def blocks_in_registers(chip: GpuChip, sums_bytes: int, threads: int) -> int:
     return max(1, chip.register_bytes // (sums_bytes + 4 * _REGISTERS_BESIDE_SUMS * threads))
 
 
-def residents(problem: Problem, config: StagedConfig, chip: GpuChip) -> int:
-    spec, tile, threads = problem.spec, config.tile, prod(config.warps) * chip.warp_size
+def residents(spec: Spec, config: StagedConfig, chip: GpuChip) -> int:
+    tile, threads = config.tile, prod(config.warps) * chip.warp_size
     padded_stage = (tile.m + tile.n * spec.width("n")) * (tile.k + 2) * spec["a"].dtype.size
     in_shared = max(1, chip.shared_bytes // (config.stages * padded_stage))
-    return min(blocks_in_registers(chip, _sums_bytes(problem, config), threads), in_shared)
+    return min(blocks_in_registers(chip, _sums_bytes(spec, config), threads), in_shared)
 
 
 def _largest_grid(config: StagedConfig, chip: GpuChip) -> int:
     return chip.largest_grid(prod(config.warps) * chip.warp_size)
 
 
-def _sums_bytes(problem: Problem, config: StagedConfig) -> int:
-    dtype, columns = problem.spec["a"].dtype, config.tile.n * problem.spec.width("n")
+def _sums_bytes(spec: Spec, config: StagedConfig) -> int:
+    dtype, columns = spec["a"].dtype, config.tile.n * spec.width("n")
     return config.tile.m * columns * dtype.parts * dtype.sums.size
 
 
 def _teams(
-    problem: Problem, config: StagedConfig, chip: GpuChip, multiprocessors: int, most_each: int
-) -> dict[str, int]:
+    call: Facts, config: StagedConfig, chip: GpuChip, most_m: Size, most_n: Size
+) -> dict[str, Size]:
     """A team of blocks for each warp's worth of problems. Its size affects only the speed."""
-    problems, teams = min(problem.count, chip.warp_size), ceil(problem.count / chip.warp_size)
-    likely = problems * prod(estimates.tiles(problem, x, config.tile.size(x)) for x in "mn")
+    count, processors, (m, n, _) = call[fields.COUNT], call[facts.PROCESSORS], config.tile
+    problems, teams = least(count, chip.warp_size), divided_up(count, chip.warp_size)
+    # An average problem's last tile is half empty.
+    rows = most(m, least(call["m"] + m // 2, most_m * m))
+    columns = most(n, least(call["n"] + n // 2, most_n * n))
+    likely = divided_up(problems * rows * columns, m * n)
     # A block for each tile ends the launch evenly. In a long launch that matters less than sharing
     # each search of the table among tiles.
-    likely *= 0.5 if teams * likely > _WAVES_IN_A_LONG_LAUNCH * multiprocessors else 1.25
+    is_short = is_at_most(teams * likely, _WAVES_IN_A_LONG_LAUNCH * processors)
+    likely = divided_up(likely * select(is_short, 5, 2), 4)
     # One outsized problem must be able to fill the chip.
-    size = max(ceil(likely), min(most_each, 2 * multiprocessors), problems)
-    size = max(1, min(size, problems * most_each, _largest_grid(config, chip) // max(teams, 1)))
-    return {fields.WORKERS: teams * size, fields.TEAM_SIZE: size}
+    size = most(likely, least(most_m * most_n, 2 * processors), problems)
+    size = least(size, problems * most_m * most_n, _largest_grid(config, chip) // most(teams, 1))
+    return {fields.TEAM_SIZE: most(size, 1), fields.WORKERS: teams * call[fields.TEAM_SIZE]}

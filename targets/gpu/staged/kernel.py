@@ -8,10 +8,10 @@ from gemmgen.dialects.control import repeat_while, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model import fields
 from gemmgen.model.config import StagedConfig
-from gemmgen.model.kernel import Launch, Precondition, Workspace
+from gemmgen.model.kernel import Launch, Workspace
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.epilogue import Fragment
-from gemmgen.targets.gpu.hardware import Entries, Entry, Hardware, Warp
+from gemmgen.targets.gpu.hardware import Entries, Entry, Hardware, Precondition, Warp
 from gemmgen.targets.gpu.row_storer import RowStorer
 from gemmgen.targets.gpu.staged.feeds import Feed
 from gemmgen.targets.gpu.staged.grid import FINISHING_THREADS

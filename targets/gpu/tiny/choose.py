@@ -1,15 +1,17 @@
-"""The tiny family's configurations, their grids, and an estimate of their cycles."""
+"""The tiny family's configurations, and an estimate of their cycles."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from math import ceil, prod
 
 from gemmgen.model import fields
 from gemmgen.model.config import TinyConfig
 from gemmgen.model.dtypes import DType
+from gemmgen.model.facts import PROCESSORS
 from gemmgen.model.problem import Problem
+from gemmgen.model.terms import known
 from gemmgen.targets.chip import GpuChip
 from gemmgen.targets.gpu import estimates
-from gemmgen.targets.gpu.tiny import shapes
+from gemmgen.targets.gpu.tiny import grid, shapes
 from gemmgen.targets.ranking import Candidate, repays_an_exact_shape
 
 _LARGEST_SIDE = 128
@@ -25,7 +27,7 @@ _BYTES_TO_START_A_ROW = 8.9
 _COST_OF_WORK = 0.74
 
 
-def candidates(problem: Problem, chip: GpuChip, multiprocessors: int) -> Iterator[Candidate]:
+def candidates(problem: Problem, call: Mapping[str, int], chip: GpuChip) -> Iterator[Candidate]:
     spec, long = problem.spec, "".join(x for x in "mnk" if problem.size(x) > _LARGEST_SIDE)
     if (
         spec.mode not in ("strided", "array")
@@ -45,26 +47,13 @@ def candidates(problem: Problem, chip: GpuChip, multiprocessors: int) -> Iterato
         configs = shapes.batch_first(problem)
     for config in dict.fromkeys(configs):
         padded = _shared_bytes(problem, config) * shapes.PADDING_ALLOWANCE + _ROUNDING_BYTES
-        # A block's threads may be rounded up to a power of two.
-        is_launchable = grid(problem, config)[fields.WORKERS] <= chip.largest_grid(
-            max(2 * _threads(config), chip.warp_size)
-        )
         if (
-            _threads(config) <= shapes.MOST_THREADS
+            grid.threads(config) <= shapes.MOST_THREADS
             and padded <= chip.shared_bytes
-            and is_launchable
+            and grid.is_launchable(call, config, chip)
         ):
-            cycles = _cycles(problem, config, chip, multiprocessors)
+            cycles = _cycles(problem, call, config, chip)
             yield Candidate(config, cycles, repays_an_exact_shape(problem, long))
-
-
-def grid(problem: Problem, config: TinyConfig) -> dict[str, int]:
-    tiles = ceil(problem.m / config.tile.m) * ceil(problem.n / config.tile.n)
-    return {fields.WORKERS: ceil(problem.count / config.problems) * tiles}
-
-
-def _threads(config: TinyConfig) -> int:
-    return config.problems * shapes.threads_each(config.tile, config.thread_tile)
 
 
 def _shared_bytes(problem: Problem, config: TinyConfig) -> int:
@@ -80,10 +69,10 @@ def _shared_bytes(problem: Problem, config: TinyConfig) -> int:
     return config.problems * (inputs + max(factors, outputs))
 
 
-def _cycles(problem: Problem, config: TinyConfig, chip: GpuChip, multiprocessors: int) -> float:
+def _cycles(problem: Problem, call: Mapping[str, int], config: TinyConfig, chip: GpuChip) -> float:
     """Whichever is the limit: instructions, the latency of a block on its own, or memory."""
-    spec, threads, tile = problem.spec, _threads(config), config.tile._replace(k=problem.k)
-    dtype = spec["a"].dtype
+    spec, threads, tile = problem.spec, grid.threads(config), config.tile._replace(k=problem.k)
+    dtype, multiprocessors = spec["a"].dtype, call[PROCESSORS]
     work = config.problems * shapes.multiplying_cycles(tile, config.thread_tile, dtype)
     work *= spec.width("n")
     if dtype.real == DType.FLOAT64:
@@ -104,7 +93,7 @@ def _cycles(problem: Problem, config: TinyConfig, chip: GpuChip, multiprocessors
             * (run.width <= 2 and spec[run.operand].role != "d")
         )
     alone = _LATENCY_OF_A_BLOCK * waits + work * max(1, shapes.THREADS / threads)
-    waves = ceil(grid(problem, config)[fields.WORKERS] / multiprocessors)
+    waves = ceil(known(grid.grid(call, config)[fields.WORKERS]) / multiprocessors)
     residents = min(chip.shared_bytes / _shared_bytes(problem, config), _RESIDENT_THREADS / threads)
     memory = estimates.memory_cycles(problem, chip, multiprocessors)
     if any(run.axes == "p" for run in config.runs):

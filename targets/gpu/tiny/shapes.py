@@ -7,6 +7,7 @@ from math import ceil, gcd
 from gemmgen.model.config import Run, Tile, TinyConfig
 from gemmgen.model.dtypes import DType
 from gemmgen.model.problem import WIDEST_ACCESS, Problem
+from gemmgen.model.spec import Operand, Spec
 from gemmgen.targets.chip import GpuChip
 
 THREADS, MOST_THREADS = 128, 512
@@ -68,6 +69,18 @@ def strips(problem: Problem, long: str) -> Iterator[TinyConfig]:
     yield _config(problem, tile, short + "k", 1, 1, thread_tile)
 
 
+def box(spec: Spec, operand: Operand, tile: Tile, problems: int, inner: int) -> dict[str, int]:
+    """What a block takes of an operand, along the axes on which that is a fixed amount."""
+    sizes = {"m": tile.m, "n": tile.n * (2 if operand.gate else 1), "k": tile.k}
+    if inner > 1 or spec["d"].batch_axes == "p":
+        sizes |= {"p": problems // inner, "q": inner}
+    return sizes
+
+
+def moving_axes(operand: Operand, box: Mapping[str, int], exact: str) -> list[str]:
+    return [axis for axis in operand.axes if axis not in exact + "q" or box.get(axis) != 1]
+
+
 def factor_bytes(problem: Problem, tile: Tile) -> int:
     return (tile.m + tile.n * problem.spec.width("n")) * tile.k * problem.spec["a"].dtype.size
 
@@ -107,13 +120,10 @@ def _power_of_two(most: int) -> int:
 def _config(
     problem: Problem, tile: Tile, exact: str, count: int, inner: int, thread_tile: tuple[int, int]
 ) -> TinyConfig:
-    box = {"m": tile.m, "n": tile.n, "k": tile.k}
-    if inner > 1 or problem.spec["d"].batch_axes == "p":
-        box |= {"p": count // inner, "q": inner}
     spec = problem.spec
     matrices = [x for x in spec.inputs if x.axes.endswith("mn") and not x.gate]
     names = ["a", "b", *(x.name for x in (*matrices, *spec.outputs))]
-    runs = tuple(_run(problem, name, box, exact + "q") for name in names)
+    runs = tuple(_run(problem, x, box(spec, spec[x], tile, count, inner), exact) for x in names)
     return TinyConfig(tile, exact, count, inner, thread_tile, runs)
 
 
@@ -121,12 +131,11 @@ def _run(problem: Problem, name: str, box: Mapping[str, int], exact: str) -> Run
     """Follow the strides outward for as long as they leave no gap in what a block takes."""
     operand, strides = problem.spec[name], problem.strides(name)
     axes, length = "", operand.dtype.size
-    box = {**box, "n": box["n"] * (2 if operand.gate else 1)}
-    moving = {x: stride for x, stride in strides.items() if x not in exact or box.get(x) != 1}
+    moving = {axis: strides[axis] for axis in moving_axes(operand, box, exact)}
     while axis := next((x for x in moving if x in box and moving[x] == length), None):
         del moving[axis]
         axes, length = axes + axis, length * box[axis]
-        if axis not in exact:
+        if axis not in exact + "q":
             break
     pitches = [problem.alignment(name).start if x is None else x for x in moving.values()]
     width = gcd(WIDEST_ACCESS, problem.base(name), length, *pitches)

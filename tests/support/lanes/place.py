@@ -7,19 +7,15 @@ from functools import cache
 import numpy as np
 
 from gemmgen import cache as kernel_cache
-from gemmgen import plans
 from gemmgen.arrays import libraries, table
 from gemmgen.arrays.array import Device
 from gemmgen.arrays.numpy_library import NumpyLibrary
-from gemmgen.calls import check, launch
+from gemmgen.calls import check, launch, lookup, machines
 from gemmgen.compiler import client
-from gemmgen.targets.chip import chip_named
-from gemmgen.targets.choose import Machine
 from gemmgen.targets.cuda.hopper import choose as hopper
 from tests.support.lanes.runner import Runner
 from tests.support.places import Host, strided
 
-MULTIPROCESSORS = 4
 _kernels = {}
 
 
@@ -45,6 +41,7 @@ class Lanes(Host):
 
     dtype, other_dtype = "float16", "bfloat16"
     edit = None
+    multiprocessors = 4
 
     def __init__(self, patch, target):
         super().__init__()
@@ -53,12 +50,10 @@ class Lanes(Host):
         patch.setattr(
             libraries, "_library_of", lambda x: LaneLibrary() if x is LaneArray else library_of(x)
         )
-        for module in (table, check, launch, plans):
+        for module in (table, check, launch, machines):
             patch.setattr(module, "card", lambda device: self)
-        for module in (launch, plans):
-            patch.setattr(module, "machine_of", self._machine)
         patch.setattr(hopper, "candidates", lambda *arguments: ())
-        patch.setattr(launch, "_default", launch._default.__wrapped__)
+        patch.setattr(lookup, "prepared_for", lookup.prepared_for.__wrapped__)
         # These kernels are no use to a real card, so they have a compiler and a cache of their own.
         patch.setattr(client, "_COMMAND", (sys.executable, "-m", "tests.support.lanes.worker"))
         patch.setattr(kernel_cache, "_kernels", _kernels)
@@ -85,9 +80,6 @@ class Lanes(Host):
     @property
     def architecture(self):
         return self.target.replace("sm_90a", "sm_90")
-
-    def _machine(self, device):
-        return Machine(chip_named(self.target), MULTIPROCESSORS)
 
 
 _runner = cache(Runner)

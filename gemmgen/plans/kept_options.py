@@ -3,22 +3,40 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gemmgen.calls.options import Settings
 from gemmgen.model.formula import Index
-from gemmgen.model.spec import Spec, numbered
+from gemmgen.model.spec import numbered
+from gemmgen.plans.outline import Outline
+from gemmgen.tracing.tracer import Trace
 
 
-def kept_options(spec: Spec, settings: Settings, numbers: Mapping[str, complex]) -> dict[str, Any]:
-    """Those that hold no array."""
-    options = settings._asdict()
-    del options["out_dtypes"]
+def fixed_options(planned: Outline) -> dict[str, Any]:
+    """Those that no call may change."""
+    sketch = planned.sketch
+    activation, gate, formula, extras, (conj_a, conj_b), compute = sketch.arithmetic
+    arguments = (2 if gate and not activation else 1) + len(extras)
+    return {
+        "activation": activation,
+        "gate": gate,
+        "epilogue": formula and Trace(formula, arguments, sketch.returns_tuple),
+        "conj_a": conj_a,
+        "conj_b": conj_b,
+        "batch_axis": sketch.batch_axis,
+        "compute": compute,
+        "config": sketch.config,
+        "max_workspace": sketch.max_workspace,
+    }
+
+
+def kept_options(planned: Outline) -> dict[str, Any]:
+    """All that hold no array."""
+    spec, numbers = planned.problem.spec, {x: y.value for x, y in planned.sketch.numbers.items()}
+    options = fixed_options(planned) | {"stream": planned.stream, "check": planned.check}
     options |= {x: numbers[x] for x in ("alpha", "beta", "scale_a", "scale_b") if x in numbers}
     extras = [Index.__members__.get(name, numbers.get(name)) for name in spec.extras]
     options["extras"] = None if None in extras else tuple(extras)
-    is_tuple = settings.epilogue and settings.epilogue.returns_tuple
     scales = [numbers.get(numbered("scale_d", i)) for i in range(len(spec.outputs))]
     for name, each in (("scale_d", scales), ("out_dtype", [x.dtype for x in spec.outputs])):
-        options[name] = tuple(each) if is_tuple else each[0]
+        options[name] = tuple(each) if planned.sketch.returns_tuple else each[0]
     return options
 
 

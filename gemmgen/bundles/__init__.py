@@ -1,0 +1,1 @@
+"""Bundles: folders of kernels, built ahead of time for Python and for C."""

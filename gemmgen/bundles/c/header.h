@@ -1,0 +1,22 @@
+
+/* Link one of bundle_cuda.c, bundle_hip.c and bundle_cpu.c. Strides and offsets count elements.
+ *
+ * A plan's function picks a kernel and launches it on the stream, a CUstream or hipStream_t of the
+ * current device, or NULL on the CPU. It returns 0, a gemmgen_status, or the driver's own error,
+ * which is positive. name_workspace gives the bytes that the fastest kernel wants for the same
+ * arguments, or 0 if they are wrong. Both may be called from many threads.
+ */
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifndef GEMMGEN_STATUS
+#define GEMMGEN_STATUS
+enum gemmgen_status {
+  GEMMGEN_WRONG_STRUCT = -1, /* args is NULL, or its size is not this header's */
+  GEMMGEN_BAD_SIZE = -2,     /* a size is negative or above 2^31 - 1, or with a gate n is odd */
+  GEMMGEN_BAD_POINTER = -3,  /* one is NULL, or on a card not aligned to its element */
+  GEMMGEN_BAD_STRIDE = -4,   /* an output overlaps itself */
+  GEMMGEN_WRONG_CHIP = -5    /* the plan has no kernel for this device */
+};
+#endif

@@ -1,0 +1,89 @@
+"""The struct of a plan's arguments."""
+
+from collections.abc import Iterator
+
+from gemmgen.calls.names import argument_name
+from gemmgen.model.dtypes import DType
+from gemmgen.model.spec import Operand, Spec
+
+
+def batch_axes(spec: Spec) -> str:
+    return spec["d"].batch_axes if spec.mode == "strided" else "p"
+
+
+def batch_member(spec: Spec, name: str, axis: str) -> str:
+    axes = batch_axes(spec)
+    return f"{name}[{axes.index(axis)}]" if len(axes) > 1 else name
+
+
+def stride_member(spec: Spec, operand: Operand, axis: str) -> str | None:
+    """None where the stride is 1."""
+    if axis == operand.unit_axis or operand.name == "offsets":
+        return None
+    if axis in operand.batch_axes:
+        return batch_member(spec, f"stride_{operand.name}", axis)
+    return f"ld{operand.name}" if operand.unit_axis else f"stride_{operand.name}_{axis}"
+
+
+def members(spec: Spec) -> Iterator[tuple[str, str]]:
+    """Each declaration, and what to say of it."""
+    rank = len(batch_axes(spec))
+    dimension = f"[{rank}]" * (rank > 1)
+    yield "size_t size", "sizeof this struct"
+    yield f"int64_t batch_count{dimension}", "groups" if spec.split else "problems"
+    gated = "; n counts the columns of b, and the outputs have half as many" * bool(spec["b"].gate)
+    if spec.mode == "grouped":
+        yield "const int64_t *m, *n, *k", f"each problem's, on the device{gated}"
+        yield (
+            "int64_t typical_m, typical_n, typical_k",
+            "these guide only the speed; 0 for as planned",
+        )
+    else:
+        yield (
+            "int64_t m, n, k",
+            (f"{spec.split} is that of all groups" if spec.split else "sizes") + gated,
+        )
+    for operand in spec.operands:
+        yield from _of_operand(spec, operand, dimension)
+    if any(x.storage == "table" for x in spec.operands):
+        pitches = " and pitch" * (spec.mode == "grouped")
+        yield "int64_t alignment", f"promised, in bytes, of every address{pitches} in a table; or 0"
+    if spec.mode == "grouped":
+        yield (
+            "int64_t length_alignment",
+            "promised likewise of each contiguous run's length" + ", or half's" * bool(gated),
+        )
+    yield "void *workspace", "on the device, or NULL"
+    yield "size_t workspace_bytes", "with too little, a slower kernel runs"
+    yield "int threads", "on the CPU; 0 for GEMMGEN_NUM_THREADS, or else every core"
+
+
+def _of_operand(spec: Spec, operand: Operand, dimension: str) -> Iterator[tuple[str, str]]:
+    name = operand.name
+    if operand.storage == "number":
+        imaginary = f", {name}_imaginary" * (operand.dtype.parts > 1)
+        kind = "int64_t" if operand.dtype == DType.INT64 else "double"
+        yield f"{kind} {name}{imaginary}", ""
+        return
+    if name == "offsets":
+        yield f"const {operand.dtype}_t *offsets", "each group's end, on the device"
+        return
+    matrix = " x ".join(operand.axes.removeprefix(operand.batch_axes)) or "one value"
+    dtype = "conjugated " * (name in spec.conjugated) + operand.dtype
+    said = f"{argument_name(name)}: {dtype}, {matrix}"
+    said += f", contiguous along {operand.unit_axis}" * bool(operand.unit_axis)
+    pointer = "void *" if operand.role == "d" else "const void *"
+    if operand.storage == "table":
+        yield f"{pointer}const *{name}", f"{said}; a table on the device"
+        yield f"int64_t offset_{name}", "added to every address"
+    else:
+        yield f"{pointer}{name}", said
+    is_column = operand.storage == "table" and spec.mode == "grouped"
+    for axis in operand.axes.removeprefix(operand.batch_axes):
+        if member := stride_member(spec, operand, axis):
+            yield (
+                f"{'const int64_t *' if is_column else 'int64_t '}{member}",
+                f"a step along {axis}",
+            )
+    if operand.batch_axes:
+        yield f"int64_t stride_{name}{dimension}", "a step to the next problem"

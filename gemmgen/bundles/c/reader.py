@@ -1,0 +1,146 @@
+"""C that turns a plan's arguments into facts and fields, as `calls/describe.py` does in Python."""
+
+from collections.abc import Iterator
+
+from gemmgen.bundles.c.members import batch_axes, batch_member, stride_member
+from gemmgen.bundles.c.names import identifier
+from gemmgen.model import facts, fields
+from gemmgen.model.dtypes import DType
+from gemmgen.model.problem import Problem
+from gemmgen.model.spec import Operand, Spec
+
+MEMORY, WORKSPACE_BYTES = "memory", "workspace_bytes"
+COMMON = (
+    *(fields.COUNT, "m", "n", "k", *map(facts.largest, "mn"), facts.PROCESSORS, facts.LIMIT),
+    *(MEMORY, WORKSPACE_BYTES, fields.WORKSPACE, fields.WORKERS, fields.LAUNCH_NUMBER),
+)
+"""The slots that the fixed sources use, each as GG_ and its name."""
+# An array's size where the tables' smaller ones count. It is even, for a gate.
+_UNBOUNDED = 2**31 - 2
+
+
+class Slots:
+    """Numbers the values of one Spec's calls. An operand's are in the order of common.c."""
+
+    def __init__(self, spec: Spec, prefix: str) -> None:
+        self._prefix = prefix
+        self._names = dict.fromkeys(name for x in spec.operands for name in _slots_of(x))
+
+    def __getitem__(self, name: str) -> str:
+        if name in COMMON:
+            return f"GG_{identifier(name)}"
+        self._names.setdefault(name)
+        return self._prefix + identifier(name)
+
+    def value(self, name: str) -> str:
+        return f"v[{self[name]}]"
+
+    def __len__(self) -> int:
+        return len(COMMON) + len(self._names)
+
+    def declaration(self) -> str:
+        first, *rest = (self[name] for name in self._names)
+        return "enum {\n  " + ",\n  ".join([f"{first} = {len(COMMON)}", *rest]) + "\n};"
+
+
+def _slots_of(operand: Operand) -> Iterator[str]:
+    name, dimensions = operand.name, range(len(operand.axes))
+    if operand.storage == "number":
+        yield from (name, fields.imaginary(name))
+        return
+    yield from (facts.base(name), facts.start(name), facts.end(name))
+    if operand.storage == "array":
+        yield fields.address(name)
+        yield from (each(name, x) for x in dimensions for each in (fields.size, fields.stride))
+        return
+    yield from (fields.unit(name), *fields.column(fields.address(name)))
+    yield from fields.column(fields.offset(name))
+    for x in dimensions:
+        yield fields.stride(name, x)
+        yield from (*fields.column(fields.size(name, x)), *fields.column(fields.stride(name, x)))
+
+
+def reader(name: str, spec: Spec, planned: Problem, slots: Slots) -> Iterator[str]:
+    yield f"static int gg_read_{name}(const {name}_args *args, int64_t *v) {{"
+    yield "  if (!args || args->size != sizeof *args) return GEMMGEN_WRONG_STRUCT;"
+    yield from (f"  {line}" for line in _sizes(spec, planned))
+    yield "  int status = 0;"
+    for operand in spec.operands:
+        yield from (f"  {line}" for line in _operand(spec, operand, slots))
+    yield "  return status;"
+    yield "}"
+
+
+def _sizes(spec: Spec, planned: Problem) -> Iterator[str]:
+    counts = [f"args->{batch_member(spec, 'batch_count', x)}" for x in batch_axes(spec)]
+    given = [f"args->{'typical_' * (spec.mode == 'grouped')}{axis}" for axis in "mnk"]
+    for size in (*counts, *given):
+        yield f"if (!gg_is_size({size})) return GEMMGEN_BAD_SIZE;"
+    if spec["b"].gate and spec.mode != "grouped":
+        yield "if (args->n % 2) return GEMMGEN_BAD_SIZE;"
+    yield f"v[GG_count] = {counts[0]};"
+    for count in counts[1:]:
+        yield f"v[GG_count] = gg_times(v[GG_count], {count});"
+        yield "if (!gg_is_size(v[GG_count])) return GEMMGEN_BAD_SIZE;"
+    for axis, size in zip("mnk", given, strict=True):
+        own = f"({size} + 1) / 2" if spec.width(axis) > 1 else size
+        own = f"{size} ? {own} : {max(planned.size(axis), 1)}" if spec.mode == "grouped" else own
+        yield f"v[GG_{axis}] = {own};"
+    for axis, largest in zip("mn", planned.largest, strict=True):
+        least = largest if spec.mode == "grouped" else 0
+        yield f"v[GG_largest_{axis}] = gg_most(v[GG_{axis}], {least});"
+    # With no groups, a ragged batch still has the output past its last offset to write.
+    needed = ["m", "n"] + ["count"] * (spec.split not in ("m", "n"))
+    yield f"if ({' || '.join(f'!v[GG_{x}]' for x in needed)}) return GG_NOTHING_TO_DO;"
+    if spec.split:
+        groups = "gg_most(v[GG_count], 1)"
+        yield f"v[GG_{spec.split}] = (v[GG_{spec.split}] + {groups} - 1) / {groups};"
+
+
+def _operand(spec: Spec, operand: Operand, slots: Slots) -> Iterator[str]:
+    name = operand.name
+    if operand.storage == "number":
+        value = f"args->{name}" if operand.dtype == DType.INT64 else f"gg_bits(args->{name})"
+        yield f"{slots.value(name)} = {value};"
+        if operand.dtype.parts > 1:
+            yield f"{slots.value(fields.imaginary(name))} = gg_bits(args->{name}_imaginary);"
+        return
+    is_table, unit = operand.storage == "table", operand.unit_axis
+    strides = [stride_member(spec, operand, axis) for axis in operand.axes]
+    described = {
+        "address": f"args->{name}",
+        "element": operand.dtype.size,
+        "rank": len(operand.axes),
+        "unit": operand.axes.index(unit) if unit else -1,
+        "is_output": int(operand.role == "d"),
+        "is_halved": int(operand.has_halved_rows),
+        "is_cut": int(bool(unit) and unit == spec.split),
+    }
+    if is_table:
+        described |= {"offset": f"args->offset_{name}", "alignment": "args->alignment"}
+    if is_table and spec.mode == "grouped":
+        described |= {
+            "length_alignment": "args->length_alignment",
+            "is_grouped": 1,
+            "size_columns": _list([f"args->{axis}" for axis in operand.axes]),
+            "stride_columns": _list([f"args->{x}" if x else "0" for x in strides]),
+        }
+    else:
+        described["sizes"] = _list([_size(spec, operand, axis) for axis in operand.axes])
+        described["strides"] = _list([f"args->{x}" if x else "1" for x in strides])
+    function = f"gg_{operand.storage}(v + {slots[facts.base(name)]}"
+    yield f"if (!status) status = {function}, &(gg_operand){{"
+    yield from (f"    .{member} = {value}," for member, value in described.items() if value)
+    yield "});"
+
+
+def _size(spec: Spec, operand: Operand, axis: str) -> str:
+    if axis in operand.batch_axes:
+        return f"args->{batch_member(spec, 'batch_count', axis)}"
+    if spec.mode == "grouped":
+        return str(_UNBOUNDED)
+    return f"args->{axis}" + " / 2" * (spec.width(axis) > 1 and not operand.gate)
+
+
+def _list(values: list[str]) -> str:
+    return f"{{{', '.join(values)}}}" if values else ""

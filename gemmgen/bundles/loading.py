@@ -1,0 +1,85 @@
+"""Opens a bundle."""
+
+import os
+from pathlib import Path
+
+import msgspec
+
+from gemmgen.bundles import manifest
+from gemmgen.bundles.folder import path_of
+from gemmgen.bundles.manifest import Contents, PlanEntry, SelectionEntry, checksum
+from gemmgen.calls.lookup import add_bundle
+from gemmgen.calls.machines import machine_like
+from gemmgen.model.errors import StorageError
+from gemmgen.model.kernel import Kernel
+from gemmgen.model.selection import Held, Selection
+from gemmgen.plans.outline import Outline
+from gemmgen.plans.plan import Plan
+from gemmgen.targets.chip import chip_named
+from gemmgen.targets.choose import candidates
+
+
+def load(folder: str | os.PathLike[str]) -> dict[str, Plan]:
+    """A bundle's plans, by name. From now on ordinary calls find its kernels too."""
+    path = path_of(folder)
+    contents = _contents(path)
+    files = {name: _checked(path, name, expected) for name, expected in contents.files.items()}
+    plans = {name: _plan(entry, files) for name, entry in contents.plans.items()}
+    unedited = [x for x in plans.values() if x._planned.edited_ir is None]
+    add_bundle(str(path), [selection for x in unedited for selection in x._bundled])
+    return plans
+
+
+def _contents(path: Path) -> Contents:
+    try:
+        text = (path / manifest.NAME).read_text("utf-8-sig")
+        if (found := msgspec.json.decode(text, type=manifest.Version).format) != manifest.FORMAT:
+            raise StorageError(
+                f"the bundle in {path} has format {found}, and this gemmgen reads only up to"
+                f" {manifest.FORMAT}; upgrade it"
+            )
+        whole = msgspec.json.decode(text, type=manifest.Manifest)
+        if checksum(msgspec.json.format(bytes(whole.contents), indent=-1)) != whole.sha256:
+            raise _damaged(path, manifest.NAME, "its checksum is wrong")
+        return msgspec.json.decode(whole.contents, type=Contents)
+    except OSError as error:
+        raise StorageError(f"{path} is no bundle: {manifest.NAME}: {error.strerror}") from error
+    except ValueError as error:
+        raise _damaged(path, manifest.NAME, str(error)) from error
+
+
+def _checked(path: Path, name: str, expected: str) -> bytes:
+    try:
+        data = (path / name).read_bytes()
+    except OSError as error:
+        raise _damaged(path, name, str(error.strerror)) from error
+    if checksum(data) != expected:
+        raise _damaged(path, name, "its checksum is wrong")
+    return data
+
+
+def _damaged(path: Path, name: str, reason: str) -> StorageError:
+    return StorageError(f"the bundle in {path} is damaged: {name}: {reason}")
+
+
+def _plan(entry: PlanEntry, files: dict[str, bytes]) -> Plan:
+    """It is inspected as its first target's, with this release's nearest configuration."""
+    selections = [_selection(x, files) for x in entry.selections]
+    sketch, problem = entry.sketch, entry.sketch.problem({})
+    machine = machine_like(chip_named(selections[0].routing.target))
+    legal = {str(x): x for x in candidates(problem, machine, sketch.max_workspace)}
+    held = (x.config for x in selections[0].in_order(problem))
+    config = next(legal[name] for name in (*held, *legal) if name in legal)
+    return Plan(Outline(sketch, machine, config, entry.edited_ir), selections)
+
+
+def _selection(entry: SelectionEntry, files: dict[str, bytes]) -> Selection:
+    held = (
+        Held(
+            x.config,
+            Kernel(entry.routing.target, files[x.binary], x.interface),
+            files[x.object_file] if x.object_file else None,
+        )
+        for x in entry.kernels
+    )
+    return Selection(entry.routing, tuple(held))

@@ -1,0 +1,67 @@
+"""A bundle's manifest.json. Any change to what it holds, however deep, needs a new FORMAT."""
+
+import hashlib
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from gemmgen.model.kernel import Interface
+from gemmgen.model.selection import Routing
+from gemmgen.sketches.sketch import Sketch
+
+FORMAT = 1
+NAME = "manifest.json"
+
+File = Annotated[str, Meta(pattern=r"\A(\w[\w-]*/)?[\w.][\w-]*(\.[\w-]+)*\Z")]
+"""A path that stays inside the bundle."""
+
+
+class KernelEntry(Struct, frozen=True):
+    config: str
+    binary: File
+    object_file: File | None
+    interface: Interface
+
+
+class SelectionEntry(Struct, frozen=True):
+    routing: Routing
+    kernels: Annotated[tuple[KernelEntry, ...], Meta(min_length=1)]
+
+
+class PlanEntry(Struct, frozen=True):
+    """Of each target's selections, the first has the Spec of the largest sizes."""
+
+    sketch: Sketch
+    edited_ir: str | None
+    selections: Annotated[tuple[SelectionEntry, ...], Meta(min_length=1)]
+
+
+class Contents(Struct, frozen=True):
+    """`files` has the SHA-256 of every other file."""
+
+    files: dict[File, str]
+    plans: dict[str, PlanEntry]
+
+
+class Version(Struct):
+    """All that every format has."""
+
+    format: int
+
+
+class Manifest(Version):
+    """`sha256` is that of the contents, without the space between their tokens."""
+
+    sha256: str
+    contents: msgspec.Raw
+
+
+def checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def encoded(contents: Contents) -> bytes:
+    body = msgspec.json.encode(contents)
+    manifest = Manifest(FORMAT, checksum(body), msgspec.Raw(body))
+    return msgspec.json.encode(manifest) + b"\n"

@@ -1,0 +1,62 @@
+"""Describes a strided CPU kernel as a module that iree-run-module can call."""
+
+from itertools import pairwise
+from math import prod
+
+import msgspec
+
+from gemmgen import cache
+from gemmgen.calls.prepared import prepare
+from gemmgen.compiler.messages import Recipe
+from gemmgen.model import fields
+from gemmgen.model.config import CpuConfig
+from gemmgen.model.dtypes import DType
+from gemmgen.model.errors import ArgumentError
+from gemmgen.model.forms import Buffer, Standalone
+from gemmgen.model.problem import Problem
+from gemmgen.model.spec import Operand
+from gemmgen.plans.outline import Outline
+
+
+def standalone_recipe(name: str, planned: Outline) -> Recipe:
+    problem, spec, config = planned.problem, planned.problem.spec, planned.config
+    if spec.mode != "strided" or planned.sketch.ranges or problem.is_empty or not problem.k:
+        raise ArgumentError(
+            f"--vmfb takes a strided batch of fixed sizes above 0; {name} is not one"
+        )
+    if isinstance(config, CpuConfig):
+        # The module has one dispatch.
+        config = CpuConfig(config.tile)
+    recipe = msgspec.structs.replace(planned.recipe, config=config)
+    prepared = prepare(cache.kernel_for(recipe), problem, planned.machine.workers, None)
+    integers, reals = {x: int(y) for x, y in prepared.fields.items()}, dict[str, float]()
+    for number, (value, _) in planned.sketch.numbers.items():
+        if spec[number].dtype == DType.INT64:
+            integers[number] = int(value.real)
+        else:
+            reals |= {number: float(value.real), fields.imaginary(number): float(value.imag)}
+    arrays = [x for x in spec.operands if x.storage == "array"]
+    form = Standalone(
+        tuple(_buffer(problem, x) for x in arrays if x.role != "d"),
+        tuple(_buffer(problem, x) for x in spec.outputs),
+        tuple(integers.items()),
+        tuple(reals.items()),
+        prepared.workspace_bytes,
+    )
+    return msgspec.structs.replace(recipe, form=form)
+
+
+def _buffer(problem: Problem, operand: Operand) -> Buffer:
+    """Its axes are in the order of memory, with any padding. If they do not nest, it is flat."""
+    element, sizes = operand.dtype.size, problem.shape(operand.name)
+    moving = sorted((y, sizes[x]) for x, y in problem.strides(operand.name).items() if y)
+    if any(stride < 0 or stride % element for stride, _ in moving):
+        raise ArgumentError(
+            f"--vmfb takes only strides of whole elements from 0 up, unlike {operand.name}'s"
+        )
+    moving = [(stride // element, size) for stride, size in moving] or [(1, 1)]
+    steps = [1] * (moving[0][0] > 1) + [stride for stride, _ in moving] + [prod(moving[-1])]
+    reach = sum(stride * (size - 1) for stride, size in moving) + 1
+    nests = all(y % x == 0 and y >= x * size for (x, size), (y, _) in pairwise(moving))
+    shape = [outer // inner for inner, outer in pairwise(steps)][::-1] if nests else [reach]
+    return Buffer(operand.name, operand.dtype, tuple(shape))

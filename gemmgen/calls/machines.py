@@ -1,0 +1,56 @@
+"""Which chip a device is, and which device runs a chip's kernels."""
+
+from contextlib import suppress
+
+from gemmgen.arrays.array import CPU, Device
+from gemmgen.model.errors import DeviceError, UnsupportedError
+from gemmgen.runtime import cpu
+from gemmgen.runtime.cards import card, card_count, present_cards
+from gemmgen.targets.chip import Chip, CpuChip, RocmChip, card_chip, chips, host_chip, runs_on_host
+from gemmgen.targets.choose import Machine
+
+
+def machine_of(device: Device) -> Machine:
+    if device.kind == "cpu":
+        return Machine(host_chip(), cpu.thread_count())
+    found = card(device)
+    return Machine(card_chip(found.architecture), found.multiprocessors)
+
+
+def machine_like(chip: Chip) -> Machine:
+    """For planning with no device."""
+    return Machine(chip, cpu.thread_count() if isinstance(chip, CpuChip) else chip.multiprocessors)
+
+
+def runs(chip: Chip, device: Device) -> bool:
+    if isinstance(chip, CpuChip):
+        return device == CPU and runs_on_host(chip)
+    return device.is_card and chip.runs_on(card(device).architecture)
+
+
+def targets_of(device: Device) -> list[str]:
+    """The newest first."""
+    return [name for name, chip in reversed(chips().items()) if runs(chip, device)]
+
+
+def name_of(device: Device) -> str:
+    return "CPU" if device == CPU else card(device).name
+
+
+def best_device() -> Device:
+    for found in present_cards():
+        with suppress(UnsupportedError):
+            card_chip(card(found).architecture)
+            return Device(*found)
+    return CPU
+
+
+def device_for(chip: Chip) -> Device:
+    devices = [CPU]
+    if not isinstance(chip, CpuChip):
+        kind = "hip" if isinstance(chip, RocmChip) else "cuda"
+        devices = [Device(kind, ordinal) for ordinal in range(card_count(kind))]
+    for device in devices:
+        if runs(chip, device):
+            return device
+    raise DeviceError(f"the target is {chip.name}, but nothing here runs it")

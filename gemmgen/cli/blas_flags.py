@@ -1,0 +1,97 @@
+"""The operands and the arithmetic that hipblaslt-bench's flags stand for."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+
+from gemmgen.cli.blas_layout import Stored, matrices, vector
+from gemmgen.cli.flags import Flags
+from gemmgen.cli.sizes import Shape
+from gemmgen.cli.values import one_of
+from gemmgen.model.dtypes import DType
+from gemmgen.model.errors import ArgumentError
+from gemmgen.model.formula import Formula
+from gemmgen.model.spec import numbered
+from gemmgen.sketches.sketch import Matrices, Number
+from gemmgen.tracing.activations import GATED, PLAIN
+from gemmgen.tracing.tracer import trace
+
+Operand = Matrices | Number
+
+
+def operands_of(
+    flags: Flags, shape: Shape, types: Mapping[str, DType], stored: Mapping[str, Stored]
+) -> dict[str, Operand]:
+    """`e` is the auxiliary output, and `scale_c` is no operand of a kernel's."""
+    one_of("--function", flags.function, ("matmul",))
+    has_c = bool(flags.beta or (flags.betai and types["a"].parts > 1))
+    letters = "ab" + "c" * has_c + "d" + "e" * flags.use_e
+    stored = {**stored, "c": stored["d"]} if flags.c_equal_d else stored
+    found: list[Operand] = [matrices(x, types[x], stored[x], shape) for x in letters]
+    found.append(_number("alpha", flags.alpha, flags.alphai, types["a"]))
+    found += [_number("beta", flags.beta, flags.betai, types["a"])] * has_c
+    if shape.split:
+        found.append(Matrices("offsets", DType.INT32, "array", ("p",), ("1",)))
+    if flags.bias_vector:
+        one_of("--bias_source", flags.bias_source, ("d",))
+        found.append(vector("bias", types["bias"], "m", shape, flags.bias_stride))
+    return {x.name: x for x in (*found, *_scales(flags, shape, has_c))}
+
+
+def with_epilogue(
+    flags: Flags, shape: Shape, operands: Mapping[str, Operand], activation: str | None
+) -> tuple[dict[str, Operand], Formula | None]:
+    """What a call has no option for is traced as an epilogue, which takes over the activation.
+
+    Only a strided call's bias can run along m.
+    """
+    late = ["c", "beta", "scale_c"] * ("scale_c" in operands)
+    late += ["bias"] * (flags.bias_vector and shape.mode != "strided")
+    if not (late or flags.use_e or activation == "clamp"):
+        return dict(operands), None
+    if activation in GATED or (flags.c_equal_d and "c" in late):
+        other = "--c_equal_d" if activation not in GATED else f"--activation_type {activation}"
+        flag = "--scaleC" if "c" in late else "--use_e" if flags.use_e else "--bias_vector"
+        raise ArgumentError(f"{flag} is not supported together with {other} in this mode")
+
+    def epilogue(x: Any, *extras: Any) -> Any:
+        given = dict(zip(late, extras, strict=True))
+        x = x + given["beta"] * given["scale_c"] * given["c"] if "c" in given else x
+        x = x + given["bias"] if "bias" in given else x
+        if activation == "clamp":
+            activated = np.clip(x, flags.activation_arg1, flags.activation_arg2)
+        else:
+            activated = PLAIN[activation](x) if activation else x
+        return (activated, x) if flags.use_e else activated
+
+    names = {"e": "d1"} | {name: numbered("extra", i) for i, name in enumerate(late)}
+    renamed = [replace(x, name=names.get(name, name)) for name, x in operands.items()]
+    return {x.name: x for x in renamed}, trace(epilogue, 1 + len(late)).formula
+
+
+def _number(name: str, real: float, imaginary: float, a: DType) -> Number:
+    """Real types ignore the imaginary part, and integer ones take a whole number as one."""
+    if a.parts > 1:
+        return Number(name, repr(complex(real, imaginary)))
+    return Number(name, repr(int(real) if a == DType.INT8 and real.is_integer() else real))
+
+
+def _scales(flags: Flags, shape: Shape, has_c: bool) -> Iterator[Matrices]:
+    kinds = {"a": flags.scale_a, "b": flags.scale_b, "c": flags.scale_c, "d": flags.scale_d}
+    for letter, kind in kinds.items():
+        flag = f"--scale{letter.upper()}"
+        if kind == 3 and letter in "ab":
+            raise ArgumentError(f"{flag} is 3, but block scales are not supported")
+        one_of(flag, kind, (0, 1, 2) if letter in "ab" else (0, 1))
+        if kind == 2:
+            yield vector(f"scale_{letter}", DType.FLOAT32, {"a": "m", "b": "n"}[letter], shape)
+        elif kind and (letter != "c" or has_c):
+            yield Matrices(f"scale_{letter}", DType.FLOAT32, "array", ("1",), ("1",))
+    if flags.alpha_vector:
+        if kinds["a"] and kinds["b"]:
+            raise ArgumentError(
+                "--scaleAlpha_vector is not supported with both --scaleA and --scaleB"
+            )
+        yield vector("scale_b" if kinds["a"] else "scale_a", DType.FLOAT32, "m", shape)

@@ -1,0 +1,77 @@
+"""Column-major storage, from leading dimensions and strides that are raised to what fits."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gemmgen.calls.shapes import RAGGED_AXES
+from gemmgen.cli.flags import Flags
+from gemmgen.cli.sizes import Shape
+from gemmgen.cli.values import one_of
+from gemmgen.model.dtypes import DType
+from gemmgen.model.errors import ArgumentError
+from gemmgen.sketches.extents import times, value_of
+from gemmgen.sketches.sketch import Matrices, largest_of
+
+_LARGEST_PITCH = 2**40
+
+
+class Stored(NamedTuple):
+    """As extents: the `matrix` as it enters the product, its pitch, and the batch's stride."""
+
+    matrix: tuple[str, str]
+    transpose: str
+    pitch: str
+    stride: str
+
+
+def stored(flags: Flags, shape: Shape, letter: str, is_gated: bool) -> Stored:
+    """Where groups have pitches of their own, those join the sizes under the operand's letter."""
+    transpose = {"a": flags.trans_a, "b": flags.trans_b}.get(letter, "N").upper()
+    one_of(f"--trans{letter.upper()}", transpose, ("N", "T", "C"))
+    first, second = tuple(
+        {"a": "mk", "b": "kn"}.get(letter, "mh" if is_gated and letter != "c" else "mn")
+    )
+    rows, columns = (first, second) if transpose == "N" else (second, first)
+
+    least = np.broadcast_to(
+        np.asarray(value_of(rows, largest_of(shape.sizes))), shape.groups * shape.repeats
+    )
+    least, pitch = least[:: max(shape.repeats, 1)], rows
+    given = np.array(shape.for_each(getattr(flags, f"ld{letter}") or [0]))
+    if given.max() > _LARGEST_PITCH:
+        raise ArgumentError(f"--ld{letter} is {given.max()}; the limit is {_LARGEST_PITCH}")
+    if least.size and given.any() and (given >= least).any():
+        pitches = shape.column(np.maximum(given, least).tolist())
+        pitch = str(pitches) if isinstance(pitches, int) else letter
+        shape.sizes.update({} if isinstance(pitches, int) else {letter: pitches})
+
+    stride, strides = times(pitch, columns), getattr(flags, f"stride_{letter}")
+    if strides and shape.mode in ("strided", "ragged"):
+        is_large = strides[0] >= np.max(np.asarray(value_of(stride, largest_of(shape.sizes))))
+        stride = str(strides[0]) if flags.any_stride or is_large else stride
+    return Stored((first, second), transpose, pitch, stride)
+
+
+def matrices(name: str, dtype: DType, layout: Stored, shape: Shape) -> Matrices:
+    """A strided batch of one has no batch axis, nor has a shared factor."""
+    strides = ("1", layout.pitch) if layout.transpose == "N" else (layout.pitch, "1")
+    if shape.mode in ("array", "grouped"):
+        return Matrices(name, dtype, "table", layout.matrix, strides)
+    if shape.split:
+        _, *axes = next(x for x in RAGGED_AXES.values() if x[0] == shape.split)
+        has_batch = "p" in axes[{"a": 0, "b": 1}.get(name, 2)]
+    else:
+        has_batch = shape.sizes["p"] != 1 and (layout.stride != "0" or name != "b")
+    batch = ("p",) * has_batch, (layout.stride,) * has_batch
+    return Matrices(name, dtype, "array", batch[0] + layout.matrix, batch[1] + strides)
+
+
+def vector(name: str, dtype: DType, axis: str, shape: Shape, stride: int = 0) -> Matrices:
+    """A value for each row or column, which problems share unless they are a `stride` apart."""
+    if shape.mode == "grouped":
+        return Matrices(name, dtype, "table", (axis,), ("1",))
+    matrix = ("m", "1") if axis == "m" else ("1", "n")
+    if stride and shape.sizes["p"] != 1:
+        return Matrices(name, dtype, "array", ("p", *matrix), (str(stride), "1", "1"))
+    return Matrices(name, dtype, "array", matrix, ("1", "1"))

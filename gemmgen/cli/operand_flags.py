@@ -1,0 +1,122 @@
+"""Reads the flags that state each operand outright, as `sketches/line.py` writes them."""
+
+import re
+from collections.abc import Iterator
+
+from gemmgen.cli.flags import Flags
+from gemmgen.cli.values import one_of, type_of
+from gemmgen.model.errors import ArgumentError
+from gemmgen.model.formula import ARGUMENT, CONSTANT, FUNCTIONS, Formula, Step, parse_number
+from gemmgen.model.problem import WIDEST_ACCESS
+from gemmgen.sketches.extents import packed
+from gemmgen.sketches.sketch import Matrices, Number
+
+_NAMES = {
+    "array": r"[abc]|offsets|bias|alpha|beta|scale_[ab]|(d|scale_d|extra)([1-9][0-9]?)?",
+    "table": r"[abc]|bias|scale_[ab]|(d|scale_d|extra)([1-9][0-9]?)?",
+    "number": r"alpha|beta|scale_[ab]|(scale_d|extra)([1-9][0-9]?)?",
+}
+_MATRICES = re.compile(
+    r"(?P<name>\w+):(?P<type>\w+):(?P<shape>[\w,]*)"
+    r"(:(?P<strides>[\w,-]*)(:(?P<largest>[0-9]+(,[0-9]+)?))?)?(@(?P<alignment>[0-9]+))?"
+)
+_UNARY = "conjugate negative absolute real imag invert exp log sqrt tanh erf erfc floor rint"
+
+
+def operands_of(flags: Flags) -> dict[str, Matrices | Number]:
+    found: dict[str, Matrices | Number] = {}
+    for operand in _listed(flags):
+        if found.setdefault(operand.name, operand) is not operand:
+            raise ArgumentError(f"the operand {operand.name} is given twice")
+    for name in (x for x in flags.conjugate or () if not isinstance(found.get(x), Matrices)):
+        raise ArgumentError(f"--conjugate is {name!r}, which is no array or table")
+    found.setdefault("alpha", Number("alpha", "1"))
+    if "c" in found:
+        found.setdefault("beta", Number("beta", "1"))
+    return found
+
+
+def formula_of(text: str, arguments: int) -> tuple[Formula, bool]:
+    """And whether it returns a tuple. Nothing in the text is evaluated."""
+    *parts, last = text.split("/")
+    steps: list[Step] = []
+    try:
+        for part in parts:
+            steps.append(_step(part, len(steps), arguments))
+        part = last
+        kind, results = _applied(part, len(steps))
+        if not results or kind not in ("return", "tuple") or (kind == "return" and results[1:]):
+            raise ValueError
+    except ValueError:
+        raise ArgumentError(f"--epilogue has a step that is not valid: {part!r}") from None
+    return Formula(tuple(steps), results), kind == "tuple"
+
+
+def _listed(flags: Flags) -> Iterator[Matrices | Number]:
+    yield from (_matrices(flags, "array", text) for text in flags.array or ())
+    yield from (_matrices(flags, "table", text) for text in flags.table or ())
+    for text in flags.number or ():
+        name, _, value = text.partition("=")
+        try:
+            yield Number(_checked_name("number", name), repr(parse_number(value)))
+        except ValueError:
+            raise ArgumentError(f"--number is {text!r}; it must be like alpha=1.5") from None
+
+
+def _matrices(flags: Flags, storage: str, text: str) -> Matrices:
+    if not (parts := _MATRICES.fullmatch(text)):
+        raise ArgumentError(f"--{storage} is {text!r}; it must be NAME:TYPE:SHAPE[:STRIDES]")
+    name = _checked_name(storage, parts["name"])
+    shape, strides, largest = (
+        tuple(parts[x].split(",")) if parts[x] else () for x in ("shape", "strides", "largest")
+    )
+    strides = strides or packed(shape)
+    if {len(strides), len(largest or shape)} != {len(shape)}:
+        raise ArgumentError(f"--{storage} is {text!r}; its lists must be of one length")
+    if storage == "table" and "".join(shape).lower() not in _entry_shapes(name):
+        allowed = " or ".join(",".join(x) or "empty" for x in _entry_shapes(name))
+        raise ArgumentError(f"--table is {text!r}; its shape must be {allowed}")
+    alignment = int(parts["alignment"] or WIDEST_ACCESS)
+    one_of(f"the alignment of {name}", alignment, (1, 2, 4, 8, 16))
+    return Matrices(
+        name,
+        type_of(f"the type of {name}", parts["type"]),
+        "table" if storage == "table" else "array",
+        shape,
+        strides,
+        alignment,
+        name in (flags.conjugate or ()),
+        tuple(map(int, largest)) or None,
+    )
+
+
+def _entry_shapes(name: str) -> tuple[str, ...]:
+    fixed = {"a": ("mk",), "b": ("kn",), "c": ("mn",), "d": ("mn", "mh"), "bias": ("n",)}
+    return fixed.get(name.rstrip("0123456789"), ("mn", "mh", "m", "n", "h", ""))
+
+
+def _checked_name(kind: str, name: str) -> str:
+    if not re.fullmatch(_NAMES[kind], name):
+        raise ArgumentError(f"--{kind} names {name!r}, but no operand of that name can be one")
+    return name
+
+
+def _step(text: str, place: int, arguments: int) -> Step:
+    kind, _, value = text.partition("=")
+    if kind == CONSTANT:
+        return Step(kind, text=repr(parse_number(value)))
+    if kind == ARGUMENT and 0 <= int(value) < arguments:
+        return Step(kind, text=str(int(value)))
+    function, inputs = _applied(text, place)
+    count = 3 if function == "where" else 1 if function in _UNARY.split() else 2
+    if function not in FUNCTIONS or len(inputs) != count:
+        raise ValueError
+    return Step(function, inputs)
+
+
+def _applied(text: str, place: int) -> tuple[str, tuple[int, ...]]:
+    function, *numbers = text.split(":")
+    inputs = tuple(map(int, numbers))
+    if not all(0 <= x < place for x in inputs):
+        raise ValueError
+    return function, inputs

@@ -1,0 +1,68 @@
+"""`gemmgen ir`: prints or writes a kernel's stages, and says what it uses."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from typer import echo
+
+from gemmgen import cache
+from gemmgen.calls.machines import machine_like
+from gemmgen.calls.prepared import prepare
+from gemmgen.cli.files import text_of
+from gemmgen.cli.problem import Line
+from gemmgen.cli.registers import register_lines
+from gemmgen.cli.values import one_of
+from gemmgen.compiler.client import stage_text
+from gemmgen.compiler.messages import STAGES
+from gemmgen.model.errors import StorageError
+from gemmgen.plans.explain import choice_lines
+from gemmgen.plans.outline import Outline
+from gemmgen.targets.chip import Chip, CudaChip, chip_named
+
+
+def ir(
+    line: Line, target: str, stage: str, edited: str | None, folder: str | None, is_quiet: bool
+) -> None:
+    one_of("--stage", stage, STAGES)
+    chip = chip_named(target)
+    text = None if edited is None else text_of(edited)
+    planned = Outline.of(line.sketch, machine_like(chip), edited_ir=text)
+    with ThreadPoolExecutor() as pool:
+        report = pool.submit(list if is_quiet else lambda: _report(planned))
+        names = STAGES if folder else (stage,)
+        texts = dict(
+            zip(names, pool.map(lambda x: stage_text(planned.recipe, x), names), strict=True)
+        )
+    lines = report.result()
+    if folder:
+        _write(Path(folder), {f"{x}.{_suffix(x, chip)}": text for x, text in texts.items()})
+    elif sys.stdout.isatty():
+        from gemmgen.cli.highlight import highlighted
+
+        echo(highlighted(texts[stage], _suffix(stage, chip)), nl=False)
+    else:
+        echo(texts[stage], nl=False)
+    for each in lines:
+        echo(each, err=True)
+
+
+def _report(planned: Outline) -> list[str]:
+    kernel = cache.kernel_for(planned.recipe)
+    prepared = prepare(
+        kernel, planned.problem, planned.machine.workers, planned.sketch.max_workspace
+    )
+    return [*choice_lines(planned, prepared), *register_lines(planned.recipe, kernel)]
+
+
+def _suffix(stage: str, chip: Chip) -> str:
+    return {"llvm": "ll", "asm": "ptx" if isinstance(chip, CudaChip) else "s"}.get(stage, "mlir")
+
+
+def _write(folder: Path, texts: dict[str, str]) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, text in texts.items():
+            (folder / name).write_text(text, "utf-8")
+    except OSError as error:
+        raise StorageError(f"the stages cannot be written to {folder}: {error.strerror}") from error

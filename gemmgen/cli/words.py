@@ -1,0 +1,57 @@
+"""Takes out of a pasted line what only hipblaslt-bench can use, and respells the rest."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gemmgen.model.errors import ArgumentError
+
+STEERING_SWITCHES = ("--flush", "--use_gpu_timer", "--use_user_args", "--HMM", "--dump_matrix")
+STEERING_OPTIONS = (
+    *("--algo_method", "--api_method", "--solution_index", "--requested_solution"),
+    *("--skip_slow_solution_ratio", "--splitk", "--wgm", "--uniform_summation_order"),
+    *("--scale_type", "--function_filter"),
+    *(f"--scale{factor}Block{side}Size" for factor in "AB" for side in ("Row", "Col")),
+)
+REFUSED = {
+    "--gradient": "a gradient's epilogue needs a reduction",
+    **dict.fromkeys(("--amaxD", "--amaxScaleA", "--amaxScaleB"), "a maximum needs a reduction"),
+    **dict.fromkeys(("--swizzleA", "--swizzleB"), "that layout is hipBLASLt's own"),
+    "--scaleE": "the auxiliary output takes no scale",
+    "--data": "give the YAML that it was made from to --yaml",
+}
+_SCALES = ("--scaleA", "--scaleB", "--scaleC", "--scaleD")
+_PROGRAM = re.compile(r"hipblaslt-bench(\.exe)?$")
+_PATHS = ("--from", "--yaml", "--input", "--output", "-o")
+
+
+class Words(NamedTuple):
+    kept: list[str]
+    ignored: list[str]
+
+
+def respelled(words: Sequence[str]) -> Words:
+    left, kept, ignored = list(reversed(words)), list[str](), []
+    while left:
+        word, following = left.pop(), left[-1] if left else "-"
+        flag, equals, _ = word.partition("=")
+        if flag in REFUSED:
+            raise ArgumentError(f"{flag} is not supported: {REFUSED[flag]}")
+        if flag in STEERING_OPTIONS + STEERING_SWITCHES:
+            ignored.append(flag)
+            has_value = flag in STEERING_OPTIONS and not equals
+            if has_value and (not left or left.pop().startswith("--")):
+                raise ArgumentError(f"{flag} needs a value")
+        elif _PROGRAM.search(word) and "".join(kept[-1:]) not in _PATHS:
+            continue
+        elif word in _SCALES and following.startswith("-"):
+            # The library logs these bare.
+            kept += [word, "1"]
+        elif word in ("-v", "--verify") and following in ("0", "1"):
+            # Older releases took a number.
+            kept += [word] * int(left.pop())
+        elif len(kept) > 1 and kept[-2] == "--target" and not word.startswith("-"):
+            kept += ["--target", word]
+        else:
+            kept.append("--batch_count" if word == "--batch" else word)
+    return Words(kept, ignored)

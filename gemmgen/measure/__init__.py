@@ -1,0 +1,1 @@
+"""Runs a Sketch on scratch data, times it, and checks it against float64."""

@@ -1,0 +1,120 @@
+"""Random operands for a Sketch, on the host."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from gemmgen.arrays.array import Array
+from gemmgen.arrays.numpy_library import NUMPY_DTYPES
+from gemmgen.calls.names import SCALES
+from gemmgen.measure.regions import Region, aligned_bytes, array_region, table_region
+from gemmgen.model.dtypes import INTEGERS, DType
+from gemmgen.model.errors import OutOfMemoryError
+from gemmgen.model.spec import Operand
+from gemmgen.sketches.extents import Values
+from gemmgen.sketches.sketch import Matrices, Sketch
+
+DISTRIBUTIONS: dict[str, Callable[[np.random.Generator, int], np.ndarray]] = {
+    "hpl": lambda random, size: random.uniform(-0.5, 0.5, size),
+    "rand_int": lambda random, size: random.integers(-3, 4, size),
+    "trig_float": lambda random, size: np.sin(random.integers(2**20) + np.arange(size)),
+    "norm_dist": lambda random, size: random.standard_normal(size),
+    "uniform_01": lambda random, size: random.random(size),
+    "zero": lambda random, size: np.zeros(size),
+}
+# Values repeat after so many. It is prime, so that no tile's rows repeat.
+_PERIOD = 1_000_003
+_UNSET = 0xFF
+
+
+class Filling(NamedTuple):
+    """`groups` are the sizes along a ragged axis. With `is_in_place`, C is the first output."""
+
+    distribution: str
+    groups: Sequence[int] | None = None
+    is_in_place: bool = False
+
+
+class Scratch:
+    """`memory` holds each region's bytes as they are before any launch."""
+
+    def __init__(self, sketch: Sketch, sizes: Values, filling: Filling) -> None:
+        self.problem = problem = sketch.problem(sizes)
+        self.numbers, self.filling = sketch.numbers, filling
+        self._random = np.random.default_rng(0)
+        self.tables = {
+            x.name: x.table({**sketch.largest, **sizes})
+            for x in sketch.operands
+            if isinstance(x, Matrices) and x.storage == "table"
+        }
+        # Millions of problems have as many sizes, so the room for those is checked first.
+        _check_room(problem.count * DType.INT64.size * len(self.tables))
+        self.entry_sizes = self._entry_sizes() if self.tables else {}
+        self.regions = {
+            x.name: table_region(self.tables[x.name], x, self.entry_sizes)
+            if x.storage == "table"
+            else array_region(problem, x)
+            for x in problem.spec.operands
+            if x.storage != "number"
+        }
+        self.size = sum(region.size for region in self.regions.values())
+        _check_room(2 * self.size)
+        self.memory = {name: self._filled(region) for name, region in self.regions.items()}
+        if filling.is_in_place:
+            self.memory["d"] = self.memory["c"]
+
+    def _entry_sizes(self) -> dict[str, np.ndarray]:
+        """Those that only the device would know are drawn around the average that was assumed."""
+        problem, found = self.problem, {}
+        for axis in "mnk":
+            found[axis] = np.full(problem.count, problem.size(axis))
+            if axis in problem.guessed:
+                found[axis] = self._random.integers(0, 2 * problem.size(axis) - 1, problem.count)
+        for operand in (x for x in problem.spec.operands if x.storage != "number"):
+            table = self.tables.get(operand.name)
+            shape = table.shape if table else problem.shape(operand.name).values()
+            for axis, size in zip(operand.axes, shape, strict=True):
+                if axis in found and not isinstance(size, Array):
+                    found[axis][...] = size // (2 if operand.gate and axis == "n" else 1)
+        return found
+
+    def _filled(self, region: Region) -> np.ndarray:
+        memory, operand = aligned_bytes(region.size), region.operand
+        memory[...] = _UNSET
+        if operand.role == "d":
+            return memory
+        pool = self._ends() if operand.name == "offsets" else self._values(operand, region.size)
+        for number, view in enumerate(region.views(memory)):
+            # In the order of memory, and once where a stride is 0.
+            view = view[(..., *(slice(None if x else 1) for x in view.strides))]
+            view = view.transpose(np.argsort([-abs(x) for x in view.strides], kind="stable"))
+            view[...] = np.resize(pool[number % max(len(pool), 1) :][: view.size], view.shape)
+        return memory
+
+    def _values(self, operand: Operand, size: int) -> np.ndarray:
+        count, name = min(size // operand.dtype.size + 1, _PERIOD), self.filling.distribution
+        if operand.role in SCALES:
+            return self._random.choice(np.array([0.5, 1, 2], np.float32), count)
+        draw = DISTRIBUTIONS["rand_int" if operand.dtype in INTEGERS and name != "zero" else name]
+        values = draw(self._random, count)
+        values = values + 1j * draw(self._random, count) if operand.dtype.parts > 1 else values
+        return values.astype(NUMPY_DTYPES[operand.dtype])
+
+    def _ends(self) -> np.ndarray:
+        """Unless they are given, groups are uneven, as a router's are."""
+        problem, split = self.problem, self.problem.spec.split
+        if self.filling.groups is not None or not problem.count:
+            return np.cumsum(self.filling.groups or [0])
+        total = problem.shape("b" if split == "n" else "a")[split]
+        shares = self._random.dirichlet(np.full(problem.count, 4.0))
+        return np.cumsum(self._random.multinomial(total, shares))
+
+
+def _check_room(size: int) -> None:
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if size > present:
+        raise OutOfMemoryError(
+            f"the operands need {size} bytes, and this host has {present} of memory"
+        )

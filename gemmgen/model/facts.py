@@ -1,0 +1,68 @@
+"""What a kernel's conditions and grids may depend on: named integers about a call and a machine.
+
+Beside those named here, `m`, `n` and `k` are an average problem's, and the fields of
+`model/fields.py` that describe arrays are facts too.
+"""
+
+from typing import Protocol
+
+from gemmgen.model import fields, terms
+from gemmgen.model.problem import Problem
+from gemmgen.model.spec import Operand
+from gemmgen.model.terms import Size
+
+PROCESSORS = "processors"
+"""The threads or multiprocessors that a call may use."""
+LIMIT = "limit"
+"""The bytes of workspace that it may use."""
+NO_LIMIT = 2**62
+
+
+class Facts(Protocol):
+    def __getitem__(self, name: str, /) -> Size: ...
+
+
+class Unknown:
+    """Stands for the facts of any call."""
+
+    __getitem__ = staticmethod(terms.fact)
+
+
+def largest(axis: str) -> str:
+    return f"largest.{axis}"
+
+
+def base(operand: str) -> str:
+    """The alignment of its address, or of all in its table."""
+    return f"{operand}.base"
+
+
+def start(operand: str) -> str:
+    """The alignment of its rows' starts."""
+    return f"{operand}.start"
+
+
+def end(operand: str) -> str:
+    return f"{operand}.end"
+
+
+def size(operand: Operand, axis: str) -> str:
+    return fields.size(operand.name, operand.axes.index(axis))
+
+
+def stride(operand: Operand, axis: str) -> str:
+    """In bytes. Where it differs within a table, the fact is its alignment, negated."""
+    return fields.stride(operand.name, operand.axes.index(axis))
+
+
+def facts_of(problem: Problem, processors: int, limit: int | None) -> dict[str, int]:
+    facts = dict(problem.fields, m=problem.m, n=problem.n, k=problem.k)
+    facts |= {PROCESSORS: processors, LIMIT: NO_LIMIT if limit is None else min(limit, NO_LIMIT)}
+    facts |= zip(map(largest, "mn"), problem.largest, strict=True)
+    described = zip(problem.spec.operands, problem.alignments, problem.placements, strict=True)
+    for operand, alignment, placement in described:
+        name = operand.name
+        facts[base(name)], facts[start(name)], facts[end(name)] = placement.base, *alignment
+        for axis, step in zip(operand.axes, placement.strides, strict=True):
+            facts[stride(operand, axis)] = -alignment.start if step is None else step
+    return facts

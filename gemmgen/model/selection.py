@@ -1,0 +1,64 @@
+"""Kernels that are held ready for a range of sizes, and the rule that picks one."""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from gemmgen.model.kernel import Kernel
+from gemmgen.model.problem import Problem
+from gemmgen.model.spec import Spec
+
+
+class Sizes(NamedTuple):
+    """As in a Problem."""
+
+    problems: int
+    m: int
+    n: int
+    k: int
+
+    @staticmethod
+    def of(problem: Problem) -> "Sizes":
+        return Sizes(problem.count, problem.m, problem.n, problem.k)
+
+    def is_within(self, bound: "Sizes") -> bool:
+        return all(size <= most for size, most in zip(self, bound, strict=True))
+
+
+class Route(Struct, frozen=True):
+    """The numbers of the kernels to try. The last has no precondition, and takes no workspace."""
+
+    up_to: Sizes
+    kernels: tuple[int, ...]
+
+
+class Routing(Struct, frozen=True):
+    """It was planned for sizes from `least` up to the last route's, and can run any."""
+
+    target: str
+    spec: Spec
+    least: Sizes
+    routes: tuple[Route, ...]
+
+    def covers(self, sizes: Sizes) -> bool:
+        return self.least.is_within(sizes) and sizes.is_within(self.routes[-1].up_to)
+
+    def route(self, sizes: Sizes) -> Route:
+        clamped = Sizes(*map(min, sizes, self.routes[-1].up_to))
+        return next(route for route in self.routes if clamped.is_within(route.up_to))
+
+
+class Held(Struct, frozen=True):
+    """`config` is in its printed form. For a bundle, a CPU kernel is an object file too."""
+
+    config: str
+    kernel: Kernel
+    object_file: bytes | None = None
+
+
+class Selection(Struct, frozen=True):
+    routing: Routing
+    kernels: tuple[Held, ...]
+
+    def in_order(self, problem: Problem) -> list[Held]:
+        return [self.kernels[number] for number in self.routing.route(Sizes.of(problem)).kernels]

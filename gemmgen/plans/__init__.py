@@ -1,0 +1,1 @@
+"""Plans: kernels that are chosen and compiled ahead of their calls."""

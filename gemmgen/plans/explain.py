@@ -1,0 +1,69 @@
+"""Says in words why a plan has its configuration."""
+
+from collections.abc import Sequence
+
+from gemmgen import records
+from gemmgen.calls.names import argument_name
+from gemmgen.calls.prepared import Prepared
+from gemmgen.model.problem import Problem
+from gemmgen.model.selection import Selection
+from gemmgen.plans.outline import Outline
+from gemmgen.targets.chip import CpuChip
+from gemmgen.targets.choose import rank
+
+
+def explanation(planned: Outline, prepared: Prepared, held: Sequence[Selection]) -> str:
+    problem, spec = planned.problem, planned.problem.spec
+    average = " on average" * (spec.mode in ("grouped", "ragged"))
+    lines = [
+        f"{spec.mode} batch of {problem.count}: {spec['a'].dtype},"
+        f" m x n x k = {problem.m} x {problem.n} x {problem.k}{average}",
+        *(f"  {argument_name(name)}: {_layout(problem, name)}" for name in "abd"),
+        *choice_lines(planned, prepared),
+        "Estimated cycles:",
+    ]
+    for candidate in rank(problem, planned.machine, planned.sketch.max_workspace):
+        note = (
+            "" if candidate.is_eager else " (the batch is too small to compile this shape unasked)"
+        )
+        lines.append(f"{candidate.cycles:14,.0f}  {candidate.config}{note}")
+    for selection in held:
+        lines.append(f"Held for {selection.routing.target}, for {selection.routing.spec}:")
+        for route in selection.routing.routes:
+            configs = ", then ".join(selection.kernels[x].config for x in route.kernels)
+            lines.append("  up to {} of {} x {} x {}: {}".format(*route.up_to, configs))
+    return "\n".join(lines)
+
+
+def choice_lines(planned: Outline, prepared: Prepared) -> list[str]:
+    """The configuration and its reason, the launches and the workspace."""
+    chip, workers = planned.machine
+    on_host = isinstance(chip, CpuChip)
+    lines = [
+        f"{chip.name}, {workers} {'threads' if on_host else 'multiprocessors'}:"
+        f" {planned.config} {_reason(planned)}"
+    ]
+    for launch in prepared.kernel.interface.launches:
+        count = prepared.fields[launch.grid]
+        blocks = (
+            f"{count} blocks of {launch.threads} threads, {launch.shared_bytes} shared bytes each"
+        )
+        lines.append(f"  {launch.function}: {f'{count} threads' if on_host else blocks}")
+    return [*lines, f"  workspace: {prepared.workspace_bytes} bytes"]
+
+
+def _reason(planned: Outline) -> str:
+    problem, limit = planned.problem, planned.sketch.max_workspace
+    if planned.sketch.config:
+        return "was pinned"
+    if str(planned.config) == records.winner(problem, planned.machine.chip.name, limit):
+        return "was the fastest when tuned"
+    best = rank(problem, planned.machine, limit)[0].config
+    return "has the lowest estimate" if planned.config == best else "was chosen earlier"
+
+
+def _layout(problem: Problem, name: str) -> str:
+    axis, start = problem.spec[name].unit_axis, problem.alignment(name).start
+    if not axis:
+        return "no unit stride within a matrix"
+    return f"contiguous along {axis}, in rows that start on multiples of {start} bytes"

@@ -1,0 +1,142 @@
+"""The Plan: a compiled call, and the IR that it came from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+from gemmgen import cache, log
+from gemmgen.arrays.array import Device
+from gemmgen.calls.launch import launch
+from gemmgen.calls.lookup import usable_among
+from gemmgen.calls.machines import machine_of, targets_of
+from gemmgen.calls.prepared import Prepared, first_to_fit, prepare
+from gemmgen.compiler import client
+from gemmgen.model.config import Config
+from gemmgen.model.errors import ArgumentError, ArgumentTypeError
+from gemmgen.model.problem import Problem
+from gemmgen.model.selection import Selection
+from gemmgen.plans.explain import explanation
+from gemmgen.plans.kept_options import kept_options, with_given
+from gemmgen.plans.likeness import Likeness
+from gemmgen.plans.outline import Outline, bind_in_order, outline
+from gemmgen.plans.selecting import wanted_for
+from gemmgen.plans.tuning import tuned
+from gemmgen.targets.chip import chip_named
+from gemmgen.targets.choose import Machine, candidates
+
+
+def plan(
+    function: Callable[..., Any], /, *arrays: Any, target: str | None = None, **options: Any
+) -> Plan:
+    """Choose and compile the kernel for `function(*arrays, **options)`, and run nothing.
+
+    The target defaults to the arrays' device, or for Placeholders to this host's CPU.
+    """
+    return Plan(outline(function, arrays, target, options))
+
+
+class Plan:
+    """A compiled call. Make one with `gemmgen.plan` or `gemmgen.load`."""
+
+    def __init__(self, planned: Outline, bundled: Sequence[Selection] = ()) -> None:
+        self._planned, self._bundled, self._held = planned, bundled, bundled
+        if planned.sketch.ranges and not bundled:
+            wanted = wanted_for(planned)
+            compiled = cache.kernels_for(recipe for x in wanted for recipe in x.recipes)
+            self._held = [x.held(compiled) for x in wanted]
+        self._first = self._fitted(self._held[:1], planned.problem, planned.machine)
+        self._prepared = lru_cache(maxsize=64)(self._prepare)
+        self._options, self._likeness = kept_options(planned), Likeness(planned)
+
+    def __call__(self, *arrays: Any, **options: Any) -> Any:
+        """Every array again, with the same shapes and strides. Scalars and stream may change."""
+        given = with_given(self._options, options)
+        call = bind_in_order(self._planned.sketch.mode, arrays, given, dry=False)
+        self._likeness.check(call)
+        if self._planned.edited_ir is None:
+            log.note(call)
+        if not call.problem.is_empty:
+            prepared = self._prepared(call.problem, call.device, machine_of(call.device))
+            launch(prepared, call.operands, call.device, call.library, call.stream)
+        return call.result
+
+    @property
+    def config(self) -> Config:
+        return self._planned.config
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The scratch memory that each call takes."""
+        return self._first.workspace_bytes
+
+    def candidates(self) -> list[Config]:
+        """The values that `config=` may take for this problem, the likely fastest first."""
+        planned = self._planned
+        return candidates(planned.problem, planned.machine, planned.sketch.max_workspace)
+
+    def explain(self) -> str:
+        """The problem, the launches, and each candidate's estimate. The wording may change."""
+        return explanation(self._planned, self._first, self._held)
+
+    def ir(self, stage: str = "linalg") -> str:
+        """The kernel at a stage: linalg, tiled, vector, target, llvm or asm."""
+        return client.stage_text(self._planned.recipe, stage)
+
+    def with_ir(self, text: str) -> Plan:
+        """A plan whose kernel is compiled from an edited copy of `ir("linalg")`."""
+        if not isinstance(text, str):
+            raise ArgumentTypeError(
+                f"text is a {type(text).__name__}; it must be a str of linalg IR"
+            )
+        return Plan(replace(self._planned, edited_ir=text.removeprefix("\N{BYTE ORDER MARK}")))
+
+    def tune(self) -> Plan:
+        """Time the candidates on scratch data, and return a plan with the fastest correct one.
+
+        Later calls, plans and builds of this problem take that one too, unless the IR was edited.
+        """
+        return Plan(tuned(self._planned))
+
+    def __repr__(self) -> str:
+        spec = self._planned.problem.spec
+        return (
+            f"<Plan: {spec.mode} {spec['a'].dtype} for {', '.join(self._targets)}, {self.config}>"
+        )
+
+    @property
+    def _targets(self) -> list[str]:
+        held = dict.fromkeys(x.routing.target for x in self._held)
+        return list(held) or [self._planned.machine.chip.name]
+
+    def _prepare(self, problem: Problem, device: Device, machine: Machine) -> Prepared:
+        usable = [x for x in targets_of(device) if x in self._targets]
+        if not usable:
+            raise ArgumentError(
+                f"a is on {device} ({machine.chip.name}),"
+                f" but the plan is for {', '.join(self._targets)}"
+            )
+        machine = machine._replace(chip=chip_named(usable[0]))
+        return self._fitted(usable_among(self._held, problem, device), problem, machine)
+
+    def _fitted(self, held: Sequence[Selection], problem: Problem, machine: Machine) -> Prepared:
+        """Another alignment may rule out the planned configuration. Its nearest is then taken.
+
+        A fraction in place of an integer may call for another Spec.
+        """
+        planned, limit = self.config, self._planned.sketch.max_workspace
+        kernels = (x.kernel for selection in held for x in selection.in_order(problem))
+        if found := first_to_fit(kernels, problem, machine.workers, limit):
+            return found
+        config = max(
+            candidates(problem, machine, limit),
+            key=lambda x: (x == planned, (type(x), x.tile) == (type(planned), planned.tile)),
+        )
+        recipe = msgspec.structs.replace(
+            self._planned.recipe, spec=problem.spec, config=config, target=machine.chip.name
+        )
+        return prepare(cache.kernel_for(recipe), problem, machine.workers, limit)

@@ -1,0 +1,132 @@
+"""Chooses few kernels that together serve all of a plan's sizes and alignments, and holds them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from gemmgen import records
+from gemmgen.compiler.messages import Recipe
+from gemmgen.model.config import Config
+from gemmgen.model.errors import Error
+from gemmgen.model.kernel import Kernel
+from gemmgen.model.problem import Problem
+from gemmgen.model.selection import Held, Route, Routing, Selection, Sizes
+from gemmgen.model.spec import Spec
+from gemmgen.plans.outline import Outline
+from gemmgen.sketches.samples import Cell, cells
+from gemmgen.targets.choose import exact_axes, general, rank
+
+# By estimate. A kernel that is this near the best spares another.
+_TOLERATED_SLOWDOWN = 1.1
+
+
+class Wanted(NamedTuple):
+    """A Selection whose kernels are still to be compiled."""
+
+    routing: Routing
+    recipes: tuple[Recipe, ...]
+
+    def held(self, compiled: Mapping[Recipe, Kernel | Error]) -> Selection:
+        kernels = []
+        for recipe in self.recipes:
+            if isinstance(kernel := compiled[recipe], Error):
+                raise kernel
+            kernels.append(Held(str(recipe.config), kernel))
+        return Selection(self.routing, tuple(kernels))
+
+
+class _Sample(NamedTuple):
+    """`ranked` are all that can run a problem, and `good` those that will do."""
+
+    ranked: list[Config]
+    good: list[Config]
+
+
+def wanted_for(planned: Outline) -> list[Wanted]:
+    """One for each Spec that the ranges hold, that of the largest sizes first."""
+    by_spec: dict[Spec, dict[Sizes, list[Problem]]] = {planned.problem.spec: defaultdict(list)}
+    for cell in cells(planned.sketch.ranges):
+        corner = Sizes.of(planned.sketch.problem(cell.corner))
+        for problem in problems_in(cell, planned):
+            if not problem.is_empty or problem == planned.problem:
+                by_spec.setdefault(problem.spec, defaultdict(list))[corner].append(problem)
+    # An edit holds only for the Spec whose IR it was made in.
+    found = list(by_spec.values())[: 1 if planned.edited_ir else None]
+    return [_wanted(planned, problems) for problems in found]
+
+
+def problems_in(cell: Cell, planned: Outline) -> list[Problem]:
+    """The most aligned first."""
+    found = [planned.sketch.problem(sizes) for sizes in (cell.aligned, cell.corner, cell.odd)]
+    return list(dict.fromkeys(found))
+
+
+def _wanted(planned: Outline, problems: Mapping[Sizes, Sequence[Problem]]) -> Wanted:
+    samples = {
+        corner: [_sample(planned, x) for problem in each for x in _with_ends_unknown(problem)]
+        for corner, each in sorted(problems.items())
+    }
+    largest = problems[max(problems)][0]
+    last_resort = general(largest, planned.machine)
+    configs = _cover([x.good for each in samples.values() for x in each], last_resort)
+    routes = []
+    for corner, each in samples.items():
+        order = [x for sample in each for x in sample.ranked if x in configs] + [last_resort]
+        numbers = tuple(dict.fromkeys(map(configs.index, order[: order.index(last_resort) + 1])))
+        routes.append(Route(corner, numbers))
+    routes.append(Route(Sizes(*map(max, zip(*problems, strict=True))), routes[-1].kernels))
+
+    target, firsts = planned.machine.chip.name, {x: y[0] for x, y in planned.sketch.ranges.items()}
+    # The average size of a ragged group is least where there are the most.
+    ends = (
+        Sizes.of(planned.sketch.problem(x))
+        for x in (firsts, {x: firsts[x] for x in firsts if x != "p"})
+    )
+    routing = Routing(target, largest.spec, Sizes(*map(min, *ends)), _merged(routes))
+    return Wanted(
+        routing, tuple(Recipe(largest.spec, x, target, planned.edited_ir) for x in configs)
+    )
+
+
+def _with_ends_unknown(problem: Problem) -> list[Problem]:
+    """A caller may keep a group's sizes on the device, as C does. Its rows then end anywhere."""
+    if problem.spec.mode != "grouped":
+        return [problem]
+    alignments = tuple(x._replace(end=1) for x in problem.alignments)
+    return [problem, msgspec.structs.replace(problem, alignments=alignments)]
+
+
+def _sample(planned: Outline, problem: Problem) -> _Sample:
+    sketch, limit = planned.sketch, planned.sketch.max_workspace
+    ranked = rank(problem, planned.machine, limit)
+    named = {str(x.config): x.config for x in ranked}
+    asked = named.get(
+        sketch.config or records.winner(problem, planned.machine.chip.name, limit) or ""
+    )
+    asked = planned.config if problem == planned.problem else asked
+    # An exact shape would take a kernel for each size in a range.
+    usable = [x for x in ranked if not set(exact_axes(x.config, problem.spec)) & set(sketch.ranges)]
+    configs = [x.config for x in usable]
+    if asked in configs:
+        return _Sample([asked, *configs], [asked])
+    slowest = usable[0].cycles * _TOLERATED_SLOWDOWN
+    return _Sample(configs, [x.config for x in usable if x.is_eager and x.cycles <= slowest])
+
+
+def _cover(choices: list[list[Config]], given: Config) -> list[Config]:
+    """Takes whichever serves the most that are still unserved, until each has one."""
+    chosen = [given]
+    while choices := [each for each in choices if chosen[-1] not in each]:
+        chosen.append(Counter(x for each in choices for x in each).most_common(1)[0][0])
+    return chosen
+
+
+def _merged(routes: Iterable[Route]) -> tuple[Route, ...]:
+    kept: list[Route] = []
+    for route in routes:
+        while kept and kept[-1].kernels == route.kernels and kept[-1].up_to.is_within(route.up_to):
+            kept.pop()
+        kept.append(route)
+    return tuple(kept)

@@ -1,0 +1,1 @@
+"""A call with no arrays, whose sizes may be ranges: what plans, bundles and lines hold."""

@@ -1,0 +1,62 @@
+"""Sizes and strides, written as products of a number and letters: `64`, `m`, `kn`, `2n`.
+
+m, n and k are the product's, p to w the batch's, and h is half of n. In a table, a capital is a
+size that only the device knows, and x a stride that is not given. Strides count elements, or with
+a B at the end bytes.
+"""
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from gemmgen.model.errors import ArgumentError
+
+UNKNOWN = "x"
+Values = Mapping[str, int | tuple[int, ...] | None]
+"""By letter: a size, one for each problem, or None if only the device knows them."""
+
+_PRODUCT = re.compile(r"(-?[0-9]+)?([a-w]*)(B?)")
+
+
+def value_of(extent: str, sizes: Values, element: int | None = None) -> int | np.ndarray | None:
+    """Given the size of an `element` it is a stride, in bytes, in which a size of 0 counts as 1."""
+    if extent in (UNKNOWN, *"MNKH"):
+        return None
+    number, letters, in_bytes = _parts(extent)
+    value: int | np.ndarray = number * (element if element and not in_bytes else 1)
+    for letter in letters:
+        known = "n" if letter == "h" else letter
+        if known not in sizes:
+            raise ArgumentError(f"{extent!r} has the letter {letter}, which stands for no size")
+        if (given := sizes[known]) is None:
+            return None
+        size = np.array(given, np.int64) if isinstance(given, tuple) else given
+        size = size // 2 if letter == "h" else size
+        value = value * (size + (size == 0) if element else size)
+    return value
+
+
+def times(left: str, right: str) -> str:
+    (first, some, _), (second, more, _) = _parts(left), _parts(right)
+    letters = "".join(sorted(some + more, key="abcdepqrstuvwmknh".index))
+    return letters if letters and first * second == 1 else f"{first * second}{letters}"
+
+
+def stride_of(in_bytes: int, element: int) -> str:
+    return f"{in_bytes}B" if in_bytes % element else str(in_bytes // element)
+
+
+def packed(shape: tuple[str, ...]) -> tuple[str, ...]:
+    """Row-major strides."""
+    strides, step = [], "1"
+    for size in reversed(shape):
+        strides.append(step)
+        step = UNKNOWN if step == UNKNOWN or size.isupper() else times(step, size)
+    return tuple(reversed(strides))
+
+
+def _parts(extent: str) -> tuple[int, str, bool]:
+    if not extent or not (match := _PRODUCT.fullmatch(extent)):
+        raise ArgumentError(f"{extent!r} is not a size or a stride, such as 64, m or 2kn")
+    return int(match[1] or 1), match[2], bool(match[3])

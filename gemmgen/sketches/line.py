@@ -1,0 +1,79 @@
+"""Writes a Sketch as a command line. `cli/operand_flags.py` reads it back."""
+
+import shlex
+from collections.abc import Iterator
+
+from gemmgen.model.formula import Formula
+from gemmgen.model.problem import WIDEST_ACCESS
+from gemmgen.model.spec import BATCH_AXES
+from gemmgen.sketches.extents import packed
+from gemmgen.sketches.sketch import Matrices, Number, Sketch, Span
+
+ACTIVATION_FLAGS = {"gelu_tanh": "gelu", "gelu": "gelu_erf", "silu": "swish"}
+"""Those that the command line names differently."""
+
+
+def line_of(sketch: Sketch) -> str:
+    return " ".join(["gemmgen bench", *map(shlex.quote, _words(sketch))])
+
+
+def _words(sketch: Sketch) -> Iterator[str]:
+    arithmetic = sketch.arithmetic
+    yield from ("--mode", sketch.mode)
+    for letter in (x for x in "mnk" if x in sketch.sizes):
+        given = sketch.sizes[letter]
+        for size in given if isinstance(given, tuple) else (given,):
+            yield from (f"-{letter}", _size(size))
+    # Where groups are listed, the count would repeat each.
+    is_listed = any(isinstance(x, tuple) for x in sketch.sizes.values())
+    if batch := [_size(sketch.sizes[x]) for x in BATCH_AXES if x in sketch.sizes and not is_listed]:
+        yield from ("--batch_count", ",".join(batch))
+    for operand in sketch.operands:
+        if isinstance(operand, Number):
+            yield from ("--number", f"{operand.name}={operand.text.strip('()')}")
+            continue
+        yield from (f"--{operand.storage}", _matrices(operand))
+        asked = dict(zip("ab", arithmetic.conjugates, strict=True)).get(operand.name, False)
+        if operand.conjugate != asked:
+            yield from ("--conjugate", operand.name)
+    options = {
+        "--activation_type": ACTIVATION_FLAGS.get(
+            arithmetic.activation or "", arithmetic.activation
+        ),
+        "--gate": arithmetic.gate,
+        "--epilogue": arithmetic.epilogue and _formula(arithmetic.epilogue, sketch.returns_tuple),
+        "--extras": ",".join(arithmetic.extras) or None,
+        "--compute_type": "xf32_r" if arithmetic.compute == "tf32" else None,
+        "--config": sketch.config,
+        "--workspace": sketch.max_workspace,
+    }
+    for flag, value in options.items():
+        yield from () if value is None else (flag, str(value))
+
+
+def _size(size: object) -> str:
+    if isinstance(size, Span):
+        return f"{size.first}:{size.last}" + f":{size.step}" * (size.step > 1)
+    return str(size)
+
+
+def _matrices(operand: Matrices) -> str:
+    """NAME:TYPE:SHAPE[:STRIDES[:MAX_SHAPE]][@ALIGNMENT]"""
+    parts = [operand.name, operand.dtype.value, ",".join(operand.shape)]
+    if operand.max_shape or operand.strides != packed(operand.shape):
+        parts.append(",".join(operand.strides))
+    if operand.max_shape:
+        parts.append(",".join(map(str, operand.max_shape)))
+    return ":".join(parts) + f"@{operand.alignment}" * (operand.alignment < WIDEST_ACCESS)
+
+
+def _formula(formula: Formula, returns_tuple: bool) -> str:
+    """Steps such as argument=0/constant=2.0/multiply:0:1, and then return:2 or tuple:2:0."""
+    steps = [
+        f"{x.function}={x.text.strip('()')}"
+        if x.text
+        else ":".join(map(str, (x.function, *x.inputs)))
+        for x in formula.steps
+    ]
+    results = "tuple" if returns_tuple else "return", *formula.results
+    return "/".join([*steps, ":".join(map(str, results))])

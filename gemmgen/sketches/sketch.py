@@ -1,0 +1,145 @@
+"""The Sketch, and the layouts that it stands for at given sizes."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+
+from gemmgen.arrays.array import NOWHERE, Layout
+from gemmgen.arrays.placeholder import PLACEHOLDERS, Placeholder
+from gemmgen.arrays.table import Column, Table, host_column
+from gemmgen.arrays.table_layout import TableLayout
+from gemmgen.calls.describe import Layouts, describe
+from gemmgen.calls.names import BROADCAST
+from gemmgen.calls.operands import Scalar, number_of
+from gemmgen.calls.types import Arithmetic
+from gemmgen.model.dtypes import DType
+from gemmgen.model.errors import ArgumentError
+from gemmgen.model.formula import parse_number
+from gemmgen.model.problem import WIDEST_ACCESS, Problem
+from gemmgen.model.spec import Mode, role
+from gemmgen.sketches.extents import Values, value_of
+
+
+class Span(Struct, frozen=True):
+    first: int
+    last: int
+    step: int = 1
+
+    @property
+    def sizes(self) -> range:
+        return range(self.first, self.last + 1, self.step)
+
+
+def largest_of(
+    sizes: Mapping[str, int | Span | tuple[int, ...]],
+) -> dict[str, int | tuple[int, ...]]:
+    return {letter: x.last if isinstance(x, Span) else x for letter, x in sizes.items()}
+
+
+class Number(Struct, frozen=True, tag="number"):
+    name: str
+    text: str
+
+    @property
+    def scalar(self) -> Scalar:
+        return number_of(self.name, parse_number(self.text))
+
+
+class Matrices(Struct, frozen=True, tag="matrices"):
+    """An array, or the entries of a table. `extents.py` explains the shape and the strides.
+
+    `alignment` is that of its address, or of a table's addresses and unknown strides.
+    """
+
+    name: str
+    dtype: DType
+    storage: Literal["array", "table"]
+    shape: tuple[str, ...]
+    strides: tuple[str, ...]
+    alignment: int = WIDEST_ACCESS
+    conjugate: bool = False
+    max_shape: tuple[int, ...] | None = None
+
+    def layout(self, sizes: Values) -> Layout | TableLayout:
+        if self.storage == "table":
+            return self.table(sizes).layout._replace(conjugate=self.conjugate)
+        shape = tuple(self._one(x, sizes, None) for x in self.shape)
+        strides = tuple(self._one(x, sizes, self.dtype.size) for x in self.strides)
+        return Layout(self.dtype, shape, strides, self.alignment, self.conjugate)
+
+    def table(self, sizes: Values) -> Table:
+        """What is unknown is a Placeholder in it."""
+        count = self._one("p", sizes, None)
+        unknown = PLACEHOLDERS.view(self.name, Placeholder((count,), DType.INT64))
+
+        def column(extent: str, element: int | None) -> Column:
+            value = value_of(extent, sizes, element)
+            if isinstance(value, np.ndarray):
+                return host_column(value)
+            return unknown if value is None else value
+
+        shape = tuple(column(x, None) for x in self.shape)
+        strides = tuple(column(x, self.dtype.size) for x in self.strides)
+        axes = (
+            "".join(self.shape).lower().replace("h", "n") if role(self.name) in BROADCAST else None
+        )
+        promises = self.alignment, self.max_shape
+        return Table(
+            self.dtype,
+            count,
+            unknown,
+            0,
+            shape,
+            strides,
+            1,
+            NOWHERE,
+            PLACEHOLDERS,
+            *promises,
+            axes=axes,
+        )
+
+    def _one(self, extent: str, sizes: Values, element: int | None) -> int:
+        if not isinstance(value := value_of(extent, sizes, element), int):
+            raise ArgumentError(f"{self.name} has {extent!r} where it needs one known number")
+        return value
+
+
+class Sketch(Struct, frozen=True):
+    """`sizes` has, by letter, a size, a range, or a size for each problem.
+
+    `operands` are in the kernel's order, with the batch first even if `batch_axis` is not.
+    """
+
+    mode: Mode
+    sizes: dict[str, int | Span | tuple[int, ...]]
+    operands: tuple[Matrices | Number, ...]
+    arithmetic: Arithmetic
+    returns_tuple: bool = False
+    batch_axis: int = 0
+    config: str | None = None
+    max_workspace: int | None = None
+
+    @property
+    def ranges(self) -> dict[str, range]:
+        return {letter: x.sizes for letter, x in self.sizes.items() if isinstance(x, Span)}
+
+    @property
+    def largest(self) -> dict[str, int | tuple[int, ...]]:
+        return largest_of(self.sizes)
+
+    @property
+    def numbers(self) -> dict[str, Scalar]:
+        return {x.name: x.scalar for x in self.operands if isinstance(x, Number)}
+
+    def layouts(self, chosen: Values) -> Layouts:
+        """A range that is not `chosen` from is at its largest."""
+        sizes = {**self.largest, **chosen}
+        return tuple(
+            (x.name, x.scalar.layout if isinstance(x, Number) else x.layout(sizes))
+            for x in self.operands
+        )
+
+    def problem(self, chosen: Values) -> Problem:
+        return describe(self.mode, self.layouts(chosen), self.arithmetic)

@@ -1,0 +1,55 @@
+"""When a configuration's kernel may run, and its grid, as Terms for the kernel to carry.
+
+So a stored kernel needs nothing from the release that later launches it.
+"""
+
+from typing import NamedTuple
+
+from gemmgen.model import facts, fields
+from gemmgen.model.config import (
+    Config,
+    CpuConfig,
+    HopperConfig,
+    StagedConfig,
+    TinyConfig,
+    TinyCpuConfig,
+)
+from gemmgen.model.spec import Spec
+from gemmgen.model.terms import Size, divided_up
+from gemmgen.targets.chip import Chip, CpuChip
+from gemmgen.targets.cpu import grid as cpu
+from gemmgen.targets.gpu import repack_sizes
+from gemmgen.targets.gpu.staged import grid as staged
+from gemmgen.targets.gpu.tiny import grid as tiny
+
+
+class Sizing(NamedTuple):
+    """A field may be computed from those before it."""
+
+    conditions: list[Size]
+    fields: dict[str, Size]
+
+
+def sizing(spec: Spec, config: Config, chip: Chip) -> Sizing:
+    call = facts.Unknown()
+    if isinstance(config, CpuConfig | TinyCpuConfig):
+        assert isinstance(chip, CpuChip)
+        return Sizing(cpu.conditions(call, spec, config, chip), cpu.grid(call, spec, config, chip))
+    assert not isinstance(chip, CpuChip)
+    match config:
+        case TinyConfig():
+            return Sizing(tiny.conditions(call, spec, config, chip), tiny.grid(call, config))
+        case StagedConfig():
+            needs, grid = (
+                staged.conditions(call, spec, config, chip),
+                staged.grid(call, spec, config, chip),
+            )
+        case HopperConfig():
+            needs, grid = (
+                [],
+                {
+                    fields.WORKERS: call[facts.PROCESSORS],
+                    fields.SET_UP_BLOCKS: divided_up(call[fields.COUNT], chip.warp_size),
+                },
+            )
+    return Sizing(needs, grid | repack_sizes.copies(call, spec, config.repacked))

@@ -1,0 +1,131 @@
+"""Calls of every kind, for the tests that do one thing to them all."""
+
+import numpy as np
+
+import gemmgen
+from gemmgen import COLUMN, ROW, Pointers
+
+
+def strided(place, dtype, batch, m, n, k, layouts=({}, {}, {})):
+    a, b = place.numbers(dtype, *batch, m, k), place.numbers(dtype, *batch, k, n)
+    arrays = place.input(a, dtype, **layouts[0]), place.input(b, dtype, **layouts[1])
+    return arrays, place.output((*batch, m, n), dtype, **layouts[2]), a @ b
+
+
+def plain(place):
+    arrays, d, expected = strided(place, place.dtype, (3,), 200, 264, 136)
+    return gemmgen.gemm, arrays, {"out": d.array, "alpha": 0.5}, [(d, expected / 2)]
+
+
+def unaligned(place):
+    layouts = {"pitch": 131, "shift": 1}, {"transposed": True, "pitch": 133}, {"pitch": 401}
+    arrays, d, expected = strided(place, place.dtype, (2,), 700, 399, 129, layouts)
+    return gemmgen.gemm, arrays, {"out": d.array}, [(d, expected)]
+
+
+def long_sum(place):
+    arrays, d, expected = strided(place, "float32", (), 9, 17, 60_000)
+    return gemmgen.gemm, arrays, {"out": d.array}, [(d, expected)]
+
+
+def tiny(place):
+    layouts = {"pitch": 3}, {"pitch": 5}, {"pitch": 5}
+    arrays, d, expected = strided(place, "float64", (2000,), 4, 5, 3, layouts)
+    return gemmgen.gemm, arrays, {"out": d.array}, [(d, expected)]
+
+
+def two_batch_axes(place):
+    a, b = place.numbers("complex64", 3, 1, 20, 9), place.numbers("complex64", 2, 9, 30)
+    arrays = place.input(a, "complex64"), place.input(b, "complex64", strides=(700, 2, 20))
+    d = place.output((3, 2, 20, 30), "complex64", transposed=True)
+    options = {"out": d.array, "alpha": 1 - 2j, "conj_b": True}
+    return gemmgen.gemm, arrays, options, [(d, (1 - 2j) * a @ b.conj())]
+
+
+def integers(place):
+    a, b, c = place.integers(40, 64), place.integers(64, 48), place.integers(48)
+    arrays = (
+        place.input(a, "int8"),
+        place.input(b, "int8", transposed=True),
+        place.input(c, "int32"),
+    )
+    d = place.output((40, 48), "int32")
+    return gemmgen.gemm, arrays, {"out": d.array, "alpha": 3, "beta": -2}, [(d, 3 * a @ b - 2 * c)]
+
+
+def vector(place):
+    a, b, bias = place.integers(5, 70, 40), place.integers(40), place.integers(70)
+    d = place.output((5, 70))
+    options = {"out": d.array, "bias": place.input(bias), "activation": "relu"}
+    return (
+        gemmgen.gemm,
+        (place.input(a), place.input(b)),
+        options,
+        [(d, np.maximum(a @ b + bias, 0))],
+    )
+
+
+def epilogue(place):
+    arrays, _, product = strided(place, place.dtype, (2,), 72, 96, 32)
+    extra, scale = place.integers(72, 1), np.array([2.0, 0.5])
+    d, e = place.output((2, 72, 48)), place.output((2, 72, 48), "float32")
+    options = {
+        "out": (d.array, e.array),
+        "gate": "halves",
+        "scale_a": place.input(scale, "float32"),
+        "epilogue": lambda gate, up, x, i, j, y: (np.where(i > j, gate, x * y), up + 0.25),
+        "extras": (place.input(extra), ROW, COLUMN, 2.0),
+    }
+    gate, up = np.split(product * scale[:, None, None], 2, axis=-1)
+    is_below = np.arange(72)[:, None] > np.arange(48)
+    return gemmgen.gemm, arrays, options, [(d, np.where(is_below, gate, 2 * extra)), (e, up + 0.25)]
+
+
+def _listed(place, function, sizes, **options):
+    a, b = [place.integers(m, k) for m, _, k in sizes], [place.integers(k, n) for _, n, k in sizes]
+    bias, d = [place.integers(n) for _, n, _ in sizes], [place.output((m, n)) for m, n, _ in sizes]
+    arrays = Pointers.of([place.input(x) for x in a]), [place.input(x, transposed=True) for x in b]
+    options |= {"out": [x.array for x in d], "bias": [place.input(x) for x in bias]}
+    expected = [x @ y + z for x, y, z in zip(a, b, bias, strict=True)]
+    return function, arrays, options, list(zip(d, expected, strict=True))
+
+
+def array(place):
+    return _listed(place, gemmgen.gemm_array, [(264, 136, 200)] * 5)
+
+
+def grouped(place):
+    return _listed(
+        place, gemmgen.gemm_grouped, [(300, 264, 136), (0, 8, 8), (520, 128, 72), (9, 16, 0)]
+    )
+
+
+def uneven(place):
+    return _listed(
+        place, gemmgen.gemm_grouped, [(30, 21, 13), (1, 7, 33), (52, 1, 5)], max_workspace=0
+    )
+
+
+def ragged_rows(place):
+    a, b, ends = place.integers(400, 72), place.integers(3, 72, 136), [130, 130, 390]
+    d, expected = place.output((400, 136)), np.zeros((400, 136))
+    expected[:130], expected[130:390] = a[:130] @ b[0], a[130:390] @ b[2]
+    arrays = place.input(a), place.input(b), place.put(np.array(ends, np.int32))
+    return gemmgen.gemm_ragged, arrays, {"out": d.array}, [(d, expected)]
+
+
+def ragged_sums(place):
+    a, b, d = place.integers(136, 300), place.integers(300, 72), place.output((2, 136, 72))
+    arrays = place.input(a, transposed=True), place.input(b), place.put(np.array([77, 300]))
+    expected = np.stack([a[:, :77] @ b[:77], a[:, 77:] @ b[77:]])
+    return gemmgen.gemm_ragged, arrays, {"out": d.array}, [(d, expected)]
+
+
+CALLS = [plain, unaligned, long_sum, tiny, two_batch_axes, integers, vector, epilogue]
+CALLS += [array, grouped, uneven, ragged_rows, ragged_sums]
+"""Given a place: a function, its arrays and options, and what each output must then be."""
+
+
+def check(outputs):
+    for stored, expected in outputs:
+        stored.check(expected)
