@@ -48,7 +48,7 @@ def test_the_compiler_and_the_package_pin_one_iree():
     assert {f"iree-base-{part}=={version}" for part in ("compiler", "runtime")} <= set(needs)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/using.md", "docs/epilogues.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/using.md", "docs/epilogues.md", "docs/ahead-of-time.md"])
 def test_the_examples_in_the_docs_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     assert blocks
