@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import partial
 from itertools import groupby
 from statistics import geometric_mean
 from typing import Annotated
@@ -17,6 +18,8 @@ try:
 except ImportError:
     sys.exit("the benchmarks need the torch extra: install gemmgen[torch]")
 
+from benchmarks.host import host_rows  # noqa: E402
+from benchmarks.layer import layer_steps  # noqa: E402
 from benchmarks.measure import NoPeerError, Result, WrongResultError, measure  # noqa: E402
 from benchmarks.suite import rows  # noqa: E402
 from gemmgen.runtime.cpu import thread_count  # noqa: E402
@@ -33,7 +36,9 @@ def main(
     """Speed against the fastest peer and against the floor. Above 1, gemmgen is the faster."""
     device = "cuda" if torch.cuda.is_available() and not cpu else "cpu"
     suite = rows("gpu" if device == "cuda" else "cpu")
-    for name in set(names or ()) - {x for row in suite for x in (row.family, row.name)}:
+    others = {"host": partial(_print_host, device)}
+    others |= {"layer": partial(_print_layer)} if device == "cuda" else {}
+    for name in set(names or ()) - {*others, *(x for row in suite for x in (row.family, row.name))}:
         sys.exit(f"the suite has no family or row called {name!r} for {device}")
     host = f"{host_chip().name}, {thread_count()} threads"
     print(
@@ -58,6 +63,33 @@ def main(
                 _print_row(results[-1], every_config)
         if results:
             _print_family(family, results)
+    for name in (x for x in others if not names or x in names):
+        others[name]()
+
+
+def _print_host(device: str) -> None:
+    for row, seconds in host_rows(device):
+        for name in ("gemm", "plan"):
+            times = (f"{seconds[x] * 1e6:.1f}" for x in (name, "peer"))
+            ratio, peer = (
+                seconds["peer"] / seconds[name],
+                "torch.bmm" if device == "cuda" else "numpy",
+            )
+            print(_COLUMNS.format("host", f"{row}, {name}", *times, "", f"{ratio:.2f}", "", peer))
+
+
+def _print_layer() -> None:
+    (_, ours), *peers = layer_steps().items()
+    for name, theirs in peers:
+        peaks = " and ".join(f"{x.peak_bytes / 2**20:.0f}" for x in (ours, theirs))
+        for row, time in (("eager", "seconds"), ("graph", "seconds_in_a_graph")):
+            own, peer = getattr(ours, time), getattr(theirs, time)
+            figures = f"{own * 1e6:.1f}", f"{peer * 1e6:.1f}", "", f"{peer / own:.2f}", ""
+            print(
+                _COLUMNS.format(
+                    "layer", f"qwen3-30b-a3b-{row}", *figures, f"{name}; peak MiB {peaks}"
+                )
+            )
 
 
 def _print_row(result: Result, every_config: bool) -> None:

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from gemmgen import torch as torch
     from gemmgen.api import gemm, gemm_array, gemm_grouped, gemm_ragged
     from gemmgen.arrays.placeholder import Placeholder
     from gemmgen.arrays.pointers import Pointers
@@ -54,6 +55,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "torch":
+            return import_module("gemmgen.torch")
         if name not in _HOMES:
             raise AttributeError(f"module 'gemmgen' has no attribute {name!r}")
         globals()[name] = getattr(import_module(f"gemmgen.{_HOMES[name]}"), name)

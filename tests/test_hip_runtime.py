@@ -85,10 +85,11 @@ BENCH = """
 
     become(os.environ["ARCHITECTURE"], int(os.environ["CARDS"]))
     sys.argv[1:] = ["bench", "--target", "gfx942", "--batch_mode", "1", "-i", "3", "-j", "1"]
+    sys.stderr = sys.stdout
     try:
         main()
-    except SystemExit as end:
-        print(end.code)
+    except SystemExit:
+        pass
 """
 
 
@@ -102,7 +103,7 @@ def test_bench_replays_a_graph(rocm):
     ("cards", "message"),
     [
         (0, "no AMD card can be used here: hipGetDeviceCount failed with hipErrorNoDevice"),
-        (2, "--target is gfx942, but there is no such card here"),
+        (2, "the target is gfx942, but nothing here runs it"),
     ],
 )
 def test_asking_for_a_card_that_is_not_there(rocm, cards, message):

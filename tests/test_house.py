@@ -1,8 +1,12 @@
 """The shape of the package."""
 
 import ast
+import os
 import re
+import subprocess
+import sys
 import tomllib
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -48,8 +52,27 @@ def test_the_compiler_and_the_package_pin_one_iree():
     assert {f"iree-base-{part}=={version}" for part in ("compiler", "runtime")} <= set(needs)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/using.md", "docs/epilogues.md", "docs/ahead-of-time.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/using.md", "docs/epilogues.md", "docs/ahead-of-time.md"]
+)
 def test_the_examples_in_the_docs_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     assert blocks
     run_script("\n".join(blocks))
+
+
+def test_the_wheel_has_every_file_of_the_package_and_no_other(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
+        cwd=ROOT,
+        check=True,
+    )
+    (wheel,) = tmp_path.iterdir()
+    names = {x for x in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in x}
+    assert names == {
+        os.path.relpath(os.path.join(folder, name), ROOT)
+        for folder, _, files in os.walk(ROOT / "gemmgen", followlinks=True)
+        for name in files
+        if not name.endswith(".pyc")
+    }
+    assert {"gemmgen/py.typed", "gemmgen/targets/chips/sm_90a.toml"} <= names

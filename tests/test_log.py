@@ -4,6 +4,7 @@ import pytest
 import gemmgen
 import gemmgen.log
 from gemmgen import Pointers
+from gemmgen.calls.lookup import forget_choices
 from gemmgen.cli.sources import Problems
 from gemmgen.model.selection import Sizes
 from gemmgen.plans.outline import MODES, bind_in_order
@@ -14,6 +15,7 @@ from tests.support.programs import command, output_of, run_script
 @pytest.fixture
 def log(monkeypatch, tmp_path):
     monkeypatch.setenv("GEMMGEN_LOG", str(tmp_path / "calls.log"))
+    forget_choices()
     return tmp_path / "calls.log"
 
 
@@ -88,7 +90,7 @@ def test_from_production_to_a_bundle(log, tmp_path):
     assert run_script(script.format(loading, 4321), GEMMGEN_CACHE_DIR=tmp_path / "empty") == "0"
 
 
-def test_a_log_that_cannot_be_written_is_named(monkeypatch, tmp_path):
+def test_a_log_that_cannot_be_written_is_named(log, monkeypatch, tmp_path):
     monkeypatch.setenv("GEMMGEN_LOG", str(tmp_path / "absent/calls.log"))
     a, d = np.ones((8, 8), np.float32), np.zeros((8, 8), np.float32)
     with pytest.raises(gemmgen.Error, match=r"GEMMGEN_LOG is .*absent.*No such file"):

@@ -55,7 +55,7 @@ def test_lazy_conjugates_are_honoured():
 
 def test_a_gradient_is_never_silently_lost():
     a = integers(8, 8).requires_grad_()
-    with pytest.raises(gemmgen.Error, match="a requires a gradient"):
+    with pytest.raises(gemmgen.Error, match=r"a requires a gradient.*gemmgen\.torch\.gemm"):
         gemmgen.gemm(a, a)
     with torch.no_grad():
         assert torch.equal(gemmgen.gemm(a, a), a @ a)

@@ -1,8 +1,9 @@
 """One array, and what gemmgen needs from the library that owns it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from math import gcd
-from typing import Any, NamedTuple, Protocol
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -78,6 +79,9 @@ class Library(Protocol):
     def empty(self, shape: tuple[int, ...], dtype: DType, device: Device, stream: int) -> Any:
         """A new row-major array, for use on the stream."""
 
+    def scratch(self, size: int, device: Device, stream: int) -> tuple[object, int]:
+        """The owner and the address of so many bytes, for use on the stream."""
+
     def upload(self, values: np.ndarray, device: Device, stream: int | None) -> Any:
         """A copy on the device, ordered on the stream. With no stream, it is there on return."""
 
@@ -88,6 +92,32 @@ class Library(Protocol):
 
     def note_write(self, array: Any) -> None:
         """Tell the library that a kernel changes the array."""
+
+
+class Shortcuts(NamedTuple):
+    """`matches` says whether arrays are viewed as some earlier ones were, but for addresses."""
+
+    matches: Callable[..., bool]
+    address: Callable[[Any], int]
+    note_writes: Callable[[tuple[Any, ...]], object]
+
+
+@runtime_checkable
+class QuickLibrary(Library, Protocol):
+    """One that can serve warm calls. What it returns is called at each of them."""
+
+    def shortcuts(self, arrays: Sequence[Any]) -> Shortcuts: ...
+
+    def stream_finder(self, device: Device) -> Callable[[], int]: ...
+
+    def allocator(self, shape: tuple[int, ...], dtype: DType, device: Device) -> Callable[[], Any]:
+        """It makes what `empty` does, for the stream that is then current."""
+
+
+def matcher(arrays: Sequence[Any], *attributes: str) -> Callable[..., bool]:
+    described = attrgetter(*attributes)
+    expected = [*map(described, arrays)]
+    return lambda *others: [*map(described, others)] == expected
 
 
 def alignment_of(*byte_counts: int) -> int:

@@ -50,6 +50,10 @@ class DriverLibrary:
         memory = DeviceCopy(np.empty(shape, NUMPY_DTYPES[dtype]), device, stream)
         return memory.view(memory.host)
 
+    def scratch(self, size: int, device: Device, stream: int) -> tuple[object, int]:
+        memory = self.empty((size,), DType.INT8, device, stream)
+        return memory, memory.address
+
     def upload(self, values: np.ndarray, device: Device, stream: int | None) -> DriverArray:
         memory = DeviceCopy(values, device)
         memory.send()

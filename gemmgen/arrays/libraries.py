@@ -23,7 +23,7 @@ def view(name: str, array: Any) -> Array:
     library = _library_of(kind)
     if library is None:
         raise ArgumentTypeError(
-            f"{name} is a {kind.__name__}; it must be a NumPy array or a PyTorch tensor"
+            f"{name} is a {kind.__name__}; it must be a NumPy or CuPy array, or a PyTorch tensor"
         )
     return library.view(name, array)
 
@@ -41,4 +41,8 @@ def _library_of(kind: type) -> Library | None:
         from gemmgen.arrays.torch_library import TorchLibrary
 
         return TorchLibrary()
+    if "cupy" in sys.modules and issubclass(kind, sys.modules["cupy"].ndarray):
+        from gemmgen.arrays.cupy_library import CupyLibrary
+
+        return CupyLibrary()
     return None

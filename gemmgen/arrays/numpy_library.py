@@ -1,9 +1,23 @@
 """NumPy's arrays."""
 
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
 import ml_dtypes
 import numpy as np
 
-from gemmgen.arrays.array import CPU, Array, Device, Layout, alignment_of, parse_dtype
+from gemmgen.arrays.array import (
+    CPU,
+    Array,
+    Device,
+    Layout,
+    Shortcuts,
+    alignment_of,
+    matcher,
+    parse_dtype,
+)
 from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import OutOfMemoryError
 
@@ -11,12 +25,21 @@ NUMPY_DTYPES: dict[DType, np.dtype] = {
     dtype: np.dtype(getattr(ml_dtypes, dtype, dtype.value)) for dtype in DType
 }
 _DTYPES = {numpy_dtype: dtype for dtype, numpy_dtype in NUMPY_DTYPES.items()}
+_word_at = ctypes.c_size_t.from_address
+
+
+def dtype_of(name: str, dtype: np.dtype) -> DType:
+    return _DTYPES.get(dtype) or parse_dtype(name, dtype)
+
+
+def _address(array: np.ndarray) -> int:
+    """NumPy's ABI puts it just after the object's header. `array.ctypes` is ten times slower."""
+    return _word_at(id(array) + object.__basicsize__).value
 
 
 class NumpyLibrary:
     def view(self, name: str, array: np.ndarray) -> Array:
-        dtype = _DTYPES.get(array.dtype) or parse_dtype(name, array.dtype)
-        address = array.ctypes.data
+        dtype, address = dtype_of(name, array.dtype), _address(array)
         layout = Layout(dtype, array.shape, array.strides, alignment_of(address))
         return Array(layout, address, CPU, self, array, array.flags.writeable)
 
@@ -27,6 +50,10 @@ class NumpyLibrary:
             return np.empty(shape, NUMPY_DTYPES[dtype])
         except (MemoryError, ValueError):
             raise OutOfMemoryError(f"there is no memory for a {dtype} result of {shape}") from None
+
+    def scratch(self, size: int, device: Device, stream: int) -> tuple[object, int]:
+        memory = self.empty((size,), DType.INT8, device, stream)
+        return memory, _address(memory)
 
     def upload(self, values: np.ndarray, device: Device, stream: int | None) -> np.ndarray:
         return values
@@ -39,3 +66,14 @@ class NumpyLibrary:
 
     def note_write(self, array: np.ndarray) -> None:
         pass
+
+    def shortcuts(self, arrays: Sequence[Any]) -> Shortcuts:
+        return Shortcuts(
+            matcher(arrays, "shape", "strides", "dtype", "flags.writeable"), _address, len
+        )
+
+    def stream_finder(self, device: Device) -> Callable[[], int]:
+        return int
+
+    def allocator(self, shape: tuple[int, ...], dtype: DType, device: Device) -> Callable[[], Any]:
+        return partial(self.empty, shape, dtype, device, 0)

@@ -90,6 +90,9 @@ class PlaceholderLibrary:
     ) -> Placeholder:
         return Placeholder(shape, dtype)
 
+    def scratch(self, size: int, device: Device, stream: int) -> tuple[object, int]:
+        return None, 0
+
     def upload(self, values: np.ndarray, device: Device, stream: int | None) -> Placeholder:
         return Placeholder(values.shape, values.dtype)
 

@@ -1,13 +1,25 @@
 """PyTorch's tensors. This module is imported only once a caller has passed one."""
 
+import operator
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
-from gemmgen.arrays.array import CPU, Array, Device, Layout, alignment_of, parse_dtype
+from gemmgen.arrays.array import (
+    CPU,
+    Array,
+    Device,
+    Layout,
+    Shortcuts,
+    alignment_of,
+    packed_strides,
+    parse_dtype,
+)
 from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from gemmgen.model.problem import WIDEST_ACCESS
@@ -20,8 +32,9 @@ class TorchLibrary:
         if array.requires_grad and torch.is_grad_enabled():
             raise ArgumentError(
                 f"{name} requires a gradient, which this call would lose;"
-                " detach it, or call under torch.no_grad()"
+                " gemmgen.torch.gemm, gemm_ragged and grouped_mm keep it"
             )
+        check_no_tangent(name, array)
         # The memory behind a lazily negated tensor holds the opposite values.
         if is_negated := array.is_neg():
             array = array.resolve_neg()
@@ -44,6 +57,10 @@ class TorchLibrary:
         with self._on(device, stream):
             return torch.empty(shape, dtype=_TORCH_DTYPES[dtype], device=_torch_device(device))
 
+    def scratch(self, size: int, device: Device, stream: int) -> tuple[object, int]:
+        memory = self.empty((size,), DType.INT8, device, stream)
+        return memory, memory.data_ptr()
+
     def upload(self, values: np.ndarray, device: Device, stream: int | None) -> torch.Tensor:
         host = torch.from_numpy(values)
         if stream is None or device == CPU:
@@ -63,6 +80,32 @@ class TorchLibrary:
         # So that autograd notices if it had saved the old values.
         torch.autograd.graph.increment_version(array)
 
+    def shortcuts(self, arrays: Sequence[Any]) -> Shortcuts:
+        """Dynamo's guards compare all else that `view` reads, and refuse a tensor given twice."""
+        guard, needs_gradient = _guard(arrays), any(x.requires_grad for x in arrays)
+        if len({*map(id, arrays)}) < len(arrays):
+            guard = partial(_all_pass, [_guard([x]) for x in arrays])
+
+        def matches(*tensors: torch.Tensor) -> bool:
+            if forward_ad._current_level >= 0 or (needs_gradient and torch.is_grad_enabled()):
+                return False
+            return guard(*tensors)
+
+        return Shortcuts(matches, torch.Tensor.data_ptr, torch._C._increment_version)
+
+    def stream_finder(self, device: Device) -> Callable[[], int]:
+        return partial(torch._C._cuda_getCurrentRawStream, device.ordinal)
+
+    def allocator(self, shape: tuple[int, ...], dtype: DType, device: Device) -> Callable[[], Any]:
+        kind, strides = _TORCH_DTYPES[dtype], packed_strides(shape, 1)
+        anywhere = partial(torch.empty, shape, dtype=kind, device=_torch_device(device))
+        if device == CPU:
+            return anywhere
+        # Inductor's takes half as long, but only on the current device.
+        here = partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, kind)
+        current, ordinal = torch._C._cuda_getDevice, device.ordinal
+        return lambda: here() if current() == ordinal else anywhere()
+
     def _on(self, device: Device, stream: int) -> Any:
         """The allocator reuses freed memory in the order of the stream it was taken on."""
         if stream == self.current_stream(device):
@@ -70,6 +113,23 @@ class TorchLibrary:
         if stream == 0:
             return torch.cuda.stream(torch.cuda.default_stream(device.ordinal))
         return torch.cuda.stream(torch.cuda.ExternalStream(stream, device.ordinal))
+
+
+def check_no_tangent(name: str, tensor: torch.Tensor) -> None:
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise ArgumentError(f"{name} has a forward-mode gradient, which gemmgen would lose")
+
+
+def _guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    guards = torch._C._dynamo.guards.TensorGuards
+    check: Callable[..., bool] = guards(
+        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+    ).check
+    return check
+
+
+def _all_pass(guards: Sequence[Callable[..., bool]], *tensors: torch.Tensor) -> bool:
+    return all(map(operator.call, guards, tensors))
 
 
 def _not_dense(name: str, tensor: torch.Tensor) -> ArgumentTypeError:

@@ -1,33 +1,39 @@
-"""Launches the kernel for a checked call."""
+"""Launches a prepared kernel on a call's operands."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from gemmgen.arrays.array import Array, Device, Library
 from gemmgen.arrays.table import Table
-from gemmgen.calls import lookup
-from gemmgen.calls.bind import Call
-from gemmgen.calls.machines import machine_of
 from gemmgen.calls.operands import Value
 from gemmgen.calls.prepared import Prepared
 from gemmgen.model import fields
-from gemmgen.model.dtypes import DType
 from gemmgen.runtime import cpu
 from gemmgen.runtime.cards import card
-
-
-def run(call: Call) -> None:
-    if not call.problem.is_empty:
-        device, settings = call.device, call.settings
-        prepared = lookup.prepared_for(
-            call.problem, device, machine_of(device), settings.config, settings.max_workspace
-        )
-        launch(prepared, call.operands, device, call.library, call.stream)
 
 
 def launch(
     prepared: Prepared, operands: Mapping[str, Value], device: Device, library: Library, stream: int
 ) -> None:
-    """The workspace comes from the `library`."""
+    _owner, workspace = workspace_for(prepared, device, library, stream)
+    bound(prepared, operands, device, stream, workspace)()
+
+
+def workspace_for(
+    prepared: Prepared, device: Device, library: Library, stream: int
+) -> tuple[object, int]:
+    """Its owner and its address. The owner may go once the kernel is launched, since a library
+    reuses memory only in stream order."""
+    if device.kind == "cpu":
+        return None, cpu.workspace(prepared.workspace_bytes)
+    if prepared.workspace_bytes or prepared.kernel.interface.repacked:
+        return library.scratch(prepared.workspace_bytes, device, stream)
+    return None, 0
+
+
+def bound(
+    prepared: Prepared, operands: Mapping[str, Value], device: Device, stream: int, workspace: int
+) -> Callable[[], None]:
+    """What launches the kernel with these arguments, as often as it is called."""
     values = prepared.fields.copy()
     for name, operand in operands.items():
         if isinstance(operand, Array):
@@ -37,15 +43,9 @@ def launch(
             values.update(operand.fields(name))
         else:
             values[name], values[fields.imaginary(name)] = operand.value.real, operand.value.imag
+    values[fields.WORKSPACE] = workspace + prepared.repacked_bytes
+    for copy in prepared.kernel.interface.repacked:
+        values[fields.address(copy)] = workspace + values[fields.offset(copy)]
     if device.kind == "cpu":
-        cpu.launch(prepared.kernel, values, prepared.workspace_bytes)
-        return
-    if prepared.workspace_bytes or prepared.kernel.interface.repacked:
-        # Freeing it on return is safe: the library reuses memory only in stream order.
-        words = -(-prepared.workspace_bytes // DType.INT64.size)
-        workspace = library.empty((words,), DType.INT64, device, stream)
-        start = library.view("workspace", workspace).address
-        values[fields.WORKSPACE] = start + prepared.repacked_bytes
-        for copy in prepared.kernel.interface.repacked:
-            values[fields.address(copy)] = start + values[fields.offset(copy)]
-    card(device).launch(prepared.kernel, values, stream)
+        return cpu.bound(prepared.kernel, values)
+    return card(device).bound(prepared.kernel, values, stream)

@@ -1,6 +1,6 @@
 """Finds a call's kernel: in a loaded bundle, in the cache, or from the compiler."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
 from gemmgen import cache, records
@@ -18,6 +18,8 @@ from gemmgen.targets.choose import Machine, candidates, rank
 _SLOWDOWN_THAT_SPARES_A_COMPILE = 1.25
 
 _bundles: dict[str, Sequence[Selection]] = {}
+on_new_choices: list[Callable[[], None]] = []
+"""Called when a bundle or a tuning record may have changed which kernel a call gets."""
 
 
 def add_bundle(name: str, selections: Sequence[Selection]) -> None:
@@ -29,6 +31,8 @@ def add_bundle(name: str, selections: Sequence[Selection]) -> None:
 
 def forget_choices() -> None:
     prepared_for.cache_clear()
+    for forget in on_new_choices:
+        forget()
 
 
 def choose(problem: Problem, machine: Machine, pinned: str | None, limit: int | None) -> Config:

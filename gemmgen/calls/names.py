@@ -11,6 +11,11 @@ BEFORE_THE_GATE = ("b", "c", "bias", "scale_a", "scale_b")
 """These are as wide as the product. With a gate, the others are half as wide."""
 
 
+def array_names(mode: str) -> tuple[str, ...]:
+    """A call's positional arguments."""
+    return ("a", "b", "offsets", "c") if mode == "ragged" else ("a", "b", "c")
+
+
 @cache
 def argument_name(operand: str) -> str:
     kind = role(operand)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from gemmgen.arrays.array import Array, Device, Library
-from gemmgen.arrays.driver_library import DeviceCopy, DriverArray, DriverLibrary
+from gemmgen.arrays.driver_library import DeviceCopy, DriverLibrary
 from gemmgen.arrays.numpy_library import NumpyLibrary
 from gemmgen.arrays.table import Table, host_column
 from gemmgen.calls.launch import launch
@@ -13,7 +13,6 @@ from gemmgen.calls.operands import Value
 from gemmgen.calls.prepared import Prepared
 from gemmgen.measure.regions import Region, aligned_bytes
 from gemmgen.measure.scratch import Scratch
-from gemmgen.model.dtypes import DType
 
 Results = dict[str, np.ndarray]
 """The bytes of each output's region."""
@@ -29,14 +28,12 @@ class _Workspaces(DriverLibrary):
     """Keeps what it gives, as a caching allocator would, so that a graph holds only launches."""
 
     def __init__(self) -> None:
-        self._kept: dict[tuple[int, ...], DriverArray] = {}
+        self._kept: dict[int, tuple[object, int]] = {}
 
-    def empty(
-        self, shape: tuple[int, ...], dtype: DType, device: Device, stream: int
-    ) -> DriverArray:
-        if shape not in self._kept:
-            self._kept[shape] = super().empty(shape, dtype, device, stream)
-        return self._kept[shape]
+    def scratch(self, size: int, device: Device, stream: int) -> tuple[object, int]:
+        if size not in self._kept:
+            self._kept[size] = super().scratch(size, device, stream)
+        return self._kept[size]
 
 
 class _Buffer:

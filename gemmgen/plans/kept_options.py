@@ -46,7 +46,7 @@ def with_given(kept: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
 
 def _like(kept: Any, given: Any) -> Any:
     """An integer in place of a float needs no other kernel."""
-    if isinstance(kept, tuple) and isinstance(given, tuple) and len(kept) == len(given):
+    if type(kept) is type(given) is tuple and len(kept) == len(given):
         return tuple(map(_like, kept, given))
     is_small_integer = isinstance(given, int) and abs(given) < 2**63
     return float(given) if isinstance(kept, float) and is_small_integer else given

@@ -10,6 +10,7 @@ from gemmgen.arrays.array import CPU, NOWHERE
 from gemmgen.calls.bind import Call, bind
 from gemmgen.calls.lookup import choose
 from gemmgen.calls.machines import machine_like, machine_of
+from gemmgen.calls.names import array_names
 from gemmgen.compiler.messages import Recipe
 from gemmgen.model.config import Config
 from gemmgen.model.errors import ArgumentTypeError
@@ -73,7 +74,7 @@ def outline(
 
 
 def bind_in_order(mode: Mode, arrays: Sequence[Any], options: Mapping[str, Any], dry: bool) -> Call:
-    names = ("a", "b", "offsets", "c") if mode == "ragged" else ("a", "b", "c")
+    names = array_names(mode)
     if len(arrays) > len(names):
         raise ArgumentTypeError(
             f"{len(arrays)} arrays were given; the call takes {', '.join(names)}"

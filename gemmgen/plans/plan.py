@@ -14,7 +14,9 @@ from gemmgen.arrays.array import Device
 from gemmgen.calls.launch import launch
 from gemmgen.calls.lookup import usable_among
 from gemmgen.calls.machines import machine_of, targets_of
+from gemmgen.calls.names import array_names
 from gemmgen.calls.prepared import Prepared, first_to_fit, prepare
+from gemmgen.calls.replay import Replays
 from gemmgen.compiler import client
 from gemmgen.model.config import Config
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
@@ -52,9 +54,12 @@ class Plan:
         self._first = self._fitted(self._held[:1], planned.problem, planned.machine)
         self._prepared = lru_cache(maxsize=64)(self._prepare)
         self._options, self._likeness = kept_options(planned), Likeness(planned)
+        self._replays = Replays(array_names(planned.sketch.mode))
 
     def __call__(self, *arrays: Any, **options: Any) -> Any:
         """Every array again, with the same shapes and strides. Scalars and stream may change."""
+        if (result := self._replays.run(arrays, options)) is not None:
+            return result
         given = with_given(self._options, options)
         call = bind_in_order(self._planned.sketch.mode, arrays, given, dry=False)
         self._likeness.check(call)
@@ -63,6 +68,7 @@ class Plan:
         if not call.problem.is_empty:
             prepared = self._prepared(call.problem, call.device, machine_of(call.device))
             launch(prepared, call.operands, call.device, call.library, call.stream)
+            self._replays.remember(arrays, options, call, prepared)
         return call.result
 
     @property

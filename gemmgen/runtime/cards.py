@@ -20,7 +20,8 @@ class Card(Protocol):
     architecture: str
     multiprocessors: int
 
-    def launch(self, kernel: Kernel, values: Values, stream: int) -> None: ...
+    def bound(self, kernel: Kernel, values: Values, stream: int) -> Callable[[], None]:
+        """What launches the kernel with these arguments, as often as it is called."""
 
     def is_capturing(self, stream: int) -> bool: ...
 

@@ -4,8 +4,9 @@ import ctypes
 import os
 import threading
 from collections import defaultdict
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from gemmgen.runtime.block import FieldPacker
 _CACHE_LINE = 64
 # One IREE executor holds no more workers.
 _MOST_THREADS = 256
+_FAULTS = (RuntimeError, ValueError, ImportError)
 
 
 def thread_count() -> int:
@@ -32,17 +34,27 @@ def _parse_thread_count(setting: str) -> int:
     return min(int(setting), _MOST_THREADS)
 
 
-def launch(kernel: Kernel, values: dict[str, float], workspace_bytes: int) -> None:
-    workers = int(values[fields.WORKERS])
+def workspace(size: int) -> int:
+    """The address of the calling thread's."""
+    return _workspace.address(size)
+
+
+def bound(kernel: Kernel, values: dict[str, float]) -> Callable[[], None]:
+    workers, packer, blocks = int(values[fields.WORKERS]), _packer(kernel), []
     values[fields.NEXT_TILE] = 0
-    values[fields.WORKSPACE] = _workspace.address(workspace_bytes)
+    for number in range(len(kernel.interface.launches)):
+        values[fields.LAUNCH_NUMBER] = number
+        blocks.append(packer.pack(values))
     try:
         pool = _pools.get(thread_count() if workers > 1 else 1)
-        for number in range(len(kernel.interface.launches)):
-            values[fields.LAUNCH_NUMBER] = number
-            pool.run(kernel, values, workers)
-    except (RuntimeError, ValueError, ImportError) as error:
+    except _FAULTS as error:
         raise DeviceError(f"IREE's runtime failed: {error}") from error
+    return partial(pool.run, kernel, workers, blocks)
+
+
+@cache
+def _packer(kernel: Kernel) -> FieldPacker:
+    return FieldPacker(kernel.interface.fields)
 
 
 class _Workspace(threading.local):
@@ -56,6 +68,13 @@ class _Workspace(threading.local):
             self._memory = np.empty(size + _CACHE_LINE, np.uint8)
             self._size, self._address = size, (self._memory.ctypes.data | _CACHE_LINE - 1) + 1
         return self._address
+
+
+class _Caller(NamedTuple):
+    """`invoke` runs a kernel on the arguments that are then in the `block`."""
+
+    block: Any
+    invoke: Callable[[], None]
 
 
 class _Pool:
@@ -72,24 +91,24 @@ class _Pool:
         rt.flags.parse_flags("--task_topology_group_count=0")
         self._instance = rt.VmInstance()
         self._hal = rt.create_hal_module(self._instance, self._device)
-        self._idle: defaultdict[Kernel, list[tuple[Any, ...]]] = defaultdict(list)
+        self._idle: defaultdict[tuple[Kernel, int], list[_Caller]] = defaultdict(list)
 
-    def run(self, kernel: Kernel, values: dict[str, float], workers: int) -> None:
+    def run(self, kernel: Kernel, workers: int, blocks: Sequence[bytes]) -> None:
         # A context serves one call at a time, and `invoke` lets other threads run.
+        idle = self._idle[kernel, workers]
         try:
-            loaded = self._idle[kernel].pop()
-        except IndexError:
-            loaded = self._load(kernel)
-        context, function, token, packer = loaded
-        block = ctypes.create_string_buffer(packer.pack(values))
-        arguments = self._rt.VmVariantList(3)
-        arguments.push_ref(token)
-        arguments.push_int(ctypes.addressof(block))
-        arguments.push_int(workers)
-        context.invoke(function, arguments, self._rt.VmVariantList(1))
-        self._idle[kernel].append(loaded)
+            try:
+                caller = idle.pop()
+            except IndexError:
+                caller = self._load(kernel, workers, len(blocks[0]))
+            for block in blocks:
+                caller.block.raw = block
+                caller.invoke()
+        except _FAULTS as error:
+            raise DeviceError(f"IREE's runtime failed: {error}") from error
+        idle.append(caller)
 
-    def _load(self, kernel: Kernel) -> tuple[Any, ...]:
+    def _load(self, kernel: Kernel, workers: int, block_bytes: int) -> _Caller:
         rt, entry = self._rt, kernel.interface.launches[0]
         module = rt.VmModule.copy_buffer(self._instance, kernel.binary)
         token = self._device.allocator.allocate_buffer_copy(
@@ -100,12 +119,12 @@ class _Pool:
             rt.HalElementType.INT_32,
         )
         context = rt.VmContext(self._instance, [self._hal, module])
-        return (
-            context,
-            module.lookup_function(entry.function),
-            token,
-            FieldPacker(kernel.interface.fields),
-        )
+        block, arguments = ctypes.create_string_buffer(block_bytes), rt.VmVariantList(3)
+        arguments.push_ref(token)
+        arguments.push_int(ctypes.addressof(block))
+        arguments.push_int(workers)
+        function = module.lookup_function(entry.function)
+        return _Caller(block, partial(context.invoke, function, arguments, rt.VmVariantList(1)))
 
 
 class _Pools:

@@ -49,8 +49,8 @@ class CudaCard:
     def count() -> int:
         return int(checked(driver().cuDeviceGetCount))
 
-    def launch(self, kernel: Kernel, values: Values, stream: int) -> None:
-        self._loaded(kernel).launch(values, stream)
+    def bound(self, kernel: Kernel, values: Values, stream: int) -> Callable[[], None]:
+        return self._loaded(kernel).bound(values, stream)
 
     def call(self, function: Callable[..., Any], *arguments: object) -> Any:
         """Call the driver in this card's context. A thread may have another current, or none."""

@@ -1,8 +1,8 @@
 """A kernel as the CUDA driver holds it, and its launch on the caller's stream."""
 
 import ctypes
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from operator import itemgetter
 from typing import Any
 
@@ -31,27 +31,42 @@ class LoadedKernel:
         self._call(cuda.cuFuncSetAttribute, function, limit, entry.shared_bytes)
         return function
 
-    def launch(self, values: Values, stream: int) -> None:
+    def bound(self, values: Values, stream: int) -> Callable[[], None]:
         maps = [encoder.encode(values) for encoder in self._encoders]
         # The driver copies the block before it returns.
-        parameters = ctypes.c_char_p(b"".join([*maps, self._packer.pack(values)]))
-        cuda, block = self._cuda, ctypes.addressof(parameters)
-        for entry, function in self._functions:
-            shape = values[entry.grid], 1, 1, entry.threads, 1, 1, entry.shared_bytes
-            if entry.starts_early:
-                self._call(cuda.cuLaunchKernelEx, _early(cuda, shape, stream), function, block, 0)
-            else:
-                self._call(cuda.cuLaunchKernel, function, *shape, stream, block, 0)
+        block = ctypes.c_char_p(b"".join([*maps, self._packer.pack(values)]))
+        launches = [
+            (
+                _config(self._cuda, entry, values[entry.grid], stream),
+                function,
+                ctypes.addressof(block),
+                0,
+            )
+            for entry, function in self._functions
+        ]
+        return partial(self._launch, self._cuda.cuLaunchKernelEx, launches, block)
+
+    def _launch(
+        self, launch: Call, launches: Sequence[tuple[Any, ...]], kept_alive: object
+    ) -> None:
+        """Asking which context is current costs a microsecond. The driver refuses a launch in
+        the wrong one, so only then is it asked."""
+        for arguments in launches:
+            if launch(*arguments)[0]:
+                self._call(launch, *arguments)
 
 
-@lru_cache(maxsize=256)
-def _early(cuda: Any, shape: tuple[int, ...], stream: int) -> Any:
-    config, attribute = cuda.CUlaunchConfig(), cuda.CUlaunchAttribute()
-    attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
-    config.gridDimX, config.gridDimY, config.gridDimZ = shape[:3]
-    config.blockDimX, config.blockDimY, config.blockDimZ, config.sharedMemBytes = shape[3:]
-    config.hStream, config.attrs, config.numAttrs = stream, [attribute], 1
+@lru_cache(maxsize=1024)
+def _config(cuda: Any, entry: Launch, blocks: int, stream: int) -> Any:
+    config = cuda.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = entry.threads, 1, 1
+    config.sharedMemBytes, config.hStream = entry.shared_bytes, stream
+    if entry.starts_early:
+        early = cuda.CUlaunchAttribute()
+        early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [early], 1
     return config
 
 

@@ -4,7 +4,7 @@ import ctypes
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +44,10 @@ class HipCard:
     def count() -> int:
         return int(checked(runtime().hipGetDeviceCount))
 
-    def launch(self, kernel: Kernel, values: Values, stream: int) -> None:
+    def bound(self, kernel: Kernel, values: Values, stream: int) -> Callable[[], None]:
+        return partial(self._launch, kernel, values, stream)
+
+    def _launch(self, kernel: Kernel, values: Values, stream: int) -> None:
         packer, functions = self._loaded(kernel)
         # A kernel has one parameter, the block, which HIP copies before it returns.
         parameters = ctypes.c_char_p(packer.pack(values))

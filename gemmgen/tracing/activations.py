@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-_TANH_SCALE, _TANH_CUBIC = sqrt(2 / pi), 0.044715
+TANH_SCALE, TANH_CUBIC = sqrt(2 / pi), 0.044715
 
 
 def relu(x: Any) -> Any:
@@ -28,7 +28,7 @@ def gelu(x: Any) -> Any:
 
 def gelu_tanh(x: Any) -> Any:
     """(1 + tanh(u)) / 2 is sigmoid(2u), which is quicker and does not cancel."""
-    return x / (1.0 + np.exp(x * (x * x * (-2 * _TANH_SCALE * _TANH_CUBIC) - 2 * _TANH_SCALE)))
+    return x / (1.0 + np.exp(x * (x * x * (-2 * TANH_SCALE * TANH_CUBIC) - 2 * TANH_SCALE)))
 
 
 PLAIN: dict[str, Callable[..., Any]] = {

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from gemmgen.arrays import libraries, table
 from gemmgen.arrays.array import Device
 from gemmgen.arrays.numpy_library import NumpyLibrary
 from gemmgen.calls import check, launch, lookup, machines
+from gemmgen.calls.replay import Replays
 from gemmgen.compiler import client
 from gemmgen.targets.cuda.hopper import choose as hopper
 from tests.support.lanes.runner import Runner
@@ -52,6 +53,8 @@ class Lanes(Host):
         )
         for module in (table, check, launch, machines):
             patch.setattr(module, "card", lambda device: self)
+        # The target may change between calls, which no real card does.
+        patch.setattr(Replays, "remember", lambda *arguments: None)
         patch.setattr(hopper, "candidates", lambda *arguments: ())
         patch.setattr(lookup, "prepared_for", lookup.prepared_for.__wrapped__)
         # These kernels are no use to a real card, so they have a compiler and a cache of their own.
@@ -68,8 +71,8 @@ class Lanes(Host):
     def strided(self, memory, shape, strides, offset):
         return strided(memory, shape, strides, offset).view(LaneArray)
 
-    def launch(self, kernel, values, stream):
-        _runner(self.edit(kernel) if self.edit else kernel).launch(values)
+    def bound(self, kernel, values, stream):
+        return partial(_runner(self.edit(kernel) if self.edit else kernel).launch, values)
 
     def is_capturing(self, stream):
         return False
