@@ -3,7 +3,7 @@
 import os
 import sys
 from functools import partial
-from itertools import groupby
+from itertools import groupby, product
 from statistics import geometric_mean
 from typing import Annotated
 
@@ -79,17 +79,12 @@ def _print_host(device: str) -> None:
 
 
 def _print_layer() -> None:
-    (_, ours), *peers = layer_steps().items()
-    for name, theirs in peers:
-        peaks = " and ".join(f"{x.peak_bytes / 2**20:.0f}" for x in (ours, theirs))
-        for row, time in (("eager", "seconds"), ("graph", "seconds_in_a_graph")):
-            own, peer = getattr(ours, time), getattr(theirs, time)
-            figures = f"{own * 1e6:.1f}", f"{peer * 1e6:.1f}", "", f"{peer / own:.2f}", ""
-            print(
-                _COLUMNS.format(
-                    "layer", f"qwen3-30b-a3b-{row}", *figures, f"{name}; peak MiB {peaks}"
-                )
-            )
+    steps = list(layer_steps().items())
+    for (row, ours), (peer, theirs) in product(steps[:2], steps[2:]):
+        said = f"{peer}; peak MiB {ours.peak_bytes / 2**20:.1f} and {theirs.peak_bytes / 2**20:.1f}"
+        for suffix, own, other in zip(("", ", graph"), ours, theirs, strict=False):
+            figures = f"{own * 1e6:.1f}", f"{other * 1e6:.1f}", "", f"{other / own:.2f}", ""
+            print(_COLUMNS.format("layer", row + suffix, *figures, said))
 
 
 def _print_row(result: Result, every_config: bool) -> None:

@@ -11,6 +11,7 @@ from torch.nn.functional import silu
 from benchmarks.measure import WrongResultError
 from benchmarks.timing import median_seconds
 from examples.experts import Experts
+from examples.fused_experts import FusedExperts
 
 EXPERTS, TOP, HIDDEN, WIDTH, TOKENS = 128, 8, 2048, 768, 4096
 _MOST_DIFFERENCE = 0.02
@@ -42,7 +43,7 @@ class _OnGroupedMm(Experts):
 
 
 def layer_steps() -> dict[str, Step]:
-    """gemmgen's first. All sort, copy and add up their rows with the same code."""
+    """gemmgen's two first. All sort, copy and add up their rows with the same code."""
     torch.manual_seed(0)
     random = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
     shapes = (EXPERTS, 2 * WIDTH, HIDDEN), (EXPERTS, HIDDEN, WIDTH)
@@ -60,13 +61,15 @@ def layer_steps() -> dict[str, Step]:
         return result.detach(), *(x.grad for x in inputs)
 
     layers = {
-        "gemmgen": ours,
+        "fused": FusedExperts(ours.gate_up_proj, ours.down_proj),
+        "operators": ours,
         "torch._grouped_mm": _OnGroupedMm(ours, _swiglu),
         "torch._grouped_mm, swiglu compiled": _OnGroupedMm(ours, torch.compile(_swiglu)),
     }
-    for mine, theirs in zip(step(ours), step(layers["torch._grouped_mm"]), strict=True):
-        if not (mine - theirs).abs().max() <= _MOST_DIFFERENCE * theirs.abs().max():
-            raise WrongResultError("the layer's result or a gradient differs from the peer's")
+    for name in list(layers)[:2]:
+        for mine, theirs in zip(step(layers[name]), step(layers["torch._grouped_mm"]), strict=True):
+            if not (mine - theirs).abs().max() <= _MOST_DIFFERENCE * theirs.abs().max():
+                raise WrongResultError(f"{name}: the result or a gradient differs from the peer's")
     steps = {name: partial(step, layer) for name, layer in layers.items()}
     seconds = median_seconds(steps, "cuda")
     peaks = {name: _peak_bytes(x, inputs) for name, x in steps.items()}

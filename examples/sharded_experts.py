@@ -7,8 +7,9 @@ import tempfile
 
 import torch
 import torch.distributed as dist
-from experts import Experts
 from torch import Tensor, nn
+
+from examples.experts import Experts
 
 EXPERTS, HIDDEN, WIDTH, TOKENS, TOP = 8, 64, 32, 50, 2
 

@@ -3,8 +3,10 @@
 import copy
 
 import torch
-from experts import Experts
 from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+from examples.experts import Experts
+from examples.fused_experts import FusedExperts
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.manual_seed(0)
@@ -21,19 +23,21 @@ config = Qwen3MoeConfig(
     experts_implementation="eager",
 )
 theirs = Qwen3MoeForCausalLM(config).to(device)
-ours = copy.deepcopy(theirs)
-for layer in ours.model.layers:
-    layer.mlp.experts = Experts(layer.mlp.experts.gate_up_proj, layer.mlp.experts.down_proj)
 
-# With three tokens, most experts get none.
-for shape in ((4, 100), (1, 3)):
-    tokens = torch.randint(config.vocab_size, shape, device=device)
-    results = []
-    for model in (theirs, ours):
-        model.zero_grad()
-        output = model(tokens, labels=tokens)
-        output.loss.backward()
-        results.append({"logits": output.logits} | {x: y.grad for x, y in model.named_parameters()})
-    torch.testing.assert_close(*results, rtol=1e-4, atol=2e-5)
-    idle = (ours.model.layers[0].mlp.experts.down_proj.grad == 0).flatten(1).all(1).sum()
-    print(f"{tokens.numel()} tokens, {idle} idle experts: the same logits and gradients")
+for kind in (Experts, FusedExperts):
+    ours = copy.deepcopy(theirs)
+    for layer in ours.model.layers:
+        layer.mlp.experts = kind(layer.mlp.experts.gate_up_proj, layer.mlp.experts.down_proj)
+
+    # With three tokens, most experts get none.
+    for shape in ((4, 100), (1, 3)):
+        tokens, results = torch.randint(config.vocab_size, shape, device=device), []
+        for model in (theirs, ours):
+            model.zero_grad()
+            output = model(tokens, labels=tokens)
+            output.loss.backward()
+            gradients = {name: x.grad for name, x in model.named_parameters()}
+            results.append({"logits": output.logits, **gradients})
+        torch.testing.assert_close(*results, rtol=1e-4, atol=2e-5)
+        idle = (ours.model.layers[0].mlp.experts.down_proj.grad == 0).flatten(1).all(1).sum()
+        print(f"{kind.__name__}, {tokens.numel()} tokens, {idle} idle experts: the same results")

@@ -35,7 +35,7 @@ def _recorded(operator: Any, a: Tensor, b: Tensor, *rest: Any) -> Tensor:
     *offsets, bias, activation, gate, _, dtype = rest
     is_needed = a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
     if not (is_needed and torch.is_grad_enabled()):
-        return _unrecorded(operator, a, b, *rest)
+        return operators.unrecorded(operator, a, b, *rest)
     if min(a.dtype.itemsize, (dtype or a.dtype).itemsize) == 1:
         raise ArgumentTypeError(
             f"a has type {a.dtype} and out_dtype is {dtype}, and an input requires a gradient;"
@@ -50,17 +50,16 @@ def _recorded(operator: Any, a: Tensor, b: Tensor, *rest: Any) -> Tensor:
     )
 
 
-def _unrecorded(operator: Any, *arguments: Any) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        return operator(*arguments)
-
-
 def _called(operator: Any, *arguments: Any) -> Tensor:
     """It spares a trip through the dispatcher where nothing is recorded."""
-    return operator(*arguments) if torch.is_grad_enabled() else _unrecorded(operator, *arguments)
+    return (
+        operator(*arguments)
+        if torch.is_grad_enabled()
+        else operators.unrecorded(operator, *arguments)
+    )
 
 
-class _Product(torch.autograd.Function):  # type: ignore[misc]
+class _Product(torch.autograd.Function):
     """Gives the activation's input, and leaves its result in `finished`. For relu, whose slope
     shows in its result, that stands for the input."""
 
@@ -80,8 +79,8 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
         ctx.save_for_backward(*tensors)
         if activation in (None, "relu"):
             operator = operators.gemm if offsets is None else operators.gemm_ragged
-            return _unrecorded(operator, *tensors, bias, *options)
-        result, before = _unrecorded(operators.keeping, a, b, offsets, bias, *options)
+            return operators.unrecorded(operator, *tensors, bias, *options)
+        result, before = operators.unrecorded(operators.keeping, a, b, offsets, bias, *options)
         finished.append(result)
         return before
 
@@ -108,7 +107,7 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
         return tuple(found)
 
 
-class _Activation(torch.autograd.Function):  # type: ignore[misc]
+class _Activation(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, before: Tensor, activation: str, gate: str | None, finished: list[Tensor]
@@ -124,7 +123,9 @@ class _Activation(torch.autograd.Function):  # type: ignore[misc]
             result = _IN_PYTORCH[activation](*operators.parts_of(before, gate))
             (found,) = torch.autograd.grad(result, before, gradient, create_graph=True)
         else:
-            found = _unrecorded(operators.activation_gradient, gradient, before, activation, gate)
+            found = operators.unrecorded(
+                operators.activation_gradient, gradient, before, activation, gate
+            )
         return found, None, None, None
 
 

@@ -22,6 +22,8 @@ from gemmgen.tracing.tracer import trace
 library = torch.library.Library("gemmgen", "DEF")
 
 _OPTIONS = "Tensor? bias, str? activation, str? gate, Scalar alpha, ScalarType? out_dtype"
+_PLAIN = (Tensor, torch.nn.Parameter)
+_BODIES: dict[Any, Callable[..., Any]] = {}
 
 
 def _product(*arguments: Any) -> Tensor:
@@ -128,11 +130,24 @@ def _autocast(operator: Callable[..., Tensor], device: str, *arguments: Any) -> 
         return operator(*factors, *arguments[2:])
 
 
+def unrecorded(operator: Any, *arguments: Any) -> Any:
+    """Calls one below autograd. Unless something watches it, that needs no dispatcher."""
+    tensors = [x for x in arguments if isinstance(x, Tensor)]
+    if torch._C._len_torch_dispatch_stack() or any(
+        type(x) not in _PLAIN or x.is_meta for x in tensors
+    ):
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator(*arguments)
+    return _BODIES[operator](*arguments)
+
+
 def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"gemmgen::{name}", fake, lib=library)
-    return getattr(torch.ops.gemmgen, name).default
+    operator = getattr(torch.ops.gemmgen, name).default
+    _BODIES[operator] = real
+    return operator
 
 
 gemm = _define(f"gemm(Tensor a, Tensor b, {_OPTIONS}) -> Tensor", _product, _unset_product)
