@@ -53,7 +53,8 @@ def test_the_compiler_and_the_package_pin_one_iree():
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/using.md", "docs/epilogues.md", "docs/ahead-of-time.md"]
+    "page",
+    ["README.md", "docs/using.md", "docs/epilogues.md", "docs/ahead-of-time.md", "docs/pytorch.md"],
 )
 def test_the_examples_in_the_docs_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)

@@ -92,6 +92,7 @@ def test_other_values_of_scalars_are_seen(host):
             == gemmgen.gemm(a, a, alpha=alpha)[0, 0]
             == 4 * value
         )
+    assert gemmgen.gemm(a, a, beta=np.array(0.0))[0, 0] == 4
     for zero in (0.0, -0.0):
         assert gemmgen.gemm(a, a, epilogue=divided, extras=(zero,))[0, 0] == np.copysign(
             np.inf, zero

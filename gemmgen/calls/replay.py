@@ -156,7 +156,7 @@ class Replays:
         places = [i for i, value in enumerate(values) if is_array(value)]
         rest = [i for i in range(len(values)) if i not in places]
         if not all(_is_constant(names[i], values[i]) for i in rest) or not all(
-            isinstance(x := call.operands[names[i]], Array)
+            isinstance(x := call.operands.get(names[i]), Array)
             and x.owner is values[i]
             and type(x.library) is type(call.library)
             for i in places

@@ -99,12 +99,9 @@ def _check_complete(
     needed = ["a", "b", *outputs, *["offsets"] * (shape.mode == "ragged")]
     needed += [numbered("extra", i) for i, x in enumerate(extras) if x not in Index.__members__]
     optional = ["c", "bias", "alpha", "scale_a", "scale_b", *(f"scale_{x}" for x in outputs)]
-    if (
-        not set(extras) <= {*needed, *Index.__members__}
-        or any(role(x) in ("a", "b", "d") for x in extras)
-        or (extras and not results)
-    ):
-        raise ArgumentError(f"--extras is {','.join(extras)!r}; it must be like extra,ROW,extra2")
+    is_named = all(x in (numbered("extra", i), *Index.__members__) for i, x in enumerate(extras))
+    if not is_named or (extras and not results):
+        raise ArgumentError("--extras needs an --epilogue, and must be like extra,ROW,extra2")
     for name in (x for x in needed if x not in operands):
         raise ArgumentError(f"the operand {name} is missing")
     for name in operands.keys() - {*needed, *optional, *["beta"] * ("c" in operands)}:

@@ -88,7 +88,7 @@ def columns(
     }
     if verdict:
         atol, rtol = verdict.tolerances or ("failed", "failed")
-        found["CPU-Gflops"] = rate / verdict.reference_seconds if rate else 0.0
+        found["CPU-Gflops"] = rate / verdict.reference_seconds if verdict.reference_seconds else 0.0
         found["CPU-us"] = verdict.reference_seconds * 1e6
         found |= {"norm_error": verdict.norm_error, "atol": atol, "rtol": rtol}
     return found

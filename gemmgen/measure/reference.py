@@ -62,6 +62,7 @@ def _before_activation(
     a, b = (given[name] * 1.0 for name in "ab")
     sums = (a @ b).astype(np.int64) if spec.stays_integer else a @ b
     factor = given["alpha"] * given.get("scale_a", 1) * given.get("scale_b", 1)
+    factor = np.where((given["alpha"] == 0) | (a.shape[-1] == 0), 0, factor)
     terms = [factor * sums, given.get("bias", 0)]
     terms += [given["beta"] * given["c"]] if "c" in given else []
     error = _ROUNDINGS_IN_A_STEP * epsilon * (not spec.stays_integer) * sum(map(np.abs, terms))

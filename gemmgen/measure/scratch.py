@@ -60,7 +60,8 @@ class Scratch:
             if x.storage != "number"
         }
         self.size = sum(region.size for region in self.regions.values())
-        _check_room(2 * self.size)
+        # A kernel gets a copy of all, and verifying takes two more of each output.
+        _check_room(2 * (self.size + sum(self.regions[x.name].size for x in problem.spec.outputs)))
         self.memory = {name: self._filled(region) for name, region in self.regions.items()}
         if filling.is_in_place:
             self.memory["d"] = self.memory["c"]
