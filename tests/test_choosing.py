@@ -6,9 +6,10 @@ import pytest
 
 import gemmgen
 from gemmgen import Placeholder, Pointers
-from gemmgen.model.dtypes import FLOATS
+from gemmgen.model.dtypes import FLOATS, FP8
 from gemmgen.plans.outline import outline
 from gemmgen.targets.chip import card_chip, chips
+from gemmgen.targets.choose import general
 from tests.support.products import derived_fields
 
 
@@ -60,6 +61,24 @@ def test_every_problem_has_a_kernel_with_no_workspace(target):
             assert not sizes.get("repacked_bytes")
             assert sizes["workers"] < 2**31
             assert target.startswith(("x86", "aarch")) or "sliced" not in str(planned.recipe.config)
+
+
+@pytest.mark.parametrize("target", chips())
+def test_every_type_gate_and_output_layout_has_a_general_kernel(target):
+    for dtype, gate, strides in product(
+        [*FLOATS, *FP8, "int8"], (None, "halves", "interleaved"), (None, (1, 300))
+    ):
+        if gate and "complex" in dtype:
+            continue
+        a, columns = Placeholder((300, 300), dtype), 150 if gate else 300
+        out = Placeholder((300, columns), dtype, strides)
+        planned = outline(
+            gemmgen.gemm,
+            (a, a),
+            target,
+            {"out": out, "gate": gate, "activation": gate and "swiglu"},
+        )
+        assert str(general(planned.problem, planned.machine)).startswith(("cpu", "staged"))
 
 
 @pytest.mark.parametrize(

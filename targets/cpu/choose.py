@@ -1,6 +1,7 @@
 """The CPU's configurations, and an estimate of their cycles."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from math import ceil, gcd, prod
 
 from gemmgen.model import facts
@@ -26,9 +27,12 @@ def candidates(problem: Problem, call: Mapping[str, int], chip: CpuChip) -> Iter
     # A complex tile has two packed parts of each factor, and a gated one two halves of B.
     factors = parts * spec.width(spec.down), parts * spec.width(spec.across)
     rows, columns = problem.size(spec.down), problem.size(spec.across)
-    for down, across, depth_bytes in _TILES:
+    for number, (down, across, depth_bytes) in enumerate(_TILES):
         down, across = down // factors[0], across // factors[1]
         blocking = grid.blocking_for(spec, chip, depth_bytes // spec["a"].dtype.sums.size)
+        # Halves that are narrower than a register tile are each padded to one.
+        while not number and blocking.scratch_bytes(down, across, factors) > STACK_BUDGET:
+            blocking = replace(blocking, depth=blocking.depth // 2)
         scratch = blocking.scratch_bytes(down, across, factors)
         is_allowed = scratch * threads <= call[facts.LIMIT]
         tile = Tile(k=blocking.depth, **{spec.down: down, spec.across: across})
