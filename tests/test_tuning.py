@@ -57,7 +57,7 @@ def test_later_calls_plans_and_builds_take_the_winner(backwards, tmp_path):
     assert "was the fastest when tuned" in later.explain()
     problem, machine = later._planned.problem, later._planned.machine
     assert lookup.choose(problem, machine, None, None) == tuned.config
-    assert lookup.choose(problem, machine, None, 0) != tuned.config
+    assert lookup.choose(problem, machine, None, 2**40) == plan.config
     gemmgen.build([later], tmp_path / "kernels")
     assert str(tuned.config) in (tmp_path / "kernels/manifest.json").read_text()
 

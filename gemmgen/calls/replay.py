@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 from gemmgen.arrays.array import CPU, Array, QuickLibrary, alignment_of
 from gemmgen.arrays.libraries import is_array
@@ -40,8 +40,7 @@ class _Replay:
     def __init__(
         self, call: Call, prepared: Prepared, names: Sequence[str], arrays: Values
     ) -> None:
-        library, device = call.library, call.device
-        assert isinstance(library, QuickLibrary)
+        library, device = cast(QuickLibrary, call.library), call.device
         self.matches, self._address, self._note_writes = library.shortcuts(arrays)
         self._prepared, self._library, self._device = prepared, library, device
         self._operands = {
@@ -145,11 +144,11 @@ class Replays:
     ) -> None:
         """Unless anything but arrays of one library could differ at the next such call."""
         whole, settings = (*given, *options.values()), call.settings
-        if (
-            settings.check
-            or settings.stream is not None
-            or not isinstance(call.library, QuickLibrary)
-        ):
+        # Unlike isinstance, this is cached for a protocol.
+        is_quick = issubclass(type(call.library), QuickLibrary)
+        if settings.check or settings.stream is not None or not is_quick:
+            return
+        if not isinstance(call.operands["a"], Array) or callable(options.get("epilogue")):
             return
         values, kinds = _flattened(whole, (*options, *map(type, whole)))
         names = list(_operand_names([*self._names[: len(given)], *options], whole))
