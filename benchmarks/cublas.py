@@ -46,7 +46,7 @@ def _bind(
 
     def operand(matrices: Sequence[torch.Tensor]) -> list[object]:
         tables.append(torch.tensor([x.data_ptr() for x in matrices], device="cuda"))
-        pitches = passed([max(x.stride()) for x in matrices])
+        pitches = passed(list(map(_pitch, matrices)))
         return [ctypes.c_void_p(tables[-1].data_ptr()), _TYPES[a[0].dtype], pitches]
 
     sizes = [passed([x.shape[axis] for x in side]) for side, axis in ((d, 1), (d, 0), (a, 1))]
@@ -59,6 +59,12 @@ def _bind(
             raise RuntimeError(f"{name} returned status {status}")
 
     return call
+
+
+def _pitch(matrix: torch.Tensor) -> int:
+    """A lone row's stride may be anything, but cuBLAS wants it to span the row."""
+    outer = int(matrix.stride(1) != 1)
+    return int(max(matrix.stride(outer), matrix.shape[1 - outer]))
 
 
 def _compute_type(parts: Sequence[Triple]) -> int:

@@ -1,15 +1,17 @@
 """One row: every contender is checked, and then timed."""
 
 import sys
-from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
-import gemmgen
 from benchmarks import peers, workload
 from benchmarks.floor import floor_seconds
 from benchmarks.fused import Fused, fuse
+from benchmarks.result import Result
 from benchmarks.suite import Row
 from benchmarks.timing import Call, median_seconds
+from gemmgen.plans.outline import outline
+from gemmgen.targets.choose import candidates
 
 
 class WrongResultError(Exception):
@@ -20,67 +22,67 @@ class NoPeerError(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class Result:
-    """Seconds. `configs` starts with the default."""
-
-    row: Row
-    floor: float
-    peers: dict[str, float]
-    configs: dict[str, float]
-    asides: dict[str, float]
-
-    @property
-    def fastest_peer(self) -> str:
-        return min(self.peers, key=self.peers.__getitem__)
-
-    @property
-    def seconds(self) -> float:
-        return next(iter(self.configs.values()))
+class Method(NamedTuple):
+    device: str
+    every_config: bool
+    triton: bool
+    rounds: int
 
 
-def measure(row: Row, device: str, every_config: bool) -> Result:
-    work = workload.build(row, device)
+def measure(row: Row, method: Method) -> Result:
+    work = workload.build(row, method.device)
     work = fuse(work) if row.fused else work
-    ours = _our_calls(work, every_config)
+    ours, errors = _our_calls(work, method.every_config), {}
     for name, call in ours.items():
         work.poison_outputs()
         call()
-        if not work.is_right():
+        if (error := work.error()) is None:
             raise WrongResultError(f"{row.name}: the result of {name} is wrong")
-    if isinstance(work, Fused):
-        offered, asides = work.peers, work.asides
-    else:
-        offered, asides = (peers.gpu_peers if device == "cuda" else peers.cpu_peers)(work), {}
-    theirs = {name: call for name, call in offered.items() if _peer_is_right(work, name, call)}
+        errors[name] = error
+    offered, theirs = _peers(work, method), {}
+    for name, call in offered.items():
+        if (error := _peer_error(work, name, call)) is not None:
+            theirs[name], errors[name] = call, error
     if not theirs:
         raise NoPeerError(f"{row.name} is left out: no peer runs it here")
-    seconds = median_seconds(ours | theirs | asides, device)
+    asides = work.asides if isinstance(work, Fused) else {}
+    seconds = median_seconds(ours | theirs | asides, method.device, method.rounds)
+    own, other = errors[next(iter(ours))], errors[min(theirs, key=seconds.__getitem__)]
     return Result(
         row,
-        floor_seconds(work, device),
+        floor_seconds(work, method.device),
         {name: seconds[name] for name in theirs},
         {name: seconds[name] for name in ours},
         {name: seconds[name] for name in asides},
+        (own + sys.float_info.min) / (other + sys.float_info.min),
     )
 
 
 def _our_calls(work: workload.Workload, every_config: bool) -> dict[str, Call]:
     call = work.gemmgen_call()
-    planned = gemmgen.plan(call.func, *call.args, **call.keywords)
-    others = planned.candidates()[1:] if every_config else []
-    return {str(planned.config): call} | {str(x): partial(call, config=x) for x in others}
+    planned = outline(call.func, call.args, None, call.keywords)
+    others = candidates(planned.problem, planned.machine, None) if every_config else []
+    pinned = {str(x): partial(call, config=x) for x in others if x != planned.config}
+    return {str(planned.config): call, **pinned}
 
 
-def _peer_is_right(work: workload.Workload, name: str, call: Call) -> bool:
+def _peers(work: workload.Workload, method: Method) -> peers.Peers:
+    if isinstance(work, Fused):
+        return work.peers
+    if method.device == "cpu":
+        return peers.cpu_peers(work)
+    return peers.gpu_peers(work) | (peers.triton_peers(work) if method.triton else {})
+
+
+def _peer_error(work: workload.Workload, name: str, call: Call) -> float | None:
     work.poison_outputs()
     try:
         result = call()
-    except RuntimeError as error:
-        print(f"{work.row.name}: {name} is left out: {error}", file=sys.stderr)
-        return False
+    except RuntimeError as refusal:
+        print(f"{work.row.name}: {name} is left out: {refusal}", file=sys.stderr)
+        return None
     if result is not None and work.whole:
         work.whole[2].copy_(result)
-    if not (is_right := work.is_right()):
+    if (error := work.error()) is None:
         print(f"{work.row.name}: {name} is left out: its result is wrong", file=sys.stderr)
-    return is_right
+    return error

@@ -12,6 +12,7 @@ from benchmarks.workload import Workload
 
 Peers = dict[str, Callable[[], torch.Tensor | None]]
 """A peer writes the workload's outputs, or returns the whole result."""
+_TRITON_TYPES = ("float16", "bfloat16", "float32")
 
 
 def gpu_peers(work: Workload) -> Peers:
@@ -28,6 +29,23 @@ def gpu_peers(work: Workload) -> Peers:
     if work.whole and work.row.mode == "ragged":
         peers["torch._grouped_mm"] = partial(torch._grouped_mm, *work.whole[:2], offs=work.offsets)
     return peers
+
+
+def triton_peers(work: Workload) -> Peers:
+    """Inductor has a template for strided batches of these types that fit a grid's axis."""
+    row = work.row
+    if (
+        row.mode != "strided"
+        or row.batch_last
+        or row.dtype not in _TRITON_TYPES
+        or row.batch >= 2**16
+    ):
+        return {}
+    # After a few shapes, Dynamo would stop compiling.
+    torch.compiler.reset()
+    options = {"max_autotune": True, "max_autotune_gemm_backends": "TRITON"}
+    compiled = torch.compile(lambda a, b: torch.bmm(a, b), dynamic=False, options=options)
+    return {"Triton": partial(compiled, *work.parts[0][:2])}
 
 
 def cpu_peers(work: Workload) -> Peers:

@@ -14,17 +14,19 @@ import torch
 
 Call = Callable[[], object]
 
-_ROUNDS, _CALLS_IN_A_ROUND = 15, 3
+ROUNDS, _CALLS_IN_A_ROUND = 15, 3
 _FLUSHED_BYTES = 512 * 2**20
 # OpenBLAS and OpenMP threads spin after a call, and would take cores from the next contender.
 _SECONDS_FOR_THREADS_TO_SLEEP = 0.15
 
 
-def median_seconds(calls: Mapping[str, Call], device: str) -> dict[str, float]:
+def median_seconds(
+    calls: Mapping[str, Call], device: str, rounds: int = ROUNDS
+) -> dict[str, float]:
     time_round = _on_card if device == "cuda" else _on_host
     samples: dict[str, list[float]] = {name: [] for name in calls}
     order = random.Random(0)
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         for name in order.sample(list(calls), len(calls)):
             samples[name] += time_round(calls[name])
     return {name: statistics.median(times) for name, times in samples.items()}

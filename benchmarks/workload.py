@@ -59,13 +59,16 @@ class Workload:
         for *_, d in [self.whole] if self.whole else self.parts:
             d.fill_(float("nan"))
 
-    def is_right(self) -> bool:
-        """Every element is as near the float64 product as rounding allows."""
-        verdicts = []
+    def error(self) -> float | None:
+        """The outputs' distance from the float64 product, or None if any element is further from
+        it than rounding allows."""
+        verdicts, squares = [], []
         for number, part in enumerate(self.batches):
             expected, bound = self.reference(number, part)
-            verdicts.append(((part[2] - expected).abs() <= bound).all())
-        return bool(torch.stack(verdicts).all())
+            distances = (part[2] - expected).abs()
+            verdicts.append((distances <= bound).all())
+            squares.append(distances.square_().sum())
+        return float(torch.stack(squares).sum().sqrt()) if torch.stack(verdicts).all() else None
 
     def reference(self, number: int, part: Triple) -> tuple[torch.Tensor, torch.Tensor]:
         return reference(*part)

@@ -3,7 +3,9 @@ import pytest
 pytest.importorskip("torch")
 
 from benchmarks import peers, workload
+from benchmarks.result import Result, Run
 from benchmarks.suite import Row, rows
+from benchmarks.sweep import random_rows
 
 SMALL = {"family": "test", "name": "small", "batch": 5, "m": 72, "n": 40, "k": 136}
 
@@ -28,14 +30,33 @@ def test_every_contender_is_checked(place, kind):
     calls = (peers.cpu_peers if on_host else peers.gpu_peers)(work)
     for call in [*calls.values(), work.gemmgen_call()]:
         work.poison_outputs()
-        assert not work.is_right()
+        assert work.error() is None
         if (result := call()) is not None and row.mode == "ragged":
             work.whole[2].copy_(result)
-        assert work.is_right()
+        assert work.error() < 10
     work.parts[0][2][..., 0, 0] += 1
-    assert not work.is_right()
+    assert work.error() is None
 
 
 def test_the_suite_parses():
     assert {"large", "experts"} <= {row.family for row in rows("gpu")}
     assert "large" in {row.family for row in rows("cpu")}
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_sweep_is_seeded_and_has_every_family(device):
+    drawn = random_rows(device, 0)
+    assert drawn == random_rows(device, 0) != random_rows(device, 1)
+    assert len(drawn) == 100
+    assert {"large", "experts", "mixed", "tiny", "unaligned", "wide"} < {x.family for x in drawn}
+    assert any(x.m == 1 for x in drawn)
+    assert min(x.k for x in drawn if x.k) < 8 < 30_000 < max(x.k for x in drawn)
+
+
+def test_a_saved_row_is_drawn_against_its_peer_and_the_floor():
+    chart = pytest.importorskip("benchmarks.chart")
+    row = Row(dtype="float32", mode="strided", **SMALL)
+    result = Result(row, 1.0, {"slow": 8.0, "fast": 4.0}, {"default": 5.0}, {}, 1.0)
+    (panel,) = chart.draw(Run("a machine", [result])).axes
+    assert [bar.get_width() for bar in panel.patches] == pytest.approx([0.2, 0.25])
+    assert [text.get_text() for text in panel.texts] == ["0.80"]

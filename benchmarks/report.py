@@ -1,0 +1,75 @@
+"""The benchmark's lines."""
+
+from itertools import product
+from statistics import geometric_mean, median
+
+from benchmarks.host import host_rows
+from benchmarks.layer import layer_steps
+from benchmarks.result import Result
+from benchmarks.scaling import tenfold_growth
+from benchmarks.suite import Row
+
+_COLUMNS = "{:<14}{:<22}{:>11}{:>11}{:>11}{:>9}{:>9}{:>7}  {}"
+_WORST_ROWS = 5
+
+
+def print_heading() -> None:
+    times, ratios = ("gemmgen us", "peer us", "floor us"), ("vs peer", "vs floor", "error")
+    print(_COLUMNS.format("family", "row", *times, *ratios, "peer"))
+
+
+def print_row(result: Result, every_config: bool = False) -> None:
+    row, peer = result.row, result.fastest_peer
+    others = result.peers[peer], result.floor
+    times = (f"{x * 1e6:.1f}" for x in (result.seconds, *others))
+    ratios = (f"{x:.2f}" for x in (result.speed, result.floor / result.seconds, result.error))
+    print(_COLUMNS.format(row.family, row.name, *times, *ratios, peer))
+    for name, seconds in (result.asides | (result.configs if every_config else {})).items():
+        _print_pair("", "", seconds, others[0], name)
+
+
+def print_family(family: str, run: list[Result]) -> None:
+    means = {"the fastest peer": [x.speed for x in run]}
+    for peer in run[0].peers:
+        if len(run[0].peers) > 1 and all(peer in x.peers for x in run):
+            means[peer] = [x.peers[peer] / x.seconds for x in run]
+    means["the floor"] = [x.floor / x.seconds for x in run]
+    shown = ", ".join(f"{geometric_mean(ratios):.2f} of {name}" for name, ratios in means.items())
+    print(f"{family}: geometric mean of {len(run)} rows: {shown}\n")
+
+
+def print_sweep(run: list[Result]) -> None:
+    speeds = [x.speed for x in run]
+    print(
+        f"sweep: {len(run)} rows, geometric mean {geometric_mean(speeds):.2f},"
+        f" median {median(speeds):.2f}. The worst:"
+    )
+    for result in sorted(run, key=lambda x: x.speed)[:_WORST_ROWS]:
+        print_row(result)
+
+
+def print_scaling(rows: list[Row], device: str) -> None:
+    for row, (small, large) in tenfold_growth(rows, device):
+        print(
+            f"scaling: {row.name} takes {large.seconds / small.seconds:.1f} times as long with ten"
+            f" times the batch; workspace {small.workspace_bytes} and {large.workspace_bytes} bytes"
+        )
+
+
+def print_host(device: str) -> None:
+    peer = "torch.bmm" if device == "cuda" else "numpy"
+    for (row, seconds), name in product(host_rows(device), ("gemm", "plan")):
+        _print_pair("host", f"{row}, {name}", seconds[name], seconds["peer"], peer)
+
+
+def print_layer() -> None:
+    steps = list(layer_steps().items())
+    for (row, ours), (peer, theirs) in product(steps[:2], steps[2:]):
+        said = f"{peer}; peak MiB {ours.peak_bytes / 2**20:.1f} and {theirs.peak_bytes / 2**20:.1f}"
+        for suffix, own, other in zip(("", ", graph"), ours, theirs, strict=False):
+            _print_pair("layer", row + suffix, own, other, said)
+
+
+def _print_pair(family: str, row: str, own: float, other: float, remark: str) -> None:
+    figures = f"{own * 1e6:.1f}", f"{other * 1e6:.1f}", "", f"{other / own:.2f}", "", ""
+    print(_COLUMNS.format(family, row, *figures, remark))

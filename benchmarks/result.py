@@ -1,0 +1,33 @@
+"""What a run finds, as it is saved."""
+
+from msgspec import Struct
+
+from benchmarks.suite import Row
+
+
+class Result(Struct, frozen=True):
+    """Seconds. `configs` starts with the default. `error` is gemmgen's over the fastest peer's."""
+
+    row: Row
+    floor: float
+    peers: dict[str, float]
+    configs: dict[str, float]
+    asides: dict[str, float]
+    error: float
+
+    @property
+    def fastest_peer(self) -> str:
+        return min(self.peers, key=self.peers.__getitem__)
+
+    @property
+    def seconds(self) -> float:
+        return next(iter(self.configs.values()))
+
+    @property
+    def speed(self) -> float:
+        return self.peers[self.fastest_peer] / self.seconds
+
+
+class Run(Struct):
+    machine: str
+    results: list[Result]
