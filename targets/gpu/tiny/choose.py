@@ -18,13 +18,15 @@ _LARGEST_SIDE = 128
 _ROUNDING_BYTES = 256
 
 # Fitted to timings on an H100.
-_RESIDENT_THREADS = 1800
-_CYCLES_FOR_A_WARP_TO_START = 27
-_LATENCY_OF_A_BLOCK = 4500
-_CYCLES_FOR_A_WARPS_COPY = 0.79
-_SHARE_OF_LOADS_WAITED_FOR = 0.44
-_BYTES_TO_START_A_ROW = 8.9
-_COST_OF_WORK = 0.74
+_CYCLES_TO_START = 6200
+_RESIDENT_THREADS = 1500
+_CYCLES_FOR_A_WARP_TO_START = 53
+_LATENCY_OF_A_BLOCK = 850
+_CYCLES_FOR_A_WARPS_COPY = 8.45
+_SHARE_OF_LOADS_WAITED_FOR = 2.36
+_BYTES_TO_START_A_ROW = 9.71
+_NORM = 25
+_COST_OF_WORK = 0.863
 
 
 def candidates(problem: Problem, call: Mapping[str, int], chip: GpuChip) -> Iterator[Candidate]:
@@ -74,10 +76,11 @@ def _cycles(problem: Problem, call: Mapping[str, int], config: TinyConfig, chip:
     spec, threads, tile = problem.spec, grid.threads(config), config.tile._replace(k=problem.k)
     dtype, multiprocessors = spec["a"].dtype, call[PROCESSORS]
     work = config.problems * shapes.multiplying_cycles(tile, config.thread_tile, dtype)
-    work *= spec.width("n")
+    warps = ceil(threads / chip.warp_size)
+    work *= spec.width("n") * warps * chip.warp_size / threads
     if dtype.real == DType.FLOAT64:
         work *= max(1, chip.multiply_adds["float32"] / chip.multiply_adds["float64"] / 2)
-    work += ceil(threads / chip.warp_size) * _CYCLES_FOR_A_WARP_TO_START
+    work += warps * _CYCLES_FOR_A_WARP_TO_START
     waits = 1.0
     for run in config.runs:
         elements = config.problems * prod(
@@ -98,6 +101,6 @@ def _cycles(problem: Problem, call: Mapping[str, int], config: TinyConfig, chip:
     memory = estimates.memory_cycles(problem, chip, multiprocessors)
     if any(run.axes == "p" for run in config.runs):
         memory *= 1 + _BYTES_TO_START_A_ROW / (config.problems * dtype.size)
-    return estimates.slowest(
-        waves * work * _COST_OF_WORK, max(1, waves / residents) * alone, memory
+    return _CYCLES_TO_START + estimates.slowest(
+        waves * work * _COST_OF_WORK, max(1, waves / residents) * alone, memory, norm=_NORM
     )

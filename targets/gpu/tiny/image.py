@@ -53,7 +53,7 @@ class Image:
         offset, dense, padded = byte, self.dtype.size, self.dtype.size
         for axis in self.run.axes:
             if padding := self.strides[axis] - padded:
-                offset += byte // dense * padding
+                offset += byte.to(32) // dense * padding
             dense, padded = dense * self.sizes[axis], self.strides[axis] * self.sizes[axis]
         return offset
 

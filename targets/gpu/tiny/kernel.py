@@ -81,8 +81,10 @@ class Tiny:
 
     def _multiply(self, scope: Scope, shared: Pointer) -> None:
         hardware, threads, depth = self._hardware, self._map, self._program.tile["k"]
-        first, extents = self._first_problem(with_uniform_sizes(scope))
+        first, extents = self._first_problem(with_uniform_sizes(scope).at({"k": Int.of(0)}))
         mover = Mover(hardware, self._threads, first, extents, threads.inner_batch)
+        if self._stages == 1:
+            mover = mover.looked_up([*self._factors, *self._inputs, *self._outputs])
         corner = threads.corner(hardware.thread().at_most(threads.count - 1))
         is_working = (hardware.thread() < threads.count) & (corner["p"] < extents["p"])
         own = first.at({"p": first.indices["p"] + is_working.select(corner["problem"], 0)})

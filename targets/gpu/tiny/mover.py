@@ -1,13 +1,15 @@
 """Moves a tiny block's share of an operand between memory and its image."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
 from math import prod
+from typing import NamedTuple
 
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import either, loop, when
 from gemmgen.dialects.values import Int, Pointer
+from gemmgen.targets.arguments import View
 from gemmgen.targets.gpu.hardware import Hardware
 from gemmgen.targets.gpu.tiny.image import Image
 from gemmgen.targets.gpu.tiny.shapes import NARROWEST_COPY
@@ -16,84 +18,134 @@ from gemmgen.targets.scope import Scope
 _SECTOR = 32
 # So that even the smallest matrices at scattered addresses move a sector at a time.
 _LEAST_THREADS_IN_A_TEAM = 8
+_MOST_UNROLLED_PASSES = 40
+
+Move = Callable[[Pointer, Int, Int | None], None]
+"""Takes a unit's place in memory and in the image, and its bytes that exist, if not all."""
+
+
+class Teams(NamedTuple):
+    """Problems that do not adjoin each have an address to look up, and a team of `size` threads.
+
+    `apart` is the box of such problems, and `number` the running thread's team.
+    """
+
+    apart: dict[str, int]
+    size: int
+    total: int
+    number: Int
 
 
 @dataclass(frozen=True)
 class Mover:
-    """`first` is the block's first problem. `extents` cuts the box along inexact axes."""
+    """`first` is the block's first problem. `extents` cuts the box along inexact axes. `known` has
+    the running thread's matrix, for images that have been looked up."""
 
     hardware: Hardware
     threads: int
     first: Scope
     extents: Mapping[str, Int]
     inner_batch: int
+    known: Mapping[Image, View] = field(default_factory=dict)
+
+    def looked_up(self, images: Iterable[Image]) -> "Mover":
+        """All at once, so that the block waits for the tables only once."""
+        known = {}
+        for image in (x for x in images if x.access.operand.storage == "table"):
+            teams = self._teams(image)
+            if prod(teams.apart.values()) <= teams.total:
+                known[image] = self._window(
+                    image, {"p": teams.number.at_most(self.extents["p"] - 1)}
+                )
+        return replace(self, known=known)
 
     def load(self, image: Image, start: Pointer) -> None:
         """What lies past the end of k becomes zeros."""
-        width = image.run.width
-        with self._each_unit(image) as (place, offset, valid):
+        width, element = image.run.width, types.held(image.dtype)
+
+        def move(place: Pointer, offset: Int, valid: Int | None) -> None:
             if width >= NARROWEST_COPY:
                 self.hardware.copy(start + offset, place, width, valid)
                 return
-            element = types.held(image.dtype)
             inside, outside = either(Int.of(1, 1) if valid is None else valid > 0)
             with inside:
                 (start + offset).store(place.load(element, width), width)
             with outside:
                 (start + offset).store(vectors.zeros(1, element), width)
 
+        self._each_unit(image, move)
+
     def store(self, image: Image, start: Pointer) -> None:
         width, size = image.run.width, image.dtype.size
 
-        def move(place: Pointer, offset: Int, count: int) -> None:
+        def move_bytes(place: Pointer, offset: Int, count: int) -> None:
             word = min(count, 4)
             type_ = types.lanes(count // word, types.integer(8 * word))
             place.store((start + offset).load(type_, count), count)
 
-        with self._each_unit(image) as (place, offset, valid):
+        def move(place: Pointer, offset: Int, valid: Int | None) -> None:
             if valid is None:
-                move(place, offset, width)
+                move_bytes(place, offset, width)
                 return
             whole, part = either(valid.equals(width))
             with whole:
-                move(place, offset, width)
+                move_bytes(place, offset, width)
             with part, loop(0, valid if width > size else 0, size) as byte:
-                move(place + byte, offset + byte.to(32), size)
+                move_bytes(place + byte, offset + byte.to(32), size)
 
-    @contextmanager
-    def _each_unit(self, image: Image) -> Iterator[tuple[Pointer, Int, Int | None]]:
-        """A unit's place in memory and in the image, and its bytes that exist, if not all.
+        self._each_unit(image, move)
 
-        Problems that do not adjoin each have an address to look up, and a team of threads.
-        """
-        run, sizes, thread = image.run, image.sizes, self.hardware.thread()
-        apart = {
-            x: size for x, size in sizes.items() if x in "pq" and x not in run.axes and size > 1
-        }
-        rows = {x: size for x, size in sizes.items() if x in "mnk" and x not in run.axes}
-        in_run = prod(sizes[x] for x in run.axes) * image.dtype.size // run.width
-        places, units = prod(apart.values()), in_run * prod(rows.values())
-        team = self.threads
+    def _teams(self, image: Image) -> Teams:
+        run, thread, size = image.run, self.hardware.thread(), self.threads
+        apart = {x: y for x, y in image.sizes.items() if x in "pq" and x not in run.axes and y > 1}
+        places = prod(apart.values())
         if places > 1:
-            team = (
-                1 << max(team // places, min(_LEAST_THREADS_IN_A_TEAM, units), 1).bit_length() - 1
+            least = min(_LEAST_THREADS_IN_A_TEAM, _units(image))
+            size = 1 << max(size // places, least, 1).bit_length() - 1
+        count, number = self.threads // size, thread // size
+        if self.threads % size:
+            number = (number < count).select(number, places)
+        return Teams(apart, size, count, number)
+
+    def _window(self, image: Image, position: Mapping[str, Int]) -> View:
+        problem = self.first.indices["p"] + position.get("p", 0) * self.inner_batch
+        return self.first.at({"p": problem + position.get("q", 0)}).window(image.access)
+
+    def _each_unit(self, image: Image, move: Move) -> None:
+        teams = self._teams(image)
+        with loop(teams.number, prod(teams.apart.values()), teams.total) as holder:
+            position = _unravel(holder, teams.apart)
+            with when(position["p"] < self.extents["p"] if "p" in position else Int.of(1, 1)):
+                window = self.known.get(image) or self._window(image, position)
+                self._each_unit_of(image, window, position, teams.size, move)
+
+    def _each_unit_of(
+        self, image: Image, window: View, problem: dict[str, Int], team: int, move: Move
+    ) -> None:
+        run, units, member = image.run, _units(image), self.hardware.thread() % team
+        rows = {x: size for x, size in image.sizes.items() if x in "mnk" and x not in run.axes}
+        in_run = units // prod(rows.values())
+
+        def move_unit(unit: Int) -> None:
+            row, byte = (
+                _unravel(unit // in_run, rows),
+                (unit % in_run if rows else unit) * run.width,
             )
-        teams, number, member = self.threads // team, thread // team, thread % team
-        if self.threads % team:
-            number = (number < teams).select(number, places)
-        with loop(number, places, teams) as holder:
-            position = _unravel(holder, apart)
-            with when(position["p"] < self.extents["p"] if "p" in apart else Int.of(1, 1)):
-                problem = self.first.indices["p"] + position.get("p", 0) * self.inner_batch
-                window = self.first.at({"p": problem + position.get("q", 0)}).window(image.access)
-                # With each pass on whole sectors, none is read twice or written in parts.
-                is_skewed = places > 1 and not rows and units > 2 * team and run.width < _SECTOR
-                skew = window.start.address(32) % _SECTOR // run.width if is_skewed else 0
-                with loop(member - skew, units, team) as unit, when(unit >= 0):
-                    row = _unravel(unit // in_run, rows)
-                    byte = (unit % in_run if units > in_run else unit) * run.width
-                    offset = image.offset_in_run(byte) + image.offset(position | row)
-                    yield window.at(row) + byte, offset, self._valid(image, row, byte)
+            offset = image.offset_in_run(byte) + image.offset(problem | row)
+            move(window.at(row) + byte, offset, self._valid(image, row, byte))
+
+        # With each pass on whole sectors, none is read twice or written in parts.
+        is_skewed = problem and not rows and units > 2 * team and run.width < _SECTOR
+        first = member - (window.start.address(32) % _SECTOR // run.width if is_skewed else 0)
+        stop = units + (_SECTOR // run.width - 1 if is_skewed else 0)
+        if rows or not problem or stop > _MOST_UNROLLED_PASSES * team:
+            with loop(first, units, team) as unit, when(unit >= 0):
+                move_unit(unit)
+            return
+        for start in range(0, stop, team):
+            unit, is_edge = first.to(64) + start, start < stop - units or start + team > units
+            with when((unit >= 0) & (unit < units)) if is_edge else nullcontext():
+                move_unit(unit)
 
     def _valid(self, image: Image, row: Mapping[str, Int], byte: Int) -> Int | None:
         run, valid = image.run, None
@@ -104,6 +156,12 @@ class Mover:
             whole = Int.of(run.width, 32) if valid is None else valid
             valid = (row[axis] < self.extents[axis]).select(whole, 0)
         return valid
+
+
+def _units(image: Image) -> int:
+    """Of one problem, or of all where they adjoin."""
+    sizes = (size for x, size in image.sizes.items() if x in "mnk" or x in image.run.axes)
+    return prod(sizes) * image.dtype.size // image.run.width
 
 
 def _unravel(number: Int, sizes: Mapping[str, int]) -> dict[str, Int]:

@@ -17,7 +17,7 @@ PADDING_ALLOWANCE = 1.5
 _MOST_SUMS_BYTES = 256
 _LARGEST_INNER_BATCH = 32
 # A block waits for all its copies before it multiplies, so a multiprocessor needs several blocks.
-_BYTES_FOR_A_THREAD = (128, 256, 512)
+_BYTES_FOR_A_THREAD = (128, 256, 320, 512)
 _LARGEST_STAGE = 32 * 1024
 _LARGEST_STRIP = 16 * 1024
 # Where the batch is last, a block takes this much of each of many far-apart rows.
