@@ -158,9 +158,6 @@ class Pointer:
     def where(self, condition: Int, otherwise: Pointer) -> Pointer:
         return Pointer(llvm.select(condition.value, self.value, otherwise.value))
 
-    def in_space(self, address_space: int) -> Pointer:
-        return Pointer(llvm.addrspacecast(types.pointer(address_space), self.value))
-
     def load(self, type_: ir.Type, alignment: int = 1, is_invariant: bool = False) -> ir.Value:
         """LLVM merges repeated invariant loads, and lifts them over the kernel's stores."""
         return llvm.load(type_, self.value, alignment=alignment, invariant=is_invariant)

@@ -33,11 +33,11 @@ def concatenate(pieces: Sequence[ir.Value]) -> ir.Value:
 
 
 def interleave(parts: Sequence[ir.Value]) -> ir.Value:
-    """Complex elements as memory holds them, from a vector of each part. A lone part is kept."""
+    """A lane of each part in turn, as memory holds complex elements. A lone part is kept."""
     if len(parts) == 1:
         return parts[0]
-    count = parts[0].type.shape[0]
-    return vector.shuffle(*parts, [i + part * count for i in range(count) for part in range(2)])
+    count, numbers = parts[0].type.shape[0], range(len(parts))
+    return lanes_of(concatenate(parts), [i + x * count for i in range(count) for x in numbers])
 
 
 def separate(elements: ir.Value, parts: int) -> list[ir.Value]:

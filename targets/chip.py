@@ -44,6 +44,10 @@ class GpuChip(msgspec.Struct, frozen=True, tag_field="kind"):
     memory_bytes: int
     multiply_adds: dict[str, int]
 
+    @property
+    def overlaps_launches(self) -> bool:
+        return False
+
     def largest_grid(self, threads: int) -> int:
         return 2**31 - 1
 
@@ -63,6 +67,10 @@ class CudaChip(GpuChip, frozen=True, tag="cuda"):
     @property
     def converts_fp8(self) -> bool:
         return self.capability >= (8, 9)
+
+    @property
+    def overlaps_launches(self) -> bool:
+        return self.capability >= (9, 0)
 
     def runs_on(self, architecture: str) -> bool:
         """Newer cards assemble older PTX, unless its target's name ends in "a"."""

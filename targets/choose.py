@@ -1,5 +1,7 @@
 """Choosing a configuration: a pure function of the problem and the machine."""
 
+from collections.abc import Mapping
+from functools import lru_cache
 from math import sqrt
 from typing import NamedTuple
 
@@ -9,7 +11,8 @@ from gemmgen.model.config import Config, CpuConfig, StagedConfig, TinyConfig, Ti
 from gemmgen.model.facts import facts_of
 from gemmgen.model.problem import Alignment, Problem
 from gemmgen.model.spec import Spec
-from gemmgen.targets.chip import Chip, CpuChip
+from gemmgen.targets import shortlist
+from gemmgen.targets.chip import Chip, CpuChip, GpuChip
 from gemmgen.targets.cpu import choose as cpu
 from gemmgen.targets.cuda.hopper import choose as hopper
 from gemmgen.targets.gpu.staged import choose as staged
@@ -34,18 +37,35 @@ def rank(problem: Problem, machine: Machine, max_workspace: int | None) -> list[
         found = [
             x._replace(cycles=sqrt(x.cycles * y.cycles)) for x, y in zip(found, others, strict=True)
         ]
+    if not isinstance(machine.chip, CpuChip):
+        few = _shortlist(shortlist.typical(problem), machine, max_workspace)
+        if any(x.config in few for x in found):
+            found = [
+                x if isinstance(x.config, TinyConfig) else x._replace(is_eager=x.config in few)
+                for x in found
+            ]
     return sorted(found, key=lambda candidate: (not candidate.is_eager, candidate.cycles))
+
+
+@lru_cache(maxsize=1024)
+def _shortlist(typical: Problem, machine: Machine, max_workspace: int | None) -> frozenset[Config]:
+    assert not isinstance(machine.chip, CpuChip)
+    estimates = []
+    for sample in shortlist.samples(typical):
+        call = facts_of(sample, machine.workers, max_workspace)
+        estimates.append({x.config: x.cycles for x in _for_any_shape(sample, call, machine.chip)})
+    return shortlist.shortlist(estimates)
 
 
 def _found(problem: Problem, machine: Machine, max_workspace: int | None) -> list[Candidate]:
     chip, call = machine.chip, facts_of(problem, machine.workers, max_workspace)
     if isinstance(chip, CpuChip):
         return list(cpu.candidates(problem, call, chip))
-    return [
-        *tiny.candidates(problem, call, chip),
-        *hopper.candidates(problem, call, chip),
-        *staged.candidates(problem, call, chip),
-    ]
+    return [*tiny.candidates(problem, call, chip), *_for_any_shape(problem, call, chip)]
+
+
+def _for_any_shape(problem: Problem, call: Mapping[str, int], chip: GpuChip) -> list[Candidate]:
+    return [*hopper.candidates(problem, call, chip), *staged.candidates(problem, call, chip)]
 
 
 def general(problem: Problem, machine: Machine) -> Config:

@@ -12,7 +12,7 @@ from gemmgen.dialects import gemm, types
 from gemmgen.dialects.values import Int
 from gemmgen.dialects.vectors import convert
 from gemmgen.model import fields
-from gemmgen.model.errors import ArgumentError
+from gemmgen.model.errors import ArgumentError, UnsupportedError
 from gemmgen.model.spec import Operand
 from gemmgen.passes.tile_program import Access, Index, TileProgram
 from gemmgen.passes.traversal import producer
@@ -35,6 +35,14 @@ class Group:
 
 
 @dataclass(frozen=True)
+class Span:
+    """The rows down that a tile takes, in place of those that its loop's index gives."""
+
+    top: Int
+    height: Int
+
+
+@dataclass(frozen=True)
 class Box:
     """Where an access starts in its problem's view, and how far it reaches, by axis."""
 
@@ -50,6 +58,7 @@ class Scope:
     arguments: Arguments
     indices: dict[str, Int] = field(default_factory=dict)
     group: Group | None = None
+    span: Span | None = None
 
     def at(self, indices: dict[str, Int], group: Group | None = None) -> Scope:
         return replace(self, indices=self.indices | indices, group=group or self.group)
@@ -60,8 +69,15 @@ class Scope:
     def integer(self, index: Index) -> Int:
         return Int.of(index) if isinstance(index, int) else Int(self.scalar(index))
 
+    def size(self, axis: str) -> Int:
+        """Of this problem's output."""
+        access = self.program.writes[0].access
+        return self._size(access.memref, access.axes.index(axis))
+
     def extent(self, axis: str) -> Int:
         """How much of this tile lies inside the output."""
+        if self.span and axis == self.program.down:
+            return self.span.height.to(64)
         access = self.program.writes[0].access
         return self.integer(access.slices[-1].sizes[access.axes.index(axis)])
 
@@ -124,6 +140,8 @@ class Scope:
 
     def scalar(self, value: ir.Value) -> ir.Value:
         """Compute a scalar of the IR here. A splat constant gives its element."""
+        if self.span and (tiles := self._multiple_of_the_top(value)):
+            return (self.span.top.to(64) * tiles).as_index()
         for axis, loop in self.program.loops.items():
             if value == loop.variable:
                 return self.indices[axis].as_index()
@@ -147,6 +165,18 @@ class Scope:
         if op.name.startswith(("arith.", "math.")) and len(op.results) == 1:
             return clone(op, [self.scalar(x) for x in op.operands], value.type)
         raise ArgumentError(f"cannot lower a scalar computed by {op.name}")
+
+    def _multiple_of_the_top(self, value: ir.Value) -> int:
+        """How many times the tile's first row it is, or 0 if it is something else."""
+        down, op = self.program.down, producer(value, "arith.muli")
+        index = self.program.loops[down].variable
+        if op and op.operands[0] == index:
+            times, rest = divmod(constant_of(op.operands[1]), self.program.tile[down])
+            if not rest:
+                return times
+        if value == index:
+            raise UnsupportedError("this IR's tiles cannot be elastic; pin another with config=")
+        return 0
 
     def _size(self, memref: ir.Value, dimension: int) -> Int:
         operand = operand_behind(memref)

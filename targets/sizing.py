@@ -5,7 +5,7 @@ So a stored kernel needs nothing from the release that later launches it.
 
 from typing import NamedTuple
 
-from gemmgen.model import facts, fields
+from gemmgen.model import facts
 from gemmgen.model.config import (
     Config,
     CpuConfig,
@@ -15,9 +15,10 @@ from gemmgen.model.config import (
     TinyCpuConfig,
 )
 from gemmgen.model.spec import Spec
-from gemmgen.model.terms import Size, divided_up
+from gemmgen.model.terms import Size
 from gemmgen.targets.chip import Chip, CpuChip
 from gemmgen.targets.cpu import grid as cpu
+from gemmgen.targets.cuda.hopper import grid as hopper
 from gemmgen.targets.gpu import repack_sizes
 from gemmgen.targets.gpu.staged import grid as staged
 from gemmgen.targets.gpu.tiny import grid as tiny
@@ -45,11 +46,5 @@ def sizing(spec: Spec, config: Config, chip: Chip) -> Sizing:
                 staged.grid(call, spec, config, chip),
             )
         case HopperConfig():
-            needs, grid = (
-                [],
-                {
-                    fields.WORKERS: call[facts.PROCESSORS],
-                    fields.SET_UP_BLOCKS: divided_up(call[fields.COUNT], chip.warp_size),
-                },
-            )
+            needs, grid = hopper.conditions(call, spec, config), hopper.grid(call, spec, config)
     return Sizing(needs, grid | repack_sizes.copies(call, spec, config.repacked))

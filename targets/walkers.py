@@ -1,14 +1,15 @@
 """Walkers number every tile of every problem, and find the tile that has a given number."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Protocol
 
 from gemmgen.dialects import gemm
 from gemmgen.dialects.control import IntVariable, repeat_while
 from gemmgen.dialects.values import Int
-from gemmgen.targets.scope import Group, Scope
+from gemmgen.model import fields
+from gemmgen.targets.scope import Group, Scope, Span
 
 _LARGEST_SIZE = 2**31 - 1
 
@@ -44,24 +45,68 @@ class Walker(Protocol):
         """Where the last ragged group ends, once `seek` has run out of tiles."""
 
 
+@dataclass(frozen=True)
+class Order:
+    """Tiles are numbered down a band of `band` tile rows and then across it, so that tiles with
+    near numbers share their operands in the cache.
+
+    With a `grain` they are elastic: they share a problem's rows evenly, in multiples of that.
+    """
+
+    band: int = 1
+    grain: int = 0
+
+    def count(self, problem: Scope) -> Int:
+        return self.rows(problem) * problem.stop(problem.program.across)
+
+    def place(self, problem: Scope, number: Int) -> Scope:
+        down, across = problem.program.down, problem.program.across
+        # No memory holds a problem with more tiles than 32 bits count, and 64-bit division is slow.
+        number, rows = number.to(32), self.rows(problem).to(32)
+        tiles_in_band = problem.stop(across).to(32) * rows.at_most(self.band)
+        top = number // tiles_in_band * self.band
+        height = (rows - top).at_most(self.band)
+        inner = number % tiles_in_band
+        tile = problem.at({down: top + inner % height, across: inner // height})
+        return replace(tile, span=self._span(tile, rows)) if self.grain else tile
+
+    def rows(self, problem: Scope) -> Int:
+        down = problem.program.down
+        if not self.grain:
+            return problem.stop(down)
+        height = problem.arguments.integer(fields.TILE_HEIGHT).to(32)
+        return problem.size(down).to(32).divided_up(height).to(64)
+
+    def _span(self, tile: Scope, rows: Int) -> Span:
+        down = tile.program.down
+        return self.share(Span(Int.of(0, 32), tile.size(down).to(32)), tile.indices[down], rows)
+
+    def share(self, whole: Span, number: Int, count: Int) -> Span:
+        """One of `count` parts. There must be a grain for each."""
+        grains = whole.height.divided_up(self.grain)
+        each, spare = grains // count, grains % count
+        top = (number * each + number.at_most(spare)) * self.grain
+        height = (number < spare).select(each + 1, each) * self.grain
+        return Span(whole.top + top, height.at_most(whole.height - top))
+
+
 def make_walker(
     scope: Scope,
     crew: Crew,
-    band: int,
+    order: Order,
     team: Int | None = None,
     afresh: Callable[[Scope], Scope] = lambda scope: scope,
 ) -> Walker:
-    """Tiles are numbered down a band of `band` tile rows and then across it, so that tiles
-    with near numbers share their operands in the cache. A `team` numbers only the tiles of its
-    own crew's worth of a table's problems. Each scan passes its scope through `afresh`."""
+    """A `team` numbers only the tiles of its own crew's worth of a table's problems. Each scan
+    passes its scope through `afresh`."""
     gather = scope.program.gather
     if gather is None or gather.uniform:
-        return _UniformWalker(scope, band)
+        return _UniformWalker(scope, order)
     first, stop = Int.of(0), scope.stop("p")
     if team is not None:
         first = team.to(64) * crew.size
         stop = stop.at_most(first + crew.size)
-    return _ScanningWalker(scope, gather, crew, band, (first, stop), afresh)
+    return _ScanningWalker(scope, gather, crew, order, (first, stop), afresh)
 
 
 def with_uniform_sizes(scope: Scope) -> Scope:
@@ -79,38 +124,47 @@ def gathered_sizes(scope: Scope, gather: gemm.Gather, problem: Int | None) -> di
     return sizes
 
 
-def _tile_count(scope: Scope) -> Int:
-    return scope.stop("m") * scope.stop("n")
-
-
-def _place(problem: Scope, number: Int, band: int) -> Scope:
-    down, across = problem.program.down, problem.program.across
-    # No memory holds a problem with more tiles than 32 bits count, and 64-bit division is slow.
-    number, rows = number.to(32), problem.stop(down).to(32)
-    tiles_in_band = problem.stop(across).to(32) * rows.at_most(band)
-    top = number // tiles_in_band * band
-    height = (rows - top).at_most(band)
-    inner = number % tiles_in_band
-    return problem.at({down: top + inner % height, across: inner // height})
-
-
 class _UniformWalker:
     """Every problem has as many tiles, so a division finds the one that holds a number."""
 
-    def __init__(self, scope: Scope, band: int) -> None:
+    def __init__(self, scope: Scope, order: Order) -> None:
         self._scope = with_uniform_sizes(scope)
-        self._band = band
-        self._tiles_each = _tile_count(self._scope)
+        self._order = order
+        self._tiles_each = order.count(self._scope)
 
     def seek(self, number: Int) -> Int:
         return number < self._tiles_each * self._scope.stop("p")
 
     def tile(self, number: Int) -> Scope:
         each = self._tiles_each
-        return _place(self._scope.at({"p": number // each}), number % each, self._band)
+        return self._order.place(self._scope.at({"p": number // each}), number % each)
 
     def covered(self) -> Int:
         return Int.of(0)
+
+
+class WaveFiller(_UniformWalker):
+    """Cuts the elastic tiles of a last wave in pieces, so that all `wave` workers have one."""
+
+    def __init__(self, scope: Scope, order: Order, wave: Int) -> None:
+        super().__init__(scope, order)
+        problem, down = self._scope, scope.program.down
+        tiles = self._tiles_each * scope.stop("p")
+        left = (tiles % wave).to(32)
+        rows = order.rows(problem).to(32).at_least(1)
+        grains = problem.size(down).to(32).divided_up(order.grain) // rows
+        self._pieces = (wave // left.at_least(1)).at_most(grains).at_least(1)
+        self._whole, self._stop = tiles - left, tiles - left + left * self._pieces
+
+    def seek(self, number: Int) -> Int:
+        return number < self._stop
+
+    def tile(self, number: Int) -> Scope:
+        late = (number - self._whole).at_least(0).to(32)
+        tile = super().tile(number - late + late // self._pieces)
+        assert tile.span
+        pieces = (number < self._whole).select(1, self._pieces)
+        return replace(tile, span=self._order.share(tile.span, late % pieces, pieces))
 
 
 @dataclass(frozen=True)
@@ -134,11 +188,11 @@ class _ScanningWalker:
         scope: Scope,
         gather: gemm.Gather,
         crew: Crew,
-        band: int,
+        order: Order,
         problems: tuple[Int, Int],
         afresh: Callable[[Scope], Scope],
     ) -> None:
-        self._scope, self._gather, self._crew, self._band = scope, gather, crew, band
+        self._scope, self._gather, self._crew, self._order = scope, gather, crew, order
         self._scanned, self._stop = map(crew.variable, problems)
         self._reach, self._afresh = crew.variable(0), afresh
         self._covered = crew.variable(0, 32)
@@ -157,7 +211,7 @@ class _ScanningWalker:
         sizes = {axis: crew.broadcast(size.get(), owner) for axis, size in held.sizes.items()}
         group = Group(crew.broadcast(held.start.get(), owner), sizes)
         problem = self._scope.at({"p": self._scanned.get() - crew.size + owner}, group)
-        return _place(problem, number - crew.broadcast(held.first.get(), owner), self._band)
+        return self._order.place(problem, number - crew.broadcast(held.first.get(), owner))
 
     def covered(self) -> Int:
         return self._covered.get()
@@ -169,7 +223,7 @@ class _ScanningWalker:
         group = Group(Int.of(0), gathered_sizes(scope, self._gather, problem))
         if self._gather.split:
             group = self._cut(scope, group, problem)
-        tiles = (wanted < count).select(_tile_count(scope.at({"p": problem}, group)), 0)
+        tiles = (wanted < count).select(self._order.count(scope.at({"p": problem}, group)), 0)
         stop = self._reach.get() + self._running(tiles, Int.__add__)
         held.first.set(stop - tiles)
         held.stop.set(stop)

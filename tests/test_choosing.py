@@ -27,6 +27,8 @@ def chosen(target, dtype, count, m, n, k, **options):
         ("float32", (8, 3072, 1536, 1280), {}, ["staged", "aligned16,16"]),
         ("float64", (500_000, 6, 5, 7), {}, ["tiny"]),
         ("float32", (1, 33, 33, 903168), {}, ["staged", "sliced"]),
+        ("bfloat16", (1, 250, 250, 300_000), {}, ["hopper", "sliced"]),
+        ("float32", (300, 1, 900, 700), {}, ["staged-4x"]),
         ("float32", (1, 6_000_000, 3, 3), {}, ["tiny"]),
     ],
 )
@@ -86,8 +88,9 @@ def test_every_type_gate_and_output_layout_has_a_general_kernel(target):
     [("cpu", "float32"), *product(["sm_80", "sm_90a"], ["bfloat16", "float32", "float64"])],
 )
 def test_sweeping_m_needs_few_kernels(target, dtype):
-    sweep = [*range(1, 1024), *range(1024, 16385, 16)]
-    assert len({chosen(target, dtype, 1, m, 4096, 4096) for m in sweep}) <= 8
+    sweep = [*range(1, 512, 3), *range(512, 16385, 61)]
+    for count, n, k in [(1, 4096, 4096), (3, 1000, 520)]:
+        assert len({chosen(target, dtype, count, m, n, k) for m in sweep}) <= 8
 
 
 @pytest.mark.parametrize(

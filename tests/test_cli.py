@@ -17,7 +17,7 @@ from tests.support.programs import command, failure_of, output_of, run_script, s
         ("--stage target", "vector.fma"),
         ("--stage llvm --target x86-64-v3", "llvm.fmuladd"),
         ("--stage asm --target aarch64", "fmla"),
-        ("--stage target --target sm_90a -m 2048 -n 2048 -k 2048", "nvvm.wgmma.mma_async"),
+        ("--stage target --target sm_90a -m 2048 -n 2048 -k 2048", "nvvm.wgmma.commit.group"),
         ("--stage asm --target gfx942", "v_mfma_f32_16x16x16_f16"),
         ("--stage llvm --target sm_90a", "ptx_kernel"),
         ("--stage asm --target sm_90a", ".target sm_90a"),

@@ -1,5 +1,7 @@
 """Layers of real models, each in one launch, against float64."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -25,7 +27,11 @@ def normal(anywhere):
 
 
 def one_launch_configs(function, *arrays, **options):
-    found = [x for x in each_family(function, *arrays, **options) if "sliced" not in str(x)]
+    found = [
+        x
+        for x in each_family(function, *arrays, **options)
+        if not re.search("sliced|claimed", str(x))
+    ]
     planned = gemmgen.plan(function, *arrays, config=found[0], **options)
     assert len(planned._first.kernel.interface.launches) == 1
     return found

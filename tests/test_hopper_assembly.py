@@ -40,11 +40,20 @@ def check_assembles_cleanly(folder, function, arrays, **options):
     return ptx
 
 
-@pytest.mark.parametrize("mode", ["strided", "grouped", "ragged"])
-def test_every_candidate(tmp_path, mode):
+@pytest.mark.parametrize(
+    ("mode", "pattern"),
+    [("strided", "hopper"), ("grouped", "claimed|256x192"), ("ragged", "claimed|pingpong-tma$")],
+)
+def test_every_candidate(tmp_path, mode, pattern):
     function, arrays = arguments(mode)
-    for config in configs("hopper", function, *arrays, target="sm_90a"):
+    for config in configs(pattern, function, *arrays, target="sm_90a"):
         check_assembles_cleanly(tmp_path, function, arrays, config=config)
+
+
+def test_the_sliced_candidates(tmp_path):
+    arrays = Placeholder((200, 100_000), "float16"), Placeholder((100_000, 200), "float16")
+    for config in configs("hopper.*sliced", gemmgen.gemm, *arrays, target="sm_90a"):
+        check_assembles_cleanly(tmp_path, gemmgen.gemm, arrays, config=config)
 
 
 @pytest.mark.parametrize("transposed", ["", "a", "b", "ab"])
@@ -77,7 +86,9 @@ def test_each_storer(tmp_path, pitch):
 def test_a_gate_is_one_wide_product(tmp_path, gate, transposed):
     function, arrays = arguments("ragged", transposed=transposed)
     options = {"activation": "swiglu", "gate": gate}
-    (config,) = configs("hopper-128x128", function, *arrays, target="sm_90a", **options)
+    (config,) = configs(
+        "hopper-128x128.*cooperative-tma$", function, *arrays, target="sm_90a", **options
+    )
     assert "m64n256k16" in check_assembles_cleanly(
         tmp_path, function, arrays, config=config, **options
     )

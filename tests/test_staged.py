@@ -9,7 +9,7 @@ from tests.support.assembler import assemble, spilled_bytes
 from tests.support.products import check_product, configs
 
 TYPES = ["float16", "float32", "float64", "complex64", "complex128"]
-DIRECT = r"staged.*\d$"
+DIRECT = r"staged.*\d(-pipelined)?$"
 
 
 def layouts(transposed, **layout):
@@ -32,6 +32,20 @@ def test_transposes(card, dtype, transposed):
 )
 def test_tf32_tiles(card, dtype, transposed):
     check_product(card, DIRECT, dtype, (2, 70, 83, 77), layouts(transposed), compute="tf32")
+
+
+@pytest.mark.parametrize(("dtype", "transposed"), [("float32", "ab"), ("complex128", "b")])
+def test_the_tile_for_a_few_rows_takes_factors_either_way(card, dtype, transposed):
+    if card.architecture.startswith("gfx"):
+        pytest.skip("AMD has no such tile")
+    check_product(card, "staged-4x32", dtype, (2, 3, 83, 77), layouts(transposed))
+
+
+def test_a_pipelined_tile_takes_any_number_of_steps(card):
+    if card.architecture.startswith("gfx"):
+        pytest.skip("AMD has no such tile")
+    for k in (0, 1, 8, 9, 24, 32, 41):
+        check_product(card, "128x128x8.*pipelined", "float32", (1, 40, 70, k))
 
 
 def test_tf32_rounds_to_nearest(card):

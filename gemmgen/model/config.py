@@ -60,6 +60,10 @@ class HopperConfig(Struct, frozen=True, tag="hopper"):
     The two consumer warpgroups share each tile (cooperative) or take tiles in turn (pingpong).
     With `paired_reads`, the epilogue loads two adjacent elements of its inputs at once. The
     `repacked` factors are first copied to aligned rows in the workspace.
+
+    A `cluster` of blocks shares each tile, and loads one of its factors only once. An `elastic`
+    tile is at most as high as `tile`, and only as high as a problem needs. With `claims`, blocks
+    take tiles from a counter. With `sliced`, several share each tile's sum along k.
     """
 
     tile: Tile
@@ -68,10 +72,21 @@ class HopperConfig(Struct, frozen=True, tag="hopper"):
     storer: Literal["tma", "rows"]
     paired_reads: bool = False
     repacked: str = ""
+    cluster: int = 1
+    elastic: bool = False
+    claims: bool = False
+    sliced: bool = False
 
     def __str__(self) -> str:
-        parts = f"{self.tile}-{self.stages}-{self.consumers}-{self.storer}"
-        return f"hopper-{parts}" + "-paired" * self.paired_reads + _repacking(self.repacked)
+        return (
+            f"hopper-{self.tile}-{self.stages}-{self.consumers}-{self.storer}"
+            + "-paired" * self.paired_reads
+            + _repacking(self.repacked)
+            + f"-{self.cluster}blocks" * (self.cluster > 1)
+            + "-elastic" * self.elastic
+            + "-claimed" * self.claims
+            + "-sliced" * self.sliced
+        )
 
 
 class StagedConfig(Struct, frozen=True, tag="staged"):
@@ -79,7 +94,8 @@ class StagedConfig(Struct, frozen=True, tag="staged"):
 
     A's and B's rows start on multiples of `alignments` bytes, once the `repacked` ones are in the
     workspace. With `sliced`, several blocks share each tile's sum along k. With `prefetches`, a
-    block asks for the first several steps at once.
+    block asks for the first several steps at once. In one that is `pipelined`, the end of each
+    step waits in registers, to be multiplied while the next is read.
     """
 
     tile: Tile
@@ -89,6 +105,7 @@ class StagedConfig(Struct, frozen=True, tag="staged"):
     repacked: str = ""
     sliced: bool = False
     prefetches: bool = False
+    pipelined: bool = False
 
     def __str__(self) -> str:
         warps, alignments = "x".join(map(str, self.warps)), ",".join(map(str, self.alignments))
@@ -98,6 +115,7 @@ class StagedConfig(Struct, frozen=True, tag="staged"):
             + _repacking(self.repacked)
             + "-sliced" * self.sliced
             + "-prefetched" * self.prefetches
+            + "-pipelined" * self.pipelined
         )
 
 

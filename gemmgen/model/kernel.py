@@ -50,6 +50,7 @@ class Workspace(Struct, frozen=True):
 
     per_problem: int = 0
     per_worker: int = 0
+    fixed: int = 0
 
 
 class Interface(Struct, frozen=True):
@@ -72,7 +73,7 @@ class Interface(Struct, frozen=True):
     def workspace_bytes(self) -> Size:
         """From the facts and the derived fields."""
         own = self.workspace.per_problem * fact(COUNT) + self.workspace.per_worker * fact(WORKERS)
-        return fact(REPACKED_BYTES) + own
+        return fact(REPACKED_BYTES) + own + self.workspace.fixed
 
 
 class Kernel(Struct, frozen=True, cache_hash=True):

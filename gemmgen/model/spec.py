@@ -1,5 +1,6 @@
 """The part of a problem that its linalg IR, and so its binary, depends on."""
 
+from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct
@@ -54,7 +55,7 @@ class Operand(Struct, frozen=True):
         return self.axes.rstrip("mnk")
 
 
-class Spec(Struct, frozen=True, cache_hash=True):
+class Spec(Struct, frozen=True, cache_hash=True, dict=True):
     """Types, layouts and the epilogue, with no sizes.
 
     `split` is the axis that offsets cut. The memory of the `conjugated` operands holds the
@@ -72,11 +73,11 @@ class Spec(Struct, frozen=True, cache_hash=True):
     extras: tuple[str, ...] = ()
     stays_integer: bool = False
 
-    @property
+    @cached_property
     def outputs(self) -> list[Operand]:
         return [x for x in self.operands if x.role == "d"]
 
-    @property
+    @cached_property
     def inputs(self) -> list[Operand]:
         """What the epilogue reads that differs from element to element."""
         others = ("a", "b", "d")
@@ -91,12 +92,12 @@ class Spec(Struct, frozen=True, cache_hash=True):
         """The product's rows or columns for each of the output's."""
         return 2 if axis == "n" and self["b"].gate else 1
 
-    @property
+    @cached_property
     def across(self) -> str:
         """The output axis for vectors to run along: the one whose elements are adjacent."""
         return "m" if self["d"].unit_axis == "m" else "n"
 
-    @property
+    @cached_property
     def down(self) -> str:
         return "n" if self.across == "m" else "m"
 
@@ -114,4 +115,8 @@ class Spec(Struct, frozen=True, cache_hash=True):
         return f"the {self.mode} batch with {', '.join([*described, *(x for x in options if x)])}"
 
     def __getitem__(self, name: str) -> Operand:
-        return next(operand for operand in self.operands if operand.name == name)
+        return self._by_name[name]
+
+    @cached_property
+    def _by_name(self) -> dict[str, Operand]:
+        return {operand.name: operand for operand in self.operands}

@@ -23,9 +23,7 @@ def explanation(planned: Outline, prepared: Prepared, held: Sequence[Selection])
         "Estimated cycles:",
     ]
     for candidate in rank(problem, planned.machine, planned.sketch.max_workspace):
-        note = (
-            "" if candidate.is_eager else " (the batch is too small to compile this shape unasked)"
-        )
+        note = "" if candidate.is_eager else " (only if pinned or tuned, to spare compiles)"
         lines.append(f"{candidate.cycles:14,.0f}  {candidate.config}{note}")
     for selection in held:
         lines.append(f"Held for {selection.routing.target}, for {selection.routing.spec}:")

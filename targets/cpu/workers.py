@@ -18,7 +18,7 @@ from gemmgen.targets.cpu.tile import Scratch, TileEmitter
 from gemmgen.targets.cpu.tiny import AlongRows, AlongTheBatch
 from gemmgen.targets.scope import Scope
 from gemmgen.targets.tail import Share, fill_tails
-from gemmgen.targets.walkers import make_walker, with_uniform_sizes
+from gemmgen.targets.walkers import Order, make_walker, with_uniform_sizes
 
 
 class _Solo:
@@ -48,7 +48,7 @@ def claim_tiles(scope: Scope, chip: CpuChip, worker: Int) -> Workspace:
         memory = arguments.pointer(fields.WORKSPACE) + worker * scratch.size
     else:
         memory = on_stack(types.integer(8), scratch.size, CACHE_LINE)
-    walker = make_walker(scope, _Solo(), band=1)
+    walker = make_walker(scope, _Solo(), Order())
     with _each_claimed(scope, walker.seek) as number:
         TileEmitter(walker.tile(number), scratch, memory).emit()
     rows = Share(worker, arguments.integer(fields.WORKERS))
@@ -60,7 +60,7 @@ def take_a_slice(scope: Scope, chip: CpuChip, worker: Int) -> Workspace:
     """The first launch leaves each slice's sums in its worker's scratch. The second adds them."""
     scratch, arguments = Scratch(scope.program, chip), scope.arguments
     memory = arguments.pointer(fields.WORKSPACE) + worker * scratch.size
-    slices, walker = arguments.integer(fields.SLICES), make_walker(scope, _Solo(), band=1)
+    slices, walker = arguments.integer(fields.SLICES), make_walker(scope, _Solo(), Order())
     with when(walker.seek(worker // slices)):
         emitter = TileEmitter(walker.tile(worker // slices), scratch, memory)
         first, second = either(arguments.integer(fields.LAUNCH_NUMBER).equals(0))
@@ -76,7 +76,7 @@ def claim_problems(scope: Scope, chip: CpuChip, config: TinyCpuConfig, worker: I
     if any("k" in access.trimmed for axis in "mn" for access in program.factors(axis)):
         raise UnsupportedError(f"{config} cannot slice along k; pin another family with config=")
     if config.in_strips:
-        walker = make_walker(scope, _Solo(), band=1)
+        walker = make_walker(scope, _Solo(), Order())
         with _each_claimed(scope, walker.seek) as number:
             AlongRows(walker.tile(number), chip).emit(is_strip=True)
         return Workspace()

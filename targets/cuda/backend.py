@@ -37,8 +37,9 @@ class CudaBackend(GpuBackend):
         return _PACKED.sub(_UNPACKED, super().binary(module))
 
     def _function(self, entry: Entry) -> str:
-        return f"""llvm.func @{entry.launch.function}(%block: !llvm.ptr)
-        attributes {{nvvm.kernel, nvvm.minctasm = {entry.residents} : i32}} {{ llvm.return }}"""
+        cluster = f", nvvm.cluster_dim = array<i32: {entry.cluster}, 1, 1>" * (entry.cluster > 1)
+        return f"""llvm.func @{entry.launch.function}(%block: !llvm.ptr) attributes {{
+          nvvm.kernel, nvvm.minctasm = {entry.residents} : i32{cluster}}} {{ llvm.return }}"""
 
     def _by_value(self, block_type: str) -> str:
         return f"llvm.byval = {block_type}, llvm.align = 64 : i64, nvvm.grid_constant"
@@ -48,5 +49,5 @@ class CudaBackend(GpuBackend):
 
     def _family(self, program: TileProgram) -> Entries:
         if isinstance(self._config, HopperConfig):
-            return hopper_entries(program, self._config, self._chip)
+            return hopper_entries(program, self._config, CudaHardware(self._chip))
         return super()._family(program)

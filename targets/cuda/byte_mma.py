@@ -11,14 +11,14 @@ from gemmgen.model.dtypes import DType
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.cuda.fp8 import NAMES
 from gemmgen.targets.cuda.mma import HalfMma, load_matrices, multiply
-from gemmgen.targets.gpu.hardware import Registers
+from gemmgen.targets.gpu.hardware import Atom, Registers
 from gemmgen.targets.gpu.panel import Panel
 
 # prmt's choice of bytes from two words: the even ones, or the odd ones.
 _EVEN, _ODD, _OTHER_WORD_FIRST = 0x6420, 0x7531, 0x4444
 
 
-class ByteMma:
+class ByteMma(Atom):
     """ldmatrix transposes only pairs of bytes. So of a factor whose rows run along the output, a
     lane gets two adjacent positions: its two rows down, or a column of two atoms across.
 

@@ -11,6 +11,8 @@ from gemmgen.targets.cuda.byte_mma import ByteMma
 from gemmgen.targets.cuda.mma import HalfMma, WideMma
 from gemmgen.targets.gpu.fma_atom import FmaAtom
 from gemmgen.targets.gpu.hardware import Atom
+from gemmgen.targets.gpu.staged.shapes import THIN_ROWS
+from gemmgen.targets.gpu.thin_atom import ThinAtom
 from gemmgen.targets.scope import Scope
 
 
@@ -44,11 +46,21 @@ class CudaHardware:
     def wait(self, pending: int) -> None:
         nvvm.cp_async_wait_group(pending)
 
+    def let_next_launch_start(self) -> None:
+        if self.chip.overlaps_launches:
+            nvvm.griddepcontrol(nvvm.GridDepActionKind.launch_dependents)
+
+    def wait_for_last_launch(self) -> None:
+        if self.chip.overlaps_launches:
+            nvvm.griddepcontrol(nvvm.GridDepActionKind.wait)
+
     def atom(self, program: TileProgram, factors: DType) -> Atom:
         if factors.size == 1:
             return ByteMma(program, "fp8" in self.chip.multiply_adds)
         if factors in HALVES:
             return HalfMma(factors)
+        if program.tile[program.down] == THIN_ROWS:
+            return ThinAtom(factors, threads.WARP, program.across)
         if factors.real == DType.FLOAT64:
             return WideMma(factors, *self.chip.float64_atom, "f64")
         if program.allows_tf32:

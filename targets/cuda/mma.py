@@ -13,12 +13,12 @@ from iree.compiler.dialects import llvm, vector
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.dtypes import DType
-from gemmgen.targets.gpu.hardware import Registers
+from gemmgen.targets.gpu.hardware import Atom, Registers
 from gemmgen.targets.gpu.panel import Panel
 
 
 @dataclass
-class _Mma:
+class _Mma(Atom):
     dtype: DType
     rows: int
     depth: int

@@ -2,6 +2,7 @@
 
 from iree.compiler.dialects import llvm, nvvm
 
+from gemmgen.dialects import types
 from gemmgen.dialects.control import IntVariable
 from gemmgen.dialects.values import Int, Pointer, i32
 
@@ -22,6 +23,12 @@ def block() -> Int:
 
 def blocks() -> Int:
     return Int(nvvm.read_ptx_sreg_nctaid_x())
+
+
+def in_block(shared: Pointer, rank: Int | int) -> Int:
+    """The address of the same place in a block of the cluster."""
+    operands, mapa = [shared.address(32).value, i32(rank)], "mapa.shared::cluster.u32 $0, $1, $2;"
+    return Int(llvm.inline_asm(types.integer(32), operands, mapa, "=r,r,r"))
 
 
 def prefetch(place: Pointer) -> None:

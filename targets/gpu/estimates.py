@@ -11,16 +11,18 @@ from gemmgen.model.terms import known
 from gemmgen.targets.chip import GpuChip
 from gemmgen.targets.gpu.repack_sizes import copied_bytes
 
-# Fitted to timings on an H100.
-CYCLES_TO_LAUNCH = 12000
-"""What a second launch adds, with its first trip to memory."""
-_REPACKING_SPEED = 0.8
-_NORM = 1.7
+# Fitted to timings on an H200.
+_CYCLES_TO_START_REPACKING = 880
+_CYCLES_TO_START_FINISHING = 4600
+_LATENCY_OF_A_SLICE = 35
+_SUMS_FINISHED = 0.283
+_REPACKING_SPEED = 0.936
 
 
-def slowest(*cycles: float) -> float:
+def slowest(*cycles: float, norm: float) -> float:
     """Of things that overlap. Those that nearly match the slowest still get in its way."""
-    return float(sum(x**_NORM for x in cycles) ** (1 / _NORM))
+    most = max(*cycles, 1)
+    return float(most * sum([(x / most) ** norm for x in cycles]) ** (1 / norm))
 
 
 def tiles(problem: Problem, axis: str, tile: int) -> float:
@@ -59,4 +61,9 @@ def bytes_for_a_result(spec: Spec) -> int:
 
 def repacking_cycles(call: Mapping[str, int], spec: Spec, names: str, chip: GpuChip) -> float:
     moved = 2 * known(copied_bytes(call, spec, names)) / _REPACKING_SPEED
-    return CYCLES_TO_LAUNCH + moved / chip.memory_bytes / call[PROCESSORS] if names else 0
+    return _CYCLES_TO_START_REPACKING + moved / chip.memory_bytes / call[PROCESSORS] if names else 0
+
+
+def finishing_cycles(problem: Problem, call: Mapping[str, int], slices: int) -> float:
+    sums = problem.count * problem.m * problem.n / call[PROCESSORS]
+    return _CYCLES_TO_START_FINISHING + slices * _LATENCY_OF_A_SLICE + sums / _SUMS_FINISHED

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from iree.compiler import ir
-from iree.compiler.dialects import vector
+from iree.compiler.dialects import arith, vector
 
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.values import Int, Pointer
@@ -16,25 +16,24 @@ _LANES_ACROSS = 8
 
 
 class FmaAtom:
-    """A lane takes one widest load of each factor, so both panels run along the output."""
+    """A lane has one sum. It takes one widest load of each factor, which serves that many atoms in
+    turn, so both panels run along the output."""
 
-    depth, turns = 1, (1, 1)
+    depth, run, columns = 1, 1, _LANES_ACROSS
 
     def __init__(self, dtype: DType, warp_size: int) -> None:
-        self._dtype = dtype
-        self.run = WIDEST_ACCESS // dtype.size
-        self.rows = warp_size // _LANES_ACROSS * self.run
-        self.columns = _LANES_ACROSS * self.run
+        self._dtype, self._vector = dtype, WIDEST_ACCESS // dtype.size
+        self.rows, self.turns = warp_size // _LANES_ACROSS, (self._vector, self._vector)
 
     def panel(self, axis: str, sizes: Mapping[str, int], dtype: DType, unit_axis: str) -> Panel:
         return Panel(axis, sizes, dtype, axis, WIDEST_ACCESS)
 
     def places(self, lane: Int) -> tuple[list[Int], Int]:
-        top, left = self._corner(lane)
-        return [top + row for row in range(self.run)], left
+        row, column = _place(lane)
+        return [row], column
 
     def first_read(self, panel: Panel, is_down: bool, lane: Lane) -> Read[Lane]:
-        return Read({panel.axis: self._corner(lane)[not is_down]}, WIDEST_ACCESS)
+        return Read({panel.axis: _place(lane)[not is_down] * self._vector}, WIDEST_ACCESS)
 
     def load(
         self, panel: Panel, stage: Pointer, first: Int, k: int, is_down: bool, count: int, lane: Int
@@ -43,21 +42,28 @@ class FmaAtom:
         if panel.swizzle:
             own[panel.axis] += first
         else:
-            # With the two offsets added first, ptxas's registers conflict, at a cost of 4%.
             stage += panel.offset({panel.axis: first})
         step, parts = self.rows if is_down else self.columns, self._dtype.parts
-        type_ = types.lanes(self.run * parts, types.element(self._dtype.real))
-        places = (panel.place(stage, own, {panel.axis: i * step, "k": k}) for i in range(count))
-        loaded = [place.load(type_, WIDEST_ACCESS) for place in places]
-        return [[[part] for part in vectors.separate(x, parts)] for x in loaded]
+        type_ = types.lanes(self._vector * parts, types.element(self._dtype.real))
+        loaded = [
+            panel.place(stage, own, {panel.axis: i * step, "k": k}).load(type_, WIDEST_ACCESS)
+            for i in range(0, count, self._vector)
+        ]
+        return [
+            [[vectors.lanes_of(x, [i * parts + part])] for part in range(parts)]
+            for x in loaded
+            for i in range(self._vector)
+        ]
 
     def multiply(self, down: Registers, across: Registers, sums: ir.Value) -> ir.Value:
-        places = range(self.run * self.run)
-        rows = vectors.lanes_of(down[0], (place // self.run for place in places))
-        columns = vectors.lanes_of(across[0], (place % self.run for place in places))
-        return vector.fma(rows, columns, sums)
+        return vector.fma(down[0], across[0], sums)
 
-    def _corner(self, lane: Lane) -> tuple[Lane, Lane]:
-        # In this order neighbouring lanes share each load, which halves its cycles.
-        top = lane // (2 * _LANES_ACROSS) * 2 + lane % 2
-        return top * self.run, lane // 2 % _LANES_ACROSS * self.run
+    def finished(self, sums: ir.Value) -> ir.Value:
+        """Sums that are stored as vectors need adjacent registers, half of which then share a
+        bank with a factor. An addition, which no assembler may drop, lets it place them freely."""
+        return arith.addf(sums, vectors.zeros(1, sums.type.element_type))
+
+
+def _place(lane: Lane) -> tuple[Lane, Lane]:
+    # In this order neighbouring lanes share each load, which halves its cycles.
+    return lane // (2 * _LANES_ACROSS) * 2 + lane % 2, lane // 2 % _LANES_ACROSS

@@ -55,6 +55,10 @@ class Atom(Protocol):
 
     def multiply(self, down: Registers, across: Registers, sums: ir.Value) -> ir.Value: ...
 
+    def finished(self, sums: ir.Value) -> ir.Value:
+        """The sums, as they are to leave the k loop."""
+        return sums
+
 
 @runtime_checkable
 class SwizzledAtom(Atom, Protocol):
@@ -100,18 +104,25 @@ class Hardware(Protocol):
     def wait(self, pending: int) -> None:
         """Until all but the last `pending` of this thread's groups have arrived."""
 
+    def let_next_launch_start(self) -> None:
+        """If that one `starts_early`, which it may on a chip that `overlaps_launches`."""
+
+    def wait_for_last_launch(self) -> None: ...
+
     def atom(self, program: TileProgram, factors: DType) -> Atom: ...
 
 
 class Entry(NamedTuple):
     """A launch, and what builds its body from the arguments and the start of shared memory.
 
-    The assembler keeps to few enough registers for `residents` blocks on a multiprocessor.
+    The assembler keeps to few enough registers for `residents` blocks on a multiprocessor. Each
+    `cluster` of consecutive blocks runs together, and they can reach each other's shared memory.
     """
 
     launch: Launch
     build: Callable[[Scope, Pointer], None]
     residents: int = 1
+    cluster: int = 1
 
 
 class Precondition(NamedTuple):

@@ -57,6 +57,11 @@ class RocmHardware:
     def wait(self, pending: int) -> None:
         pass
 
+    def let_next_launch_start(self) -> None:
+        """HIP's launches never overlap."""
+
+    wait_for_last_launch = let_next_launch_start
+
     def atom(self, program: TileProgram, factors: DType) -> Atom:
         if factors.real in self.chip.instructions or factors.size == 1:
             return MatrixAtom(program, self.chip)

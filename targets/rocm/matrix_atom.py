@@ -16,7 +16,7 @@ from gemmgen.model.dtypes import FP8, FP8_FORMATS, DType
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.chip import RocmChip
-from gemmgen.targets.gpu.hardware import Lane, Read, Registers
+from gemmgen.targets.gpu.hardware import Atom, Lane, Read, Registers
 from gemmgen.targets.gpu.panel import Panel
 from gemmgen.targets.rocm.waves import intrinsic
 
@@ -24,7 +24,7 @@ _SIDE = 16
 _BY_FRACTION = {3: "fp8", 2: "bf8"}
 
 
-class MatrixAtom:
+class MatrixAtom(Atom):
     """A lane takes a widest load's worth of k, which may feed several instructions. Both factors
     take k in the same order, so it need not be the instructions' own.
 

@@ -49,7 +49,7 @@ static int gg_encode(const gg_map *map, const int64_t *v, CUtensorMap *encoded) 
                                                           : CU_TENSOR_MAP_SWIZZLE_128B;
   return (int)cuTensorMapEncodeTiled(
       encoded, type, (cuuint32_t)map->rank, (void *)(intptr_t)v[map->address], extents, strides,
-      map->box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      map->box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 

@@ -1,7 +1,6 @@
 """A consumer warpgroup: multiplies each tile's stages, then applies the epilogue and stores."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 
 from iree.compiler.dialects import nvvm
@@ -12,22 +11,20 @@ from gemmgen.model.config import HopperConfig
 from gemmgen.targets.cuda import threads
 from gemmgen.targets.cuda.hopper.group_tile import GroupTile
 from gemmgen.targets.cuda.hopper.layout import CONSUMER_WARPS, Layout
-from gemmgen.targets.cuda.hopper.ring import BARRIER_BYTES, Barrier
-from gemmgen.targets.cuda.hopper.shapes import BLOCK_ROWS, TMA_ALIGNMENT
+from gemmgen.targets.cuda.hopper.shapes import BLOCK_ROWS, GRAIN, TMA_ALIGNMENT
 from gemmgen.targets.cuda.hopper.tile_queue import Receiver
 from gemmgen.targets.cuda.hopper.tma_storer import TmaStorer
+from gemmgen.targets.cuda.hopper.transposing_storer import TransposingStorer
 from gemmgen.targets.cuda.hopper.wgmma import WARP_ROWS
 from gemmgen.targets.cuda.threads import WARP, WARPGROUP, WARPS_IN_GROUP, Warp
 from gemmgen.targets.epilogue import Epilogue
+from gemmgen.targets.gpu.finishing import sums_of, tile_sums
 from gemmgen.targets.gpu.row_storer import RowStorer
 from gemmgen.targets.scope import Scope
+from gemmgen.targets.slices import initial_sums
 from gemmgen.targets.tail import Share, fill_tails
 
 _CACHE_LINE = 128
-
-
-def step_count(tile: Scope) -> Int:
-    return tile.stop("k").divided_up(tile.program.tile["k"]).to(32)
 
 
 class Consumer:
@@ -39,21 +36,33 @@ class Consumer:
         self._ring = layout.ring(shared)
         self._number = warp.number - WARPS_IN_GROUP
         group = self._number // WARPS_IN_GROUP
-        self._team = group // layout.groups_in_team
-        self._top = group % layout.groups_in_team * (layout.row_blocks * BLOCK_ROWS)
+        self._team, self._group = group // layout.groups_in_team, group % layout.groups_in_team
         self._position, self._previous = IntVariable(0, 32), IntVariable(0, 32)
+        self._steps = IntVariable(0, 32)
         # The first team's first wait, for parity 1, passes at once.
         self._turn_parity = IntVariable(self._team ^ 1, 32)
 
     def run(self) -> None:
         layout = self._layout
         queue = Receiver(
-            layout.queue(self._shared), self._warp, self._scope, self._team, layout.teams
+            layout.queue(self._shared),
+            self._warp,
+            self._scope,
+            self._config,
+            self._team,
+            layout.teams,
         )
+        storer = None
+        if self._config.elastic:
+            storer = TransposingStorer(layout, self._warp, self._number, self._shared)
         with queue.each_ticket() as ticket:
             self._position.set(ticket.position)
+            self._steps.set(ticket.steps)
             self._prefetch_inputs(ticket.tile)
-            self._compute_inside(ticket.tile, layout.row_blocks)
+            if storer:
+                self._compute_elastic(ticket.tile, storer)
+            else:
+                self._compute_inside(ticket.tile, layout.row_blocks)
         self._fill_tails(queue.covered())
         nvvm.cp_async_bulk_wait_group(0, read=True)
 
@@ -64,7 +73,7 @@ class Consumer:
         for access in self._program.reads:
             if access.unit_axis == across and down in access.axes:
                 window, run = tile.window(access), _CACHE_LINE // access.dtype.size
-                lines = -(-self._layout.columns // run)
+                lines = -(-self._program.tile[across] // run)
                 with loop(threads.thread() % team, tile.extent(down).to(32) * lines, team) as line:
                     column = (line % lines * run).at_most(tile.last()[1])
                     threads.prefetch(window.at({down: line // lines, across: column}))
@@ -75,68 +84,120 @@ class Consumer:
         Each count has its own code through to the store. If branches met while the sums were
         still in their registers, ptxas would serialize the wgmmas.
         """
-        always_inside = 1 if self._layout.groups_in_team == 1 else 0
-        if blocks == always_inside:
+        if blocks == self._layout.least_blocks:
             self._compute(tile, blocks)
             return
-        last_top = self._top + (blocks - 1) * BLOCK_ROWS
-        inside, outside = either(last_top < tile.extent(self._program.down))
+        inside, outside = either(self._is_inside(tile, blocks - 1))
         with inside:
             self._compute(tile, blocks)
         with outside:
             self._compute_inside(tile, blocks - 1)
 
     def _compute(self, tile: Scope, blocks: int) -> None:
-        steps, sums = step_count(tile), GroupTile(tile, self._layout, self._top, blocks)
+        sums = self._initial(tile, blocks)
+        self._await_turn()
+        self._multiply(sums)
+        self._drain()
+        self._finish(tile, sums, blocks)
+
+    def _compute_elastic(self, tile: Scope, storer: TransposingStorer) -> None:
+        """A wgmma's width is part of the instruction, so each height has a loop of its own."""
+        layout, height = self._layout, tile.extent(self._program.down).to(32)
+        sums = self._initial(tile, layout.row_blocks)
+
+        # Constants would be put into their registers only after the loops, among the wgmmas.
+        for each in (x for block in sums.sums for x in block):
+            each.pin()
+
+        def among(widths: Sequence[int]) -> None:
+            if len(widths) == 1:
+                self._multiply(sums, widths[0])
+                return
+            half = len(widths) // 2
+            lower, higher = either(needed <= widths[half - 1])
+            with lower:
+                among(widths[:half])
+            with higher:
+                among(widths[half:])
+
+        needed = self._is_inside(tile, 0).select(height, 0)
+        self._await_turn()
+        among([0] * (not layout.least_blocks) + list(range(GRAIN, layout.columns + 1, GRAIN)))
+        self._drain()
+        for block, held in enumerate(sums.sums):
+            with when(self._is_inside(tile, block)):
+                storer.store(tile, layout.top(block, self._group), held)
+
+    def _is_inside(self, tile: Scope, block: int) -> Int:
+        return self._layout.top(block, self._group) < tile.extent(self._layout.row_axis).to(32)
+
+    def _initial(self, tile: Scope, blocks: int) -> GroupTile:
+        initial = initial_sums(tile, threads.block() if self._config.sliced else None)
+        return GroupTile(tile, self._layout, self._group, blocks, initial)
+
+    def _multiply(self, sums: GroupTile, columns: int | None = None) -> None:
         promotes = self._layout.promoted_columns > 0
-        with self._in_turn(), loop(0, steps) as step:
+        with loop(0, self._steps.get()) as step:
             position = self._position.get()
             self._ring.wait_until_full(position)
             if promotes:
                 sums.promote_step(self._ring.slot(position), lambda: self._release(position))
             else:
-                sums.start_step(self._ring.slot(position))
+                sums.start_step(self._ring.slot(position), columns)
                 # One step stays in flight, so that the tensor cores never wait for this thread.
                 nvvm.wgmma_wait_group_sync_aligned(1)
                 with when(step > 0):
                     self._release(self._previous.get())
                 self._previous.set(position)
             self._position.set(self._ring.advance(position))
+        self._pass_turn()
         if not promotes:
             nvvm.wgmma_wait_group_sync_aligned(0)
-            with when(steps > 0):
+
+    def _drain(self) -> None:
+        if not self._layout.promoted_columns:
+            with when(self._steps.get() > 0):
                 self._release(self._previous.get())
-        self._finish(tile, sums, blocks)
 
     def _release(self, position: Int) -> None:
-        with when(self._warp.is_leader()):
-            self._ring.empty(position).arrive()
+        """Every block of a cluster writes into the stage, so all are told."""
+        empty, lane = self._ring.empty(position), self._warp.lane()
+        if self._layout.cluster == 1:
+            with when(self._warp.is_leader()):
+                empty.arrive()
+        else:
+            with when(lane < self._layout.cluster):
+                empty.arrive_in(lane)
 
-    @contextmanager
-    def _in_turn(self) -> Iterator[None]:
+    def _await_turn(self) -> None:
         """Teams multiply in turn: one that waited a lap early would take another's stage."""
-        if self._layout.teams == 1:
-            yield
-            return
-        turns = self._layout.turns(self._shared)
-        Barrier(turns + self._team * BARRIER_BYTES).wait(self._turn_parity.get())
-        self._turn_parity.set(self._turn_parity.get() ^ 1)
-        yield
-        with when(self._warp.is_leader()):
-            Barrier(turns + (self._team ^ 1) * BARRIER_BYTES).arrive()
+        if self._layout.teams > 1:
+            self._layout.turn(self._shared, self._team).wait(self._turn_parity.get())
+            self._turn_parity.set(self._turn_parity.get() ^ 1)
+
+    def _pass_turn(self) -> None:
+        if self._layout.teams > 1:
+            with when(self._warp.is_leader()):
+                self._layout.turn(self._shared, self._team ^ 1).arrive()
 
     def _finish(self, tile: Scope, sums: GroupTile, blocks: int) -> None:
         layout, width, lane = self._layout, self._layout.slab_width, self._warp.lane()
         own_buffers = layout.buffers_offset + self._number * (layout.buffers * layout.buffer_bytes)
         buffers = self._shared + own_buffers
-        top = self._top + self._number % WARPS_IN_GROUP * WARP_ROWS
+        top = layout.top(0, self._group) + self._number % WARPS_IN_GROUP * WARP_ROWS
+        pitch = BLOCK_ROWS * layout.groups_in_team * layout.cluster
         slabs = [(block, x) for block in range(blocks) for x in range(0, layout.columns, width)]
-        if self._config.storer == "tma":
+        if self._config.sliced:
+            own, buffer = sums_of(tile, threads.block()), tile_sums(self._program)
+            for block, left in slabs:
+                slab = sums.fragment(block, left, width, (0, 1), lane)
+                buffer.fill(own + buffer.offset(top + block * pitch, left), slab)
+        elif self._config.storer == "tma":
             epilogue = Epilogue(tile, self._config.paired_reads)
             storer, last = TmaStorer(tile, layout, self._warp, buffers), tile.last()
             for block, left in slabs:
                 row, slab = (
-                    top + block * BLOCK_ROWS,
+                    top + block * pitch,
                     sums.fragment(block, left, width, (0, 1), lane),
                 )
                 placed = replace(
@@ -152,7 +213,7 @@ class Consumer:
             def corner(number: Int) -> tuple[Int, Int]:
                 slab, across = number // 2, layout.columns // width
                 return (
-                    top + slab // across * BLOCK_ROWS + number % 2 * layout.slab.rows,
+                    top + slab // across * pitch + number % 2 * layout.slab.rows,
                     slab % across * width,
                 )
 

@@ -6,42 +6,45 @@ from iree.compiler import ir
 from iree.compiler.dialects import llvm, nvvm
 
 from gemmgen.dialects.values import Int, Pointer
-from gemmgen.passes.tile_program import Access
 from gemmgen.targets.cuda.hopper import wgmma
 from gemmgen.targets.cuda.hopper.layout import Layout
-from gemmgen.targets.cuda.hopper.shapes import BLOCK_ROWS
+from gemmgen.targets.cuda.hopper.shapes import BLOCK_ROWS, ROW_BYTES
 from gemmgen.targets.cuda.hopper.wgmma import SharedFactor, Sums
 from gemmgen.targets.epilogue import Fragment
 from gemmgen.targets.scope import Scope
 
 
 class GroupTile:
-    """Each block has Sums for each of the layout's `side_by_side` sets of products."""
+    """The first `blocks` of a team's `group`th warpgroup. Each has Sums for each of the layout's
+    `side_by_side` sets of products."""
 
-    def __init__(self, tile: Scope, layout: Layout, top: Int, blocks: int) -> None:
-        self._program, self._layout, self._top = tile.program, layout, top
-        registers = layout.product_columns // 2
-        initial = [
-            [x for product in products for x in [tile.scalar(product.initial.value)] * registers]
+    def __init__(
+        self, tile: Scope, layout: Layout, group: Int, blocks: int, initial: Sequence[ir.Value]
+    ) -> None:
+        self._program, self._layout, self._group = tile.program, layout, group
+        starts = dict(zip(self._program.products, initial, strict=True))
+        registers = [
+            [starts[x] for x in products for _ in range(layout.product_columns // 2)]
             for products in layout.side_by_side
         ]
-        self._sums = [[Sums(each) for each in initial] for _ in range(blocks)]
-        unset = llvm.mlir_undef(initial[0][0].type)
+        self.sums = [list(map(Sums, registers)) for _ in range(blocks)]
+        unset = llvm.mlir_undef(initial[0].type)
         promoted = layout.promoted_columns // 2
         self._partial = Sums([unset] * promoted) if promoted else None
 
-    def start_step(self, stage: Pointer) -> None:
+    def start_step(self, stage: Pointer, columns: int | None) -> None:
+        """In all columns, or the first so many."""
         nvvm.wgmma_fence_aligned()
-        for sums, down, across in self._multiplications(stage):
-            sums.accumulate(down, across)
+        for sums, left, right in self._multiplications(stage) if columns != 0 else ():
+            sums.accumulate(left, right, columns or 0)
         nvvm.wgmma_commit_group_sync_aligned()
 
     def promote_step(self, stage: Pointer, release: Callable[[], None]) -> None:
         assert self._partial
         multiplications = self._multiplications(stage)
-        for number, (sums, down, across) in enumerate(multiplications, 1):
+        for number, (sums, rows, columns) in enumerate(multiplications, 1):
             is_last = number == len(multiplications)
-            sums.promote(self._partial, down, across, release if is_last else lambda: None)
+            sums.promote(self._partial, rows, columns, release if is_last else lambda: None)
         if not multiplications:
             release()
 
@@ -53,25 +56,28 @@ class GroupTile:
         layout, spread = self._layout, self._program.width(self._program.across)
         sums: list[ir.Value] = [
             each.slab(number * layout.product_columns + left * spread, width * spread, rows)
-            for each, products in zip(self._sums[block], layout.side_by_side, strict=True)
+            for each, products in zip(self.sums[block], layout.side_by_side, strict=True)
             for number in range(len(products))
         ]
         own, first, columns = wgmma.places(lane, 0, 0, width * spread)
         return Fragment(own[: len(rows)], first, columns, wgmma.RUN, sums).unwoven(self._program)
 
     def _multiplications(self, stage: Pointer) -> list[tuple[Sums, SharedFactor, SharedFactor]]:
-        program, layout = self._program, self._layout
-
-        def factor(access: Access) -> SharedFactor:
-            start = stage + layout.factor_offsets[access]
-            return SharedFactor(start, access.dtype, access.unit_axis == "k")
-
+        layout = self._layout
+        whole = {
+            access: SharedFactor.at(stage, access.dtype, access.unit_axis == "k").after(
+                offset // ROW_BYTES
+            )
+            for access, _, offset, *_ in layout.parts
+        }
         return [
             (
                 sums,
-                factor(first.factor(program.down)).after(self._top + block * BLOCK_ROWS),
-                factor(first.factor(program.across)),
+                whole[first.factor(layout.row_axis)].after(
+                    (block * layout.groups_in_team + self._group) * BLOCK_ROWS
+                ),
+                whole[first.factor(layout.column_axis)],
             )
-            for block, block_sums in enumerate(self._sums)
+            for block, block_sums in enumerate(self.sums)
             for sums, (first, *_) in zip(block_sums, layout.side_by_side, strict=True)
         ]

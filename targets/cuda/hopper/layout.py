@@ -1,20 +1,30 @@
 """How a tile is shared among warpgroups, and where everything lies in shared memory."""
 
 from math import gcd
+from typing import NamedTuple
 
-from gemmgen.dialects.values import Pointer
+from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.config import HopperConfig
 from gemmgen.model.dtypes import FP8
 from gemmgen.model.errors import UnsupportedError
 from gemmgen.passes.tile_program import Access, Product, TileProgram
 from gemmgen.targets.chip import CudaChip
-from gemmgen.targets.cuda.hopper.ring import BARRIER_BYTES, Ring
-from gemmgen.targets.cuda.hopper.shapes import BLOCK_ROWS, MOST_SUMS_IN_A_THREAD, ROW_BYTES
-from gemmgen.targets.cuda.hopper.tensor_maps import box_maps
+from gemmgen.targets.cuda import threads
+from gemmgen.targets.cuda.hopper.claims import CLAIMS_BYTES
+from gemmgen.targets.cuda.hopper.ring import BARRIER_BYTES, Barrier, Ring
+from gemmgen.targets.cuda.hopper.shapes import (
+    BLOCK_ROWS,
+    GRAIN,
+    MOST_SUMS_IN_A_THREAD,
+    ROW_BYTES,
+    column_box,
+)
+from gemmgen.targets.cuda.hopper.tensor_maps import ArrayMap, TableMap, box_maps
 from gemmgen.targets.cuda.hopper.tile_queue import QUEUE_SLOTS, RECORD_BYTES
 from gemmgen.targets.cuda.hopper.wgmma import TYPE_NAMES, WARP_ROWS
 from gemmgen.targets.cuda.threads import WARPS_IN_GROUP
 from gemmgen.targets.gpu.row_storer import slab_buffer
+from gemmgen.targets.walkers import Order
 
 CONSUMER_GROUPS = 2
 CONSUMER_WARPS = CONSUMER_GROUPS * WARPS_IN_GROUP
@@ -22,58 +32,125 @@ _BOOKKEEPING_BYTES = 1024
 _LONGEST_STORED_ROW = 256
 _WIDEST_SLAB = 64
 _WIDEST_WGMMA = 256
+_TRANSPOSED_SLAB = 32
+# A band's factor is reread by every wave across it, so it must outlast them in the H100's L2.
+_ROWS_IN_A_BAND = 1024
+
+Products = tuple[Product, ...]
+
+
+class Part(NamedTuple):
+    """A factor in a stage: from `offset`, `boxes` boxes that each take `box` along its axis."""
+
+    access: Access
+    axis: str
+    offset: int
+    box: int
+    boxes: int
 
 
 class Layout:
-    """A team is the consumer warpgroups that work on one tile: both, or each on its own.
+    """wgmma's rows run along `row_axis`, and its columns along `column_axis`. Only the columns can
+    be any multiple of 16, so in an elastic tile those run down the output.
 
-    A warpgroup holds `row_blocks` blocks of 64 rows. One wgmma takes all the products that lie
-    `side_by_side`, and with fp8 `promoted_columns` of them at a time. Each warp takes its 16 rows
-    of a block through the epilogue in slabs of `slab_width` columns.
+    Blocks of 64 rows are dealt to the cluster's blocks, and then to the warpgroups of a team: the
+    consumers that work on one tile. Each gets `row_blocks`. One wgmma takes all the products that
+    lie `side_by_side`, and with fp8 `promoted_columns` of them at a time. A block of rows goes
+    through the epilogue in slabs of `slab_width` columns.
     """
 
     def __init__(self, program: TileProgram, config: HopperConfig, chip: CudaChip) -> None:
         _check_types(program)
+        self.cluster, axes = config.cluster, (program.down, program.across)
+        self.row_axis, self.column_axis = axes[::-1] if config.elastic else axes
+        self.order = Order(_ROWS_IN_A_BAND // program.tile[program.down], GRAIN * config.elastic)
         self.teams = CONSUMER_GROUPS if config.consumers == "pingpong" else 1
         self.groups_in_team = CONSUMER_GROUPS // self.teams
-        self.rows, self.columns = program.tile[program.down], program.tile[program.across]
+        self.rows = program.tile[self.row_axis] // self.cluster
+        self.columns = program.tile[self.column_axis]
         self.row_blocks = self.rows // self.groups_in_team // BLOCK_ROWS
-        self.product_columns = self.columns * program.width(program.across)
-        self.side_by_side = _side_by_side(program, self.product_columns)
+        self.least_blocks = int(self.groups_in_team * self.cluster == 1)
+        self.product_columns = self.columns * program.width(self.column_axis)
+        self.side_by_side = self._side_by_side(program, config)
         self.promoted_columns = self._promoted_columns(program, config)
-        # The row storer takes half of a slab's rows at a time, and is the faster for long rows.
-        widest = _LONGEST_STORED_ROW // self.groups_in_team >> (program.sums_count - 1).bit_length()
-        stored = [write.access for write in program.writes if config.storer == "tma"]
-        if stored:
-            widest = min(_WIDEST_SLAB, *(ROW_BYTES // x.dtype.size for x in stored))
-        self.slab_width = gcd(self.columns, widest)
+        stores_boxes = config.storer == "tma" and not config.sliced
+        stored = [write.access for write in program.writes if stores_boxes]
+        self.slab_width = self._slab_width(program, config, stored)
 
         boxes: list[tuple[Access, int, int]] = []
-        self.factor_offsets: dict[Access, int] = {}
+        self.parts: list[Part] = []
         self.stage_bytes = 0
-        for axis in (program.down, program.across):
+        for axis in (self.row_axis, self.column_axis):
             for access in program.factors(axis):
-                extent = program.tile[axis] * program.width(axis)
-                rows = extent if access.unit_axis == "k" else program.tile["k"]
+                part = self._part(access, axis, config)
+                rows = part.box if access.unit_axis == "k" else program.tile["k"]
                 boxes.append((access, ROW_BYTES // access.dtype.size, rows))
-                self.factor_offsets[access] = self.stage_bytes
-                self.stage_bytes += extent * ROW_BYTES
-        self.maps = box_maps(boxes + [(access, self.slab_width, WARP_ROWS) for access in stored])
+                self.parts.append(part)
+                self.stage_bytes += part.boxes * part.box * ROW_BYTES
+        stored_width = BLOCK_ROWS if config.elastic else self.slab_width
+        self.maps = box_maps(boxes + [(access, stored_width, WARP_ROWS) for access in stored])
+        self.table_maps = [x for x in self.maps.values() if isinstance(x, TableMap)]
+        self.array_maps = [x for x in self.maps.values() if isinstance(x, ArrayMap)]
 
-        # Stages come first, given two buffers for each warp's slabs. Buffers get what is left.
-        slabs = self.row_blocks * self.columns // self.slab_width * len(stored) or 1
+        # Stages come first, and the buffers for each warp's slabs get what is left.
+        least = 2 if config.elastic else 1
+        slabs = max(self.row_blocks * self.columns // self.slab_width * len(stored), 1)
         self.slab = slab_buffer(program, WARP_ROWS // 2, self.slab_width)
-        self.buffer_bytes = max((self.maps[x].box_bytes for x in stored), default=self.slab.size)
+        sizes = (WARP_ROWS * self.slab_width * x.dtype.size for x in stored)
+        self.buffer_bytes = max(sizes, default=self.slab.size)
         one_each = CONSUMER_WARPS * self.buffer_bytes
         room = chip.shared_bytes - _BOOKKEEPING_BYTES
-        self.stages = min(config.stages, (room - min(slabs, 2) * one_each) // self.stage_bytes)
+        self.stages = min(config.stages, (room - least * one_each) // self.stage_bytes)
+        if self.stages < 2:
+            raise UnsupportedError(
+                f"{len(program.products)} products do not fit in shared memory with {config};"
+                " pin a smaller tile with config="
+            )
         room -= self.stages * self.stage_bytes
         # A divisor, so that each slab of a tile always goes through the same buffer.
         fitting = (x for x in range(1, slabs + 1) if slabs % x == 0 and x * one_each <= room)
-        self.buffers = max(fitting, default=0)
+        self.buffers = min(room // one_each, 4) if config.elastic else max(fitting, default=0)
         self.buffers_offset = self.stages * self.stage_bytes
         self._bookkeeping = self.buffers_offset + self.buffers * one_each
         self.shared_bytes = self._bookkeeping + _BOOKKEEPING_BYTES
+
+    def top(self, block: int, group: Int | int) -> Int:
+        """The tile's row at which one of a warpgroup's blocks starts."""
+        return ((block * self.groups_in_team + group) * self.cluster + self.rank()) * BLOCK_ROWS
+
+    def rank(self) -> Int:
+        """The running block's place in its cluster."""
+        return threads.block() % self.cluster
+
+    def _part(self, access: Access, axis: str, config: HopperConfig) -> Part:
+        extent, box = self.rows if axis == self.row_axis else self.product_columns, BLOCK_ROWS
+        if axis == self.column_axis and access.unit_axis == "k":
+            box = column_box(config, extent)
+        return Part(access, axis, self.stage_bytes, box, -(-extent // box))
+
+    def _slab_width(self, program: TileProgram, config: HopperConfig, stored: list[Access]) -> int:
+        if config.elastic:
+            if len(stored) < len(program.writes) or any(x.dtype.size != 2 for x in stored):
+                raise UnsupportedError(f"{config} writes only 16-bit results")
+            return min(_TRANSPOSED_SLAB, self.columns)
+        # The row storer takes half of a slab's rows at a time, and is the faster for long rows.
+        widest = _LONGEST_STORED_ROW // self.groups_in_team >> (program.sums_count - 1).bit_length()
+        if stored:
+            widest = min(_WIDEST_SLAB, *(ROW_BYTES // x.dtype.size for x in stored))
+        return gcd(self.columns, widest)
+
+    def _side_by_side(self, program: TileProgram, config: HopperConfig) -> list[Products]:
+        """Like factors lie end to end in a stage. One wide wgmma reads their common factor once."""
+        products, wide = program.products, program.factors(self.column_axis)
+        if (
+            len({(x.dtype, x.unit_axis) for x in wide}) == 1
+            and len(wide) == len(products)
+            and len(program.factors(self.row_axis)) == 1
+            and len(wide) * self.product_columns <= _WIDEST_WGMMA
+            and not config.elastic
+        ):
+            return [products]
+        return [(product,) for product in products]
 
     def _promoted_columns(self, program: TileProgram, config: HopperConfig) -> int:
         """As many as the registers hold beside the sums. A thread has one for every two."""
@@ -92,12 +169,14 @@ class Layout:
         records = shared + self._bookkeeping
         return Ring(QUEUE_SLOTS, RECORD_BYTES, records, records + QUEUE_SLOTS * RECORD_BYTES)
 
-    def turns(self, shared: Pointer) -> Pointer:
-        """A barrier for each team."""
-        return self.queue(shared).barriers + 2 * QUEUE_SLOTS * BARRIER_BYTES
+    def turn(self, shared: Pointer, team: Int | int) -> Barrier:
+        return Barrier(self.queue(shared).barriers + (2 * QUEUE_SLOTS + team) * BARRIER_BYTES)
+
+    def claims(self, shared: Pointer) -> Pointer:
+        return self.turn(shared, CONSUMER_GROUPS).place
 
     def ring(self, shared: Pointer) -> Ring:
-        barriers = self.turns(shared) + CONSUMER_GROUPS * BARRIER_BYTES
+        barriers = self.claims(shared) + CLAIMS_BYTES
         return Ring(self.stages, self.stage_bytes, shared, barriers)
 
 
@@ -109,16 +188,3 @@ def _check_types(program: TileProgram) -> None:
             raise UnsupportedError(f"wgmma cannot multiply {first} by {dtype}")
         if dtype.size == 1 and access.unit_axis != "k":
             raise UnsupportedError(f"wgmma takes {dtype} only in rows that run along k")
-
-
-def _side_by_side(program: TileProgram, columns: int) -> list[tuple[Product, ...]]:
-    """Like factors lie end to end in a stage. One wide wgmma reads their common factor once."""
-    products, across = program.products, program.factors(program.across)
-    is_alike = len({(x.dtype, x.unit_axis) for x in across}) == 1 and len(across) == len(products)
-    if (
-        is_alike
-        and len(program.factors(program.down)) == 1
-        and len(across) * columns <= _WIDEST_WGMMA
-    ):
-        return [products]
-    return [(product,) for product in products]

@@ -6,6 +6,7 @@ from iree.compiler.dialects import nvvm
 
 from gemmgen.dialects.control import repeat_while
 from gemmgen.dialects.values import Int, Pointer, i32
+from gemmgen.targets.cuda.threads import CLUSTER_SPACE, in_block
 
 BARRIER_BYTES = 8
 
@@ -20,7 +21,13 @@ class Barrier:
     def arrive(self) -> None:
         nvvm.mbarrier_arrive(self.place.value, results=[])
 
-    def arrive_expecting(self, copied_bytes: int) -> None:
+    def arrive_in(self, rank: Int | int) -> None:
+        """At the barrier that has this place in a block of the cluster."""
+        nvvm.mbarrier_arrive(
+            Pointer.at(in_block(self.place, rank), CLUSTER_SPACE).value, results=[]
+        )
+
+    def arrive_expecting(self, copied_bytes: Int | int) -> None:
         nvvm.mbarrier_arrive_expect_tx(self.place.value, i32(copied_bytes), results=[])
 
     def wait(self, parity: Int) -> None:
@@ -38,10 +45,10 @@ class Ring:
     data: Pointer
     barriers: Pointer
 
-    def initialize(self, number: Int, drainers: int) -> None:
-        """Set up one slot's barriers."""
-        self.full(number).initialize(1)
-        self.empty(number).initialize(drainers)
+    def arrivals(self, drainers: int) -> dict[Barrier, int]:
+        """Each of its barriers, and how many arrivals end a phase."""
+        counts = [1] * self.slots + [drainers] * self.slots
+        return {Barrier(self.barriers + i * BARRIER_BYTES): x for i, x in enumerate(counts)}
 
     def advance(self, position: Int, steps: Int | int = 1) -> Int:
         if isinstance(steps, Int):

@@ -17,11 +17,18 @@ from gemmgen.model.errors import UnsupportedError
 from gemmgen.model.kernel import TENSOR_MAP_BYTES, TensorMap
 from gemmgen.passes.tile_program import Access
 from gemmgen.targets.cuda.hopper.ring import Barrier
+from gemmgen.targets.cuda.hopper.shapes import COUNTER_BYTES
 from gemmgen.targets.cuda.threads import CLUSTER_SPACE
 from gemmgen.targets.scope import Box, Scope
 
 Shift = dict[str, Int | int]
 """A box's corner within the tile, by axis."""
+
+_EVICT_FIRST = "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;"
+
+
+def _leaving_first() -> ir.Value:
+    return llvm.inline_asm(types.integer(64), [], _EVICT_FIRST, "=l")
 
 
 @dataclass(frozen=True)
@@ -63,24 +70,35 @@ class BoxMap(ABC):
     def box_bytes(self) -> int:
         return self.rows * self.row_bytes
 
-    def load(self, tile: Scope, shift: Shift, buffer: Pointer, arrival: Barrier) -> None:
-        """Elements outside the problem arrive as zeros."""
+    def load(
+        self,
+        tile: Scope,
+        shift: Shift,
+        buffer: Pointer,
+        arrival: Barrier,
+        blocks: int,
+        is_passing: bool,
+    ) -> None:
+        """To the same place in so many `blocks`. Elements outside the problem arrive as zeros.
+
+        What `is_passing` is the first to leave L2. Any hint, even for the usual policy, slows the
+        loads that several blocks make of one box.
+        """
         nvvm.cp_async_bulk_tensor_shared_cluster_global(
-            buffer.in_space(CLUSTER_SPACE).value,
+            Pointer.at(buffer.address(32), CLUSTER_SPACE).value,
             self.descriptor(tile).value,
             list(map(i32, self._corner(tile, tile.box(self.access), shift))),
             arrival.place.value,
             [],
+            multicast_mask=Int.of(2**blocks - 1, 16).value if blocks > 1 else None,
+            l2_cache_hint=_leaving_first() if is_passing else None,
         )
 
-    def store(self, tile: Scope, shift: Shift, buffer: Pointer) -> None:
-        corner = list(map(i32, self._corner(tile, tile.box(self.access), shift)))
+    def store(self, tile: Scope, box: Box, shift: Shift, buffer: Pointer) -> None:
+        corner = list(map(i32, self._corner(tile, box, shift)))
         # Results are not read again here, so they should leave L2 before the factors do.
-        policy = llvm.inline_asm(
-            types.integer(64), [], "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;", "=l"
-        )
         nvvm.cp_async_bulk_tensor_global_shared_cta(
-            self.descriptor(tile).value, buffer.value, corner, l2_cache_hint=policy
+            self.descriptor(tile).value, buffer.value, corner, l2_cache_hint=_leaving_first()
         )
 
     @abstractmethod
@@ -152,7 +170,7 @@ class ArrayMap(BoxMap):
 
 class TableMap(BoxMap):
     def descriptor(self, scope: Scope) -> Pointer:
-        maps = Pointer.at(scope.arguments.integer(fields.WORKSPACE))
+        maps = Pointer.at(scope.arguments.integer(fields.WORKSPACE)) + COUNTER_BYTES
         return maps + (scope.indices["p"].to(64) * self.total + self.number) * TENSOR_MAP_BYTES
 
     def acquire(self, problem: Scope) -> None:

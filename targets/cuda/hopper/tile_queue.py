@@ -1,19 +1,36 @@
 """How the scheduler warp tells the other roles which tile is next."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import IntVariable, Variable, repeat_while, when
 from gemmgen.dialects.values import Int, i32
+from gemmgen.model.config import HopperConfig
+from gemmgen.targets.cuda import threads
 from gemmgen.targets.cuda.hopper.ring import Ring
 from gemmgen.targets.cuda.threads import Warp
-from gemmgen.targets.scope import Group, Scope
+from gemmgen.targets.scope import Group, Scope, Span
+from gemmgen.targets.slices import slice_steps
 
 QUEUE_SLOTS = 4
-_WORDS = 8
-RECORD_BYTES = 4 * _WORDS
+_WORDS = (
+    "p",
+    "m",
+    "n",
+    "position",
+    "start",
+    "m size",
+    "n size",
+    "k size",
+    "top",
+    "height",
+    "steps",
+)
+_RECORD_WORDS = 12
+RECORD_BYTES = 4 * _RECORD_WORDS
+_ALIGNMENT = 16
 _NO_PROBLEM = -1
 
 
@@ -23,6 +40,14 @@ class Ticket:
 
     tile: Scope
     position: Int
+    steps: Int
+
+
+def own_steps(tile: Scope, config: HopperConfig) -> tuple[Int, Int]:
+    """This block's first step along k, and how many it takes."""
+    if config.sliced:
+        return slice_steps(tile, threads.block())
+    return Int.of(0, 32), tile.stop("k").divided_up(tile.program.tile["k"]).to(32)
 
 
 class Sender:
@@ -32,18 +57,24 @@ class Sender:
 
     def send(self, ticket: Ticket) -> None:
         tile = ticket.tile
-        group = [tile.group.start, *(tile.group.sizes[x] for x in "mnk")] if tile.group else [0] * 4
-        self._send([*(tile.indices[axis] for axis in "pmn"), ticket.position, *group])
+        words = tile.indices | {"position": ticket.position, "steps": ticket.steps}
+        if tile.group:
+            words |= {f"{axis} size": size for axis, size in tile.group.sizes.items()}
+            words["start"] = tile.group.start
+        if tile.span:
+            words |= {"top": tile.span.top, "height": tile.span.height}
+        self._send(words)
 
     def close(self, covered: Int) -> None:
         """Tell one team that no tile is left, and where the last ragged group ends."""
-        self._send([_NO_PROBLEM, 0, 0, 0, covered, 0, 0, 0])
+        self._send({"p": _NO_PROBLEM, "start": covered})
 
-    def _send(self, words: list[Int | int]) -> None:
+    def _send(self, words: Mapping[str, Int | int]) -> None:
         position = self._position.get()
+        record = [words.get(name, 0) for name in _WORDS] + [0] * (_RECORD_WORDS - len(_WORDS))
         self._ring.wait_until_empty(position)
         with when(self._warp.is_leader()):
-            self._ring.slot(position).store(vectors.from_lanes(list(map(i32, words))), RECORD_BYTES)
+            self._ring.slot(position).store(vectors.from_lanes(list(map(i32, record))), _ALIGNMENT)
             self._ring.full(position).arrive()
         self._position.set(self._ring.advance(position))
 
@@ -51,33 +82,45 @@ class Sender:
 class Receiver:
     """A warp that takes every `step`th ticket, from the `first`."""
 
-    def __init__(self, ring: Ring, warp: Warp, scope: Scope, first: Int | int, step: int) -> None:
+    def __init__(
+        self,
+        ring: Ring,
+        warp: Warp,
+        scope: Scope,
+        config: HopperConfig,
+        first: Int | int,
+        step: int,
+    ) -> None:
         self._ring, self._warp, self._scope, self._step = ring, warp, scope, step
-        self._position = IntVariable(first, 32)
-        self._record = Variable(vectors.splat(i32(0), _WORDS))
+        self._is_elastic, self._position = config.elastic, IntVariable(first, 32)
+        self._record = Variable(vectors.splat(i32(0), _RECORD_WORDS))
 
     @contextmanager
     def each_ticket(self) -> Iterator[Ticket]:
         with repeat_while(self._receive):
-            p, m, n, position, start, *sizes = map(self._word, range(_WORDS))
-            has_group = self._scope.program.gather is not None
-            group = Group(start, dict(zip("mnk", sizes, strict=True))) if has_group else None
-            yield Ticket(self._scope.at({"p": p, "m": m, "n": n}, group), position)
+            word, tile = self._word, self._scope.at({axis: self._word(axis) for axis in "pmn"})
+            if tile.program.gather:
+                tile = tile.at({}, Group(word("start"), {x: word(f"{x} size") for x in "mnk"}))
+            if self._is_elastic:
+                tile = replace(tile, span=Span(word("top"), word("height")))
+            yield Ticket(tile, word("position"), word("steps"))
+            # Without one place where the lanes meet, ptxas gives up its uniform registers.
+            self._warp.sync()
 
     def covered(self) -> Int:
         """What the sender closed with."""
-        return self._word(4)
+        return self._word("start")
 
     def _receive(self) -> Int:
         position = self._position.get()
         self._ring.wait_until_full(position)
-        words = types.lanes(_WORDS, types.integer(32))
+        words = types.lanes(_RECORD_WORDS, types.integer(32))
         # The lane that frees the slot is the only one to read it.
         with when(self._warp.lane().equals(0)):
-            self._record.set(self._ring.slot(position).load(words, RECORD_BYTES))
+            self._record.set(self._ring.slot(position).load(words, _ALIGNMENT))
             self._ring.empty(position).arrive()
         self._position.set(self._ring.advance(position, self._step))
-        return self._word(0) > _NO_PROBLEM
+        return self._word("p") > _NO_PROBLEM
 
-    def _word(self, number: int) -> Int:
-        return self._warp.fetch(Int(vectors.lane(self._record.get(), number)), 0)
+    def _word(self, name: str) -> Int:
+        return self._warp.fetch(Int(vectors.lane(self._record.get(), _WORDS.index(name))), 0)

@@ -23,35 +23,26 @@ class TmaStorer:
     """No warp waits for another, only for the copy that last used the buffer it wants."""
 
     def __init__(self, tile: Scope, layout: Layout, warp: Warp, buffers: Pointer) -> None:
-        self._tile, self._layout, self._warp, self._buffers = tile, layout, warp, buffers
-        self._slabs = 0
+        self._layout, self._warp, self._buffers = layout, warp, buffers
+        self._boxes, self._slabs = boxes_of(tile, layout, warp), 0
 
     def store(self, top: Int, left: int, slab: Fragment, results: Sequence[ir.Value]) -> None:
         """The `slab` gives the places of the results, from its corner."""
-        tile, layout, warp = self._tile, self._layout, self._warp
-        down, across = tile.program.down, tile.program.across
-        rows, columns = tile.extent(down).to(32) - top, tile.extent(across).to(32) - left
-        for write, values in zip(tile.program.writes, results, strict=True):
-            box_map = layout.maps[write.access]
+        layout, warp = self._layout, self._warp
+        for boxes, values in zip(self._boxes, results, strict=True):
+            box_map = boxes.map
             buffer = self._buffers + self._slabs % layout.buffers * layout.buffer_bytes
             self._slabs += 1
             nvvm.cp_async_bulk_wait_group(layout.buffers - 1, read=True)
             warp.sync()
-            if write.access.dtype.size == 2 and slab.run == 2:
+            if box_map.access.dtype.size == 2 and slab.run == 2:
                 self._fill_matrices(buffer, box_map, values)
             else:
                 _fill_runs(buffer, box_map, slab, values)
             nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
             warp.sync()
-            # TMA stops at the end of the array, but would run on into the next group's rows.
-            least_rows = WARP_ROWS if tile.program.split == down else 1
-            with when(warp.is_leader() & (rows >= least_rows) & (columns > 0)):
-                box_map.store(tile, {down: top, across: left}, buffer)
-            # Even a group with no copy counts, which keeps the buffers in step.
-            nvvm.cp_async_bulk_commit_group()
-            if least_rows > 1:
-                with when(rows < least_rows):
-                    self._copy_masked(buffer, box_map, (top, left), (rows, columns))
+            boxes.send(buffer, top, left)
+            boxes.send_cut(buffer, top, left)
 
     def finish(self) -> None:
         """Pass over the buffers that a short tile left, since the next starts with the first."""
@@ -63,37 +54,73 @@ class TmaStorer:
         count, lane = values.type.shape[0] // 2, self._warp.lane()
         words = vector.bitcast(types.lanes(count, types.integer(32)), values)
         for first in range(0, count, _WORDS_IN_A_UNIT):
-            nvvm.stmatrix(
-                _swizzled(buffer, box_map, lane % WARP_ROWS, lane // WARP_ROWS + first // 2).value,
-                [vectors.lane(words, first + i) for i in range(_WORDS_IN_A_UNIT)],
-                nvvm.MMALayout.row,
-                ir.Attribute.parse("#nvvm.ld_st_matrix_shape<m = 8, n = 8>"),
-                nvvm.LdStMatrixEltType.B16,
+            row = swizzled(buffer, box_map, lane % WARP_ROWS, lane // WARP_ROWS + first // 2)
+            four = [vectors.lane(words, first + i) for i in range(_WORDS_IN_A_UNIT)]
+            store_matrices(row, four, is_transposed=False)
+
+
+class Boxes:
+    """Sends boxes of 16 rows to one of a tile's outputs."""
+
+    def __init__(self, tile: Scope, box_map: BoxMap, warp: Warp) -> None:
+        self._tile, self.map, self._warp = tile, box_map, warp
+        self._axes = tile.program.down, tile.program.across
+        self._rows, self._columns = (tile.extent(axis).to(32) for axis in self._axes)
+        self._box = tile.box(box_map.access)
+        # TMA stops at the end of the array, but would run on into the next group's rows.
+        self._masks = tile.program.split == tile.program.down
+
+    def send(self, buffer: Pointer, top: Int, left: Int | int) -> None:
+        """Commits one group of copies even where it has none, which keeps the buffers in step."""
+        is_inside = top + (WARP_ROWS if self._masks else 1) <= self._rows
+        with when(self._warp.is_leader() & is_inside & (self._columns > left)):
+            self.map.store(
+                self._tile, self._box, dict(zip(self._axes, (top, left), strict=True)), buffer
+            )
+        nvvm.cp_async_bulk_commit_group()
+
+    def send_cut(self, buffer: Pointer, top: Int, left: Int | int) -> None:
+        """A box in which a ragged group ends, and that `send` therefore left."""
+        if not self._masks:
+            return
+        box_map, lane, rows = self.map, self._warp.lane(), self._rows - top
+        output, units = self._tile.window(box_map.access), box_map.row_bytes // _UNIT_BYTES
+        column = lane % units * (box_map.width // units) + left
+        words = types.lanes(_WORDS_IN_A_UNIT, types.integer(32))
+        with (
+            when((rows < WARP_ROWS) & (column < self._columns)),
+            loop(lane // units, rows, WARP // units) as row,
+        ):
+            unit = swizzled(buffer, box_map, row, lane % units).load(words, _UNIT_BYTES)
+            output.at(dict(zip(self._axes, (top + row, column), strict=True))).store(
+                unit, _UNIT_BYTES
             )
 
-    def _copy_masked(
-        self, buffer: Pointer, box_map: BoxMap, corner: tuple[Int, int], sizes: tuple[Int, Int]
-    ) -> None:
-        (top, left), (rows, columns), program = corner, sizes, self._tile.program
-        output, lane = self._tile.window(box_map.access), self._warp.lane()
-        units = box_map.row_bytes // _UNIT_BYTES
-        column = lane % units * (box_map.width // units)
-        words = types.lanes(_WORDS_IN_A_UNIT, types.integer(32))
-        with when(column < columns), loop(lane // units, rows, WARP // units) as row:
-            unit = _swizzled(buffer, box_map, row, lane % units).load(words, _UNIT_BYTES)
-            place = output.at({program.down: top + row, program.across: column + left})
-            place.store(unit, _UNIT_BYTES)
+
+def boxes_of(tile: Scope, layout: Layout, warp: Warp) -> list[Boxes]:
+    return [Boxes(tile, layout.maps[write.access], warp) for write in tile.program.writes]
+
+
+def store_matrices(row: Pointer, words: Sequence[ir.Value], is_transposed: bool) -> None:
+    """Four blocks of 8 x 8 halves, to the address of one of their rows in each lane."""
+    nvvm.stmatrix(
+        row.value,
+        words,
+        nvvm.MMALayout.col if is_transposed else nvvm.MMALayout.row,
+        ir.Attribute.parse("#nvvm.ld_st_matrix_shape<m = 8, n = 8>"),
+        nvvm.LdStMatrixEltType.B16,
+    )
 
 
 def _fill_runs(buffer: Pointer, box_map: BoxMap, slab: Fragment, values: ir.Value) -> None:
     size = box_map.access.dtype.size
     for lane, (row, column) in list(enumerate(slab.places()))[:: slab.run]:
         byte = (slab.left + column) * size
-        place = _swizzled(buffer, box_map, row, byte // _UNIT_BYTES) + byte % _UNIT_BYTES
+        place = swizzled(buffer, box_map, row, byte // _UNIT_BYTES) + byte % _UNIT_BYTES
         place.store(vectors.lanes_of(values, range(lane, lane + slab.run)), slab.run * size)
 
 
-def _swizzled(buffer: Pointer, box_map: BoxMap, row: Int, unit: Int) -> Pointer:
+def swizzled(buffer: Pointer, box_map: BoxMap, row: Int, unit: Int) -> Pointer:
     """Where a row's 16-byte unit lies: its number is mixed with that of its 128-byte line."""
     row_start = row * box_map.row_bytes
     line = row_start // 128 % (box_map.row_bytes // _UNIT_BYTES)

@@ -9,7 +9,7 @@ from iree.compiler.dialects import arith, llvm, nvvm
 from gemmgen.dialects import vectors
 from gemmgen.dialects.control import Variable
 from gemmgen.dialects.values import Int, Pointer
-from gemmgen.model.dtypes import DType
+from gemmgen.model.dtypes import HALVES, DType
 from gemmgen.targets.cuda.fp8 import NAMES
 from gemmgen.targets.cuda.hopper.shapes import BLOCK_ROWS, ROW_BYTES
 
@@ -17,30 +17,38 @@ WARP_ROWS = 16
 RUN = 2
 TYPE_NAMES = {DType.FLOAT16: "f16", DType.BFLOAT16: "bf16", DType.INT8: "s8", **NAMES}
 _DEPTH_BYTES = 32
-_SWIZZLE_128 = 1 << 62
+_UNIT = 16
+_SWIZZLE_128 = 1 << 30
 
 
 @dataclass(frozen=True)
 class SharedFactor:
-    """One k step of a factor, as TMA leaves it.
+    """One k step of a factor, as TMA leaves it. `start` counts 16-byte units.
 
     Either each 128-byte row holds the step's k, or each block of 64 along the output axis is
     64 such rows, one for each k.
     """
 
-    start: Pointer
+    start: Int
     dtype: DType
     is_along_k: bool
 
-    def after(self, positions: Int | int) -> "SharedFactor":
-        return replace(self, start=self.start + positions * ROW_BYTES)
+    @staticmethod
+    def at(place: Pointer, dtype: DType, is_along_k: bool) -> "SharedFactor":
+        # The bits above name the block in its cluster.
+        return SharedFactor(place.address(32) % 2**18 // _UNIT, dtype, is_along_k)
 
-    def descriptor(self, k: int) -> ir.Value:
-        """Its fields count 16-byte units: the start, and the strides of blocks and of 8 rows."""
-        block_stride = 1 if self.is_along_k else BLOCK_ROWS * ROW_BYTES // 16
-        strides = _SWIZZLE_128 | (8 * ROW_BYTES // 16) << 32 | block_stride << 16
-        shift = k * (self.dtype.size if self.is_along_k else ROW_BYTES) // 16
-        return (((self.start.address(32) % 2**18 // 16) + shift).to(64) | strides).value
+    def after(self, positions: Int | int) -> "SharedFactor":
+        return replace(self, start=self.start + positions * (ROW_BYTES // _UNIT))
+
+    def describe(self, register: str, start: str, k: int) -> str:
+        """PTX that makes its descriptor: the start, and the strides of blocks and of 8 rows."""
+        block_stride = 1 if self.is_along_k else BLOCK_ROWS * ROW_BYTES // _UNIT
+        shift = k * (self.dtype.size if self.is_along_k else ROW_BYTES) // _UNIT
+        return (
+            f"add.u32 low, {start}, {shift + (block_stride << 16)};"
+            f" mov.b64 {register}, {{low, {_SWIZZLE_128 | 8 * ROW_BYTES // _UNIT}}};"
+        )
 
 
 def places(lane: Int, top: Int | int, left: int, width: int) -> tuple[list[Int], Int, range]:
@@ -59,69 +67,72 @@ class Sums:
     def __init__(self, initial: Sequence[ir.Value]) -> None:
         """With a value for each register."""
         self.columns, self._scalar = 2 * len(initial), initial[0].type
-        self._type = ir.Type.parse(f"!llvm.struct<({', '.join(str(x.type) for x in initial)})>")
-        self._registers = Variable(self._packed(initial))
+        self._registers = list(map(Variable, initial))
 
-    def accumulate(self, down: SharedFactor, across: SharedFactor, afresh: bool = False) -> None:
-        """Start one step. `afresh`, its products replace the sums."""
-        layout, scale, one = nvvm.MMALayout, nvvm.WGMMAScaleOut, nvvm.WGMMAScaleIn.one
-        depth, registers = _DEPTH_BYTES // down.dtype.size, self._registers.get()
-        for k in range(0, ROW_BYTES // down.dtype.size, depth):
-            registers = nvvm.wgmma_mma_async(
-                self._type,
-                registers,
-                down.descriptor(k),
-                across.descriptor(k),
-                ir.Attribute.parse(
-                    f"#nvvm.shape<m = {BLOCK_ROWS}, n = {self.columns}, k = {depth}>"
-                ),
-                *(getattr(nvvm.WGMMATypes, TYPE_NAMES[x.dtype]) for x in (down, across)),
-                nvvm.WGMMATypes.s32 if down.dtype == DType.INT8 else nvvm.WGMMATypes.f32,
-                scale.zero if afresh and not k else scale.one,
-                one,
-                one,
-                layout.row if down.is_along_k else layout.col,
-                layout.col if across.is_along_k else layout.row,
-            )
-        self._registers.set(registers)
+    def accumulate(
+        self, left: SharedFactor, right: SharedFactor, columns: int = 0, afresh: bool = False
+    ) -> None:
+        """Start one step, in all columns or the first so many. `afresh`, its products replace the
+        sums. With an op for each wgmma, LLVM would take seconds over their registers."""
+        registers = self._registers[: (columns or self.columns) // 2]
+        count, kind = len(registers), "r" if left.dtype == DType.INT8 else "f"
+        results = llvm.inline_asm(
+            ir.Type.parse(f"!llvm.struct<({', '.join([str(self._scalar)] * count)})>"),
+            [left.start.value, right.start.value, *(x.get() for x in registers)],
+            _step(left, right, count, afresh),
+            ",".join([f"={kind}"] * count + ["r", "r", *map(str, range(count))]),
+            has_side_effects=True,
+        )
+        for number, register in enumerate(registers):
+            register.set(llvm.extractvalue(self._scalar, results, [number]))
 
     def promote(
-        self, partial: "Sums", down: SharedFactor, across: SharedFactor, done: Callable[[], None]
+        self, partial: "Sums", left: SharedFactor, right: SharedFactor, done: Callable[[], None]
     ) -> None:
         """Add one step by way of `partial`, and call `done` once the factors have been read.
 
         With fp8, wgmma keeps only about 14 bits of its sums, and truncates.
         """
-        totals = self._values()
-        for left in range(0, self.columns, partial.columns):
+        for first in range(0, self.columns, partial.columns):
             nvvm.wgmma_fence_aligned()
-            partial.accumulate(down, across.after(left), afresh=True)
+            partial.accumulate(left, right.after(first), afresh=True)
             nvvm.wgmma_commit_group_sync_aligned()
             nvvm.wgmma_wait_group_sync_aligned(0)
-            if left + partial.columns == self.columns:
+            if first + partial.columns == self.columns:
                 done()
-            step = list(map(_pinned, partial._values()))
-            partial._registers.set(partial._packed(step))
-            for number, value in enumerate(step, left // 2):
-                totals[number] = _pinned(arith.addf(totals[number], value))
-        self._registers.set(self._packed(totals))
+            partial.pin()
+            for total, step in zip(self._registers[first // 2 :], partial._registers, strict=False):
+                total.set(_pinned(arith.addf(total.get(), step.get())))
+
+    def pin(self) -> None:
+        for register in self._registers:
+            register.set(_pinned(register.get()))
 
     def slab(self, left: int, width: int, rows: Sequence[int]) -> ir.Value:
         """The thread's sums in these columns of some of its two rows, in the order of `places`."""
         numbers = [x for x in range(left // 2, (left + width) // 2) if x // RUN % 2 in rows]
-        return vectors.from_lanes(self._values(numbers))
+        return vectors.from_lanes([self._registers[x].get() for x in numbers])
 
-    def _values(self, numbers: Sequence[int] = ()) -> list[ir.Value]:
-        registers, wanted = self._registers.get(), numbers or range(self.columns // 2)
-        return [llvm.extractvalue(self._scalar, registers, [x]) for x in wanted]
 
-    def _packed(self, values: Sequence[ir.Value]) -> ir.Value:
-        registers = llvm.mlir_poison(self._type)
-        for number, value in enumerate(values):
-            registers = llvm.insertvalue(registers, value, [number])
-        return registers
+def _step(left: SharedFactor, right: SharedFactor, registers: int, afresh: bool) -> str:
+    """The sums are its first operands, and the factors' starts follow."""
+    depth, is_integer = _DEPTH_BYTES // left.dtype.size, left.dtype == DType.INT8
+    types = ".".join(
+        ["s32" if is_integer else "f32", *(TYPE_NAMES[x.dtype] for x in (left, right))]
+    )
+    name = f"wgmma.mma_async.sync.aligned.m{BLOCK_ROWS}n{2 * registers}k{depth}.{types}"
+    sums = ", ".join(f"${x}" for x in range(registers))
+    signs = "" if is_integer else ", 1, 1"
+    transposes = "".join(f", {int(not x.is_along_k)}" for x in (left, right) if x.dtype in HALVES)
+    lines = ["{ .reg .b32 low; .reg .b64 a, b;"]
+    for k in range(0, ROW_BYTES // left.dtype.size, depth):
+        lines.append(left.describe("a", f"${registers}", k))
+        lines.append(right.describe("b", f"${registers + 1}", k))
+        lines.append(f"{name} {{{sums}}}, a, b, {int(bool(k) or not afresh)}{signs}{transposes};")
+    return "\n\t".join([*lines, "}"])
 
 
 def _pinned(value: ir.Value) -> ir.Value:
     """LLVM does not know that wgmma runs on, and would move arithmetic past a wait."""
-    return llvm.inline_asm(value.type, [value], "", "=f,0", has_side_effects=True)
+    kind = "f" if isinstance(value.type, ir.FloatType) else "r"
+    return llvm.inline_asm(value.type, [value], "", f"={kind},0", has_side_effects=True)

@@ -11,27 +11,31 @@ from gemmgen.model.terms import known
 from gemmgen.targets.chip import GpuChip
 from gemmgen.targets.gpu import estimates, repack_sizes
 from gemmgen.targets.gpu.staged import grid
-from gemmgen.targets.gpu.staged.shapes import shapes
+from gemmgen.targets.gpu.staged.shapes import THIN_ROWS, shapes
 from gemmgen.targets.ranking import Candidate
 
 PREFETCHED_DEPTH = 64
 _SCHEDULERS = 4
 
-# In one multiprocessor's cycles, fitted to timings of every tile on an H100.
-_CYCLES_FOR_A_WARPS_COPY = 3.1
-_CYCLES_FOR_A_REALIGNED_COPY = 12
-_CYCLES_TO_START_A_WARP = 87
-_BYTES_FROM_L2 = 48
-_SUMS_STORED_SINGLY = 6.6
-_COST_OF_AN_IDLE_WARP = 0.85
-_SUMS_FINISHED = 0.46
+# In one multiprocessor's cycles, fitted to timings of every tile on an H200.
+_CYCLES_FOR_A_WARPS_COPY = 2.3
+_CYCLES_FOR_A_REALIGNED_COPY = 27
+_CYCLES_TO_START_A_WARP = 2.5
+_BYTES_FROM_L2 = 36
+_SUMS_STORED_SINGLY = 3.28
+_WORDS_STORED = 7.0
+_COST_OF_AN_IDLE_WARP = 0.484
 # The deepest tiles of a table run on after the others, for this share of a wave.
-_TAIL = 0.4
-_COST_OF_RUNNING_ALONE = 0.72
-_LATENCY_OF_A_TILE = 1500
-_LATENCY_OF_A_COPY = 960
-_LATENCY_OF_A_REALIGNED_STEP = 3200
-_LATENCY_OF_A_SLICE = 110
+_TAIL = 0.83
+_COST_OF_RUNNING_ALONE = 0.569
+_LATENCY_OF_A_TILE = 4400
+_LATENCY_OF_A_COPY = 1400
+_LATENCY_OF_A_REALIGNED_BYTE = 0.988
+_CYCLES_TO_START = 4600
+_COST_OF_MULTIPLYING = 0.978
+_COST_OF_MEMORY = 1.16
+_NORM_OF_A_STEP = 1.7
+_NORM = 2.98
 
 
 def candidates(problem: Problem, call: Mapping[str, int], chip: GpuChip) -> Iterator[Candidate]:
@@ -51,13 +55,20 @@ def candidates(problem: Problem, call: Mapping[str, int], chip: GpuChip) -> Iter
             prefetches &= chip.copies_ahead
             for sliced in (False, True):
                 config = StagedConfig(
-                    tile, shape.warps, shape.stages, (a, b), repacked, sliced, prefetches
+                    tile,
+                    shape.warps,
+                    shape.stages,
+                    (a, b),
+                    repacked,
+                    sliced,
+                    prefetches,
+                    shape.pipelined,
                 )
                 slices = known(grid.slices(call, spec, config, chip))
                 if slices > 1 or not sliced:
-                    yield Candidate(
-                        config, repacking + _cycles(problem, config, chip, multiprocessors, slices)
-                    )
+                    cycles = repacking + _cycles(problem, config, chip, multiprocessors, slices)
+                    cycles += estimates.finishing_cycles(problem, call, slices) * sliced
+                    yield Candidate(config, cycles)
 
 
 def _cycles(
@@ -75,18 +86,23 @@ def _cycles(
 
     multiply_adds = prod(share.values()) * tile.k * dtype.parts**2 * spec.width("n")
     multiplying = multiply_adds / estimates.multiply_adds(spec, chip)
+    multiplying *= _COST_OF_MULTIPLYING
     step = busy * multiplying + _copying(problem, config, chip)
     inside = {axis: problem.size(axis) / tiles[axis] for axis in "mn"}
     is_unaligned = min(problem.alignment("d")) < WIDEST_ACCESS
-    storing = prod(inside.values()) * dtype.parts / _SUMS_STORED_SINGLY * is_unaligned
+    stored = _SUMS_STORED_SINGLY if is_unaligned else _WORDS_STORED / max(1, dtype.real.size / 4)
+    storing = prod(inside.values()) * dtype.parts / stored
     work = steps * step + storing + warps * _CYCLES_TO_START_A_WARP
 
     wait = _LATENCY_OF_A_COPY / (config.stages - 1) / (1 + config.prefetches)
-    wait += _LATENCY_OF_A_REALIGNED_STEP * sum(x <= 2 for x in config.alignments) / 2
+    realigned = sum(x <= 2 for x in config.alignments) / 2
+    wait += (
+        _LATENCY_OF_A_REALIGNED_BYTE * realigned * (tile.m + tile.n) * tile.k * dtype.size / warps
+    )
     own_step = step * max(1, _SCHEDULERS / warps) * _COST_OF_RUNNING_ALONE
     alone = (
         _LATENCY_OF_A_TILE
-        + steps * estimates.slowest(own_step, wait)
+        + steps * estimates.slowest(own_step, wait, norm=_NORM_OF_A_STEP)
         + storing * _SCHEDULERS / warps
     )
     loaded = sum(size * spec.width(axis) for axis, size in inside.items())
@@ -94,20 +110,19 @@ def _cycles(
         waves * work,
         max(1, waves / grid.residents(spec, config, chip)) * alone,
         waves * loaded * problem.k / slices * dtype.size / _BYTES_FROM_L2,
-        estimates.memory_cycles(problem, chip, multiprocessors),
+        estimates.memory_cycles(problem, chip, multiprocessors) * _COST_OF_MEMORY,
+        norm=_NORM,
     )
     if spec.mode == "grouped":
         cycles += _TAIL * work * min(waves, grid.residents(spec, config, chip))
-    if config.sliced:
-        finished = problem.count * problem.m * problem.n / multiprocessors / _SUMS_FINISHED
-        cycles += estimates.CYCLES_TO_LAUNCH + slices * _LATENCY_OF_A_SLICE + finished
-    return cycles
+    return _CYCLES_TO_START + cycles
 
 
 def _copying(problem: Problem, config: StagedConfig, chip: GpuChip) -> float:
     """One step of both factors. The FMA atom takes one that runs along k by elements."""
     spec, dtype, cycles = problem.spec, problem.spec["a"].dtype, 0.0
     uses_fma = dtype.real == DType.FLOAT32 and spec.compute == "strict"
+    uses_fma &= config.tile.size(spec.down) > THIN_ROWS
     for name, axis, width in zip("ab", "mn", config.alignments, strict=True):
         warp_bytes = config.tile.size(axis) * config.tile.k * dtype.size / chip.warp_size
         warp_bytes *= spec.width(axis)

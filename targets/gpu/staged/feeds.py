@@ -1,20 +1,20 @@
 """The two ways in which a block runs through a tile's k steps."""
 
-from collections.abc import Callable
+from contextlib import nullcontext
 from typing import NamedTuple
 
-from gemmgen.dialects.control import loop, when
+from gemmgen.dialects.control import IntVariable, loop, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.targets.gpu.hardware import Hardware
-from gemmgen.targets.gpu.pipeline import run_steps
 from gemmgen.targets.gpu.staged.fetcher import Fetcher
 from gemmgen.targets.gpu.staged.layout import Layout
 from gemmgen.targets.gpu.staged.loader import Loader
+from gemmgen.targets.gpu.staged.warp_tile import WarpTile
 from gemmgen.targets.scope import Scope
 
 
 class Feed(NamedTuple):
-    """Gives `multiply` the stage of each of `steps` steps, from the `first`."""
+    """Adds `steps` steps, from the `first`, to the `sums` of a warp that `is_busy`."""
 
     hardware: Hardware
     layout: Layout
@@ -22,27 +22,58 @@ class Feed(NamedTuple):
     shared: Pointer
     first: Int
     steps: Int
-    multiply: Callable[[Pointer], None]
+    sums: WarpTile
+    is_busy: Int
 
-    def by_copies(self, prefetches: bool) -> None:
-        hardware, layout, tile = self.hardware, self.layout, self.tile
+    def by_copies(self, prefetches: bool, is_pipelined: bool) -> None:
+        """The last step, which k may not fill, goes first. So the loop that multiplies has no
+        branch, and the assembler can spread its copies among the arithmetic."""
+        hardware, layout, tile, steps = self.hardware, self.layout, self.tile, self.steps
         loaders = {
             offset: Loader(hardware, layout.threads, tile, access, panel, layout.alignment(access))
             for access, (panel, offset) in layout.panels.items()
         }
-        depth = tile.stop("k").to(32)
+        depth, step_depth, ahead = tile.stop("k").to(32), tile.program.tile["k"], layout.stages - 1
+        with when(steps > 0):
+            k = (self.first + steps - 1) * step_depth
+            for offset, loader in loaders.items():
+                loader.copy(k, depth - k, self.shared + offset)
+        hardware.commit()
         for loader in loaders.values() if prefetches else ():
             loader.prefetch(depth)
+        filling = IntVariable(1, 32)
 
-        def copy(step: Int, stage: Int) -> None:
-            k = (self.first + step) * tile.program.tile["k"]
+        def copy(step: Int) -> None:
+            stage, k = self._stage(filling.get()), (self.first + step) * step_depth
             for offset, loader in loaders.items():
-                loader.copy(k, depth - k, self.shared + (stage * layout.stage_bytes + offset))
+                loader.copy_whole(k, stage + offset, step < steps - 1)
+            hardware.commit()
+            filling.set(self._after(filling.get()))
 
-        def multiply(stage: Int) -> None:
-            self.multiply(self.shared + stage * layout.stage_bytes)
+        def meet() -> None:
+            hardware.wait(ahead - 1)
+            hardware.barrier()
 
-        run_steps(hardware, self.steps, layout.stages, copy, multiply)
+        # An idle warp stays in the loop that fills the ring.
+        with loop(0, self.is_busy.select(0, steps) + (ahead - 1)) as step:
+            with when(step >= ahead - 1):
+                meet()
+            copy(step)
+        pipeline = (
+            self.sums.pipelined(self.shared, layout.panels) if is_pipelined else nullcontext()
+        )
+        with when(self.is_busy), pipeline, loop(0, steps) as step:
+            meet()
+            stage = self._stage(self._after(filling.get()))
+            self.sums.multiply(stage, layout.panels, lambda: copy(step + (ahead - 1)))
+        hardware.wait(0)
+        hardware.barrier()
+
+    def _stage(self, number: Int) -> Pointer:
+        return self.shared + number * self.layout.stage_bytes
+
+    def _after(self, number: Int) -> Int:
+        return number.equals(self.layout.stages - 1).select(0, number + 1)
 
     def through_registers(self) -> None:
         """With two stages, one barrier a step is enough: no warp can be two steps behind."""
@@ -70,5 +101,6 @@ class Feed(NamedTuple):
                     fetcher.deposit(k, left, stage + offset)
                 hardware.barrier()
                 fetch(k + step_depth, left - step_depth)
-                self.multiply(stage)
+                with when(self.is_busy):
+                    self.sums.multiply(stage, layout.panels, lambda: None)
         hardware.barrier()

@@ -8,11 +8,10 @@ from gemmgen.model.facts import Facts
 from gemmgen.model.spec import Spec
 from gemmgen.model.terms import Size, divided_up, is_at_most, least, most, select
 from gemmgen.targets.chip import GpuChip
-from gemmgen.targets.gpu.repack_sizes import copied_bytes
+from gemmgen.targets.gpu import slice_sizes
 
-FINISHING_THREADS = 128
 _REGISTERS_BESIDE_SUMS = 64
-_LEAST_STEPS_IN_A_SLICE = 8
+_REGISTERS_TO_PIPELINE = 32
 _MOST_SLICED_RESIDENTS = 6
 # Every block scans ragged offsets from the first. With more groups, blocks stay for many tiles.
 _GROUPS_THAT_A_BLOCK_MAY_SCAN = 256
@@ -29,11 +28,7 @@ def grid(call: Facts, spec: Spec, config: StagedConfig, chip: GpuChip) -> dict[s
         # Each group may end in a part of a tile.
         tiles = m * n + count * (n if spec.split == "m" else m)
     if config.sliced:
-        return {
-            fields.SLICES: slices(call, spec, config, chip),
-            fields.WORKERS: tiles * call[fields.SLICES],
-            fields.FINISHING_BLOCKS: tiles * (tile.m * tile.n) // FINISHING_THREADS,
-        }
+        return slice_sizes.grid(call, tile, slices(call, spec, config, chip))
     blocks = least(tiles, _largest_grid(config, chip))
     if spec.split:
         lasting = least(blocks, call[facts.PROCESSORS] * residents(spec, config, chip))
@@ -46,37 +41,25 @@ def conditions(call: Facts, spec: Spec, config: StagedConfig, chip: GpuChip) -> 
 
 
 def slices(call: Facts, spec: Spec, config: StagedConfig, chip: GpuChip) -> Size:
-    """As many as fill the chip, and as the workspace holds the sums of."""
-    tile = config.tile
-    if not config.sliced or not spec.has_uniform_tiles:
-        return 1
-    tiles = call[fields.COUNT] * divided_up(call["m"], tile.m) * divided_up(call["n"], tile.n)
-    room = most(call[facts.LIMIT] - copied_bytes(call, spec, config.repacked), 0)
-    blocks = least(
-        call[facts.PROCESSORS] * min(residents(spec, config, chip), _MOST_SLICED_RESIDENTS),
-        room // _sums_bytes(spec, config),
-    )
-    return least(blocks // most(tiles, 1), call["k"] // (tile.k * _LEAST_STEPS_IN_A_SLICE))
+    room = min(residents(spec, config, chip), _MOST_SLICED_RESIDENTS)
+    return slice_sizes.slices(call, spec, config, room)
 
 
-def blocks_in_registers(chip: GpuChip, sums_bytes: int, threads: int) -> int:
-    return max(1, chip.register_bytes // (sums_bytes + 4 * _REGISTERS_BESIDE_SUMS * threads))
+def blocks_in_registers(chip: GpuChip, config: StagedConfig, sums_bytes: int) -> int:
+    registers = _REGISTERS_BESIDE_SUMS + _REGISTERS_TO_PIPELINE * config.pipelined
+    beside_sums = 4 * registers * prod(config.warps) * chip.warp_size
+    return max(1, chip.register_bytes // (sums_bytes + beside_sums))
 
 
 def residents(spec: Spec, config: StagedConfig, chip: GpuChip) -> int:
-    tile, threads = config.tile, prod(config.warps) * chip.warp_size
-    padded_stage = (tile.m + tile.n * spec.width("n")) * (tile.k + 2) * spec["a"].dtype.size
+    tile, dtype = config.tile, spec["a"].dtype
+    padded_stage = (tile.m + tile.n * spec.width("n")) * (tile.k + 2) * dtype.size
     in_shared = max(1, chip.shared_bytes // (config.stages * padded_stage))
-    return min(blocks_in_registers(chip, _sums_bytes(spec, config), threads), in_shared)
+    return min(blocks_in_registers(chip, config, slice_sizes.sums_bytes(spec, tile)), in_shared)
 
 
 def _largest_grid(config: StagedConfig, chip: GpuChip) -> int:
     return chip.largest_grid(prod(config.warps) * chip.warp_size)
-
-
-def _sums_bytes(spec: Spec, config: StagedConfig) -> int:
-    dtype, columns = spec["a"].dtype, config.tile.n * spec.width("n")
-    return config.tile.m * columns * dtype.parts * dtype.sums.size
 
 
 def _teams(

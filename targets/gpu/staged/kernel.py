@@ -1,7 +1,6 @@
 """The staged kernel. Every warp walks the tiles, copies, multiplies and stores.
 
-Blocks are short-lived, so the chip's own scheduler balances tiles of unequal cost. Where k is
-sliced, blocks leave their sums in the workspace, and a second launch adds them in a fixed order.
+Blocks are short-lived, so the chip's own scheduler balances tiles of unequal cost.
 """
 
 from gemmgen.dialects.control import repeat_while, when
@@ -10,22 +9,19 @@ from gemmgen.model import fields
 from gemmgen.model.config import StagedConfig
 from gemmgen.model.kernel import Launch, Workspace
 from gemmgen.passes.tile_program import TileProgram
-from gemmgen.targets.epilogue import Fragment
+from gemmgen.targets.gpu.finishing import finishing, sums_of
 from gemmgen.targets.gpu.hardware import Entries, Entry, Hardware, Precondition, Warp
 from gemmgen.targets.gpu.row_storer import RowStorer
 from gemmgen.targets.gpu.staged.feeds import Feed
-from gemmgen.targets.gpu.staged.grid import FINISHING_THREADS
 from gemmgen.targets.gpu.staged.layout import Layout
 from gemmgen.targets.gpu.staged.lookahead import prefetch_later_rows
 from gemmgen.targets.gpu.staged.warp_tile import WarpTile
-from gemmgen.targets.outputs import Outputs
 from gemmgen.targets.scope import Scope
-from gemmgen.targets.slices import add_slices, initial_sums, slice_steps
+from gemmgen.targets.slices import initial_sums, slice_steps
 from gemmgen.targets.tail import Share, fill_tails
-from gemmgen.targets.walkers import Walker, make_walker
+from gemmgen.targets.walkers import Order, make_walker
 
 _ROWS_IN_A_BAND = 1024
-_LOADS_IN_FLIGHT = 16
 _SCRAMBLER = 40503
 """2^16 over the golden ratio."""
 
@@ -34,6 +30,7 @@ class Staged:
     def __init__(self, program: TileProgram, config: StagedConfig, hardware: Hardware) -> None:
         self._program, self._config, self._hardware = program, config, hardware
         self._layout = Layout(program, config, hardware)
+        self._order = Order(_ROWS_IN_A_BAND // program.tile[program.down])
 
     def entries(self) -> Entries:
         layout = self._layout
@@ -46,7 +43,7 @@ class Staged:
         )
         if not self._config.sliced:
             return Entries([multiply], needs)
-        finish = Entry(Launch("finish", fields.FINISHING_BLOCKS, FINISHING_THREADS), self._finish)
+        finish = finishing(self._hardware, self._order)
         return Entries([multiply, finish], needs, Workspace(per_worker=layout.sums.size))
 
     def _multiply(self, scope: Scope, shared: Pointer) -> None:
@@ -55,6 +52,7 @@ class Staged:
         blocks = scope.arguments.integer(fields.WORKERS).to(32)
         first, step, team = block, blocks, None
         if self._config.sliced:
+            hardware.let_next_launch_start()
             slices = scope.arguments.integer(fields.SLICES).to(32)
             first, step = block // slices, blocks // slices
         elif gather and not gather.uniform and not gather.split:
@@ -63,7 +61,7 @@ class Staged:
             first, team = block % step, block // step
             is_wanted = first.equals(0) & warp.number.equals(0)
             prefetch_later_rows(hardware, scope, team * warp.size + warp.lane(), is_wanted)
-        walker = self._walker(scope, warp, team)
+        walker = make_walker(scope, warp, self._order, team, hardware.afresh)
         number, stride = warp.variable(first), warp.variable(step, 32)
         with repeat_while(lambda: walker.seek(number.get())):
             self._compute(hardware.afresh(walker.tile(number.get())), warp, shared)
@@ -79,10 +77,6 @@ class Staged:
             run_bytes=0,
         )
 
-    def _walker(self, scope: Scope, warp: Warp, team: Int | None = None) -> Walker:
-        band = _ROWS_IN_A_BAND // self._program.tile[self._program.down]
-        return make_walker(scope, warp, band, team, self._hardware.afresh)
-
     def _compute(self, tile: Scope, warp: Warp, shared: Pointer) -> None:
         hardware, layout, sliced = self._hardware, self._layout, self._config.sliced
         down, across = self._program.down, self._program.across
@@ -97,20 +91,24 @@ class Staged:
             tile, layout.atom, warp.lane(), {down: top, across: left}, layout.share, initial
         )
 
-        def multiply(stage: Pointer) -> None:
-            with when((top <= last_row) & (left <= last_column)):
-                sums.multiply(stage, layout.panels)
-
         def corner(slab: Int | int) -> tuple[Int, Int]:
             return top + slab * layout.slab.rows, left
 
-        feed = Feed(hardware, layout, tile, shared, *self._own_steps(tile), multiply)
+        feed = Feed(
+            hardware,
+            layout,
+            tile,
+            shared,
+            *self._own_steps(tile),
+            sums,
+            (top <= last_row) & (left <= last_column),
+        )
         if hardware.chip.copies_ahead:
-            feed.by_copies(self._config.prefetches)
+            feed.by_copies(self._config.prefetches, self._config.pipelined)
         else:
             feed.through_registers()
         if sliced:
-            own = self._partial_sums(tile, hardware.block())
+            own = sums_of(tile, hardware.block())
             with when((top <= last_row) & (left <= last_column)):
                 for number, slab in enumerate(sums.slabs()):
                     layout.sums.fill(own + layout.sums.offset(*corner(number)), slab)
@@ -123,24 +121,3 @@ class Staged:
         if self._config.sliced:
             return slice_steps(tile, self._hardware.block())
         return Int.of(0, 32), tile.stop("k").divided_up(self._program.tile["k"]).to(32)
-
-    def _partial_sums(self, scope: Scope, block: Int) -> Pointer:
-        return scope.arguments.pointer(fields.WORKSPACE) + block.to(64) * self._layout.sums.size
-
-    def _finish(self, scope: Scope, shared: Pointer) -> None:
-        """A thread for each element of each tile."""
-        hardware, partial = self._hardware, self._layout.sums
-        blocks_each = partial.rows * partial.pitch // FINISHING_THREADS
-        number, slices = hardware.block() // blocks_each, scope.arguments.integer(fields.SLICES)
-        element = hardware.block() % blocks_each * FINISHING_THREADS + hardware.thread()
-        row, column = element // partial.pitch, element % partial.pitch
-        walker = self._walker(scope, hardware.warp())
-        with when(walker.seek(number)):
-            tile = walker.tile(number)
-            last_row, last_column = tile.last()
-            with when((row <= last_row) & (column <= last_column)):
-                first = self._partial_sums(scope, number * slices) + partial.offset(row, column)
-                sums = add_slices(
-                    scope, lambda i: partial.load([first + i * partial.size], 1), _LOADS_IN_FLIGHT
-                )
-                Outputs(tile).write(Fragment([row], column, [0], 1, sums))

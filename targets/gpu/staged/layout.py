@@ -5,9 +5,10 @@ from gemmgen.model.config import StagedConfig
 from gemmgen.model.errors import UnsupportedError
 from gemmgen.passes.tile_program import Access, TileProgram
 from gemmgen.targets.chip import RocmChip
+from gemmgen.targets.gpu.finishing import tile_sums
 from gemmgen.targets.gpu.hardware import Hardware, SwizzledAtom
 from gemmgen.targets.gpu.panel import Panel
-from gemmgen.targets.gpu.row_storer import SumsBuffer, slab_buffer
+from gemmgen.targets.gpu.row_storer import slab_buffer
 from gemmgen.targets.gpu.staged.banks import spread_over_banks
 from gemmgen.targets.gpu.staged.fetcher import first_write
 from gemmgen.targets.gpu.staged.grid import blocks_in_registers
@@ -56,9 +57,9 @@ class Layout:
                 f"{len(program.products)} products do not fit in shared memory with {config};"
                 " pin a smaller tile with config="
             )
-        self.sums = SumsBuffer(program.sums_dtype, program.sums_count, *(tile[x] for x in axes))
+        self.sums = tile_sums(program)
         in_shared = chip.shared_bytes // self.shared_bytes
-        self.residents = min(blocks_in_registers(chip, self.sums.size, self.threads), in_shared)
+        self.residents = min(blocks_in_registers(chip, config, self.sums.size), in_shared)
 
     def alignment(self, access: Access) -> int:
         """An edit may make a factor of another operand, or start its rows anywhere."""

@@ -42,19 +42,30 @@ class Loader:
         self._width = max(alignment if self._is_dense else 0, panel.dtype.size)
         self._varies = access.operand.storage == "table"
 
+    def copy_whole(self, k: Int, stage: Pointer, exists: Int) -> None:
+        """A step that k fills, if it `exists`, with no branch where copies are asynchronous.
+
+        A unit that starts inside the factor stays in its page, and the rest of it reaches only
+        sums that are never stored.
+        """
+        panel, width, depth = self._panel, self._width, Int.of(self._panel.sizes["k"], 32)
+        if width < _NARROWEST_COPY:
+            with when(exists):
+                self.copy(k, depth, stage)
+            return
+        extents = {panel.axis: exists.select(self._extent, 0), "k": depth}
+        for origin, place, valid in self._units(
+            self._window.at({"k": k}), stage, width, extents, width
+        ):
+            self._hardware.copy(place, origin, width, (valid > 0).select(Int.of(width, 32), 0))
+
     def copy(self, k: Int, depth: Int, stage: Pointer) -> None:
         """`depth` is what is left of k."""
         panel, width = self._panel, self._width
         extents = {panel.axis: self._extent, "k": depth.at_most(panel.sizes["k"])}
         source = self._window.at({"k": k})
         if width >= _NARROWEST_COPY:
-            whole, cut = either(
-                (self._extent >= panel.sizes[panel.axis]) & (depth >= panel.sizes["k"])
-            )
-            with whole:
-                self._start_copies(source, stage, width, None)
-            with cut:
-                self._start_copies(source, stage, width, extents)
+            self._start_copies(source, stage, width, extents)
         elif not self._is_dense:
             self._move_elements(source, stage, extents)
         elif self._varies:
@@ -81,10 +92,10 @@ class Loader:
             self._hardware.prefetch(self._window.at({self._outer: row, self._inner: column}))
 
     def _start_copies(
-        self, source: Pointer, stage: Pointer, width: int, extents: dict[str, Int] | None
+        self, source: Pointer, stage: Pointer, width: int, extents: dict[str, Int]
     ) -> None:
         for origin, place, valid in self._units(source, stage, width, extents, width):
-            self._hardware.copy(place, origin, width, valid if extents else None)
+            self._hardware.copy(place, origin, width, valid)
 
     def _realign(self, source: Pointer, stage: Pointer, extents: dict[str, Int]) -> None:
         for origin, place, valid in self._units(source, stage, WIDEST_ACCESS, extents, 1):
@@ -104,7 +115,7 @@ class Loader:
         source: Pointer,
         stage: Pointer,
         width: int,
-        extents: dict[str, Int] | None,
+        extents: dict[str, Int],
         alignment: int,
     ) -> Iterator[tuple[Pointer, Pointer, Int]]:
         """Each of this thread's units: where it is, where it goes, and how many bytes exist."""
@@ -121,8 +132,7 @@ class Loader:
         step = self._window.strides[inner]
         source += row.to(64) * pitch + column.to(64) * step
         stage += panel.offset({outer: row, inner: column})
-        sizes = extents or panel.sizes
-        rows_left, bytes_left = sizes[outer] - row, (sizes[inner] - column) * panel.dtype.size
+        rows_left, bytes_left = extents[outer] - row, (extents[inner] - column) * panel.dtype.size
         rows_at_once = self._threads // along
         is_needed = row < panel.sizes[outer] if rows_at_once > panel.sizes[outer] else Int.of(1, 1)
         with when(is_needed):

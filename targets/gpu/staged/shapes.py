@@ -7,6 +7,7 @@ from gemmgen.model.dtypes import DType
 from gemmgen.model.spec import Spec
 from gemmgen.targets.chip import CudaChip, GpuChip
 
+THIN_ROWS = 4
 _SMALL_SHARE = 32
 
 
@@ -18,6 +19,7 @@ class Shape(NamedTuple):
     depth: int
     warps: tuple[int, int]
     stages: int = 2
+    pipelined: bool = False
 
     def tile(self, spec: Spec) -> Tile:
         """A gate doubles the sums, the panels along n and the slabs across. So the sides along
@@ -44,28 +46,37 @@ _NVIDIA = {
         Shape(64, 64, 32, (2, 2), 3),
         Shape(32, 32, 32, (1, 1), 2),
     ),
+    # A loop of over 1024 FMA instructions runs slower, so the larger shares take shorter steps.
     DType.FLOAT32: (
-        Shape(128, 128, 16, (4, 2), 3),
-        Shape(64, 128, 16, (2, 2), 3),
+        Shape(128, 256, 8, (2, 4), 4, True),
+        Shape(128, 128, 8, (2, 2), 4, True),
+        Shape(64, 128, 16, (2, 2), 3, True),
+        Shape(64, 64, 16, (2, 1), 3, True),
         Shape(64, 64, 16, (2, 2), 2),
         Shape(32, 32, 32, (2, 1), 3),
         Shape(32, 32, 16, (1, 1), 2),
+        Shape(THIN_ROWS, 32, 64, (1, 1), 3),
     ),
     DType.FLOAT64: (
-        Shape(128, 64, 16, (2, 2), 3),
-        Shape(64, 64, 16, (2, 2), 2),
+        Shape(128, 64, 16, (2, 2), 3, True),
+        Shape(64, 64, 16, (2, 2), 3, True),
         Shape(32, 64, 16, (1, 2), 2),
         Shape(32, 32, 16, (2, 1), 3),
         Shape(32, 32, 8, (1, 1), 2),
+        Shape(THIN_ROWS, 32, 32, (1, 1), 3),
     ),
     DType.COMPLEX64: (
-        Shape(64, 64, 16, (2, 2), 3),
-        Shape(32, 32, 16, (2, 2), 3),
+        Shape(64, 64, 8, (2, 2), 4, True),
+        Shape(32, 64, 16, (2, 2), 3, True),
+        Shape(32, 32, 16, (2, 2), 3, True),
         Shape(16, 16, 16, (1, 1), 2),
+        Shape(THIN_ROWS, 32, 32, (1, 1), 3),
     ),
     DType.COMPLEX128: (
+        Shape(32, 32, 8, (2, 2), 4, True),
         Shape(32, 32, 16, (2, 2), 2),
         Shape(16, 16, 16, (1, 2), 3),
+        Shape(THIN_ROWS, 32, 16, (1, 1), 3),
     ),
 }
 # Two stages, and the row storer's slabs, must fit in 64 KiB.

@@ -1,8 +1,11 @@
 """A warp's share of a tile: a grid of atoms, whose sums stay in registers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
 from iree.compiler import ir
+from iree.compiler.dialects import llvm
 
 from gemmgen.dialects import vectors
 from gemmgen.dialects.control import Variable
@@ -12,6 +15,12 @@ from gemmgen.targets.epilogue import Fragment
 from gemmgen.targets.gpu.hardware import Atom
 from gemmgen.targets.gpu.panel import Panel
 from gemmgen.targets.scope import Scope
+
+Panels = Mapping[Access, tuple[Panel, int]]
+"""Each with its offset in a stage."""
+Held = TypeVar("Held")
+Factors = Mapping[Access, Sequence[Sequence[Sequence[Held]]]]
+"""For each atom along a panel, and each part of its elements, a lane's registers."""
 
 
 class WarpTile:
@@ -36,6 +45,7 @@ class WarpTile:
             program.down: sizes[program.down] // atom.rows,
             program.across: sizes[program.across] * program.width(program.across) // atom.columns,
         }
+        self._carried: Factors[Variable] = {}
         held = len(atom.places(lane)[0]) * atom.run
         initial = [vectors.splat(x, held) for x in initial]
         self._sums = [
@@ -43,34 +53,59 @@ class WarpTile:
             for _ in range(self._counts[program.down])
         ]
 
-    def multiply(self, stage: Pointer, panels: Mapping[Access, tuple[Panel, int]]) -> None:
-        """Add one step's products. Each panel comes with its offset in the stage."""
-        program, atom = self._program, self._atom
-        sums = [[[x.get() for x in each] for each in row] for row in self._sums]
-        for k in range(0, program.tile["k"], atom.depth):
-            loaded = {
-                access: atom.load(
-                    panel,
-                    stage + offset,
-                    self._corner[panel.axis],
-                    k,
-                    panel.axis == program.down,
-                    self._counts[panel.axis],
-                    self._lane,
-                )
-                for access, (panel, offset) in panels.items()
-            }
-            for number, product in enumerate(program.products):
-                down, across = product.factor(program.down), product.factor(program.across)
-                for row, left in zip(sums, loaded[down.stored], strict=True):
-                    for each, right in zip(row, loaded[across.stored], strict=True):
-                        each[number] = atom.multiply(
-                            left[_loaded_part(down)], right[_loaded_part(across)], each[number]
-                        )
-        for variables, row in zip(self._sums, sums, strict=True):
-            for held, each in zip(variables, row, strict=True):
-                for variable, value in zip(held, each, strict=True):
-                    variable.set(value)
+    def multiply(self, stage: Pointer, panels: Panels, meanwhile: Callable[[], None]) -> None:
+        """Add one step's products. `meanwhile` starts what should follow the first reads."""
+        waiting = _each(self._carried, Variable.get)
+        for k in range(0, self._program.tile["k"], self._atom.depth):
+            following = self._load(stage, panels, k)
+            if not k:
+                meanwhile()
+            self._add(waiting)
+            waiting = following
+        if not self._carried:
+            self._add(waiting)
+            return
+        for variable, value in zip(_flat(self._carried), _flat(waiting), strict=True):
+            variable.set(value)
+
+    @contextmanager
+    def pipelined(self, stage: Pointer, panels: Panels) -> Iterator[None]:
+        """Inside, each step leaves its last factors for the next to multiply. So the arithmetic
+        does not stop at a barrier, or for the reads after it."""
+        like = self._load(stage, panels, 0)
+        self._carried = _each(like, lambda x: Variable(llvm.mlir_zero(x.type)))
+        yield
+        self._add(_each(self._carried, Variable.get))
+
+    def _load(self, stage: Pointer, panels: Panels, k: int) -> Factors[ir.Value]:
+        return {
+            access: self._atom.load(
+                panel,
+                stage + offset,
+                self._corner[panel.axis],
+                k,
+                panel.axis == self._program.down,
+                self._counts[panel.axis],
+                self._lane,
+            )
+            for access, (panel, offset) in panels.items()
+        }
+
+    def _add(self, loaded: Factors[ir.Value]) -> None:
+        """Back and forth along the rows, so that each atom shares a factor with the one before.
+        That factor is not read again, which spares the banks of registers a conflict."""
+        program = self._program
+        downs, acrosses = (
+            [(i, x) for i in range(self._counts[axis]) for x in program.factors(axis)]
+            for axis in (program.down, program.across)
+        )
+        for turn, (row, down) in enumerate(downs if loaded else ()):
+            for column, across in reversed(acrosses) if turn % 2 else acrosses:
+                left = loaded[down.stored][row][_loaded_part(down)]
+                right = loaded[across.stored][column][_loaded_part(across)]
+                for product, sums in zip(program.products, self._sums[row][column], strict=True):
+                    if {down, across} == set(product.factors):
+                        sums.set(self._atom.multiply(left, right, sums.get()))
 
     def slabs(self) -> list[Fragment]:
         """One for each row of atoms, or those that take turns, counted from its own corner."""
@@ -82,7 +117,9 @@ class WarpTile:
         def joined(top: int, product: int) -> ir.Value:
             return vectors.concatenate(
                 [
-                    vectors.interleave([x[product].get() for x in row[start : start + across]])
+                    vectors.interleave(
+                        [atom.finished(x[product].get()) for x in row[start : start + across]]
+                    )
                     for start in starts
                     for row in self._sums[top : top + down]
                 ]
@@ -95,6 +132,17 @@ class WarpTile:
             ).unwoven(self._program)
             for top in range(0, len(self._sums), down)
         ]
+
+
+def _each(factors: Factors[Any], change: Callable[[Any], Held]) -> Factors[Held]:
+    return {
+        access: [[list(map(change, part)) for part in atom] for atom in atoms]
+        for access, atoms in factors.items()
+    }
+
+
+def _flat(factors: Factors[Held]) -> list[Held]:
+    return [x for atoms in factors.values() for atom in atoms for part in atom for x in part]
 
 
 def _loaded_part(access: Access) -> int:

@@ -1,0 +1,89 @@
+"""The producer warp: copies each tile's k steps into the ring of stages."""
+
+from gemmgen.dialects.control import IntVariable, either, loop, when
+from gemmgen.dialects.values import Int, Pointer
+from gemmgen.model.config import HopperConfig
+from gemmgen.targets.cuda.hopper.claims import Claims
+from gemmgen.targets.cuda.hopper.layout import Layout, Part
+from gemmgen.targets.cuda.hopper.shapes import ROW_BYTES
+from gemmgen.targets.cuda.hopper.tensor_maps import Shift
+from gemmgen.targets.cuda.hopper.tile_queue import Receiver, own_steps
+from gemmgen.targets.cuda.threads import Warp
+from gemmgen.targets.scope import Scope
+
+# A claim, and the search for its tile, take about as long as this many steps.
+_STEPS_TO_CLAIM_AHEAD = 6
+_WIDEST_BESIDE_A_PASSING_FACTOR = 128
+
+
+class Producer:
+    """Boxes that lie wholly past the output are left out. What the stage holds in their place
+    reaches only sums that are never stored."""
+
+    def __init__(
+        self, scope: Scope, config: HopperConfig, layout: Layout, shared: Pointer, warp: Warp
+    ) -> None:
+        self._config, self._layout, self._warp = config, layout, warp
+        self._ring, self._position = layout.ring(shared), IntVariable(0, 32)
+        self._queue = Receiver(layout.queue(shared), warp, scope, config, 0, 1)
+        self._claims = Claims(layout.claims(shared), layout.cluster)
+
+    def run(self) -> None:
+        with self._queue.each_ticket() as ticket:
+            first, steps = own_steps(ticket.tile, self._config)[0], ticket.steps
+            asking = (steps - _STEPS_TO_CLAIM_AHEAD).at_least(0)
+            self._ask(asking.equals(0))
+            with loop(0, steps) as step:
+                self._copy(ticket.tile.at({"k": (first + step) * ticket.tile.program.tile["k"]}))
+                self._ask((step + 1).equals(asking))
+
+    def _ask(self, is_time: Int) -> None:
+        if self._config.claims:
+            with when(is_time), when(self._warp.is_leader()):
+                self._claims.ask()
+
+    def _copy(self, step: Scope) -> None:
+        layout, ring, position = self._layout, self._ring, self._position.get()
+        counts = {part: self._boxes_inside(step, part) for part in layout.parts}
+        ring.wait_until_empty(position)
+        with when(self._warp.is_leader()):
+            copied = sum(x * (part.box * ROW_BYTES) for part, x in counts.items())
+            ring.full(position).arrive_expecting(copied)
+            for part, count in counts.items():
+                if (is_passing := _is_passing(step, part)) is None:
+                    self._load(step, part, count, is_passing=False)
+                    continue
+                for branch, hint in zip(either(is_passing), (True, False), strict=True):
+                    with branch:
+                        self._load(step, part, count, hint)
+        self._position.set(ring.advance(position))
+
+    def _load(self, step: Scope, part: Part, count: Int, is_passing: bool) -> None:
+        """A cluster's blocks have their own rows, and take turns to load the columns for all."""
+        layout, position = self._layout, self._position.get()
+        stage, arrival = self._ring.slot(position), self._ring.full(position)
+        sharers = layout.cluster if part.axis == layout.column_axis else 1
+        for turn in range(-(-part.boxes // sharers)):
+            in_tile = turn * layout.cluster + layout.rank()
+            in_stage = in_tile if sharers > 1 else Int.of(turn, 32)
+            buffer = stage + (part.offset + in_stage * (part.box * ROW_BYTES))
+            shift: Shift = {part.axis: in_tile * part.box}
+            with when(in_stage < count):
+                layout.maps[part.access].load(step, shift, buffer, arrival, sharers, is_passing)
+
+    def _boxes_inside(self, tile: Scope, part: Part) -> Int:
+        """Of those that arrive in this block's stage."""
+        layout = self._layout
+        boxes = (tile.extent(part.axis).to(32) * part.access.width(part.axis)).divided_up(part.box)
+        if part.axis == layout.row_axis:
+            return (boxes - layout.rank()).divided_up(layout.cluster)
+        return boxes
+
+
+def _is_passing(tile: Scope, part: Part) -> Int | None:
+    """Whether no other tile reads this factor, and it outweighs the results. In L2 it would only
+    push out what is of more use."""
+    other = "m" if part.axis == "n" else "n"
+    if other == tile.program.split or tile.program.tile[other] > _WIDEST_BESIDE_A_PASSING_FACTOR:
+        return None
+    return tile.extent(other).equals(tile.size(other)) & (tile.size(other) * 2 <= tile.stop("k"))

@@ -1,0 +1,76 @@
+"""The scheduler warp: walks the tiles, and queues them for the other roles."""
+
+from collections.abc import Callable
+
+from gemmgen.dialects.control import IntVariable, repeat_while, when
+from gemmgen.dialects.values import Int, Pointer
+from gemmgen.model import fields
+from gemmgen.model.config import HopperConfig
+from gemmgen.targets.cuda import threads
+from gemmgen.targets.cuda.hardware import CudaHardware
+from gemmgen.targets.cuda.hopper.claims import Claims
+from gemmgen.targets.cuda.hopper.layout import Layout
+from gemmgen.targets.cuda.hopper.tile_queue import Sender, Ticket, own_steps
+from gemmgen.targets.cuda.threads import Warp
+from gemmgen.targets.scope import Scope
+from gemmgen.targets.walkers import Walker, WaveFiller, make_walker
+
+
+class Scheduler:
+    def __init__(
+        self, scope: Scope, config: HopperConfig, layout: Layout, shared: Pointer, warp: Warp
+    ) -> None:
+        self._scope, self._config, self._layout, self._warp = scope, config, layout, warp
+        self._ring, self._queue = layout.ring(shared), Sender(layout.queue(shared), warp)
+        self._claims = Claims(layout.claims(shared), layout.cluster)
+        self._position, self._parity = IntVariable(0, 32), IntVariable(0, 32)
+        self._acquired = IntVariable(-1)
+
+    def run(self, hardware: CudaHardware, meet: Callable[[], None]) -> None:
+        """It finds its first tile before it `meet`s the warps that are setting up the block, and
+        before it waits for any launch that makes what that tile needs."""
+        config, sharers = self._config, Int.of(self._layout.cluster, 32)
+        if config.sliced:
+            sharers = self._scope.arguments.integer(fields.SLICES).to(32)
+        wave, first = threads.blocks() // sharers, threads.block() // sharers
+        walker, number = self._walker(wave), IntVariable(first)
+
+        def start() -> None:
+            with when(number.get().equals(first)):
+                meet()
+                if config.repacked or self._layout.table_maps:
+                    hardware.wait_for_last_launch()
+
+        with repeat_while(lambda: walker.seek(number.get())):
+            tile = walker.tile(number.get())
+            start()
+            self._send(tile)
+            if config.claims:
+                hardware.wait_for_last_launch()
+                number.set(self._claims.next(self._scope, self._warp, self._parity.get()) + wave)
+                self._parity.set(self._parity.get() ^ 1)
+            else:
+                number.set(number.get() + wave)
+        start()
+        for _ in range(self._layout.teams):
+            self._queue.close(walker.covered())
+        if config.claims:
+            # With no tile at all, this launch could otherwise end before the one that it follows.
+            hardware.wait_for_last_launch()
+
+    def _walker(self, wave: Int) -> Walker:
+        gather = self._scope.program.gather
+        if self._config.elastic and (gather is None or gather.uniform):
+            return WaveFiller(self._scope, self._layout.order, wave)
+        return make_walker(self._scope, self._warp, self._layout.order)
+
+    def _send(self, tile: Scope) -> None:
+        # This warp runs ahead of the others, so they never wait for a map's fence.
+        # A prefetch here would stall the copies in flight.
+        with when(tile.indices["p"] > self._acquired.get()):
+            for box_map in self._layout.table_maps:
+                box_map.acquire(tile)
+        self._acquired.set(tile.indices["p"])
+        _, steps = own_steps(tile, self._config)
+        self._queue.send(Ticket(tile, self._position.get(), steps))
+        self._position.set(self._ring.advance(self._position.get(), steps))

@@ -1,0 +1,63 @@
+"""The atom for a few rows: each lane has a column, and takes its dot products with all rows."""
+
+from collections.abc import Mapping
+
+from iree.compiler import ir
+from iree.compiler.dialects import vector
+
+from gemmgen.dialects import types, vectors
+from gemmgen.dialects.values import Int, Pointer
+from gemmgen.model.dtypes import DType
+from gemmgen.model.problem import WIDEST_ACCESS
+from gemmgen.targets.gpu.hardware import Atom, Registers
+from gemmgen.targets.gpu.panel import Panel
+from gemmgen.targets.gpu.staged.shapes import THIN_ROWS
+
+
+class ThinAtom(Atom):
+    """Memory is the limit, so the wide factor keeps its order and is copied at full width."""
+
+    rows, run, turns = THIN_ROWS, 1, (1, 1)
+
+    def __init__(self, dtype: DType, warp_size: int, across: str) -> None:
+        self._dtype, self._across = dtype, across
+        self.columns, self.depth = warp_size, WIDEST_ACCESS // dtype.size
+
+    def panel(self, axis: str, sizes: Mapping[str, int], dtype: DType, unit_axis: str) -> Panel:
+        inner = axis if axis == unit_axis == self._across else "k"
+        return Panel(axis, sizes, dtype, inner, WIDEST_ACCESS)
+
+    def places(self, lane: Int) -> tuple[list[Int], Int]:
+        return [Int.of(row, 32) for row in range(self.rows)], lane
+
+    def load(
+        self, panel: Panel, stage: Pointer, first: Int, k: int, is_down: bool, count: int, lane: Int
+    ) -> list[list[Registers]]:
+        start = stage + panel.offset({panel.axis: first if is_down else first + lane})
+        extent, parts = self.rows if is_down else self.columns, self._dtype.parts
+        run = self.depth if panel.inner == "k" else 1
+        type_ = types.lanes(run * parts, types.element(self._dtype.real))
+
+        def along_k(position: int) -> ir.Value:
+            places = ({panel.axis: position, "k": k + i} for i in range(0, self.depth, run))
+            size = run * self._dtype.size
+            return vectors.concatenate(
+                [(start + panel.offset(x)).load(type_, size) for x in places]
+            )
+
+        def atom(corner: int) -> list[Registers]:
+            rows = range(self.rows) if is_down else [0]
+            loaded = vectors.concatenate([along_k(corner + row) for row in rows])
+            # For each k, what goes with each of the sums.
+            starts = [row * self.depth * is_down for row in range(self.rows)]
+            return [
+                [vectors.lanes_of(part, [x + i for x in starts]) for i in range(self.depth)]
+                for part in vectors.separate(loaded, parts)
+            ]
+
+        return [atom(number * extent) for number in range(count)]
+
+    def multiply(self, down: Registers, across: Registers, sums: ir.Value) -> ir.Value:
+        for left, right in zip(down, across, strict=True):
+            sums = vector.fma(left, right, sums)
+        return sums

@@ -1,0 +1,82 @@
+"""The few configurations that a card's default comes from, whatever m is.
+
+A kernel is a compile, so a program that sweeps m must not meet every tile that there is.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from math import gcd, inf
+
+import msgspec
+
+from gemmgen.model import fields
+from gemmgen.model.config import Config
+from gemmgen.model.problem import Placement, Problem
+from gemmgen.model.spec import Operand
+
+_MOST_KERNELS = 8
+_ROWS = (2, 24, 64, 100, 150, 200, 256, 300, 370, 512, 700, 1024, 1500, 2048, 4000, 12000)
+_LINE = 128
+# An estimate that is this many times the best is as bad as none.
+_WORST = 10.0
+
+
+def typical(problem: Problem) -> Problem:
+    """Stands for all that differ from it only in m, or a little in the other sizes."""
+    count, n, k = _rounded(problem.count, 2), _rounded(problem.n, 4), _rounded(problem.k, 2)
+    placements = (
+        Placement(x.base, tuple(map(partial(_typical_stride, operand), operand.axes, x.strides)))
+        for operand, x in zip(problem.spec.operands, problem.placements, strict=True)
+    )
+    return Problem(
+        problem.spec, count, 0, n, k, (0, n), problem.alignments, tuple(placements), (), False
+    )
+
+
+def samples(typical: Problem) -> list[Problem]:
+    return [_with_rows(typical, m) for m in _ROWS]
+
+
+def shortlist(estimates: Sequence[Mapping[Config, float]]) -> frozenset[Config]:
+    """Takes whichever does the most for the samples, until there are enough."""
+    offered = dict.fromkeys(config for each in estimates for config in each)
+    slowdowns = {
+        config: [min(each.get(config, inf) / min(each.values()), _WORST) for each in estimates]
+        for config in offered
+    }
+    chosen, so_far = set(), [_WORST] * len(estimates)
+    for _ in range(min(_MOST_KERNELS, len(offered))):
+        # Ties go to what is the nearest to the best everywhere.
+        config = min(
+            slowdowns, key=lambda x: (sum(map(min, so_far, slowdowns[x])), sum(slowdowns[x]))
+        )
+        so_far = list(map(min, so_far, slowdowns.pop(config)))
+        chosen.add(config)
+    return frozenset(chosen)
+
+
+def _rounded(size: int, bits: int) -> int:
+    """Up, to so many significant bits."""
+    unit = 1 << max(size.bit_length() - bits, 0)
+    return max(1, -(-size // unit) * unit)
+
+
+def _typical_stride(operand: Operand, axis: str, stride: int | None) -> int | None:
+    """All that matters is whether it is 0, and how it aligns rows that do not run along m."""
+    is_a_pitch = axis not in operand.batch_axes and operand.unit_axis != "m"
+    return stride and (gcd(stride, _LINE) if is_a_pitch else None)
+
+
+def _with_rows(problem: Problem, m: int) -> Problem:
+    spec = problem.spec
+    sizes = {"p": problem.count, "m": m, "n": problem.n, "k": problem.k}
+    if spec.split:
+        sizes[spec.split] *= problem.count
+    values = [
+        (fields.size(operand.name, dimension), sizes.get(axis, 1))
+        for operand in (spec["a"], spec["b"])
+        for dimension, axis in enumerate(operand.axes)
+    ]
+    return msgspec.structs.replace(
+        problem, m=m, largest=(m, problem.n), fields=((fields.COUNT, problem.count), *values)
+    )
