@@ -13,6 +13,8 @@ from benchmarks.timing import Call, median_seconds
 from gemmgen.plans.outline import outline
 from gemmgen.targets.choose import candidates
 
+_AS_EXACT_AS_THE_REFERENCE = ("float64", "complex128")
+
 
 class WrongResultError(Exception):
     pass
@@ -54,7 +56,7 @@ def measure(row: Row, method: Method) -> Result:
         {name: seconds[name] for name in theirs},
         {name: seconds[name] for name in ours},
         {name: seconds[name] for name in asides},
-        (own + sys.float_info.min) / (other + sys.float_info.min),
+        own / other if other and row.dtype not in _AS_EXACT_AS_THE_REFERENCE else None,
     )
 
 

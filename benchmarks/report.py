@@ -22,7 +22,8 @@ def print_row(result: Result, every_config: bool = False) -> None:
     row, peer = result.row, result.fastest_peer
     others = result.peers[peer], result.floor
     times = (f"{x * 1e6:.1f}" for x in (result.seconds, *others))
-    ratios = (f"{x:.2f}" for x in (result.speed, result.floor / result.seconds, result.error))
+    shares = result.speed, result.floor / result.seconds, result.error
+    ratios = ("" if x is None else f"{x:.2f}" for x in shares)
     print(_COLUMNS.format(row.family, row.name, *times, *ratios, peer))
     for name, seconds in (result.asides | (result.configs if every_config else {})).items():
         _print_pair("", "", seconds, others[0], name)

@@ -13,7 +13,7 @@ class Result(Struct, frozen=True):
     peers: dict[str, float]
     configs: dict[str, float]
     asides: dict[str, float]
-    error: float
+    error: float | None
 
     @property
     def fastest_peer(self) -> str:
