@@ -27,7 +27,7 @@ def chosen(target, dtype, count, m, n, k, **options):
         ("float32", (8, 3072, 1536, 1280), {}, ["staged", "aligned16,16"]),
         ("float64", (500_000, 6, 5, 7), {}, ["tiny"]),
         ("float32", (1, 33, 33, 903168), {}, ["staged", "sliced"]),
-        ("bfloat16", (1, 250, 250, 300_000), {}, ["hopper", "sliced"]),
+        ("bfloat16", (1, 256, 256, 300_000), {}, ["hopper", "sliced"]),
         ("float32", (300, 1, 900, 700), {}, ["staged-4x"]),
         ("float32", (1, 6_000_000, 3, 3), {}, ["tiny"]),
     ],

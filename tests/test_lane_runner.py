@@ -26,10 +26,11 @@ def without(pattern, number):
 @pytest.mark.parametrize(
     ("family", "pattern", "number"),
     [
-        ("staged-64x64x32", BARRIER, 0),
+        # The first barrier and wait are those of idle warps.
         ("staged-64x64x32", BARRIER, 1),
+        ("staged-64x64x32", BARRIER, 2),
         ("staged-64x64x32", WARP_SYNC, 0),
-        ("staged-64x64x32", WAIT, 0),
+        ("staged-64x64x32", WAIT, 1),
         ("tiny", BARRIER, 0),
         ("tiny", BARRIER, 1),
         ("tiny", BARRIER, 2),

@@ -65,7 +65,7 @@ class Feed(NamedTuple):
         with when(self.is_busy), pipeline, loop(0, steps) as step:
             meet()
             stage = self._stage(self._after(filling.get()))
-            self.sums.multiply(stage, layout.panels, lambda: copy(step + (ahead - 1)))
+            self.sums.multiply_reading_ahead(stage, layout.panels, lambda: copy(step + (ahead - 1)))
         hardware.wait(0)
         hardware.barrier()
 
@@ -102,5 +102,5 @@ class Feed(NamedTuple):
                 hardware.barrier()
                 fetch(k + step_depth, left - step_depth)
                 with when(self.is_busy):
-                    self.sums.multiply(stage, layout.panels, lambda: None)
+                    self.sums.multiply(stage, layout.panels)
         hardware.barrier()

@@ -53,8 +53,15 @@ class WarpTile:
             for _ in range(self._counts[program.down])
         ]
 
-    def multiply(self, stage: Pointer, panels: Panels, meanwhile: Callable[[], None]) -> None:
-        """Add one step's products. `meanwhile` starts what should follow the first reads."""
+    def multiply(self, stage: Pointer, panels: Panels) -> None:
+        """Add one step's products, holding as few factors as can be."""
+        for k in range(0, self._program.tile["k"], self._atom.depth):
+            self._add(self._load(stage, panels, k))
+
+    def multiply_reading_ahead(
+        self, stage: Pointer, panels: Panels, meanwhile: Callable[[], None]
+    ) -> None:
+        """`meanwhile` starts what should follow the first reads."""
         waiting = _each(self._carried, Variable.get)
         for k in range(0, self._program.tile["k"], self._atom.depth):
             following = self._load(stage, panels, k)
