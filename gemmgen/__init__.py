@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from gemmgen.model.forks import delaying_forks
+
 if TYPE_CHECKING:
     from gemmgen import torch as torch
     from gemmgen.api import gemm, gemm_array, gemm_grouped, gemm_ragged
@@ -55,12 +57,11 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name == "torch":
-            return import_module("gemmgen.torch")
-        if name not in _HOMES:
+        if name != "torch" and name not in _HOMES:
             raise AttributeError(f"module 'gemmgen' has no attribute {name!r}")
-        globals()[name] = getattr(import_module(f"gemmgen.{_HOMES[name]}"), name)
-        return globals()[name]
+        with delaying_forks():
+            home = import_module(f"gemmgen.{_HOMES.get(name, name)}")
+        return home if name == "torch" else globals().setdefault(name, getattr(home, name))
 
     def __dir__() -> list[str]:
         return __all__

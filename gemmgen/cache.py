@@ -2,10 +2,9 @@
 
 import hashlib
 import os
-import tempfile
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -13,12 +12,14 @@ from pathlib import Path
 
 import msgspec
 
+from gemmgen import store
 from gemmgen.compiler import client
 from gemmgen.compiler.messages import Recipe
 from gemmgen.model.errors import Error
 from gemmgen.model.kernel import Kernel
 
 _COMPILER_FOLDERS = ("model", "dialects", "passes", "targets", "tracing", "compiler")
+_SECONDS_BETWEEN_KILLS = 0.05
 
 _kernels: dict[Recipe, Kernel] = {}
 _locks: dict[Recipe, threading.Lock] = {}
@@ -44,7 +45,7 @@ def kernel_for(recipe: Recipe) -> Kernel:
             if kernel is None:
                 kernel = client.compile_kernel(recipe)
                 _compiled.append(recipe)
-                _write(key, kernel)
+                store.write_kernel(key, msgspec.msgpack.encode(kernel))
             _kernels[recipe] = kernel
         return _kernels[recipe]
 
@@ -54,7 +55,10 @@ def kernels_for(
 ) -> dict[Recipe, Kernel | Error]:
     """Compiles on every core, and returns each kernel or why there is none."""
 
+    threads: set[int] = set()
+
     def attempt(recipe: Recipe) -> Kernel | Error:
+        threads.add(threading.get_ident())
         try:
             return kernel_for(recipe)
         except Error as error:
@@ -62,29 +66,18 @@ def kernels_for(
         finally:
             on_each()
 
-    wanted = list(dict.fromkeys(recipes))
+    attempts = {}
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return dict(zip(wanted, pool.map(attempt, wanted), strict=True))
-
-
-def stored_kernels() -> list[Path]:
-    return list(folder().glob("*.kernel"))
-
-
-def publish(path: Path, contents: bytes) -> None:
-    """Other processes see all of a file in the cache, or none of it."""
-    for parent in (folder(), path.parent):
-        parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as drafts:
-        draft = Path(drafts, path.name)
-        draft.write_bytes(contents)
-        draft.replace(path)
-
-
-def folder() -> Path:
-    if chosen := os.environ.get("GEMMGEN_CACHE_DIR"):
-        return Path(os.path.expanduser(chosen))
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "gemmgen")
+        try:
+            for recipe in dict.fromkeys(recipes):
+                attempts[recipe] = pool.submit(attempt, recipe)
+            return {recipe: each.result() for recipe, each in attempts.items()}
+        except BaseException:
+            # Ctrl-C reaches only this thread, and leaving the pool waits for the others.
+            running = [each for each in attempts.values() if not each.cancel()]
+            while wait(running, _SECONDS_BETWEEN_KILLS).not_done:
+                client.kill_compilers_of(threads)
+            raise
 
 
 @cache
@@ -98,26 +91,10 @@ def _compiler_digest() -> bytes:
     return digest.digest()
 
 
-def _seal(key: str, body: bytes) -> bytes:
-    return hashlib.sha256(key.encode() + body).digest()
-
-
 def _read(key: str) -> Kernel | None:
-    """An entry is a checksum and then the kernel. A damaged one counts as missing."""
-    try:
-        entry = (folder() / f"{key}.kernel").read_bytes()
-    except OSError:
-        return None
-    seal_size = hashlib.sha256().digest_size
-    seal, body = entry[:seal_size], entry[seal_size:]
-    return msgspec.msgpack.decode(body, type=Kernel) if seal == _seal(key, body) else None
-
-
-def _write(key: str, kernel: Kernel) -> None:
-    """A cache that cannot be written costs only a later compile."""
-    body = msgspec.msgpack.encode(kernel)
-    with suppress(OSError):
-        publish(folder() / f"{key}.kernel", _seal(key, body) + body)
+    with suppress(msgspec.DecodeError):
+        return msgspec.msgpack.decode(store.read_kernel(key) or b"", type=Kernel)
+    return None
 
 
 def _start_afresh_in_child() -> None:

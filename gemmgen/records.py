@@ -2,16 +2,16 @@
 
 import hashlib
 from contextlib import suppress
-from functools import cache as remembered
+from functools import cache
 from pathlib import Path
 
 import msgspec
 
-from gemmgen import cache
 from gemmgen.model.errors import StorageError
 from gemmgen.model.problem import Alignment, Problem
 from gemmgen.model.selection import Sizes
 from gemmgen.model.spec import Spec
+from gemmgen.store import folder, publish
 
 FORMAT = 1
 
@@ -45,7 +45,7 @@ def store(
     record = Record(FORMAT, config, device, seconds, _key(problem, target, limit))
     name = hashlib.sha256(msgspec.json.encode(record.key)).hexdigest()[:32]
     try:
-        cache.publish(_folder() / f"{name}.json", msgspec.json.encode(record) + b"\n")
+        publish(_folder() / f"{name}.json", msgspec.json.encode(record) + b"\n")
     except OSError as error:
         raise StorageError(f"{config} won, but its record cannot be stored: {error}") from error
     _records(_folder())[record.key] = record
@@ -56,19 +56,19 @@ def stored_records() -> list[Path]:
 
 
 def _folder() -> Path:
-    return cache.folder() / "tuning"
+    return folder() / "tuning"
 
 
 def _key(problem: Problem, target: str, limit: int | None) -> Key:
     return Key(target, problem.spec, Sizes.of(problem), problem.alignments, limit)
 
 
-@remembered
-def _records(folder: Path) -> dict[Key, Record]:
+@cache
+def _records(place: Path) -> dict[Key, Record]:
     """One that is damaged, or of a newer format, costs only its speed."""
     found: dict[Key, Record] = {}
     with suppress(OSError):
-        for path in sorted(folder.glob("*.json")):
+        for path in sorted(place.glob("*.json")):
             with suppress(OSError, ValueError):
                 record = msgspec.json.decode(path.read_text("utf-8-sig"), type=Record)
                 found |= {record.key: record} if record.format == FORMAT else {}

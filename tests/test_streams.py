@@ -5,6 +5,8 @@ import pytest
 
 import gemmgen
 from gemmgen import Pointers
+from tests.support import calls
+from tests.support.places import Card
 from tests.support.products import configs
 
 pytestmark = pytest.mark.gpu
@@ -81,6 +83,21 @@ def test_a_thread_with_no_context(gpu):
     with ThreadPoolExecutor() as pool:
         pool.submit(gemmgen.gemm, gpu.input(a), gpu.input(b), out=d.array).result()
     d.check(a @ b)
+
+
+def test_threads_make_every_kind_of_call_on_streams_of_their_own(gpu):
+    def work(number):
+        place = Card()
+        place.random = np.random.default_rng(number)
+        with gpu.torch.cuda.stream(gpu.torch.cuda.Stream()):
+            for make in place.random.permutation(calls.CALLS):
+                function, arrays, options, outputs = make(place)
+                for _ in range(20):
+                    function(*arrays, **options)
+                calls.check(outputs)
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(work, range(6)))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64", "complex64"])

@@ -43,3 +43,55 @@ def test_a_forked_child_works():
         assert (gemmgen.gemm(a, a) == 300).all()
     """
     assert run_script(script, GEMMGEN_NUM_THREADS=2) == "0"
+
+
+def test_a_child_forked_while_other_threads_are_at_work():
+    """They import, compile, choose and run, and the interpreter switches often."""
+    script = """
+        import itertools, os, signal, sys, threading, numpy as np, gemmgen
+
+        def check(m, k):
+            a = np.ones((m, k), np.float32)
+            assert (gemmgen.gemm_grouped([a], [a.T])[0] == k).all()
+
+        def work(first):
+            for m in itertools.takewhile(lambda m: not done, itertools.cycle(range(first, 40))):
+                check(m, 3 + len(statuses))
+
+        sys.setswitchinterval(1e-5)
+        done, statuses = False, []
+        threads = [threading.Thread(target=work, args=(x,)) for x in (2, 9, 17)]
+        for thread in threads:
+            thread.start()
+        for number in range(40):
+            if not (child := os.fork()):
+                signal.alarm(100)
+                check(5, 50)
+                os._exit(0)
+            statuses.append(os.waitpid(child, 0)[1])
+            done = any(statuses)
+            if done:
+                break
+        done = True
+        print(set(statuses))
+    """
+    assert run_script(script, GEMMGEN_NUM_THREADS=2) == "{0}"
+
+
+@pytest.mark.gpu
+def test_a_forked_child_is_told_that_it_has_no_card():
+    script = """
+        import os, signal, torch, gemmgen
+        a, d = torch.ones(2, 8, 8, device="cuda")
+        gemmgen.gemm(a, a, out=d)
+        if child := os.fork():
+            print(os.waitpid(child, 0)[1], gemmgen.gemm(a, a).sum().item())
+        else:
+            signal.alarm(100)
+            try:
+                gemmgen.gemm(a, a, out=d)
+            except gemmgen.Error:
+                os._exit(0)
+            os._exit(1)
+    """
+    assert run_script(script) == "0 512.0"

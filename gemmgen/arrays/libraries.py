@@ -11,6 +11,7 @@ from gemmgen.arrays.driver_library import DriverArray, DriverLibrary
 from gemmgen.arrays.numpy_library import NumpyLibrary
 from gemmgen.arrays.placeholder import PLACEHOLDERS, Placeholder
 from gemmgen.model.errors import ArgumentTypeError
+from gemmgen.model.forks import delaying_forks
 
 
 def is_array(value: object) -> bool:
@@ -38,11 +39,11 @@ def _library_of(kind: type) -> Library | None:
     if issubclass(kind, DriverArray):
         return DriverLibrary()
     if "torch" in sys.modules and issubclass(kind, sys.modules["torch"].Tensor):
-        from gemmgen.arrays.torch_library import TorchLibrary
-
+        with delaying_forks():
+            from gemmgen.arrays.torch_library import TorchLibrary
         return TorchLibrary()
     if "cupy" in sys.modules and issubclass(kind, sys.modules["cupy"].ndarray):
-        from gemmgen.arrays.cupy_library import CupyLibrary
-
+        with delaying_forks():
+            from gemmgen.arrays.cupy_library import CupyLibrary
         return CupyLibrary()
     return None

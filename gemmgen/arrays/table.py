@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from gemmgen.arrays.table_survey import Survey
 from gemmgen.model import fields
 from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
+from gemmgen.model.forks import cached_property
 from gemmgen.model.problem import Placement
 from gemmgen.runtime.cards import card
 

@@ -2,7 +2,7 @@
 
 from typer import echo
 
-from gemmgen import cache, records
+from gemmgen import records, store
 from gemmgen.arrays.array import CPU, Device
 from gemmgen.calls.machines import name_of, runs
 from gemmgen.model.errors import StorageError
@@ -22,15 +22,15 @@ def targets() -> None:
 
 
 def show_cache() -> None:
-    kernels = cache.stored_kernels()
+    kernels = store.stored_kernels()
     megabytes = sum(path.stat().st_size for path in kernels) / 1e6
-    echo(f"{cache.folder()}\n{len(kernels)} kernels, {megabytes:.1f} MB")
+    echo(f"{store.folder()}\n{len(kernels)} kernels, {megabytes:.1f} MB")
     echo(f"{len(records.stored_records())} tuning records")
 
 
 def clear_cache(with_tuning: bool) -> None:
     """Only gemmgen's own files go, since the folder may be one that holds others."""
-    kernels, tuned = cache.stored_kernels(), records.stored_records()
+    kernels, tuned = store.stored_kernels(), records.stored_records()
     try:
         for path in kernels + tuned * with_tuning:
             path.unlink(missing_ok=True)

@@ -1,11 +1,11 @@
 """The part of a problem that its linalg IR, and so its binary, depends on."""
 
-from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct
 
 from gemmgen.model.dtypes import DType
+from gemmgen.model.forks import cached_property
 from gemmgen.model.formula import Formula
 
 Mode = Literal["strided", "array", "grouped", "ragged"]

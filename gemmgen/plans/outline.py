@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from gemmgen import api
@@ -14,6 +13,7 @@ from gemmgen.calls.names import array_names
 from gemmgen.compiler.messages import Recipe
 from gemmgen.model.config import Config
 from gemmgen.model.errors import ArgumentTypeError
+from gemmgen.model.forks import cached_property
 from gemmgen.model.problem import Problem
 from gemmgen.model.spec import Mode
 from gemmgen.sketches.of_call import sketch_of

@@ -12,6 +12,7 @@ import numpy as np
 
 from gemmgen.model import fields
 from gemmgen.model.errors import ArgumentError, DeviceError
+from gemmgen.model.forks import delaying_forks
 from gemmgen.model.kernel import Kernel
 from gemmgen.runtime.block import FieldPacker
 
@@ -135,7 +136,8 @@ class _Pools:
     def get(self, threads: int) -> _Pool:
         with self._lock:
             if threads not in self._pools:
-                self._pools[threads] = _Pool(threads)
+                with delaying_forks():
+                    self._pools[threads] = _Pool(threads)
             return self._pools[threads]
 
     def abandon(self) -> None:

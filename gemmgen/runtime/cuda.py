@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gemmgen.model.errors import DeviceError
+from gemmgen.model.forks import delaying_forks
 from gemmgen.model.kernel import Kernel
 from gemmgen.runtime.block import Values
 from gemmgen.runtime.cuda_kernel import LoadedKernel
@@ -17,7 +18,8 @@ from gemmgen.runtime.status import checked
 @cache
 def driver() -> Any:
     try:
-        from cuda.bindings import driver as bindings
+        with delaying_forks():
+            from cuda.bindings import driver as bindings
     except ImportError as error:
         raise DeviceError("NVIDIA cards need the cuda extra: install gemmgen[cuda]") from error
     try:

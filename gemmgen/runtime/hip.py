@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from gemmgen.model.errors import DeviceError
+from gemmgen.model.forks import delaying_forks
 from gemmgen.model.kernel import Kernel, Launch
 from gemmgen.runtime.block import FieldPacker, Values
 from gemmgen.runtime.status import checked
@@ -19,7 +20,8 @@ from gemmgen.runtime.status import checked
 @cache
 def runtime() -> Any:
     try:
-        from hip import hip
+        with delaying_forks():
+            from hip import hip
     except ImportError as error:
         raise DeviceError("AMD cards need the rocm extra: install gemmgen[rocm]") from error
     try:
