@@ -3,9 +3,26 @@ import shutil
 import tempfile
 
 import pytest
+from hypothesis import HealthCheck, Phase, settings
 
+from gemmgen import cache
+from gemmgen.calls import lookup
+from gemmgen.compiler import client
 from gemmgen.runtime.cards import present_cards
 from tests.support.places import Card, Host
+
+# Every step of shrinking would cost a compile.
+for profile, examples in {"long": 12, "quick": 4}.items():
+    settings.register_profile(
+        profile,
+        max_examples=examples,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate],
+        print_blob=False,
+        suppress_health_check=list(HealthCheck),
+    )
+settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
@@ -59,3 +76,20 @@ def host():
 @pytest.fixture
 def gpu():
     return Card()
+
+
+@pytest.fixture
+def no_bundles(monkeypatch):
+    monkeypatch.setattr(lookup, "_bundles", {})
+    yield
+    lookup.forget_choices()
+
+
+@pytest.fixture
+def uninstall(monkeypatch, tmp_path):
+    def uninstall():
+        monkeypatch.setattr(client, "_is_installed", lambda: False)
+        monkeypatch.setattr(cache, "_kernels", {})
+        monkeypatch.setenv("GEMMGEN_CACHE_DIR", str(tmp_path / "empty"))
+
+    return uninstall

@@ -11,30 +11,13 @@ import gemmgen.cache
 from gemmgen import Placeholder
 from gemmgen.arrays.array import CPU
 from gemmgen.calls import lookup
-from gemmgen.compiler import client
 from gemmgen.plans.outline import outline
 from tests.support import calls
 from tests.support.programs import command, failure_of, output_of, run_script
 
 SQUARE = Placeholder((40, 40), "float32")
 ONES = np.ones((40, 40), np.float32)
-
-
-@pytest.fixture(autouse=True)
-def no_bundles(monkeypatch):
-    monkeypatch.setattr(lookup, "_bundles", {})
-    yield
-    lookup.forget_choices()
-
-
-@pytest.fixture
-def uninstall(monkeypatch, tmp_path):
-    def uninstall():
-        monkeypatch.setattr(client, "_is_installed", lambda: False)
-        monkeypatch.setattr(gemmgen.cache, "_kernels", {})
-        monkeypatch.setenv("GEMMGEN_CACHE_DIR", str(tmp_path / "empty"))
-
-    return uninstall
+pytestmark = pytest.mark.usefixtures("no_bundles")
 
 
 @pytest.fixture

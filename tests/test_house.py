@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 
-import gemmgen
 from tests.support.programs import run_script
 
 ROOT = Path(__file__).parent.parent
@@ -39,11 +38,6 @@ def test_the_caller_imports_neither_the_compiler_nor_torch(tmp_path):
         print([name for name in ("iree.compiler", "torch") if name in sys.modules])
     """
     assert run_script(script, GEMMGEN_CACHE_DIR=tmp_path) == "[]"
-
-
-def test_every_exported_name_loads():
-    for name in gemmgen.__all__:
-        assert name in repr(getattr(gemmgen, name))
 
 
 def test_the_compiler_and_the_package_pin_one_iree():

@@ -132,14 +132,6 @@ def test_elements_at_any_byte(host):
     assert not records["tag"].any()
 
 
-def test_offsets_past_32_bits(host):
-    # The pages between the rows are never touched, so they take no memory.
-    a, b = host.integers(2, 8), host.integers(8, 8)
-    left, out = (np.zeros((2, 2**30 + 8), np.float32)[:, :8] for _ in range(2))
-    left[...] = a
-    host.check(gemmgen.gemm(left, host.input(b), out=out), a @ b)
-
-
 def test_the_same_bits_on_every_run(place):
     a, b = (place.input(place.random.standard_normal((5, 520, 520))) for _ in range(2))
     place.check(gemmgen.gemm(a, b), place.get(gemmgen.gemm(a, b)))

@@ -1,5 +1,7 @@
 """Calls of every kind, for the tests that do one thing to them all."""
 
+from functools import partial
+
 import numpy as np
 
 import gemmgen
@@ -81,27 +83,28 @@ def epilogue(place):
     return gemmgen.gemm, arrays, options, [(d, np.where(is_below, gate, 2 * extra)), (e, up + 0.25)]
 
 
-def _listed(place, function, sizes, **options):
+def listed(place, function, sizes, dtype=None, **options):
+    put, output = (partial(x, dtype=dtype) for x in (place.input, place.output))
     a, b = [place.integers(m, k) for m, _, k in sizes], [place.integers(k, n) for _, n, k in sizes]
-    bias, d = [place.integers(n) for _, n, _ in sizes], [place.output((m, n)) for m, n, _ in sizes]
-    arrays = Pointers.of([place.input(x) for x in a]), [place.input(x, transposed=True) for x in b]
-    options |= {"out": [x.array for x in d], "bias": [place.input(x) for x in bias]}
+    bias, d = [place.integers(n) for _, n, _ in sizes], [output((m, n)) for m, n, _ in sizes]
+    arrays = Pointers.of([put(x) for x in a]), [put(x, transposed=True) for x in b]
+    options |= {"out": [x.array for x in d], "bias": [put(x) for x in bias]}
     expected = [x @ y + z for x, y, z in zip(a, b, bias, strict=True)]
     return function, arrays, options, list(zip(d, expected, strict=True))
 
 
 def array(place):
-    return _listed(place, gemmgen.gemm_array, [(264, 136, 200)] * 5)
+    return listed(place, gemmgen.gemm_array, [(264, 136, 200)] * 5)
 
 
 def grouped(place):
-    return _listed(
+    return listed(
         place, gemmgen.gemm_grouped, [(300, 264, 136), (0, 8, 8), (520, 128, 72), (9, 16, 0)]
     )
 
 
 def uneven(place):
-    return _listed(
+    return listed(
         place, gemmgen.gemm_grouped, [(30, 21, 13), (1, 7, 33), (52, 1, 5)], max_workspace=0
     )
 

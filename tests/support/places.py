@@ -31,12 +31,12 @@ class Place:
     def input(self, values, dtype=None, **layout):
         """Padded with NaN."""
         dtype = dtype or self.dtype
-        return Stored(self, np.asarray(values), dtype, _unset(dtype), **layout).array
+        return Stored(self, np.asarray(values), dtype, unset(dtype), **layout).array
 
     def output(self, shape, dtype=None, values=None, **layout):
         """NaN between guard values."""
         dtype = dtype or self.dtype
-        values = _unset(dtype) if values is None else values
+        values = unset(dtype) if values is None else values
         return Stored(self, np.broadcast_to(values, shape), dtype, GUARD, **layout)
 
     def check(self, array, expected):
@@ -60,6 +60,9 @@ class Host(Place):
 
     def address(self, array):
         return array.ctypes.data
+
+    def strides(self, array):
+        return tuple(x // array.itemsize for x in array.strides)
 
 
 class Card(Place):
@@ -88,6 +91,9 @@ class Card(Place):
     def address(self, array):
         return array.data_ptr()
 
+    def strides(self, array):
+        return array.stride()
+
 
 class Stored:
     """Rows are padded and start on 16 bytes, unless `pitch`, `strides` or `shift` say otherwise."""
@@ -98,12 +104,19 @@ class Stored:
         self.place = place
         unit = max(8, 16 // NUMPY_DTYPES[dtype].itemsize)
         strides = strides or padded_strides(values.shape, transposed, pitch, unit)
-        reach = sum(max(size - 1, 0) * x for size, x in zip(values.shape, strides, strict=True))
-        self.window = values.shape, strides, MARGIN + shift
-        self.before = np.full(reach + shift + 2 * MARGIN, fill, NUMPY_DTYPES[dtype])
+        spans = [max(size - 1, 0) * x for size, x in zip(values.shape, strides, strict=True)]
+        self.window = values.shape, strides, MARGIN + shift - sum(x for x in spans if x < 0)
+        self.before = np.full(sum(map(abs, spans)) + shift + 2 * MARGIN, fill, NUMPY_DTYPES[dtype])
         strided(self.before, *self.window)[...] = values
         self.memory = place.put(self.before)
         self.array = place.strided(self.memory, *self.window)
+
+    @property
+    def initial(self):
+        return strided(self.before, *self.window)
+
+    def reset(self):
+        self.memory[...] = self.place.put(self.before)
 
     def check(self, expected):
         assert np.shape(expected) == self.window[0]
@@ -142,7 +155,7 @@ def strided(memory, shape, strides, offset):
     return np.ndarray(shape, memory.dtype, memory, offset * memory.itemsize, in_bytes)
 
 
-def _unset(dtype):
+def unset(dtype):
     return UNSET_INTEGER if dtype.startswith("int") else np.nan
 
 
@@ -159,6 +172,8 @@ def rounded(values, dtype):
 
 def assert_near(actual, expected, error=0):
     limits = ml_dtypes.finfo(actual.dtype)
+    if limits.bits == 8:
+        expected = np.clip(expected, -float(limits.max), float(limits.max))
     working = np.finfo(np.float64 if limits.bits == 64 else np.float32)
     relative = float(limits.eps) / 2 + 16 * float(working.eps)
     wide = np.complex128 if actual.dtype.kind == "c" else np.float64

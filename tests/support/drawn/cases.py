@@ -1,0 +1,139 @@
+"""Strategies for everything that a call may vary in."""
+
+from typing import NamedTuple
+
+from hypothesis import strategies as st
+
+MODES = ["strided", "array", "grouped", "ragged-m", "ragged-n", "ragged-k"]
+E4, E5, E4U, E5U = "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"
+_FROM_BYTES = ["bfloat16", "float16", "float32"]
+TYPES = {
+    "halves": [(x, x, d) for x in ("float16", "bfloat16") for d in (x, x, x, "float32", E4)],
+    "wide": [(x, x, x) for x in ("float32", "float64", "complex64", "float32", "complex128")],
+    "bytes": [
+        *(("int8", "int8", d) for d in ("int32", "int32", "int32", "int8", *_FROM_BYTES)),
+        *((a, b, d) for a, b in [(E4, E4), (E4, E5), (E5U, E4U)] for d in (*_FROM_BYTES, a)),
+    ],
+}
+"""A's, B's and the output's. The usual ones are there several times."""
+EACH = "one for each problem"
+
+
+class Layout(NamedTuple):
+    """`shift` is in elements, from an aligned start."""
+
+    transposed: bool
+    padding: str
+    shift: int
+    oddity: str | None
+
+
+class Sizes(NamedTuple):
+    """Groups have sizes up to these."""
+
+    batch: tuple[int, ...]
+    m: int
+    n: int
+    k: int
+
+
+class Case(NamedTuple):
+    """With `is_exact` all values are small integers. `is_unruly` spoils offsets or device sizes."""
+
+    mode: str
+    types: tuple[str, str, str]
+    layouts: dict[str, Layout]
+    alpha: complex | str
+    beta: complex | str | None
+    in_place: bool
+    bias: bool
+    scaled: bool
+    conjugated: str
+    compute: str
+    epilogue: str | None
+    gate: str | None
+    broadcast: str
+    has_device_sizes: bool
+    is_unruly: bool
+    is_exact: bool
+
+
+def _one_of(*values):
+    return st.sampled_from(values)
+
+
+_TIDY = st.builds(
+    Layout, st.booleans(), _one_of("aligned", "aligned", "none"), *map(st.just, (0, None))
+)
+_UNTIDY = st.builds(
+    Layout,
+    st.booleans(),
+    _one_of("none", "aligned", "odd"),
+    _one_of(0, 0, 1, 2, 3, 4),
+    _one_of(None, None, None, None, "stepped", "reversed", "batch-last", "interleaved"),
+)
+
+
+@st.composite
+def cases(draw, mode, kind):
+    types = draw(st.sampled_from(TYPES[kind]))
+    is_complex, is_integer = "complex" in types[0], types[2] == "int32"
+    is_exact = types[0] == "int8" or draw(_one_of(True, True, False))
+    layout = draw(_one_of(_TIDY, _UNTIDY))
+    layouts = {name: draw(layout) for name in "abcd"}
+    if kind == "bytes" and draw(st.booleans()):
+        # Only so do bytes reach the hopper family.
+        layouts |= {x: layouts[x]._replace(transposed=x == "b") for x in "ab"}
+    fraction = 3 if is_integer else 0.5 - 2j if is_complex else -0.5
+    epilogues = [None, None, "positions"]
+    if not is_complex and not is_integer:
+        epilogues += ["relu", *([] if is_exact else ["gelu", "silu"])]
+        epilogues += ["gated" if is_exact else "swiglu"] * (mode != "ragged-n")
+    epilogue = draw(st.sampled_from(epilogues))
+    gate = draw(_one_of("halves", "interleaved")) if epilogue in ("gated", "swiglu") else None
+    beta = draw(_one_of(None, None, None, 0, 1, fraction, EACH))
+    return Case(
+        mode,
+        types,
+        layouts,
+        alpha=draw(_one_of(1, 1, 1, 1, 1, fraction, fraction, EACH, EACH, 0)),
+        beta=beta,
+        in_place=beta is not None and not gate and draw(st.booleans()),
+        bias=draw(_one_of(False, False, True)),
+        scaled=not is_integer and draw(_one_of(False, False, False, True)),
+        conjugated=draw(_one_of("", "a", "b", "ab")) if is_complex else "",
+        compute=draw(_one_of("strict", "strict", "tf32")) if types[0] == "float32" else "strict",
+        epilogue=epilogue,
+        gate=gate,
+        broadcast=draw(_one_of("", "", "", "a", "b")),
+        has_device_sizes=mode == "grouped" and draw(st.booleans()),
+        is_unruly=draw(st.booleans()),
+        is_exact=is_exact,
+    )
+
+
+def _near_edges(largest):
+    """Tiles end at multiples of 8, and most often at powers of two."""
+    edges = [x for x in (8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512) if x <= largest]
+    near = [x + step for x in edges for step in (0, 0, 0, -1, 1, 8)]
+    return st.sampled_from([0, 1, 2, 3, *near]) | st.integers(1, largest)
+
+
+@st.composite
+def size_lists(draw, largest):
+    """Several of one kind, which mostly share their kernels."""
+    small, large = _near_edges(24), _near_edges(largest)
+    counts, sides = draw(
+        _one_of(
+            (st.integers(0, 5), (large, large, large)),
+            (st.integers(1, 5), (large, large, large)),
+            (st.integers(1, 70), (small, small, small)),
+            (st.integers(1, 3), (st.integers(1, 4), large, large)),
+            (
+                st.integers(1, 2),
+                (_near_edges(48), _near_edges(48), st.integers(2000, 24 * largest)),
+            ),
+        )
+    )
+    batch = st.tuples(counts, *[_one_of(2, 3, 4)] * draw(_one_of(0, 0, 0, 1)))
+    return [draw(st.builds(Sizes, batch, *sides)) for _ in range(3)]

@@ -1,0 +1,65 @@
+"""Any call, on any target and in any configuration, gives the float64 result and no stray write.
+
+`--hypothesis-profile long` draws more calls, and runs every candidate of each.
+`--hypothesis-seed` draws others.
+"""
+
+import numpy as np
+import pytest
+from hypothesis import given, note, seed, settings
+from hypothesis import strategies as st
+
+from gemmgen.calls import machines
+from gemmgen.targets.chip import CpuChip, chips, runs_on_host
+from tests.support.drawn.cases import MODES, TYPES, cases, size_lists
+from tests.support.drawn.operands import DrawnCall
+from tests.support.places import Card
+from tests.support.products import configs
+
+CARDS = [name for name, chip in chips().items() if not isinstance(chip, CpuChip)]
+LEVELS = [name for name, chip in chips().items() if name not in CARDS and runs_on_host(chip)]
+
+
+@pytest.mark.timeout(0)
+@pytest.mark.parametrize("kind", TYPES)
+@pytest.mark.parametrize("mode", MODES)
+def test_every_element_is_right(request, anywhere, monkeypatch, mode, kind):
+    is_card, is_host = isinstance(anywhere, Card), anywhere.architecture == "cpu"
+    targets = [None] if is_card else LEVELS if is_host else CARDS
+
+    @seed(f"{request.node.name} {request.config.getoption('hypothesis_seed')}")
+    @given(
+        cases(mode, kind),
+        size_lists(512 if is_card else 128),
+        st.sampled_from(targets),
+        st.integers(0, 2**32),
+    )
+    def check(case, sizes, target, values):
+        anywhere.random, anywhere.target = np.random.default_rng(values), target
+        if is_host:
+            monkeypatch.setattr(machines, "host_chip", lambda: chips()[target])
+        _run([DrawnCall(anywhere, case, each) for each in sizes], anywhere.random)
+
+    check()
+
+
+def _run(calls, random):
+    chosen = None
+    for call in calls:
+        if call.is_empty:
+            call.run_and_check()
+            continue
+        legal = configs("", call.function, *call.arrays, **call.options)
+        chosen = chosen or _some_of(legal, random)
+        for config in (x for x in legal if x in chosen):
+            note(str(config))
+            call.run_and_check(config=config)
+
+
+def _some_of(legal, random):
+    """Each costs a compile. A family with few candidates is as likely as one with many."""
+    if settings.get_current_profile_name() == "long":
+        return legal
+    families = [[x for x in legal if type(x) is kind] for kind in dict.fromkeys(map(type, legal))]
+    family = families[random.integers(len(families))]
+    return [family[random.integers(len(family))]]
