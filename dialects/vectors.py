@@ -6,6 +6,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, vector
 
 from gemmgen.dialects import types
+from gemmgen.dialects.values import Int, i32
 from gemmgen.model.dtypes import DType
 
 
@@ -42,12 +43,20 @@ def interleave(parts: Sequence[ir.Value]) -> ir.Value:
 
 def separate(elements: ir.Value, parts: int) -> list[ir.Value]:
     """Undo `interleave`."""
+    if parts == 1:
+        return [elements]
     count = elements.type.shape[0]
     return [lanes_of(elements, range(part, count, parts)) for part in range(parts)]
 
 
 def zeros(count: int, scalar: ir.Type) -> ir.Value:
     return splat(arith.constant(scalar, 0.0 if isinstance(scalar, ir.FloatType) else 0), count)
+
+
+def first_lanes(inside: Int, count: int) -> ir.Value:
+    """A mask."""
+    numbers, stop = from_lanes([i32(x) for x in range(count)]), i32(inside.at_most(count))
+    return arith.cmpi(arith.CmpIPredicate.slt, numbers, splat(stop, count))
 
 
 def convert(value: ir.Value, scalar: ir.Type) -> ir.Value:

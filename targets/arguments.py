@@ -57,11 +57,24 @@ class View:
             bits |= 0 if axis in (unit_axis, "p") else Int.of(stride, 32)
         return (bits & size - 1).equals(0)
 
-    def load(self, pointer: Pointer, count: int | None = None) -> ir.Value:
-        """One real element, or a vector of the parts of adjacent elements."""
-        scalar = types.held(self.dtype)
-        type_ = scalar if count is None else types.lanes(count * self.dtype.parts, scalar)
-        return pointer.load(type_, self.memory.alignment(self.dtype.size * (count or 1)))
+    def load(
+        self, pointer: Pointer, count: int | None = None, inside: Int | None = None
+    ) -> ir.Value:
+        """One real element, or a vector of the parts of adjacent elements. Of those only the
+        first `inside` are read, and the rest are zeros."""
+        scalar, lanes = types.held(self.dtype), (count or 1) * self.dtype.parts
+        type_ = scalar if count is None else types.lanes(lanes, scalar)
+        if inside is None:
+            return pointer.load(type_, self.memory.alignment(self.dtype.size * (count or 1)))
+        mask, zeros = (
+            vectors.first_lanes(inside * self.dtype.parts, lanes),
+            vectors.zeros(lanes, scalar),
+        )
+        return llvm.intr_masked_load(type_, pointer.value, mask, pass_thru=zeros, alignment=1)
+
+    def store_first(self, pointer: Pointer, value: ir.Value, inside: Int) -> None:
+        mask = vectors.first_lanes(inside * self.dtype.parts, value.type.shape[0])
+        llvm.intr_masked_store(value, pointer.value, mask, alignment=1)
 
     def store(self, pointer: Pointer, value: ir.Value, condition: Int | None = None) -> None:
         count = value.type.shape[0] if isinstance(value.type, ir.VectorType) else 1

@@ -15,7 +15,10 @@ _FOLDER = Path(__file__).with_name("chips")
 
 
 class CpuChip(msgspec.Struct, frozen=True, cache_hash=True, tag_field="kind", tag="cpu"):
-    """`host_flags` are the names by which /proc/cpuinfo shows that a host can run this code."""
+    """`host_flags` are the names by which /proc/cpuinfo shows that a host can run this code.
+
+    One instruction loads part of a vector if its elements have one of the `masked_sizes`.
+    """
 
     name: str
     triple: str
@@ -24,6 +27,7 @@ class CpuChip(msgspec.Struct, frozen=True, cache_hash=True, tag_field="kind", ta
     vector_bytes: int
     register_rows: int
     register_vectors: int
+    masked_sizes: tuple[int, ...] = ()
 
 
 class GpuChip(msgspec.Struct, frozen=True, tag_field="kind"):

@@ -53,7 +53,7 @@ class Fragment:
 
     Columns count from `left`. `sums` has a vector in that order for each product. With `last`,
     the tile's last row and column inside the output, the fragment may overhang, and what it
-    reads there is meaningless.
+    reads there is meaningless. A lone run that may cross a page has only so many elements `inside`.
     """
 
     rows: Sequence[Int]
@@ -62,6 +62,7 @@ class Fragment:
     run: int
     sums: Sequence[ir.Value]
     last: tuple[Int, Int] | None = None
+    inside: Int | None = None
 
     @property
     def size(self) -> int:
@@ -138,7 +139,8 @@ class Epilogue:
 
         @cache
         def load(row: Int, column: int) -> ir.Value:
-            return window.load(row_start(row) + column_offset(column), width)
+            inside = fragment.inside if width > 1 else None
+            return window.load(row_start(row) + column_offset(column), width, inside)
 
         def element(row: Int, column: int) -> ir.Value:
             row = row if program.down in access.axes else fragment.rows[0]

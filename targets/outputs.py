@@ -49,7 +49,10 @@ class Outputs:
                 start = output.at({down: row, across: fragment.left})
                 for lane, column in [(i, x) for i, (own, x) in places[::width] if own is row]:
                     values = vectors.lanes_of(results, range(lane * parts, (lane + width) * parts))
-                    is_inside = (
-                        fragment.left + column <= fragment.last[1] if fragment.last else None
-                    )
-                    output.store(start + column * output.strides[across], values, is_inside)
+                    place = start + column * output.strides[across]
+                    if fragment.inside is not None and width > 1:
+                        output.store_first(place, values, fragment.inside)
+                    elif fragment.last:
+                        output.store(place, values, fragment.left + column <= fragment.last[1])
+                    else:
+                        output.store(place, values)

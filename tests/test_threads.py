@@ -16,7 +16,7 @@ def test_the_thread_count_is_obeyed(threads):
         names = [x.read_text() for x in pathlib.Path("/proc/self/task").glob("*/comm")]
         print(sum("iree-worker" in name for name in names))
     """
-    assert int(run_script(script, GEMMGEN_NUM_THREADS=threads)) == (threads if threads > 1 else 0)
+    assert int(run_script(script, GEMMGEN_NUM_THREADS=threads)) == threads - 1
 
 
 @pytest.mark.parametrize("setting", ["0", "-2", "many"])

@@ -71,7 +71,7 @@ def _ask(request: Request) -> Reply:
 def _run(message: bytes) -> bytes:
     # The folder is the caller's to remove, since a killed child would leave it. The request is a
     # file: the end of a pipe never comes if a fork has copied it.
-    with tempfile.TemporaryDirectory(prefix="gemmgen-", ignore_cleanup_errors=True) as folder:
+    with _temporary_folder() as folder:
         Path(folder, "request").write_bytes(message)
         with _start(folder) as child:
             try:
@@ -86,6 +86,12 @@ def _run(message: bytes) -> bytes:
         last_line = diagnostics.decode(errors="replace").strip().rpartition("\n")[2]
         raise CompileError(f"the compiler exited with status {child.returncode}: {last_line}")
     return output
+
+
+def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+    # The first is made under a lock of `tempfile`'s.
+    with delaying_forks():
+        return tempfile.TemporaryDirectory(prefix="gemmgen-", ignore_cleanup_errors=True)
 
 
 def _start(folder: str) -> subprocess.Popen[bytes]:

@@ -1,5 +1,7 @@
 """A forked child has only the forking thread, so a lock that another one held stays held."""
 
+# This and `logging` add hooks. Added while a fork waits here, only their second halves would run.
+import concurrent.futures.thread  # noqa: F401
 import functools
 import os
 import threading

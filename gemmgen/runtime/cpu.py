@@ -6,6 +6,8 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import pairwise
+from operator import call
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +21,9 @@ from gemmgen.runtime.block import FieldPacker
 _CACHE_LINE = 64
 # One IREE executor holds no more workers.
 _MOST_THREADS = 256
+_TASK_FLAGS = "--task_topology_group_count={} --task_worker_spin_us={}"
+# Long enough for a call that follows at once to find the helpers awake.
+_MICROSECONDS_AWAKE = 100
 _FAULTS = (RuntimeError, ValueError, ImportError)
 
 
@@ -42,15 +47,15 @@ def workspace(size: int) -> int:
 
 def bound(kernel: Kernel, values: dict[str, float]) -> Callable[[], None]:
     workers, packer, blocks = int(values[fields.WORKERS]), _packer(kernel), []
-    values[fields.NEXT_TILE] = 0
+    values[fields.NEXT_TILE] = values[fields.NEXT_WORKER] = 0
     for number in range(len(kernel.interface.launches)):
         values[fields.LAUNCH_NUMBER] = number
         blocks.append(packer.pack(values))
     try:
-        pool = _pools.get(thread_count() if workers > 1 else 1)
+        team = _teams.get(thread_count() - 1 if workers > 1 else 0)
     except _FAULTS as error:
         raise DeviceError(f"IREE's runtime failed: {error}") from error
-    return partial(pool.run, kernel, workers, blocks)
+    return partial(team.run, kernel, workers, blocks)
 
 
 @cache
@@ -72,45 +77,32 @@ class _Workspace(threading.local):
 
 
 class _Caller(NamedTuple):
-    """`invoke` runs a kernel on the arguments that are then in the `block`."""
+    """The `steps` run a kernel on the arguments that are then in the `block`."""
 
     block: Any
-    invoke: Callable[[], None]
+    steps: Sequence[Callable[[], None]]
 
 
-class _Pool:
-    """One IREE device: the calling thread alone, or a set of worker threads."""
+class _Device:
+    """One of IREE's: a set of worker threads, or with none the calling thread."""
 
     def __init__(self, threads: int) -> None:
         import iree.runtime as rt
 
         self._rt = rt
         # A count, unlike IREE's default topology, does not pin the workers to cores.
-        rt.flags.parse_flags(f"--task_topology_group_count={threads}")
-        self._driver = rt._binding.create_hal_driver("local-task" if threads > 1 else "local-sync")
+        rt.flags.parse_flags(*_TASK_FLAGS.format(threads, _MICROSECONDS_AWAKE).split())
+        self._driver = rt._binding.create_hal_driver("local-task" if threads else "local-sync")
         self._device = self._driver.create_default_device()
-        rt.flags.parse_flags("--task_topology_group_count=0")
+        rt.flags.parse_flags(*_TASK_FLAGS.format(0, 0).split())
         self._instance = rt.VmInstance()
         self._hal = rt.create_hal_module(self._instance, self._device)
-        self._idle: defaultdict[tuple[Kernel, int], list[_Caller]] = defaultdict(list)
 
-    def run(self, kernel: Kernel, workers: int, blocks: Sequence[bytes]) -> None:
-        # A context serves one call at a time, and `invoke` lets other threads run.
-        idle = self._idle[kernel, workers]
-        try:
-            try:
-                caller = idle.pop()
-            except IndexError:
-                caller = self._load(kernel, workers, len(blocks[0]))
-            for block in blocks:
-                caller.block.raw = block
-                caller.invoke()
-        except _FAULTS as error:
-            raise DeviceError(f"IREE's runtime failed: {error}") from error
-        idle.append(caller)
-
-    def _load(self, kernel: Kernel, workers: int, block_bytes: int) -> _Caller:
-        rt, entry = self._rt, kernel.interface.launches[0]
+    def calls(
+        self, kernel: Kernel, block: int, workers: int, *functions: str
+    ) -> list[Callable[[], None]]:
+        """Each function after the first takes what the one before returned."""
+        rt = self._rt
         module = rt.VmModule.copy_buffer(self._instance, kernel.binary)
         token = self._device.allocator.allocate_buffer_copy(
             rt.MemoryType.DEVICE_LOCAL,
@@ -120,32 +112,71 @@ class _Pool:
             rt.HalElementType.INT_32,
         )
         context = rt.VmContext(self._instance, [self._hal, module])
-        block, arguments = ctypes.create_string_buffer(block_bytes), rt.VmVariantList(3)
-        arguments.push_ref(token)
-        arguments.push_int(ctypes.addressof(block))
-        arguments.push_int(workers)
-        function = module.lookup_function(entry.function)
-        return _Caller(block, partial(context.invoke, function, arguments, rt.VmVariantList(1)))
+        lists = [rt.VmVariantList(3), *(rt.VmVariantList(1) for _ in functions)]
+        lists[0].push_ref(token)
+        lists[0].push_int(block)
+        lists[0].push_int(workers)
+        return [
+            partial(context.invoke, module.lookup_function(name), *each)
+            for name, each in zip(functions, pairwise(lists), strict=True)
+        ]
 
 
-class _Pools:
+class _Team:
+    """The calling thread and its helpers. Were it only to wait, Linux would often wake two
+    helpers on one core."""
+
+    def __init__(self, helpers: int) -> None:
+        self._own, self._helpers = _Device(0), _Device(helpers) if helpers else None
+        self._idle: defaultdict[tuple[Kernel, int], list[_Caller]] = defaultdict(list)
+
+    def run(self, kernel: Kernel, workers: int, blocks: Sequence[bytes]) -> None:
+        # A context serves one call at a time, and invoking it lets other threads run.
+        idle = self._idle[kernel, workers]
+        try:
+            try:
+                caller = idle.pop()
+            except IndexError:
+                # IREE's bindings import modules as they go.
+                with delaying_forks():
+                    caller = self._load(kernel, workers, len(blocks[0]))
+            for block in blocks:
+                caller.block.raw = block
+                # With no Python between the steps, Ctrl-C cannot leave the helpers running.
+                list(map(call, caller.steps))
+        except _FAULTS as error:
+            raise DeviceError(f"IREE's runtime failed: {error}") from error
+        idle.append(caller)
+
+    def _load(self, kernel: Kernel, workers: int, block_bytes: int) -> _Caller:
+        block = ctypes.create_string_buffer(block_bytes)
+        steps = self._own.calls(kernel, ctypes.addressof(block), 1, "run")
+        if self._helpers:
+            start, finish = self._helpers.calls(
+                kernel, ctypes.addressof(block), workers - 1, "start", "finish"
+            )
+            steps = [start, *steps, finish]
+        return _Caller(block, steps)
+
+
+class _Teams:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._pools: dict[int, _Pool] = {}
+        self._teams: dict[int, _Team] = {}
 
-    def get(self, threads: int) -> _Pool:
+    def get(self, helpers: int) -> _Team:
         with self._lock:
-            if threads not in self._pools:
+            if helpers not in self._teams:
                 with delaying_forks():
-                    self._pools[threads] = _Pool(threads)
-            return self._pools[threads]
+                    self._teams[helpers] = _Team(helpers)
+            return self._teams[helpers]
 
     def abandon(self) -> None:
-        """A forked child has none of the workers. Using or freeing their pool would hang."""
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._pools))
-        self._lock, self._pools = threading.Lock(), {}
+        """A forked child has none of the helpers. Using or freeing their device would hang."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._teams))
+        self._lock, self._teams = threading.Lock(), {}
 
 
 _workspace = _Workspace()
-_pools = _Pools()
-os.register_at_fork(after_in_child=_pools.abandon)
+_teams = _Teams()
+os.register_at_fork(after_in_child=_teams.abandon)

@@ -7,7 +7,10 @@ from gemmgen.model.dtypes import DType
 from gemmgen.targets.chip import CpuChip
 
 CACHE_LINE = 64
-STACK_BUDGET = 96 * 1024
+LISTED_AT_ONCE = 8
+"""Addresses of cache lines."""
+_LINES_PAST_THE_ACROSS_FACTOR = 768
+STACK_BUDGET = 104 * 1024
 """IREE's worker threads have stacks of 128 KiB."""
 
 
@@ -73,8 +76,20 @@ class Blocking:
     def sums_bytes(self, down: int, across: int) -> int:
         return -(-down // self.rows) * -(-across // self.columns) * self.register_tile_bytes
 
+    def lines_ahead(self, across: int) -> int:
+        """As many as stay in L2 until the next step, beside this one's."""
+        return across * self.depth * self.dtype.size // CACHE_LINE + _LINES_PAST_THE_ACROSS_FACTOR
+
+    def list_bytes(self, across: int) -> int:
+        return 8 * (self.lines_ahead(across) + LISTED_AT_ONCE)
+
     def scratch_bytes(self, down: int, across: int, factors: tuple[int, int]) -> int:
         """The most that is needed, with so many `factors` down and across."""
         packed = self.down_panels.bytes_for(down), self.across_panels.bytes_for(across)
         sums = prod(factors) * self.sums_bytes(down, across)
-        return factors[0] * packed[0] + factors[1] * packed[1] + sums
+        return (
+            factors[0] * packed[0]
+            + factors[1] * packed[1]
+            + sums
+            + self.list_bytes(factors[1] * across)
+        )

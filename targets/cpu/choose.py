@@ -11,11 +11,12 @@ from gemmgen.model.terms import known
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu import grid
 from gemmgen.targets.cpu.blocking import STACK_BUDGET, Blocking
-from gemmgen.targets.ranking import Candidate, repays_an_exact_shape
+from gemmgen.targets.ranking import Candidate, average_tiles, repays_an_exact_shape
 
 # Rows down, columns across, and bytes along k. The widest packed factor, 256 KiB, stays in L2.
 # The first tile's buffers fit on the stack, so it needs no workspace.
 _TILES = ((48, 64, 512), (132, 128, 1024), (264, 256, 1024), (528, 256, 1024))
+_RUNS_IN_A_ROW_TILE, _BYTES_IN_A_RUN = 64, 4096
 _LARGEST_TINY_SIDE = 64
 _ROWS_IN_A_STRIP = 480
 
@@ -23,10 +24,10 @@ _ROWS_IN_A_STRIP = 480
 def candidates(problem: Problem, call: Mapping[str, int], chip: CpuChip) -> Iterator[Candidate]:
     threads = known(grid.useful_threads(call, problem.spec, chip))
     yield from _tiny(problem, chip, threads)
+    yield from _one_row(problem, call, chip)
     spec, parts = problem.spec, problem.spec["a"].dtype.parts
     # A complex tile has two packed parts of each factor, and a gated one two halves of B.
     factors = parts * spec.width(spec.down), parts * spec.width(spec.across)
-    rows, columns = problem.size(spec.down), problem.size(spec.across)
     for number, (down, across, depth_bytes) in enumerate(_TILES):
         down, across = down // factors[0], across // factors[1]
         blocking = grid.blocking_for(spec, chip, depth_bytes // spec["a"].dtype.sums.size)
@@ -36,17 +37,31 @@ def candidates(problem: Problem, call: Mapping[str, int], chip: CpuChip) -> Iter
         scratch = blocking.scratch_bytes(down, across, factors)
         is_allowed = scratch * threads <= call[facts.LIMIT]
         tile = Tile(k=blocking.depth, **{spec.down: down, spec.across: across})
-        cycles = prod(factors) * _tile_cycles(
-            blocking, _share(rows, down), _share(columns, across), problem.k
-        )
+        tiles = {x: average_tiles(problem, x, tile.size(x)) for x in (spec.down, spec.across)}
+        rows, columns = (problem.size(axis) / count for axis, count in tiles.items())
+        cycles = prod(factors) * _tile_cycles(blocking, rows, columns, problem.k)
         if is_allowed or scratch <= STACK_BUDGET:
             # Threads claim tiles as they go, so the last one ends about half a tile late.
-            rounds = max(1, known(grid.tiles(call, tile)) / threads + 0.5 * (threads > 1))
+            rounds = max(1, problem.count * prod(tiles.values()) / threads + 0.5 * (threads > 1))
             yield Candidate(CpuConfig(tile), rounds * cycles)
         if is_allowed and (slices := known(grid.slices(call, spec, tile, chip))) > 1:
             yield Candidate(
                 CpuConfig(tile, sliced=True), cycles / slices + grid.CYCLES_TO_WAKE_A_THREAD
             )
+
+
+def _one_row(problem: Problem, call: Mapping[str, int], chip: CpuChip) -> Iterator[Candidate]:
+    spec = problem.spec
+    factor = spec["a" if spec.across == "m" else "b"]
+    is_dense = factor.unit_axis and (factor.gate, factor.unit_axis) != ("interleaved", "n")
+    if not is_dense or problem.size(spec.down) > chip.register_rows:
+        return
+    # Long runs along the unit stride, and few enough of them to stay in L2 for another product.
+    sizes = dict.fromkeys((spec.across, "k"), _RUNS_IN_A_ROW_TILE)
+    sizes[factor.unit_axis] = _BYTES_IN_A_RUN // factor.dtype.sums.size
+    tile = Tile(**{spec.down: 1}, **sizes)
+    threads = min(known(grid.useful_threads(call, spec, chip, tile)), known(grid.tiles(call, tile)))
+    yield Candidate(CpuConfig(tile), known(grid.one_row_cycles(call, spec, chip)) / max(threads, 1))
 
 
 def _tiny(problem: Problem, chip: CpuChip, threads: int) -> Iterator[Candidate]:
@@ -91,11 +106,6 @@ def _tiny(problem: Problem, chip: CpuChip, threads: int) -> Iterator[Candidate]:
     if adjacent and lanes > 1:
         apart = sum(size for name, size in elements.items() if name not in adjacent)
         yield candidate(TinyCpuConfig(tile, lanes, adjacent), rows * columns / lanes, apart * 2)
-
-
-def _share(size: int, tile: int) -> float:
-    """The average extent of a tile."""
-    return size / max(1, ceil(size / tile))
 
 
 def _tile_cycles(blocking: Blocking, down: float, across: float, k: int) -> float:

@@ -10,6 +10,7 @@ from gemmgen.targets.cpu.blocking import Blocking
 
 VECTOR_FMAS_PER_CYCLE = 2
 PACKED_BYTES_PER_CYCLE = 8
+_STREAMED_BYTES_PER_CYCLE = 16
 CYCLES_TO_START_A_TILE = 200
 CYCLES_TO_WAKE_A_THREAD = 100_000
 _CYCLES_TO_FINISH_A_VECTOR = 3
@@ -24,9 +25,10 @@ def grid(
     if isinstance(config, CpuConfig) and config.sliced:
         workers = tiles(call, config.tile) * call[fields.SLICES]
         return {fields.SLICES: slices(call, spec, config.tile, chip), fields.WORKERS: workers}
+    tile = config.tile if isinstance(config, CpuConfig) else None
     items = call[fields.COUNT] // (config.lanes if isinstance(config, TinyCpuConfig) else 1)
     return {
-        fields.WORKERS: useful_threads(call, spec, chip),
+        fields.WORKERS: useful_threads(call, spec, chip, tile),
         fields.TILES_PER_CLAIM: items // (call[fields.WORKERS] * _CLAIMS_FOR_EACH_WORKER) + 1,
     }
 
@@ -49,13 +51,25 @@ def blocking_for(spec: Spec, chip: CpuChip, depth: int) -> Blocking:
     return Blocking(chip, spec["a"].dtype.floating.real, depth)
 
 
-def useful_threads(call: Facts, spec: Spec, chip: CpuChip) -> Size:
+def useful_threads(call: Facts, spec: Spec, chip: CpuChip, tile: Tile | None = None) -> Size:
+    is_one_row = tile and tile.size(spec.down) == 1
+    cycles = (one_row_cycles if is_one_row else _packed_cycles)(call, spec, chip)
+    return most(1, least(call[facts.PROCESSORS], cycles // CYCLES_TO_WAKE_A_THREAD))
+
+
+def one_row_cycles(call: Facts, spec: Spec, chip: CpuChip) -> Size:
+    blocking, products = blocking_for(spec, chip, 1), spec["a"].dtype.parts ** 2 * spec.width("n")
+    elements = (call[spec.across] + blocking.lanes) * (call["k"] + blocking.lanes)
+    each = elements * (products * blocking.dtype.size) // _STREAMED_BYTES_PER_CYCLE
+    return call[fields.COUNT] * call[spec.down] * (each + CYCLES_TO_START_A_TILE)
+
+
+def _packed_cycles(call: Facts, spec: Spec, chip: CpuChip) -> Size:
     blocking, m, n, k = blocking_for(spec, chip, 1), call["m"], call["n"], call["k"]
     vectors = most(m, blocking.rows) * divided_up(n, blocking.lanes)
     arithmetic = vectors * (k // VECTOR_FMAS_PER_CYCLE + _CYCLES_TO_FINISH_A_VECTOR)
     packing = (m + n) * k * blocking.dtype.size // PACKED_BYTES_PER_CYCLE
-    cycles = call[fields.COUNT] * (arithmetic + packing + CYCLES_TO_START_A_TILE)
-    return most(1, least(call[facts.PROCESSORS], cycles // CYCLES_TO_WAKE_A_THREAD))
+    return call[fields.COUNT] * (arithmetic + packing + CYCLES_TO_START_A_TILE)
 
 
 def tiles(call: Facts, tile: Tile) -> Size:

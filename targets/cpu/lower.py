@@ -9,6 +9,7 @@ from iree.compiler.dialects import llvm
 from gemmgen.dialects import types
 from gemmgen.dialects.control import on_stack
 from gemmgen.dialects.values import Int, i32
+from gemmgen.model import fields
 from gemmgen.model.config import CpuConfig, TinyCpuConfig
 from gemmgen.model.kernel import Field, Interface, Launch
 from gemmgen.passes.legalize import convert_fp8, expand_elementary, use_intrinsics
@@ -30,8 +31,8 @@ def lower(
     (function,) = find(module.operation, "func.func")
     body, layout, launches = function.regions[0].blocks[0], list[Field](), [Launch("run")]
     with ir.InsertionPoint.at_block_terminator(body), _keeping_subnormals(chip):
-        worker = Int(_worker_id(function))
         scope = Scope(program, shell.arguments(function, layout))
+        worker = workers.claim(scope, fields.NEXT_WORKER, Int.of(1))
         if isinstance(config, TinyCpuConfig):
             workspace = workers.claim_problems(scope, chip, config, worker)
         elif config.sliced:
@@ -43,11 +44,6 @@ def lower(
     use_intrinsics(module)
     run_passes(module, "cse")
     return Lowered(module, Interface(tuple(launches), tuple(layout), workspace=workspace))
-
-
-def _worker_id(function: ir.Operation) -> ir.Value:
-    (op,) = find(function, "stream.dispatch.workgroup.id")
-    return op.result
 
 
 @contextmanager

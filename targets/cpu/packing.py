@@ -7,41 +7,18 @@ from iree.compiler import ir
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import loop
 from gemmgen.dialects.values import Int, Pointer
-from gemmgen.targets.arguments import View
 from gemmgen.targets.cpu.blocking import Panels
+from gemmgen.targets.cpu.factor import Factor
 
 _ROWS_AHEAD = 6
 
 
-@dataclass(frozen=True)
-class Factor:
-    """One k step of a factor: `extent` along its output `axis`, and `depth` along k."""
-
-    view: View
-    axis: str
-    unit_axis: str
-    extent: Int
-    depth: Int
-
-    def at(self, position: Int, k: Int) -> Pointer:
-        """Positions past the edge repeat the last one, whose sums are never written."""
-        return self.view.at({self.axis: position.at_most(self.extent - 1), "k": k})
-
-
 def pack(factor: Factor, panels: Panels, lanes: int, buffer: Pointer) -> None:
-    """Whole vectors where the factor has a unit stride, and its edges element by element."""
     packer = _Packer(factor, panels, min(lanes, panels.pitch), buffer)
-    if factor.unit_axis == factor.axis:
-        overhang = panels.pitch - panels.width
-        inside = (factor.extent - overhang).at_least(0) // panels.width * panels.width
-        packer.copy_vectors(inside)
-        packer.copy_elements(inside, Int.of(0))
-    elif factor.unit_axis == "k":
-        whole_squares = factor.depth // packer.lanes * packer.lanes
-        packer.transpose_squares(whole_squares)
-        packer.copy_elements(Int.of(0), whole_squares)
+    if factor.unit_axis == "k":
+        packer.transpose_squares()
     else:
-        packer.copy_elements(Int.of(0), Int.of(0))
+        packer.copy_runs()
 
 
 @dataclass(frozen=True)
@@ -51,45 +28,50 @@ class _Packer:
     lanes: int
     buffer: Pointer
 
-    def copy_vectors(self, stop: Int) -> None:
-        factor, panels = self.factor, self.panels
-        # k is the outer loop, so that the source is read in the order it is stored.
-        with loop(0, factor.depth) as k, loop(0, stop, panels.width) as first:
-            source = factor.view.at({factor.axis: first, "k": k})
-            (source + factor.view.strides["k"] * _ROWS_AHEAD).prefetch()
-            for lane in range(0, panels.pitch, self.lanes):
-                values = factor.view.load(source + lane * factor.view.dtype.size, self.lanes)
-                self._place(first, k, lane).store(self._widened(values))
-
-    def transpose_squares(self, stop: Int) -> None:
-        factor, panels = self.factor, self.panels
+    def copy_runs(self) -> None:
+        factor, panels, axis = self.factor, self.panels, self.factor.axis
+        extent, overhang = factor.sizes[axis], panels.pitch - panels.width
+        whole = Int.of(0)
+        if factor.unit_axis:
+            whole = (extent - overhang).at_least(0) // panels.width * panels.width
+            # k is the outer loop, so that the source is read in the order it is stored.
+            with loop(0, factor.sizes["k"]) as k, loop(0, whole, panels.width) as first:
+                factor.at(first, k + _ROWS_AHEAD).prefetch()
+                for lane in range(0, panels.pitch, self.lanes):
+                    self._place(first, k, lane).store(self._run(axis, first + lane, k, False))
         with (
-            loop(0, factor.extent, panels.width) as first,
-            loop(0, panels.pitch, self.lanes) as lane,
-            loop(0, stop, self.lanes) as k,
+            loop(whole, extent, panels.width) as first,
+            loop(0, (extent - first).at_most(panels.width), self.lanes) as start,
+            loop(0, factor.sizes["k"]) as k,
         ):
-            sources = [factor.at(first + lane + i, k) for i in range(self.lanes)]
-            # The next square's rows are too many and too short for the hardware to foresee.
-            for source in sources:
-                (source + factor.view.strides[factor.axis] * self.lanes).prefetch()
-            rows = [self._widened(factor.view.load(source, self.lanes)) for source in sources]
-            for step, values in enumerate(vectors.transpose(rows)):
-                (self._place(first, k, lane) + step * panels.step_bytes).store(values)
+            self._place(first, k, start).store(self._run(axis, first + start, k, True))
 
-    def copy_elements(self, start: Int, first_k: Int) -> None:
-        factor, panels = self.factor, self.panels
+    def transpose_squares(self) -> None:
+        factor, panels, lanes = self.factor, self.panels, self.lanes
+        extent, depth = factor.sizes[factor.axis], factor.sizes["k"]
+        assert panels.depth % lanes == 0
         with (
-            loop(start, factor.extent, panels.width) as first,
-            loop(0, (factor.extent - first).at_most(panels.width), self.lanes) as lane,
-            loop(first_k, factor.depth) as k,
+            loop(0, extent, panels.width) as first,
+            loop(0, (extent - first).at_most(panels.width), lanes) as lane,
         ):
-            elements = [factor.view.load(factor.at(first + lane + i, k)) for i in range(self.lanes)]
-            self._place(first, k, lane).store(self._widened(vectors.from_lanes(elements)))
+            positions = [first + lane + i for i in range(lanes)]
+            for start, stop, is_cut in ((0, depth & -lanes, False), (depth & -lanes, depth, True)):
+                with loop(start, stop, lanes) as k:
+                    # The next square's rows are too many and too short for the hardware to foresee.
+                    for position in positions[: 0 if is_cut else None]:
+                        (
+                            factor.at(position, k) + factor.view.strides[factor.axis] * lanes
+                        ).prefetch()
+                    rows = [self._run("k", position, k, is_cut) for position in positions]
+                    for step, values in enumerate(vectors.transpose(rows)):
+                        (self._place(first, k, lane) + step * panels.step_bytes).store(values)
 
     def _place(self, first: Int, k: Int, lane: Int | int) -> Pointer:
         panels = self.panels
         panel = self.buffer + first // panels.width * panels.panel_bytes
         return panel + k * panels.step_bytes + lane * panels.dtype.size
 
-    def _widened(self, values: ir.Value) -> ir.Value:
-        return vectors.widen(values, self.factor.view.dtype, types.element(self.panels.dtype))
+    def _run(self, axis: str, position: Int, k: Int, is_cut: bool) -> ir.Value:
+        return self.factor.run(
+            axis, position, k, self.lanes, types.element(self.panels.dtype), is_cut
+        )

@@ -2,20 +2,10 @@
 
 from collections.abc import Iterable
 
-from gemmgen.dialects.control import loop
 from gemmgen.dialects.values import Int
 from gemmgen.targets.arguments import View
 from gemmgen.targets.cpu.blocking import CACHE_LINE, Blocking
-from gemmgen.targets.cpu.packing import Factor
-
-
-def first_rows(factor: Factor, blocking: Blocking) -> None:
-    """Of a factor that is read in place. They arrive while the other one is packed."""
-    with (
-        loop(0, factor.extent.at_most(2 * blocking.rows)) as row,
-        loop(0, factor.depth, CACHE_LINE // blocking.dtype.size) as k,
-    ):
-        factor.view.at({factor.axis: row, "k": k}).prefetch()
+from gemmgen.targets.cpu.factor import Factor
 
 
 def next_rows(factor: Factor, blocking: Blocking, top: Int, left: Int) -> None:

@@ -8,11 +8,15 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, vector
 
 from gemmgen.dialects import types, vectors
-from gemmgen.dialects.control import Variable, loop, when
+from gemmgen.dialects.control import Variable, loop
+from gemmgen.dialects.numbers import Number
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.targets.cpu.blocking import Blocking
+from gemmgen.targets.cpu.lookahead import Lookahead
 
 _UNROLL = 4
+# About the rate at which one core can read memory.
+_BYTES_MULTIPLIED_FOR_A_REQUEST = 1024
 _LARGEST_PRODUCT_OF_INT8 = 2**14
 
 Registers = dict[tuple[int, int], Variable]
@@ -29,9 +33,8 @@ class Rows:
 class RegisterTile:
     """The sums of `blocking.rows` rows by `width` vectors."""
 
-    def __init__(self, blocking: Blocking, width: int, initial: ir.Value) -> None:
-        self._blocking = blocking
-        self._width = width
+    def __init__(self, blocking: Blocking, width: int, initial: ir.Value, ahead: Lookahead) -> None:
+        self._blocking, self._width, self._ahead = blocking, width, ahead
         self._scalar = types.element(blocking.dtype)
         self._vector = types.lanes(blocking.lanes, self._scalar)
         self._initial = vectors.splat(initial, blocking.lanes)
@@ -40,19 +43,20 @@ class RegisterTile:
     def add_step(
         self, rows: Rows, panel: Pointer, depth: Int, resumes: Int, saved: Pointer
     ) -> None:
-        """To the initial value, or where it `resumes` to the saved sums."""
-        if self._initial.type == self._vector:
-            self._resume(resumes, saved)
-            self._accumulate(self._sums, rows, panel, depth)
-            return
-        # One step's products of int8 add up to less than 2^24, so float32 holds them exactly.
+        """To the initial value, or where it `resumes` to the saved sums.
+
+        Summing each step from zero keeps rounding errors small. And one step's products of int8
+        add up to less than 2^24, so float32 holds them exactly.
+        """
         assert self._blocking.depth * _LARGEST_PRODUCT_OF_INT8 <= 2**24
         step = self._variables(vectors.zeros(self._blocking.lanes, self._scalar))
         self._accumulate(step, rows, panel, depth)
-        self._resume(resumes, saved)
+        # A branch here would make LLVM spill the sums.
         for place, sums in self._sums.items():
-            whole = vectors.convert(step[place].get(), self._initial.type.element_type)
-            sums.set(arith.addi(sums.get(), whole))
+            earlier = (saved + self._offset(*place)).load(self._initial.type)
+            before = arith.select(resumes.value, earlier, self._initial)
+            own = vectors.convert(step[place].get(), self._initial.type.element_type)
+            sums.set((Number(before) + Number(own)).value)
 
     def save(self, saved: Pointer) -> None:
         for (row, column), sums in self._sums.items():
@@ -61,11 +65,6 @@ class RegisterTile:
     def _variables(self, start: ir.Value) -> Registers:
         places = product(range(self._blocking.rows), range(self._width))
         return {place: Variable(start) for place in places}
-
-    def _resume(self, condition: Int, saved: Pointer) -> None:
-        with when(condition):
-            for (row, column), sums in self._sums.items():
-                sums.set((saved + self._offset(row, column)).load(self._initial.type))
 
     def _accumulate(self, registers: Registers, rows: Rows, panel: Pointer, depth: Int) -> None:
         # Narrower tiles run only at an edge, and are not worth the compile time of unrolling.
@@ -83,6 +82,8 @@ class RegisterTile:
         blocking, panel_step = self._blocking, self._blocking.across_panels.step_bytes
         row_starts = [start + k * rows.step_bytes for start in rows.starts]
         panel += k * panel_step
+        multiplied = count * len(registers) * blocking.chip.vector_bytes
+        self._ahead.request(-(-multiplied // _BYTES_MULTIPLIED_FOR_A_REQUEST))
         sums = {place: variable.get() for place, variable in registers.items()}
         for step in range(count):
             across = [

@@ -31,19 +31,34 @@ stream.executable private @{name} {{
   builtin.module {{
     func.func @gemm({parameters}) attributes {{
         translation_info = #iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline>}} {{
-      %worker = stream.dispatch.workgroup.id[0] : index
       {prologue}
       return
     }}
   }}
 }}"""
-# IREE deletes a dispatch that has no result, so this one is tied to a token that it never touches.
+# IREE deletes a dispatch that has no result, so each is tied to a token that it never touches.
+# `start` returns at once, with a fence for `finish` to wait at.
 _RUN = """
 util.func public @run(%view: !hal.buffer_view, %block: i64, %workers: index) -> !hal.buffer_view {{
   %token = hal.tensor.import %view : !hal.buffer_view -> tensor<1xi32>
   %done = flow.dispatch @{name}::@gemm[%workers](%token, %block) : (tensor<1xi32>, i64) -> %token
   %result = hal.tensor.export %done : tensor<1xi32> -> !hal.buffer_view
   util.return %result : !hal.buffer_view
+}}
+util.func public @start(%view: !hal.buffer_view, %block: i64, %workers: index) -> !hal.fence {{
+  %first = arith.constant 0 : index
+  %device = hal.devices.get %first : !hal.device
+  %fence = hal.fence.create device(%device : !hal.device) flags("None") : !hal.fence
+  %token = hal.tensor.import %view : !hal.buffer_view -> tensor<1xi32>
+  %done = flow.dispatch @{name}::@gemm[%workers](%token, %block) : (tensor<1xi32>, i64) -> %token
+  %signalled = hal.tensor.barrier join(%done : tensor<1xi32>) => %fence : !hal.fence
+  util.return %fence : !hal.fence
+}}
+util.func public @finish(%fence: !hal.fence) {{
+  %forever = arith.constant -1 : i32
+  %status = hal.fence.await until([%fence]) timeout_millis(%forever) flags("None") : i32
+  util.status.check_ok %status, "a worker failed"
+  util.return
 }}"""
 _BYTES = "memref<1xi8, strided<[1], offset: ?>>"
 _VIEW = "!hal.buffer_view"

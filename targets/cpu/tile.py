@@ -1,51 +1,27 @@
 """One output tile on one thread: pack, multiply by register tiles, then the epilogue."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from iree.compiler import ir
 
 from gemmgen.dialects import types
-from gemmgen.dialects.control import loop, when
+from gemmgen.dialects.control import either, loop, when
 from gemmgen.dialects.values import Int, Pointer
-from gemmgen.model.dtypes import DType
-from gemmgen.passes.tile_program import Access, TileProgram
-from gemmgen.targets.chip import CpuChip
+from gemmgen.passes.tile_program import Access
 from gemmgen.targets.cpu import prefetch
-from gemmgen.targets.cpu.blocking import CACHE_LINE, Blocking
-from gemmgen.targets.cpu.packing import Factor, pack
+from gemmgen.targets.cpu.factor import Factor
+from gemmgen.targets.cpu.finishing import finish_row
+from gemmgen.targets.cpu.lookahead import Lookahead
+from gemmgen.targets.cpu.packing import pack
 from gemmgen.targets.cpu.register_tile import RegisterTile, Rows
-from gemmgen.targets.epilogue import Fragment
+from gemmgen.targets.cpu.scratch import Scratch
 from gemmgen.targets.outputs import Outputs
 from gemmgen.targets.scope import Scope
 from gemmgen.targets.slices import add_slices, initial_sums, slice_steps
 
-
-class Scratch:
-    """Where a worker keeps each packed factor, and each product's sums between k steps.
-
-    int8 is packed as float32, which multiplies faster than int32 does.
-    """
-
-    def __init__(self, program: TileProgram, chip: CpuChip) -> None:
-        dtype = DType.FLOAT32 if program.sums_dtype == DType.INT32 else program.sums_dtype
-        self.blocking = blocking = Blocking(chip, dtype, program.tile["k"])
-        self.size = 0
-        down, across = program.tile[program.down], program.tile[program.across]
-        self.packed = {
-            access: self._reserve(blocking.across_panels.bytes_for(across))
-            for access in program.factors(program.across)
-        }
-        for access in program.factors(program.down):
-            # Rows that are contiguous along k are broadcast from where they lie.
-            if access.unit_axis != "k" or access.dtype != dtype:
-                self.packed[access] = self._reserve(blocking.down_panels.bytes_for(down))
-        self.sums = [self._reserve(blocking.sums_bytes(down, across)) for _ in program.products]
-
-    def _reserve(self, size: int) -> int:
-        start = self.size
-        self.size += -(-size // CACHE_LINE) * CACHE_LINE
-        return start
+NextTile = Callable[[], AbstractContextManager[Scope]]
+"""Claims one, and enters a branch in which it exists."""
 
 
 class TileEmitter:
@@ -55,15 +31,16 @@ class TileEmitter:
         self._rows = scope.extent(self._program.down)
         self._columns = scope.extent(self._program.across)
         self._outputs = Outputs(scope)
+        self._ahead = Lookahead(self._program, memory + scratch.lines, scratch.capacity)
 
-    def emit(self) -> None:
-        self._sum(Int.of(0), self._scope.stop("k"), initial_sums(self._scope, None), finishes=True)
+    def emit(self, next_tile: NextTile) -> None:
+        self._sum(Int.of(0), self._scope.stop("k"), initial_sums(self._scope, None), next_tile)
 
     def emit_slice(self, worker: Int) -> None:
         """Leaves the sums in scratch."""
         first, steps = (x.to(64) * self._blocking.depth for x in slice_steps(self._scope, worker))
         stop = (first + steps).at_most(self._scope.stop("k"))
-        self._sum(first, stop, initial_sums(self._scope, worker), finishes=False)
+        self._sum(first, stop, initial_sums(self._scope, worker), None)
 
     def finish_slices(self) -> None:
         """Each later slice's scratch follows the one before."""
@@ -80,12 +57,16 @@ class TileEmitter:
                     (self._memory + offset + byte).store(total)
             self._finish(row, column)
 
-    def _sum(self, start: Int, stop: Int, initial: list[ir.Value], finishes: bool) -> None:
+    def _sum(
+        self, start: Int, stop: Int, initial: list[ir.Value], next_tile: NextTile | None
+    ) -> None:
+        """A slice has no next tile, and no epilogue."""
         # With nothing to sum, one step of no depth still leads to the epilogue.
         with loop(start, stop.at_least(start + 1), self._blocking.depth) as k:
             depth = (stop - k).at_least(0).at_most(self._blocking.depth)
             factors = self._pack_factors(self._scope.at({"k": k}), depth)
-            is_last = k + depth >= stop if finishes else Int.of(0, 1)
+            is_last = k + depth >= stop if next_tile else Int.of(0, 1)
+            self._look_ahead(k + depth, is_last, next_tile)
             with self._each_register_tile() as (row, column):
                 for access in (x for x in factors if x not in self._scratch.packed):
                     prefetch.next_rows(factors[access], self._blocking, row, column)
@@ -95,9 +76,20 @@ class TileEmitter:
                         self._outputs.windows.values(), self._blocking, corner, self._program.down
                     )
                 self._multiply(factors, (row, column), initial, k > start, is_last)
-                if finishes:
+                if next_tile:
                     with when(is_last):
                         self._finish(row, column)
+
+    def _look_ahead(self, k: Int, is_last: Int, next_tile: NextTile | None) -> None:
+        last, other = either(is_last)
+        with last:
+            self._ahead.forget()
+            if next_tile:
+                with next_tile() as tile:
+                    self._ahead.expect(tile, Int.of(0))
+        with other:
+            self._ahead.expect(self._scope, k)
+        self._ahead.list_lines()
 
     @contextmanager
     def _each_register_tile(self) -> Iterator[tuple[Int, Int]]:
@@ -116,16 +108,14 @@ class TileEmitter:
 
     def _pack_factors(self, step: Scope, depth: Int) -> dict[Access, Factor]:
         program, blocking, factors = self._program, self._blocking, {}
-        for axis, extent, panels in (
-            (program.down, self._rows, blocking.down_panels),
-            (program.across, self._columns, blocking.across_panels),
+        for axis, panels in (
+            (program.down, blocking.down_panels),
+            (program.across, blocking.across_panels),
         ):
             for access in program.factors(axis):
-                factors[access] = Factor(step.window(access), axis, access.unit_axis, extent, depth)
+                factors[access] = Factor.of(step, access, axis, depth)
                 if access in self._scratch.packed:
                     pack(factors[access], panels, blocking.lanes, self._packed(access))
-                else:
-                    prefetch.first_rows(factors[access], blocking)
         return factors
 
     def _multiply(
@@ -148,8 +138,14 @@ class TileEmitter:
             sums = self._memory + offset
             for width in range(1, blocking.vectors + 1):
                 with when(needed.equals(width)):
-                    registers = RegisterTile(blocking, width, initial)
-                    registers.add_step(rows, columns, factors[down].depth, is_resumed, sums + saved)
+                    registers = RegisterTile(blocking, width, initial, self._ahead)
+                    registers.add_step(
+                        rows,
+                        columns,
+                        factors[down].sizes["k"],
+                        is_resumed,
+                        sums + is_resumed.select(saved, 0),
+                    )
                     # Finished sums all pass through the first slot, which stays in L1.
                     registers.save(sums + is_last.select(0, saved))
 
@@ -162,20 +158,12 @@ class TileEmitter:
         return Rows([panel + i * size for i in range(count)], panels.step_bytes)
 
     def _finish(self, top: Int, left: Int) -> None:
-        """Apply the epilogue to a register tile: by vectors, and then by elements at the edge."""
         blocking = self._blocking
         columns = (self._columns - left).at_most(blocking.columns)
-        whole_vectors = columns & -blocking.lanes
         with loop(0, (self._rows - top).at_most(blocking.rows)) as row:
-            for start, stop, run in (
-                (0, whole_vectors, blocking.lanes),
-                (whole_vectors, columns, 1),
-            ):
-                with loop(start, stop, run) as column:
-                    place = (row * blocking.columns + column) * blocking.dtype.size
-                    type_ = types.lanes(run, types.element(self._program.sums_dtype))
-                    sums = [(self._memory + x + place).load(type_) for x in self._scratch.sums]
-                    self._outputs.write(Fragment([top + row], left + column, [0], run, sums))
+            start = self._memory + row * (blocking.columns * blocking.dtype.size)
+            sums = [start + x for x in self._scratch.sums]
+            finish_row(self._outputs, self._scope, (top + row, left), columns, blocking.lanes, sums)
 
     def _packed(self, access: Access) -> Pointer:
         return self._memory + self._scratch.packed[access]

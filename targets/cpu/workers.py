@@ -14,11 +14,15 @@ from gemmgen.model.errors import UnsupportedError
 from gemmgen.model.kernel import Field, Workspace
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu.blocking import CACHE_LINE, STACK_BUDGET
-from gemmgen.targets.cpu.tile import Scratch, TileEmitter
-from gemmgen.targets.cpu.tiny import AlongRows, AlongTheBatch
+from gemmgen.targets.cpu.one_row import OneRow
+from gemmgen.targets.cpu.scratch import Scratch
+from gemmgen.targets.cpu.tile import TileEmitter
+from gemmgen.targets.cpu.tiny.along_rows import AlongRows
+from gemmgen.targets.cpu.tiny.along_the_batch import AlongTheBatch
+from gemmgen.targets.order import Order
 from gemmgen.targets.scope import Scope
 from gemmgen.targets.tail import Share, fill_tails
-from gemmgen.targets.walkers import Order, make_walker, with_uniform_sizes
+from gemmgen.targets.walkers import Walker, make_walker, with_uniform_sizes
 
 
 class _Solo:
@@ -41,18 +45,68 @@ class _Solo:
         return condition.select(1, 0)
 
 
+class _Claims:
+    """Numbers from a counter that all workers share, taken a run at a time."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._run = scope.arguments.integer(fields.TILES_PER_CLAIM)
+        self.number, self._left = IntVariable(self._claim()), IntVariable(self._run)
+
+    def advance(self) -> None:
+        self.number.set(self.number.get() + 1)
+        self._left.set(self._left.get() - 1)
+        with when(self._left.get().equals(0)):
+            self.number.set(self._claim())
+            self._left.set(self._run)
+
+    @contextmanager
+    def each(self, exists: Callable[[Int], Int]) -> Iterator[Int]:
+        with repeat_while(lambda: exists(self.number.get())):
+            yield self.number.get()
+            self.advance()
+
+    def _claim(self) -> Int:
+        return claim(self._scope, fields.NEXT_TILE, self._run)
+
+
+def claim(scope: Scope, counter: str, count: Int) -> Int:
+    """The first of `count` numbers that no other worker gets."""
+    add, relaxed = llvm.AtomicBinOp.add, llvm.AtomicOrdering.monotonic
+    return Int(
+        llvm.atomicrmw(add, scope.arguments.slot(Field(counter)).value, count.value, relaxed)
+    )
+
+
 def claim_tiles(scope: Scope, chip: CpuChip, worker: Int) -> Workspace:
-    scratch, arguments = Scratch(scope.program, chip), scope.arguments
+    walker, workspace = make_walker(scope, _Solo(), Order()), Workspace()
+    if scope.program.tile[scope.program.down] == 1:
+        with _Claims(scope).each(walker.seek) as number:
+            OneRow(walker.tile(number), chip).emit()
+    else:
+        workspace = _claim_packed_tiles(scope, chip, worker, walker)
+    rows = Share(worker, scope.arguments.integer(fields.WORKERS))
+    fill_tails(scope, walker.covered(), rows, Share(Int.of(0), 1), run_bytes=0)
+    return workspace
+
+
+def _claim_packed_tiles(scope: Scope, chip: CpuChip, worker: Int, walker: Walker) -> Workspace:
+    """A tile claims the next before its last step, so as to ask for that one's operands."""
+    scratch, claims = Scratch(scope.program, chip), _Claims(scope)
     workspace = Workspace(per_worker=0 if scratch.size <= STACK_BUDGET else scratch.size)
     if workspace.per_worker:
-        memory = arguments.pointer(fields.WORKSPACE) + worker * scratch.size
+        memory = scope.arguments.pointer(fields.WORKSPACE) + worker * scratch.size
     else:
         memory = on_stack(types.integer(8), scratch.size, CACHE_LINE)
-    walker = make_walker(scope, _Solo(), Order())
-    with _each_claimed(scope, walker.seek) as number:
-        TileEmitter(walker.tile(number), scratch, memory).emit()
-    rows = Share(worker, arguments.integer(fields.WORKERS))
-    fill_tails(scope, walker.covered(), rows, Share(Int.of(0), 1), run_bytes=0)
+
+    @contextmanager
+    def next_tile() -> Iterator[Scope]:
+        claims.advance()
+        with when(walker.seek(claims.number.get())):
+            yield walker.tile(claims.number.get())
+
+    with repeat_while(lambda: walker.seek(claims.number.get())):
+        TileEmitter(walker.tile(claims.number.get()), scratch, memory).emit(next_tile)
     return workspace
 
 
@@ -77,37 +131,20 @@ def claim_problems(scope: Scope, chip: CpuChip, config: TinyCpuConfig, worker: I
         raise UnsupportedError(f"{config} cannot slice along k; pin another family with config=")
     if config.in_strips:
         walker = make_walker(scope, _Solo(), Order())
-        with _each_claimed(scope, walker.seek) as number:
+        with _Claims(scope).each(walker.seek) as number:
             AlongRows(walker.tile(number), chip).emit(is_strip=True)
         return Workspace()
     scope = with_uniform_sizes(scope).at(dict.fromkeys("mn", Int.of(0)))
     count = scope.stop("p")
-    with _each_claimed(scope, lambda number: number < count // lanes) as number:
+    with _Claims(scope).each(lambda number: number < count // lanes) as number:
         problems = [scope.at({"p": number * lanes + i}) for i in range(lanes)]
-        (
-            AlongTheBatch(problems, chip, config) if lanes > 1 else AlongRows(problems[0], chip)
-        ).emit()
+        if lanes > 1:
+            AlongTheBatch(problems, chip, config).emit()
+        else:
+            emitter = AlongRows(problems[0], chip)
+            emitter.look_ahead(scope.at({"p": (number + 1).at_most(count - 1)}))
+            emitter.emit()
     if lanes > 1:
         with when(worker.equals(0)), loop(count & -lanes, count) as number:
             AlongTheBatch([scope.at({"p": number})], chip, config).emit()
     return Workspace()
-
-
-@contextmanager
-def _each_claimed(scope: Scope, exists: Callable[[Int], Int]) -> Iterator[Int]:
-    """Numbers from a counter that all workers share, taken a run at a time."""
-    run = scope.arguments.integer(fields.TILES_PER_CLAIM)
-
-    def claim() -> Int:
-        counter = scope.arguments.slot(Field(fields.NEXT_TILE)).value
-        add, relaxed = llvm.AtomicBinOp.add, llvm.AtomicOrdering.monotonic
-        return Int(llvm.atomicrmw(add, counter, run.value, relaxed))
-
-    number, left = IntVariable(claim()), IntVariable(run)
-    with repeat_while(lambda: exists(number.get())):
-        yield number.get()
-        number.set(number.get() + 1)
-        left.set(left.get() - 1)
-        with when(left.get().equals(0)):
-            number.set(claim())
-            left.set(run)

@@ -1,7 +1,6 @@
 """What the GPU families' estimates share. All count one multiprocessor's cycles."""
 
 from collections.abc import Mapping
-from math import ceil
 
 from gemmgen.model.dtypes import DType
 from gemmgen.model.facts import PROCESSORS
@@ -23,17 +22,6 @@ def slowest(*cycles: float, norm: float) -> float:
     """Of things that overlap. Those that nearly match the slowest still get in its way."""
     most = max(*cycles, 1)
     return float(most * sum([(x / most) ** norm for x in cycles]) ** (1 / norm))
-
-
-def tiles(problem: Problem, axis: str, tile: int) -> float:
-    """How many an average problem has along an axis."""
-    count = problem.size(axis) / tile
-    if problem.spec.split == axis:
-        return max(1, count + 0.5)
-    if problem.spec.mode != "grouped":
-        return max(1, ceil(count))
-    most = ceil(problem.largest["mn".index(axis)] / tile) if axis != "k" else count + 1
-    return max(1, min(count + 0.5, most))
 
 
 def multiply_adds(spec: Spec, chip: GpuChip) -> int:

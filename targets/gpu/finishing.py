@@ -11,10 +11,11 @@ from gemmgen.targets.epilogue import Fragment
 from gemmgen.targets.gpu.hardware import Entry, Hardware
 from gemmgen.targets.gpu.row_storer import SumsBuffer
 from gemmgen.targets.gpu.slice_sizes import FINISHING_THREADS
+from gemmgen.targets.order import Order
 from gemmgen.targets.outputs import Outputs
 from gemmgen.targets.scope import Scope
 from gemmgen.targets.slices import add_slices
-from gemmgen.targets.walkers import Order, make_walker
+from gemmgen.targets.walkers import make_walker
 
 _LOADS_IN_FLIGHT = 16
 

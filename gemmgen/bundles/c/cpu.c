@@ -5,18 +5,13 @@
 #define GG_MOST_THREADS 256
 #define GG_LIBRARY_VERSION 6
 
-/* The parts that a kernel reads of IREE's structures for a dispatch, a workgroup and a library. */
+/* The parts that a kernel reads of IREE's structures for a dispatch and a library. */
 typedef struct {
   _Alignas(16) uint32_t unread[6];
   const void *constants, *unread_bindings[2];
 } gg_dispatch;
 
-typedef struct {
-  _Alignas(16) uint32_t number;
-  uint32_t unread[7];
-} gg_workgroup;
-
-typedef int gg_entry(const void *environment, const gg_dispatch *, const gg_workgroup *);
+typedef int gg_entry(const void *environment, const gg_dispatch *, const void *workgroup);
 
 struct gg_library {
   const void *unread[4];
@@ -24,14 +19,13 @@ struct gg_library {
 };
 
 typedef struct {
-  gg_workgroup workgroup;
   const gg_dispatch *dispatch;
   gg_entry *entry;
   pthread_t thread;
   int has_thread;
 } gg_worker;
 
-static _Alignas(16) const int64_t gg_environment[16];
+static _Alignas(16) const int64_t gg_zeros[16];
 
 static int gg_find_device(gg_device *found, int threads) {
   const char *setting = getenv("GEMMGEN_NUM_THREADS");
@@ -44,7 +38,7 @@ static int gg_find_device(gg_device *found, int threads) {
 
 static void *gg_work(void *worker) {
   const gg_worker *own = worker;
-  own->entry(gg_environment, own->dispatch, &own->workgroup);
+  own->entry(gg_zeros, own->dispatch, gg_zeros);
   return 0;
 }
 
@@ -52,7 +46,7 @@ static int gg_run(gg_kernel *kernel, int64_t *v, const gg_device *device, void *
   (void)device, (void)stream;
   int64_t block[GG_SLOTS], *const address = block;
   const gg_dispatch dispatch = {.constants = &address};
-  gg_entry *entry = kernel->query(GG_LIBRARY_VERSION, gg_environment)->entries[0];
+  gg_entry *entry = kernel->query(GG_LIBRARY_VERSION, gg_zeros)->entries[0];
   gg_worker workers[GG_MOST_THREADS];
   const int count = (int)v[GG_workers];
   for (int launch = 0; launch < kernel->launch_count; launch++) {
@@ -60,7 +54,7 @@ static int gg_run(gg_kernel *kernel, int64_t *v, const gg_device *device, void *
     gg_pack(kernel, v, block);
     for (int i = 0; i < count; i++) {
       gg_worker *own = workers + i;
-      *own = (gg_worker){.workgroup.number = (uint32_t)i, .dispatch = &dispatch, .entry = entry};
+      *own = (gg_worker){.dispatch = &dispatch, .entry = entry};
       own->has_thread = i && !pthread_create(&own->thread, 0, gg_work, own);
     }
     /* No worker waits for another, so the caller can stand in for any that got no thread. */

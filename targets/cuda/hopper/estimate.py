@@ -12,7 +12,7 @@ from gemmgen.targets.chip import GpuChip
 from gemmgen.targets.cuda.hopper import grid
 from gemmgen.targets.cuda.hopper.shapes import BLOCK_ROWS, GRAIN, ROW_BYTES, column_box
 from gemmgen.targets.gpu import estimates
-from gemmgen.targets.gpu.estimates import tiles
+from gemmgen.targets.ranking import average_tiles
 
 _SECTOR = 32
 _SUMS_IN_A_CYCLE = 32
@@ -111,8 +111,10 @@ class _Tile:
         self._sizes = {axis: config.tile.size(axis) for axis in "mn"}
         if config.elastic:
             self._sizes[spec.down] = known(grid.tile_height(call, spec, config))
-        self.counts = {axis: tiles(problem, axis, size) for axis, size in self._sizes.items()}
-        self.steps = tiles(problem, "k", config.tile.k)
+        self.counts = {
+            axis: average_tiles(problem, axis, size) for axis, size in self._sizes.items()
+        }
+        self.steps = average_tiles(problem, "k", config.tile.k)
         box = (
             column_box(config, config.tile.size(self._columns))
             if self._is_along_k(self._columns)
@@ -198,7 +200,7 @@ class _Tile:
         whole = (
             max(1, self._problem.size(axis))
             if unit == 1
-            else tiles(self._problem, axis, unit) * unit
+            else average_tiles(self._problem, axis, unit) * unit
         )
         return min(whole / self.counts[axis], self._sizes[axis]) * self._problem.spec.width(axis)
 

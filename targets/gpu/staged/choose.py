@@ -12,7 +12,7 @@ from gemmgen.targets.chip import GpuChip
 from gemmgen.targets.gpu import estimates, repack_sizes
 from gemmgen.targets.gpu.staged import grid
 from gemmgen.targets.gpu.staged.shapes import THIN_ROWS, shapes
-from gemmgen.targets.ranking import Candidate
+from gemmgen.targets.ranking import Candidate, average_tiles
 
 PREFETCHED_DEPTH = 64
 _SCHEDULERS = 4
@@ -78,8 +78,8 @@ def _cycles(
     spec, tile, warps = problem.spec, config.tile, prod(config.warps)
     dtype, (down, across) = spec["a"].dtype, (spec.down, spec.across)
     share = {down: tile.size(down) // config.warps[0], across: tile.size(across) // config.warps[1]}
-    tiles = {axis: estimates.tiles(problem, axis, tile.size(axis)) for axis in "mnk"}
-    busy = prod(estimates.tiles(problem, x, size) / tiles[x] for x, size in share.items())
+    tiles = {axis: average_tiles(problem, axis, tile.size(axis)) for axis in "mnk"}
+    busy = prod(average_tiles(problem, x, size) / tiles[x] for x, size in share.items())
     busy += _COST_OF_AN_IDLE_WARP * (warps - busy)
     steps = tiles["k"] / slices
     waves = ceil(problem.count * tiles["m"] * tiles["n"] * slices / multiprocessors)

@@ -1,0 +1,61 @@
+"""One k step of a factor, where it lies."""
+
+from dataclasses import dataclass
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith
+
+from gemmgen.dialects import vectors
+from gemmgen.dialects.values import Int, Pointer
+from gemmgen.passes.tile_program import Access
+from gemmgen.targets.arguments import View
+from gemmgen.targets.scope import Scope
+
+
+@dataclass(frozen=True)
+class Factor:
+    """`sizes` has its extent along its output `axis`, and its depth along k."""
+
+    access: Access
+    axis: str
+    view: View
+    stored: View
+    sizes: dict[str, Int]
+
+    @staticmethod
+    def of(step: Scope, access: Access, axis: str, depth: Int) -> "Factor":
+        sizes = {axis: step.extent(axis), "k": depth}
+        return Factor(access, axis, step.window(access), step.window(access.stored), sizes)
+
+    @property
+    def unit_axis(self) -> str:
+        """Along which its elements are adjacent, or the complex ones that they are parts of."""
+        return self.access.stored.unit_axis
+
+    def at(self, position: Int, k: Int) -> Pointer:
+        return self.view.at(self._clamped(position, k))
+
+    def run(
+        self, axis: str, position: Int, k: Int, count: int, scalar: ir.Type, is_cut: bool = False
+    ) -> ir.Value:
+        """A vector of `count` elements along an axis. One that `is_cut` has zeros past the edge."""
+        corner = self._clamped(position, k)
+        inside = self.sizes[axis] - (k if axis == "k" else position) if is_cut else None
+        if axis == self.unit_axis:
+            whole = self.stored.load(self.stored.at(corner), count, inside)
+            values = vectors.separate(whole, self.stored.dtype.parts)[
+                self.access.part * bool(self.access.whole)
+            ]
+            return vectors.widen(values, self.view.dtype, scalar)
+        places = [(corner[axis] + i).at_most(self.sizes[axis] - 1) for i in range(count)]
+        elements = [self.view.load(self.view.at(corner | {axis: x})) for x in places]
+        values = vectors.widen(vectors.from_lanes(elements), self.view.dtype, scalar)
+        if inside is None:
+            return values
+        return arith.select(
+            vectors.first_lanes(inside, count), values, vectors.zeros(count, scalar)
+        )
+
+    def _clamped(self, position: Int, k: Int) -> dict[str, Int]:
+        """Positions past the edge repeat the last one, whose sums are never written."""
+        return {self.axis: position.at_most(self.sizes[self.axis] - 1), "k": k}

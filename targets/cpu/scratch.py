@@ -1,0 +1,38 @@
+"""A worker's memory for one tile."""
+
+from gemmgen.model.dtypes import DType
+from gemmgen.passes.tile_program import TileProgram
+from gemmgen.targets.chip import CpuChip
+from gemmgen.targets.cpu.blocking import CACHE_LINE, Blocking
+
+
+class Scratch:
+    """Where a worker keeps each packed factor, and each product's sums between k steps.
+
+    int8 is packed as float32, which multiplies faster than int32 does.
+    """
+
+    def __init__(self, program: TileProgram, chip: CpuChip) -> None:
+        dtype = DType.FLOAT32 if program.sums_dtype == DType.INT32 else program.sums_dtype
+        self.blocking = blocking = Blocking(chip, dtype, program.tile["k"])
+        self.size = 0
+        down, across = program.tile[program.down], program.tile[program.across]
+        self.packed = {
+            access: self._reserve(blocking.across_panels.bytes_for(across))
+            for access in program.factors(program.across)
+        }
+        for access in program.factors(program.down):
+            # Rows that are contiguous along k are broadcast from where they lie.
+            if access.unit_axis != "k" or access.dtype != dtype:
+                self.packed[access] = self._reserve(blocking.down_panels.bytes_for(down))
+        self.sums = [self._reserve(blocking.sums_bytes(down, across)) for _ in program.products]
+        columns = across * len(program.factors(program.across))
+        self.lines, self.capacity = (
+            self._reserve(blocking.list_bytes(columns)),
+            blocking.lines_ahead(columns),
+        )
+
+    def _reserve(self, size: int) -> int:
+        start = self.size
+        self.size += -(-size // CACHE_LINE) * CACHE_LINE
+        return start

@@ -1,0 +1,92 @@
+"""A vector holds part of one problem's row."""
+
+from collections.abc import Sequence
+from math import prod
+
+from iree.compiler import ir
+
+from gemmgen.dialects import types, vectors
+from gemmgen.dialects.control import IntVariable, at_function_entry, loop, on_stack, when
+from gemmgen.dialects.values import Int
+from gemmgen.passes.tile_program import Access
+from gemmgen.targets.arguments import View
+from gemmgen.targets.chip import CpuChip
+from gemmgen.targets.cpu.blocking import CACHE_LINE, LISTED_AT_ONCE
+from gemmgen.targets.cpu.lookahead import Lookahead
+from gemmgen.targets.cpu.tiny.emitter import UNROLL, Emitter, in_blocks
+from gemmgen.targets.epilogue import Fragment
+from gemmgen.targets.outputs import Outputs
+from gemmgen.targets.scope import Scope
+
+_SHARES_A_PAGE = 1024
+
+
+class AlongRows(Emitter):
+    def __init__(self, problem: Scope, chip: CpuChip) -> None:
+        program, start = problem.program, problem.at({"k": Int.of(0)})
+        super().__init__(problem, chip, chip.vector_bytes // program.sums_dtype.size)
+        self._outputs = Outputs(problem)
+        self._has_masks = all(
+            x.dtype.size in chip.masked_sizes for x in program.factors(program.across)
+        )
+        self._views = {x: start.window(x) for x in program.factors(program.down)}
+        for access in program.factors(program.across):
+            view = start.window(access)
+            is_dense = access.unit_axis == program.across
+            self._views[access] = view if is_dense else self._packed(view, access)
+
+    def look_ahead(self, following: Scope) -> None:
+        """The hardware foresees a strided batch only where several problems share a page."""
+        program = self._program
+        sizes = [
+            x.dtype.size * prod(program.tile.get(axis, 1) for axis in x.axes)
+            for x in Lookahead.accesses(program)
+        ]
+        if program.tile["k"] < UNROLL or (
+            max(sizes, default=0) < _SHARES_A_PAGE and not program.gather
+        ):
+            return
+        lines = sum(size // CACHE_LINE + 2 for size in sizes)
+        self._ahead = Lookahead(program, on_stack(types.integer(64), lines + LISTED_AT_ONCE), lines)
+        self._ahead.expect(following, Int.of(0))
+        self._ahead.list_lines()
+
+    def _packed(self, view: View, access: Access) -> View:
+        """A copy whose rows are dense. A factor that problems share is copied just once."""
+        axis, size, depth = self._program.across, view.dtype.size, self._problem.stop("k")
+        columns = self._program.tile[axis]
+        start = on_stack(types.integer(8), self._program.tile["k"] * columns * size, CACHE_LINE)
+        copy = View(view.dtype, start, {axis: size, "k": columns * size}, view.memory)
+        with at_function_entry():
+            source = IntVariable(0)
+        # In a table, one address may come with several strides.
+        is_held = source.get().equals(view.start.address()) & int(access.operand.storage == "array")
+        with when(~is_held), loop(0, depth) as k:
+            source.set(view.start.address())
+
+            def move(left: Int, count: int) -> None:
+                elements = [view.load(view.at({axis: left + i, "k": k})) for i in range(count)]
+                copy.store(copy.at({axis: left, "k": k}), vectors.from_lanes(elements))
+
+            in_blocks(columns, self._run, move)
+        return copy
+
+    def _lanes(self, columns: int) -> int:
+        """Where masks are cheap, an odd number of columns is loaded as one vector."""
+        return 1 << (columns - 1).bit_length() if self._has_masks else columns
+
+    def _down(self, access: Access, row: Int, k: Int, lanes: int) -> ir.Value:
+        view = self._views[access]
+        element = view.load(view.at({self._program.down: row, "k": k}))
+        return vectors.splat(self._widened(element, access), lanes)
+
+    def _across(self, access: Access, column: Int, columns: int, k: Int) -> ir.Value:
+        view = self._views[access]
+        lanes = self._lanes(columns)
+        inside = Int.of(columns) if columns < lanes else None
+        elements = view.load(view.at({self._program.across: column, "k": k}), lanes, inside)
+        return self._widened(elements, access)
+
+    def _finish(self, row: Int, column: Int, columns: int, sums: Sequence[ir.Value]) -> None:
+        sums = [vectors.lanes_of(x, range(columns)) for x in sums]
+        self._outputs.write(Fragment([row], column, [0], columns, sums))
