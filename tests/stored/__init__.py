@@ -1,0 +1,1 @@
+"""A sample of each released format. `python -m tests.stored.write` adds the current ones."""

@@ -1,0 +1,69 @@
+"""What a release has stored opens whole in every later one."""
+
+import json
+import shutil
+
+import msgspec
+import numpy as np
+import pytest
+
+import gemmgen
+from gemmgen import records
+from gemmgen.bundles import manifest
+from gemmgen.plans.outline import outline
+from gemmgen.targets.chip import chips, runs_on_host
+from tests.stored.write import FOLDER, TARGET, TUNED
+
+pytestmark = pytest.mark.skipif(not runs_on_host(chips()[TARGET]), reason="no AVX2")
+
+
+def unpacked(number, folder):
+    shutil.unpack_archive(FOLDER / f"bundle-{number}.tar.xz", folder, filter="data")
+    return folder / "bundle"
+
+
+@pytest.fixture(params=range(1, manifest.FORMAT + 1))
+def plans(request, tmp_path, no_bundles, uninstall):
+    uninstall()
+    return gemmgen.load(unpacked(request.param, tmp_path))
+
+
+def test_a_bundle_serves_its_plan_and_ordinary_calls(place, plans):
+    if place.architecture not in ("cpu", "sm_90", "gfx942"):
+        pytest.skip("the sample is for other cards")
+    a, b = place.integers(37, 64), place.integers(64, 128)
+    arrays = [place.put(x.astype(np.float16)) for x in (a, b)]
+    for result in (plans["up"](*arrays), gemmgen.gemm(*arrays, activation="relu")):
+        place.check(result, np.maximum(a @ b, 0))
+
+
+def test_a_bundle_keeps_its_epilogues_tables_scalars_and_edits(host, plans):
+    a, *b = host.integers(3, 8, 8).astype(np.float32)
+    gate, up = np.split(np.vstack([a[:3] @ b[0], a[3:] @ b[1]]), 2, axis=1)
+    expected = np.maximum(gate, 0) * up + np.arange(8)[:, None]
+    host.check(plans["experts"](a, np.array(b), np.array([3, 8])), expected)
+    host.check(np.array(plans["listed"]([a, a], b)), a @ b)
+    host.check(plans["edited"](a, b[0]), a @ b[0] + 3)
+    assert list(plans) == ["up", "experts", "listed", "edited"]
+
+
+@pytest.mark.parametrize("number", range(1, records.FORMAT + 1))
+def test_a_record_is_found(number, tmp_path, monkeypatch):
+    sample = FOLDER / f"record-{number}.json"
+    (tmp_path / "tuning").mkdir()
+    shutil.copy(sample, tmp_path / "tuning")
+    monkeypatch.setenv("GEMMGEN_CACHE_DIR", str(tmp_path))
+    planned, winner = (
+        outline(gemmgen.gemm, TUNED, TARGET, {}),
+        json.loads(sample.read_text())["config"],
+    )
+    assert records.winner(planned.problem, TARGET, None) == str(planned.config) == winner
+
+
+def test_a_change_to_what_is_stored_has_a_new_format(tmp_path):
+    """A field that was added or dropped would show when the newest samples are written again."""
+    stored = json.loads((unpacked(manifest.FORMAT, tmp_path) / manifest.NAME).read_text())
+    record = json.loads((FOLDER / f"record-{records.FORMAT}.json").read_text())
+    for sample, kind in [(stored["contents"], manifest.Contents), (record, records.Record)]:
+        read = msgspec.json.decode(json.dumps(sample), type=kind)
+        assert json.loads(msgspec.json.encode(read)) == sample
