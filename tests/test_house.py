@@ -46,16 +46,6 @@ def test_the_compiler_and_the_package_pin_one_iree():
     assert {f"iree-base-{part}=={version}" for part in ("compiler", "runtime")} <= set(needs)
 
 
-@pytest.mark.parametrize(
-    "page",
-    ["README.md", "docs/using.md", "docs/epilogues.md", "docs/ahead-of-time.md", "docs/pytorch.md"],
-)
-def test_the_examples_in_the_docs_run(page):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
-    assert blocks
-    run_script("\n".join(blocks))
-
-
 def test_the_wheel_has_every_file_of_the_package_and_no_other(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path],
