@@ -68,7 +68,8 @@ def _records(place: Path) -> dict[Key, Record]:
     """One that is damaged, or of a newer format, costs only its speed."""
     found: dict[Key, Record] = {}
     with suppress(OSError):
-        for path in sorted(place.glob("*.json")):
+        # Reading a pipe would never end.
+        for path in sorted(filter(Path.is_file, place.glob("*.json"))):
             with suppress(OSError, ValueError):
                 record = msgspec.json.decode(path.read_text("utf-8-sig"), type=Record)
                 found |= {record.key: record} if record.format == FORMAT else {}

@@ -77,6 +77,7 @@ class Fragment:
         """From the columns of the program's products to those of its tile."""
         if not program.woven:
             return self
+        assert self.run % 2 == 0, "a gate and its up are in different threads"
         pair, columns = vectors.separate(self.sums[0], 2), [x // 2 for x in self.columns]
         sums = [pair[x] for x in program.woven]
         return Fragment(self.rows, self.left // 2, columns, self.run // 2, sums, self.last)

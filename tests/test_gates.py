@@ -50,6 +50,17 @@ def test_every_atom(anywhere, gate, dtype):
         anywhere.check(gemmgen.gemm(*arrays, config=config, **options), gated(a @ b, gate))
 
 
+@pytest.mark.parametrize(("dtype", "transposed"), [("float32", False), ("float64", True)])
+def test_the_tile_for_a_few_rows(card, dtype, transposed):
+    if card.architecture.startswith("gfx"):
+        pytest.skip("AMD has no such tile")
+    a, b = card.integers(3, 40), card.integers(40, 96)
+    options = {"gate": "interleaved", "epilogue": unlike}
+    arrays = card.input(a, dtype), card.input(b, dtype, transposed=transposed)
+    config = configs("staged-4x", gemmgen.gemm, *arrays, **options)[0]
+    card.check(gemmgen.gemm(*arrays, config=config, **options), gated(a @ b, "interleaved"))
+
+
 @pytest.mark.parametrize(("activation", "gate"), [("swiglu", None), ("geglu", "interleaved")])
 def test_named_activations_on_experts(anywhere, activation, gate):
     sizes = [5, 0, 140]

@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -91,6 +92,13 @@ def test_a_record_that_cannot_be_used_costs_only_its_speed(backwards, folder, ch
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     records._records.cache_clear()
     assert gemmgen.plan(gemmgen.gemm, SQUARE, SQUARE).config == plan.config
+
+
+@pytest.mark.timeout(20)
+def test_a_pipe_among_the_records_is_passed_over(folder):
+    folder.mkdir()
+    os.mkfifo(folder / "pipe.json")
+    assert gemmgen.plan(gemmgen.gemm, SQUARE, SQUARE).config
 
 
 def test_a_target_that_is_not_here_cannot_be_tuned():

@@ -1,1 +1,1 @@
-"""The hopper family: TMA and wgmma, warp-specialized and persistent."""
+"""NVIDIA's cards: their threads, copies and atoms, and the hopper family."""

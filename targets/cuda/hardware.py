@@ -60,7 +60,7 @@ class CudaHardware:
         if factors in HALVES:
             return HalfMma(factors)
         if program.tile[program.down] == THIN_ROWS:
-            return ThinAtom(factors, threads.WARP, program.across)
+            return ThinAtom(factors, threads.WARP, program)
         if factors.real == DType.FLOAT64:
             return WideMma(factors, *self.chip.float64_atom, "f64")
         if program.allows_tf32:

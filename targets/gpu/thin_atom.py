@@ -9,6 +9,7 @@ from gemmgen.dialects import types, vectors
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.dtypes import DType
 from gemmgen.model.problem import WIDEST_ACCESS
+from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.gpu.hardware import Atom, Registers
 from gemmgen.targets.gpu.panel import Panel
 from gemmgen.targets.gpu.staged.shapes import THIN_ROWS
@@ -17,10 +18,12 @@ from gemmgen.targets.gpu.staged.shapes import THIN_ROWS
 class ThinAtom(Atom):
     """Memory is the limit, so the wide factor keeps its order and is copied at full width."""
 
-    rows, run, turns = THIN_ROWS, 1, (1, 1)
+    rows, run = THIN_ROWS, 1
 
-    def __init__(self, dtype: DType, warp_size: int, across: str) -> None:
-        self._dtype, self._across = dtype, across
+    def __init__(self, dtype: DType, warp_size: int, program: TileProgram) -> None:
+        self._dtype, self._across = dtype, program.across
+        # A gate's column and its up's must be in one lane.
+        self.turns = 1, 2 if program.woven else 1
         self.columns, self.depth = warp_size, WIDEST_ACCESS // dtype.size
 
     def panel(self, axis: str, sizes: Mapping[str, int], dtype: DType, unit_axis: str) -> Panel:
@@ -33,7 +36,8 @@ class ThinAtom(Atom):
     def load(
         self, panel: Panel, stage: Pointer, first: Int, k: int, is_down: bool, count: int, lane: Int
     ) -> list[list[Registers]]:
-        start = stage + panel.offset({panel.axis: first if is_down else first + lane})
+        turns = self.turns[not is_down]
+        start = stage + panel.offset({panel.axis: first if is_down else first + lane * turns})
         extent, parts = self.rows if is_down else self.columns, self._dtype.parts
         run = self.depth if panel.inner == "k" else 1
         type_ = types.lanes(run * parts, types.element(self._dtype.real))
@@ -55,7 +59,7 @@ class ThinAtom(Atom):
                 for part in vectors.separate(loaded, parts)
             ]
 
-        return [atom(number * extent) for number in range(count)]
+        return [atom(x // turns * turns * extent + x % turns) for x in range(count)]
 
     def multiply(self, down: Registers, across: Registers, sums: ir.Value) -> ir.Value:
         for left, right in zip(down, across, strict=True):
