@@ -41,6 +41,17 @@ def test_the_tile_for_a_few_rows_takes_factors_either_way(card, dtype, transpose
     check_product(card, "staged-4x32", dtype, (2, 3, 83, 77), layouts(transposed))
 
 
+def test_the_tile_for_a_few_rows_keeps_small_terms_of_a_long_sum(card):
+    """One by one, each would be lost beside the first."""
+    if card.architecture.startswith("gfx"):
+        pytest.skip("AMD has no such tile")
+    a = np.ones((1, 640))
+    a[0, :64] = 2**24, *[0] * 63
+    arrays = card.input(a, "float32"), card.input(np.ones((640, 8)), "float32")
+    config = configs(r"staged-4x32.*\d$", gemmgen.gemm, *arrays)[0]
+    card.check(gemmgen.gemm(*arrays, config=config), np.full((1, 8), a.sum()))
+
+
 def test_a_pipelined_tile_takes_any_number_of_steps(card):
     if card.architecture.startswith("gfx"):
         pytest.skip("AMD has no such tile")

@@ -19,7 +19,9 @@ from gemmgen.model.errors import ArgumentError, CompileError, NoCompilerError
 from gemmgen.model.forks import delaying_forks
 from gemmgen.model.kernel import Kernel
 
-_COMMAND = (sys.executable, "-P", "-m", "gemmgen.compiler.worker")
+# The child is short-lived, and collecting its garbage would take a fifth of its imports' time.
+_PROGRAM = "import gc; gc.disable(); from gemmgen.compiler import worker; worker.main()"
+_COMMAND = (sys.executable, "-P", "-c", _PROGRAM)
 _TIME_LIMIT_SECONDS = 300.0
 
 _running: dict[int, subprocess.Popen[bytes]] = {}

@@ -30,7 +30,3 @@ def main() -> None:
     sys.stdout.flush()
     # Tearing MLIR down would only keep the caller waiting.
     os._exit(0)
-
-
-if __name__ == "__main__":
-    main()

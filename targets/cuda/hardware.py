@@ -34,6 +34,9 @@ class CudaHardware:
     def barrier(self) -> None:
         nvvm.barrier()
 
+    def meet(self, threads: int) -> None:
+        nvvm.barrier(barrier_id=i32(0), number_of_threads=i32(threads), aligned=False)
+
     def copy(self, shared: Pointer, source: Pointer, width: int, valid: Int | None) -> None:
         # Only the widest copy may pass L1 by.
         cache = nvvm.LoadCacheModifierKind.CG if width == 16 else nvvm.LoadCacheModifierKind.CA

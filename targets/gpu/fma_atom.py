@@ -9,13 +9,13 @@ from gemmgen.dialects import types, vectors
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.dtypes import DType
 from gemmgen.model.problem import WIDEST_ACCESS
-from gemmgen.targets.gpu.hardware import Lane, Read, Registers
+from gemmgen.targets.gpu.hardware import Atom, Lane, Read, Registers
 from gemmgen.targets.gpu.panel import Panel
 
 _LANES_ACROSS = 8
 
 
-class FmaAtom:
+class FmaAtom(Atom):
     """A lane has one sum. It takes one widest load of each factor, which serves that many atoms in
     turn, so both panels run along the output."""
 

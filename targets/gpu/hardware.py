@@ -40,6 +40,8 @@ class Atom(Protocol):
     depth: int
     run: int
     turns: tuple[int, int]
+    sums_steps_apart: bool = False
+    """Each step along k starts from zero. That rounds less, and takes twice the registers."""
 
     def panel(self, axis: str, sizes: Mapping[str, int], dtype: DType, unit_axis: str) -> Panel:
         """How it wants a factor held."""
@@ -88,6 +90,9 @@ class Hardware(Protocol):
         """The same place, with arguments that are loaded from here on, and not kept from before."""
 
     def barrier(self) -> None: ...
+
+    def meet(self, threads: int) -> None:
+        """A barrier that the block's warps may reach at different places in the code."""
 
     def copy(self, shared: Pointer, source: Pointer, width: int, valid: Int | None) -> None:
         """Start to copy 4, 8 or 16 aligned bytes. Those past `valid` become zeros.

@@ -18,7 +18,7 @@ from gemmgen.targets.gpu.staged.shapes import THIN_ROWS
 class ThinAtom(Atom):
     """Memory is the limit, so the wide factor keeps its order and is copied at full width."""
 
-    rows, run = THIN_ROWS, 1
+    rows, run, sums_steps_apart = THIN_ROWS, 1, True
 
     def __init__(self, dtype: DType, warp_size: int, program: TileProgram) -> None:
         self._dtype, self._across = dtype, program.across

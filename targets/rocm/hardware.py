@@ -38,6 +38,9 @@ class RocmHardware:
     def barrier(self) -> None:
         waves.meet("s.barrier", "workgroup")
 
+    def meet(self, threads: int) -> None:
+        self.barrier()
+
     def copy(self, shared: Pointer, source: Pointer, width: int, valid: Int | None) -> None:
         blank = vectors.zeros(width // 4, types.integer(32))
         if valid is None:

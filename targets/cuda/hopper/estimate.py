@@ -7,6 +7,7 @@ from gemmgen.model.config import HopperConfig
 from gemmgen.model.dtypes import OCP_FP8
 from gemmgen.model.facts import PROCESSORS
 from gemmgen.model.problem import Problem
+from gemmgen.model.spec import Spec
 from gemmgen.model.terms import known
 from gemmgen.targets.chip import GpuChip
 from gemmgen.targets.cuda.hopper import grid
@@ -38,6 +39,9 @@ _CYCLES_TO_STORE = 0.054
 _CYCLES_TO_STORE_TRANSPOSED = 0.072
 _CYCLES_TO_STORE_BY_ROWS = 0.317
 _CYCLES_TO_READ_TRANSPOSED = 0.2
+_CYCLES_FOR_AN_OPERATION = 0.014
+_OPERATIONS_IN = dict.fromkeys(("divide", "sqrt", "exp", "log", "tanh", "erf", "erfc"), 4)
+_OPERATIONS_IN_A_CURVE = 13
 _CYCLES_TO_START_A_ROW = 3.7
 _COST_OF_STORING_TOGETHER = 0.664
 # What is hidden behind other work still costs power, and so clock speed.
@@ -100,6 +104,13 @@ def _waves(problem: Problem, config: HopperConfig, count: float, clusters: int) 
     return ceil(share)
 
 
+def _operations(spec: Spec) -> int:
+    """Of the activation and the formula, for one result."""
+    steps = spec.epilogue.steps if spec.epilogue else ()
+    total = sum(_OPERATIONS_IN.get(x.function, 1) for x in steps if x.inputs)
+    return total + _OPERATIONS_IN_A_CURVE * (spec.activation not in (None, "relu", "clamp"))
+
+
 class _Tile:
     """An average one. Sizes count the product's rows and columns, so both halves of a gate."""
 
@@ -150,6 +161,8 @@ class _Tile:
             total = rows * (
                 self._covered(spec.across, 1) * _CYCLES_TO_STORE_BY_ROWS + _CYCLES_TO_START_A_ROW
             )
+        if not config.sliced:
+            total += elements / spec.width("n") * _operations(spec) * _CYCLES_FOR_AN_OPERATION
         return (
             total
             / config.cluster

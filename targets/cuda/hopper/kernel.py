@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from iree.compiler.dialects import nvvm
 
 from gemmgen.dialects.control import either, when
-from gemmgen.dialects.values import Int, Pointer, i32
+from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model import fields
 from gemmgen.model.config import HopperConfig
 from gemmgen.model.kernel import TENSOR_MAP_BYTES, Launch, Workspace
@@ -38,8 +38,6 @@ THREADS = (1 + CONSUMER_GROUPS) * WARPGROUP
 # Every thread starts with 168 registers, and the first warpgroup gives up what it does not need.
 _HELPER_REGISTERS, _CONSUMER_REGISTERS = 56, 224
 _PRODUCER_WARP, _SCHEDULER_WARP, _PREFETCHING_WARP = range(3)
-# Each consumer group has a barrier after the block's own.
-_MEETING = 1 + CONSUMER_GROUPS
 
 
 def hopper_entries(program: TileProgram, config: HopperConfig, hardware: CudaHardware) -> Entries:
@@ -160,8 +158,8 @@ class Hopper:
         warp.sync()
 
     def _meet(self) -> None:
-        """Each role comes here from its own code, which synccheck allows only a named barrier."""
-        nvvm.barrier(barrier_id=i32(_MEETING), number_of_threads=i32(THREADS), aligned=False)
+        """Each role comes here from its own code."""
+        self.hardware.meet(THREADS)
         if self.layout.cluster > 1:
             self._meet_the_cluster()
 

@@ -52,7 +52,7 @@ class Feed(NamedTuple):
 
         def meet() -> None:
             hardware.wait(ahead - 1)
-            hardware.barrier()
+            hardware.meet(layout.threads)
 
         # An idle warp stays in the loop that fills the ring.
         with loop(0, self.is_busy.select(0, steps) + (ahead - 1)) as step:

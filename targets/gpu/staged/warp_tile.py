@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from iree.compiler import ir
-from iree.compiler.dialects import llvm
+from iree.compiler.dialects import arith, llvm
 
 from gemmgen.dialects import vectors
 from gemmgen.dialects.control import Variable
@@ -62,6 +62,17 @@ class WarpTile:
         self, stage: Pointer, panels: Panels, meanwhile: Callable[[], None]
     ) -> None:
         """`meanwhile` starts what should follow the first reads."""
+        if not self._atom.sums_steps_apart:
+            self._step(stage, panels, meanwhile)
+            return
+        earlier = [(x, x.get()) for row in self._sums for atom in row for x in atom]
+        for sums, value in earlier:
+            sums.set(llvm.mlir_zero(value.type))
+        self._step(stage, panels, meanwhile)
+        for sums, value in earlier:
+            sums.set(arith.addf(value, sums.get()))
+
+    def _step(self, stage: Pointer, panels: Panels, meanwhile: Callable[[], None]) -> None:
         waiting = _each(self._carried, Variable.get)
         for k in range(0, self._program.tile["k"], self._atom.depth):
             following = self._load(stage, panels, k)

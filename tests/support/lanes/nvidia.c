@@ -12,6 +12,7 @@ enum { WARP = 32, MOST_COPIES = 512 };
 INTRINSIC(nvvm_read_ptx_sreg_tid_x) { out->word = thread_number; }
 INTRINSIC(nvvm_read_ptx_sreg_ctaid_x) { out->word = block_number; }
 INTRINSIC(nvvm_barrier_cta_sync_aligned_all) { join_block(); }
+INTRINSIC(nvvm_barrier_cta_sync_count) { join_block(); }
 COLLECTIVE(nvvm_bar_warp_sync) {}
 
 COLLECTIVE(nvvm_shfl_sync_idx_i32) {

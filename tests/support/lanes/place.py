@@ -17,6 +17,7 @@ from gemmgen.targets.cuda.hopper import choose as hopper
 from tests.support.lanes.runner import Runner
 from tests.support.places import Host, strided
 
+_COMPILER = "import gc; gc.disable(); from tests.support.lanes import worker; worker.main()"
 _kernels = {}
 
 
@@ -58,7 +59,7 @@ class Lanes(Host):
         patch.setattr(hopper, "candidates", lambda *arguments: ())
         patch.setattr(lookup, "prepared_for", lookup.prepared_for.__wrapped__)
         # These kernels are no use to a real card, so they have a compiler and a cache of their own.
-        patch.setattr(client, "_COMMAND", (sys.executable, "-m", "tests.support.lanes.worker"))
+        patch.setattr(client, "_COMMAND", (sys.executable, "-c", _COMPILER))
         patch.setattr(kernel_cache, "_kernels", _kernels)
         patch.setenv("GEMMGEN_CACHE_DIR", os.path.join(os.environ["GEMMGEN_CACHE_DIR"], "lanes"))
 

@@ -4,7 +4,8 @@ from gemmgen.compiler import worker
 from gemmgen.targets.cuda.backend import CudaBackend
 from gemmgen.targets.gpu.backend import GpuBackend
 
-if __name__ == "__main__":
+
+def main():
     GpuBackend.binary = lambda backend, module: backend.listing(module, "llvm").encode()
     del CudaBackend.binary
     worker.main()
