@@ -13,7 +13,7 @@ test: $(VENV)/has-tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/pytest -n auto
+	$(BIN)/pytest -n auto --dist worksteal
 
 # For a machine with a card, in an environment that has the PyTorch for it.
 card:
