@@ -9,6 +9,7 @@ from gemmgen import cache
 from gemmgen.calls import lookup
 from gemmgen.compiler import client
 from gemmgen.runtime.cards import present_cards
+from tests.support.compiler import run_forked
 from tests.support.places import Card, Host
 
 # Every step of shrinking would cost a compile.
@@ -30,6 +31,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Scripts, and all tests on a card, start the compiler as users do.
+    if not present_cards():
+        client._run = run_forked
     # One cache for the run, which its workers and their children inherit.
     if "GEMMGEN_CACHE_DIR" not in os.environ:
         folder = os.environ["GEMMGEN_CACHE_DIR"] = tempfile.mkdtemp(prefix="gemmgen-tests-")

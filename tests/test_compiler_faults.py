@@ -12,6 +12,7 @@ import pytest
 
 import gemmgen
 from gemmgen.compiler import client
+from tests.support.compiler import run_as_users_do
 from tests.support.programs import output_of, start
 
 # Like the real one, it has a child and a temporary file of its own.
@@ -76,6 +77,7 @@ def interrupted(started, script, *arguments):
 def test_a_fault_is_an_error(monkeypatch, started, program, message):
     a = np.ones((8, 8), np.float32)
     plan = gemmgen.plan(gemmgen.gemm, a, a)
+    monkeypatch.setattr(client, "_run", run_as_users_do)
     monkeypatch.setattr(client, "_COMMAND", (sys.executable, "-c", program))
     monkeypatch.setattr(client, "_TIME_LIMIT_SECONDS", 2 if program == HANGS else 120)
     with pytest.raises(gemmgen.Error, match=message):

@@ -1,7 +1,6 @@
 """A card that is the lane runner, for tests to make ordinary calls on."""
 
 import os
-import sys
 from functools import cache, partial
 
 import numpy as np
@@ -14,10 +13,10 @@ from gemmgen.calls import check, launch, lookup, machines
 from gemmgen.calls.replay import Replays
 from gemmgen.compiler import client
 from gemmgen.targets.cuda.hopper import choose as hopper
+from tests.support.compiler import run_forked
 from tests.support.lanes.runner import Runner
 from tests.support.places import Host, strided
 
-_COMPILER = "import gc; gc.disable(); from tests.support.lanes import worker; worker.main()"
 _kernels = {}
 
 
@@ -59,7 +58,7 @@ class Lanes(Host):
         patch.setattr(hopper, "candidates", lambda *arguments: ())
         patch.setattr(lookup, "prepared_for", lookup.prepared_for.__wrapped__)
         # These kernels are no use to a real card, so they have a compiler and a cache of their own.
-        patch.setattr(client, "_COMMAND", (sys.executable, "-c", _COMPILER))
+        patch.setattr(client, "_run", partial(run_forked, for_lanes=True))
         patch.setattr(kernel_cache, "_kernels", _kernels)
         patch.setenv("GEMMGEN_CACHE_DIR", os.path.join(os.environ["GEMMGEN_CACHE_DIR"], "lanes"))
 
