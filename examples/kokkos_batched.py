@@ -1,4 +1,4 @@
-"""KokkosKernels' BatchedGemm: tiny complex matrices, with the batch first, last or innermost."""
+"""Tiny complex matrices in KokkosKernels' layouts: the batch first, last or innermost."""
 
 import torch
 
