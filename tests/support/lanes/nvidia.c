@@ -14,6 +14,9 @@ INTRINSIC(nvvm_read_ptx_sreg_ctaid_x) { out->word = block_number; }
 INTRINSIC(nvvm_barrier_cta_sync_aligned_all) { join_block(); }
 INTRINSIC(nvvm_barrier_cta_sync_count) { join_block(); }
 COLLECTIVE(nvvm_bar_warp_sync) {}
+/* Launches run one after the other. */
+INTRINSIC(nvvm_griddepcontrol_wait) {}
+INTRINSIC(nvvm_griddepcontrol_launch_dependents) {}
 
 COLLECTIVE(nvvm_shfl_sync_idx_i32) {
   EACH_LANE lanes[lane].out->word = lanes[lanes[lane].in[2].word % WARP].in[1].word;
