@@ -95,7 +95,6 @@ def erfc(x: Number) -> Number:
 
 
 FUNCTIONS: dict[str, Function] = {f"math.{x.__name__}": x for x in (tanh, erf, erfc, exp, log)}
-"""Each comes before those that it leaves ops of."""
 
 
 def _erfc_of_size(x: Number) -> Number:

@@ -40,12 +40,16 @@ def round_in_hardware(module: ir.Module) -> None:
 
 def expand_elementary(module: ir.Module, kept_in_float32: Collection[str] = ()) -> None:
     single = types.element(DType.FLOAT32)
-    for name, function in elementary.FUNCTIONS.items():
-        for op in find(module.operation, name):
-            x = Number(op.operands[0])
-            if x.scalar != single or name not in kept_in_float32:
-                with replacing(op) as use:
-                    use(function(x if x.scalar.width >= 32 else x.to(single)).to(x.scalar).value)
+
+    def is_expanded(op: ir.Operation) -> bool:
+        return op.name not in kept_in_float32 or types.scalar_of(op.result.type) != single
+
+    # Some are made of others.
+    while ops := list(filter(is_expanded, find(module.operation, *elementary.FUNCTIONS))):
+        for op in ops:
+            x, function = Number(op.operands[0]), elementary.FUNCTIONS[op.name]
+            with replacing(op) as use:
+                use(function(x if x.scalar.width >= 32 else x.to(single)).to(x.scalar).value)
 
 
 def inexact_quotients(module: ir.Module) -> list[ir.Operation]:
