@@ -10,6 +10,8 @@ from gemmgen.dialects.values import Int
 from gemmgen.model import fields
 from gemmgen.targets.scope import Scope
 
+_LAST_LOADS_IN_FLIGHT = 4
+
 
 def slice_steps(tile: Scope, worker: Int) -> tuple[Int, Int]:
     """A worker's first step along k, and how many it takes. A tile's workers are consecutive."""
@@ -36,9 +38,12 @@ def add_slices(
     slices = scope.arguments.integer(fields.SLICES)
     totals = [Variable(x) for x in load(Int.of(0))]
     whole = slices - (slices - 1) % loads_in_flight
-    for start, stop, count in ((1, whole, loads_in_flight), (whole, slices, 1)):
+    few = min(loads_in_flight, _LAST_LOADS_IN_FLIGHT)
+    for start, stop, count in ((1, whole, loads_in_flight), (whole, slices, few)):
         with loop(start, stop, count) as first:
-            for number in range(count):
-                for total, sums in zip(totals, load(first + number), strict=True):
-                    total.set((Number(total.get()) + Number(sums)).value)
+            for number in (first + i for i in range(count)):
+                exists = Number((number < stop).value)
+                for total, sums in zip(totals, load(number.at_most(stop - 1)), strict=True):
+                    before = Number(total.get())
+                    total.set((before + Number(sums)).where(exists, before).value)
     return [total.get() for total in totals]
