@@ -25,6 +25,7 @@ _LATENCY_OF_A_BLOCK = 850
 _CYCLES_FOR_A_WARPS_COPY = 8.45
 _SHARE_OF_LOADS_WAITED_FOR = 2.36
 _BYTES_TO_START_A_ROW = 9.71
+_BYTES_TO_START_A_STRIP = 34
 _NORM = 25
 _COST_OF_WORK = 0.863
 
@@ -101,6 +102,8 @@ def _cycles(problem: Problem, call: Mapping[str, int], config: TinyConfig, chip:
     memory = estimates.memory_cycles(problem, chip, multiprocessors)
     if any(run.axes == "p" for run in config.runs):
         memory *= 1 + _BYTES_TO_START_A_ROW / (config.problems * dtype.size)
+    for run in (x for x in config.runs[:2] if x.axes in ("m", "n") and x.axes not in config.exact):
+        memory *= 1 + _BYTES_TO_START_A_STRIP / (tile.size(run.axes) * dtype.size)
     return _CYCLES_TO_START + estimates.slowest(
         waves * work * _COST_OF_WORK, max(1, waves / residents) * alone, memory, norm=_NORM
     )
