@@ -93,6 +93,10 @@ class Int:
     def equals(self, other: Int | int) -> Int:
         return self._compare(arith.CmpIPredicate.eq, other)
 
+    def is_in_range(self, stop: Int | int) -> Int:
+        """From 0 up to a `stop` that is not negative, in one comparison."""
+        return self._compare(arith.CmpIPredicate.ult, stop)
+
     def unsigned(self) -> Int:
         return Int(arith.extui(types.integer(64), self.value)) if self.bits < 64 else self
 

@@ -7,7 +7,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from gemmgen.model.config import Config, CpuConfig, StagedConfig, TinyConfig, TinyCpuConfig
+from gemmgen.model.config import (
+    Config,
+    CpuConfig,
+    HopperConfig,
+    StagedConfig,
+    TinyConfig,
+    TinyCpuConfig,
+)
 from gemmgen.model.facts import facts_of
 from gemmgen.model.problem import Alignment, Problem
 from gemmgen.model.spec import Spec
@@ -39,12 +46,20 @@ def rank(problem: Problem, machine: Machine, max_workspace: int | None) -> list[
         ]
     if not isinstance(machine.chip, CpuChip):
         few = _shortlist(shortlist.typical(problem), machine, max_workspace)
-        if any(x.config in few for x in found):
+        if any(_shortlisted_as(x.config) in few for x in found):
             found = [
-                x if isinstance(x.config, TinyConfig) else x._replace(is_eager=x.config in few)
+                x
+                if isinstance(x.config, TinyConfig)
+                else x._replace(is_eager=_shortlisted_as(x.config) in few)
                 for x in found
             ]
     return sorted(found, key=lambda candidate: (not candidate.is_eager, candidate.cycles))
+
+
+def _shortlisted_as(config: Config) -> Config:
+    """The storer for unaligned rows depends on their exact pitch, which a typical problem lacks."""
+    is_bulk = isinstance(config, HopperConfig) and config.storer == "bulk"
+    return msgspec.structs.replace(config, storer="rows") if is_bulk else config
 
 
 @lru_cache(maxsize=1024)
@@ -54,7 +69,7 @@ def _shortlist(typical: Problem, machine: Machine, max_workspace: int | None) ->
     for sample in shortlist.samples(typical):
         call = facts_of(sample, machine.workers, max_workspace)
         estimates.append({x.config: x.cycles for x in _for_any_shape(sample, call, machine.chip)})
-    return shortlist.shortlist(estimates)
+    return frozenset(map(_shortlisted_as, shortlist.shortlist(estimates)))
 
 
 def _found(problem: Problem, machine: Machine, max_workspace: int | None) -> list[Candidate]:

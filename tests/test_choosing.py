@@ -126,3 +126,14 @@ def test_a_plan_explains_itself(target):
         f"{other} was pinned"
         in gemmgen.plan(gemmgen.gemm, a, a, target=target, config=other).explain()
     )
+
+
+@pytest.mark.parametrize(
+    ("n", "pitch", "storer"),
+    [(197, 197, "bulk"), (197, 199, "rows"), (129, 129, "rows"), (521, 521, "rows")],
+    ids=["adjoining", "apart", "in the same banks", "longer than a tile"],
+)
+def test_the_storer_of_unaligned_rows(n, pitch, storer):
+    a, b = Placeholder((900, 200, 64), "float16"), Placeholder((900, 64, n), "float16")
+    out = Placeholder((900, 200, n), "float16", (200 * pitch, pitch, 1))
+    assert outline(gemmgen.gemm, [a, b], "sm_90a", {"out": out}).config.storer == storer

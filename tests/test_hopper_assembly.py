@@ -82,6 +82,15 @@ def test_each_storer(tmp_path, pitch):
     check_assembles_cleanly(tmp_path, *arguments("strided"), out=out)
 
 
+@pytest.mark.parametrize("n", [49, 77, 197])
+def test_the_bulk_storer(tmp_path, n):
+    arrays = (
+        Placeholder((900, n, 64), "float16"),
+        Placeholder((900, 64, n), "float16", (64 * n, 1, 64)),
+    )
+    assert "cp.async.bulk.global" in check_assembles_cleanly(tmp_path, gemmgen.gemm, arrays)
+
+
 @pytest.mark.parametrize(("gate", "transposed"), [("halves", "b"), ("interleaved", "")])
 def test_a_gate_is_one_wide_product(tmp_path, gate, transposed):
     function, arrays = arguments("ragged", transposed=transposed)

@@ -14,6 +14,11 @@ def long_sum_of_halves(place):
     return gemmgen.gemm, arrays, {"out": d.array}, [(d, expected)]
 
 
+def odd_rows_that_adjoin(place):
+    arrays, d, expected = calls.strided(place, "float16", (3,), 75, 49, 40, ({}, {}, {"pitch": 49}))
+    return gemmgen.gemm, arrays, {"out": d.array}, [(d, expected)]
+
+
 def doubles(place):
     arrays, d, expected = calls.strided(place, "float64", (2,), 70, 66, 100)
     return gemmgen.gemm, arrays, {"out": d.array}, [(d, expected)]
@@ -23,7 +28,7 @@ def small_groups(place):
     return calls.listed(place, gemmgen.gemm_grouped, [(40, 24, 56), (9, 64, 64)], "float64")
 
 
-CALLS = [*calls.CALLS, long_sum_of_halves, doubles, small_groups]
+CALLS = [*calls.CALLS, long_sum_of_halves, odd_rows_that_adjoin, doubles, small_groups]
 
 
 def one_of_each_kind(function, arrays, options, target=None):
@@ -36,7 +41,8 @@ def test_the_calls_reach_every_part(host):
     host.dtype = "float16"
     kinds = {x for make in CALLS for x in one_of_each_kind(*make(host)[:3], "sm_90a")}
     families = {
-        "hopper": "cooperative pingpong tma rows paired repacked blocks elastic claimed sliced",
+        "hopper": "cooperative pingpong tma bulk rows paired repacked"
+        " blocks elastic claimed sliced",
         "staged": "repacked sliced prefetched pipelined",
         "tiny": "problems",
     }

@@ -69,7 +69,7 @@ class HopperConfig(Struct, frozen=True, tag="hopper"):
     tile: Tile
     stages: int
     consumers: Literal["cooperative", "pingpong"]
-    storer: Literal["tma", "rows"]
+    storer: Literal["tma", "bulk", "rows"]
     paired_reads: bool = False
     repacked: str = ""
     cluster: int = 1

@@ -11,6 +11,7 @@ from gemmgen.model.spec import Spec
 from gemmgen.model.terms import known
 from gemmgen.targets.chip import GpuChip
 from gemmgen.targets.cuda.hopper import estimate, grid
+from gemmgen.targets.cuda.hopper.bulk_sizes import repays_bulk_copies
 from gemmgen.targets.cuda.hopper.shapes import (
     BLOCK_ROWS,
     COUNTER_BYTES,
@@ -52,13 +53,14 @@ def _config(problem: Problem, shape: Shape, repacked: str) -> HopperConfig:
         and across * x.dtype.size >= _NARROWEST_SWIZZLE
         for x in spec.outputs
     )
+    in_bulk = not shape.sliced and repays_bulk_copies(problem, across)
     runs = [x for x in spec.inputs if x.unit_axis == spec.across and x.gate != "interleaved"]
     pairs = bool(runs) and all(problem.alignment(x.name).start >= 2 * x.dtype.size for x in runs)
     return HopperConfig(
         Tile(k=ROW_BYTES // spec["a"].dtype.size, **{spec.down: down, spec.across: across}),
         shape.stages,
         shape.consumers,
-        "tma" if by_tma else "rows",
+        "tma" if by_tma else "bulk" if in_bulk else "rows",
         paired_reads=pairs and by_tma and not shape.elastic,
         repacked=repacked,
         cluster=shape.cluster,

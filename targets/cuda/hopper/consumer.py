@@ -1,7 +1,6 @@
 """A consumer warpgroup: multiplies each tile's stages, then applies the epilogue and stores."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from iree.compiler.dialects import nvvm
 
@@ -11,15 +10,13 @@ from gemmgen.model.config import HopperConfig
 from gemmgen.targets.cuda import threads
 from gemmgen.targets.cuda.hopper.group_tile import GroupTile
 from gemmgen.targets.cuda.hopper.layout import CONSUMER_WARPS, Layout
-from gemmgen.targets.cuda.hopper.shapes import BLOCK_ROWS, GRAIN, TMA_ALIGNMENT
+from gemmgen.targets.cuda.hopper.ring import Cursor
+from gemmgen.targets.cuda.hopper.shapes import TMA_ALIGNMENT, heights
+from gemmgen.targets.cuda.hopper.slabs import Slabs
 from gemmgen.targets.cuda.hopper.tile_queue import Receiver
-from gemmgen.targets.cuda.hopper.tma_storer import TmaStorer
 from gemmgen.targets.cuda.hopper.transposing_storer import TransposingStorer
 from gemmgen.targets.cuda.hopper.wgmma import WARP_ROWS
 from gemmgen.targets.cuda.threads import WARP, WARPGROUP, WARPS_IN_GROUP, Warp
-from gemmgen.targets.epilogue import Epilogue
-from gemmgen.targets.gpu.finishing import sums_of, tile_sums
-from gemmgen.targets.gpu.row_storer import RowStorer
 from gemmgen.targets.scope import Scope
 from gemmgen.targets.slices import initial_sums
 from gemmgen.targets.tail import Share, fill_tails
@@ -37,7 +34,7 @@ class Consumer:
         self._number = warp.number - WARPS_IN_GROUP
         group = self._number // WARPS_IN_GROUP
         self._team, self._group = group // layout.groups_in_team, group % layout.groups_in_team
-        self._position, self._previous = IntVariable(0, 32), IntVariable(0, 32)
+        self._cursor, self._previous = Cursor(self._ring), IntVariable(0, 32)
         self._steps = IntVariable(0, 32)
         # The first team's first wait, for parity 1, passes at once.
         self._turn_parity = IntVariable(self._team ^ 1, 32)
@@ -56,7 +53,7 @@ class Consumer:
         if self._config.elastic:
             storer = TransposingStorer(layout, self._warp, self._number, self._shared)
         with queue.each_ticket() as ticket:
-            self._position.set(ticket.position)
+            self._cursor.move_to(ticket.position)
             self._steps.set(ticket.steps)
             self._prefetch_inputs(ticket.tile)
             if storer:
@@ -98,7 +95,7 @@ class Consumer:
         self._await_turn()
         self._multiply(sums)
         self._drain()
-        self._finish(tile, sums, blocks)
+        self._finish(tile, sums)
 
     def _compute_elastic(self, tile: Scope, storer: TransposingStorer) -> None:
         """A wgmma's width is part of the instruction, so each height has a loop of its own."""
@@ -122,7 +119,7 @@ class Consumer:
 
         needed = self._is_inside(tile, 0).select(height, 0)
         self._await_turn()
-        among([0] * (not layout.least_blocks) + list(range(GRAIN, layout.columns + 1, GRAIN)))
+        among([0] * (not layout.least_blocks) + list(heights(layout.columns)))
         self._drain()
         for block, held in enumerate(sums.sums):
             with when(self._is_inside(tile, block)):
@@ -133,23 +130,23 @@ class Consumer:
 
     def _initial(self, tile: Scope, blocks: int) -> GroupTile:
         initial = initial_sums(tile, threads.block() if self._config.sliced else None)
-        return GroupTile(tile, self._layout, self._group, blocks, initial)
+        return GroupTile(tile, self._layout, self._shared, self._group, blocks, initial)
 
     def _multiply(self, sums: GroupTile, columns: int | None = None) -> None:
         promotes = self._layout.promoted_columns > 0
         with loop(0, self._steps.get()) as step:
-            position = self._position.get()
-            self._ring.wait_until_full(position)
+            stage = self._cursor.index()
+            self._cursor.wait_until_full()
+            self._cursor.advance()
             if promotes:
-                sums.promote_step(self._ring.slot(position), lambda: self._release(position))
+                sums.promote_step(stage, lambda: self._release(stage))
             else:
-                sums.start_step(self._ring.slot(position), columns)
+                sums.start_step(stage, columns)
                 # One step stays in flight, so that the tensor cores never wait for this thread.
                 nvvm.wgmma_wait_group_sync_aligned(1)
                 with when(step > 0):
                     self._release(self._previous.get())
-                self._previous.set(position)
-            self._position.set(self._ring.advance(position))
+                self._previous.set(stage)
         self._pass_turn()
         if not promotes:
             nvvm.wgmma_wait_group_sync_aligned(0)
@@ -159,9 +156,9 @@ class Consumer:
             with when(self._steps.get() > 0):
                 self._release(self._previous.get())
 
-    def _release(self, position: Int) -> None:
+    def _release(self, stage: Int) -> None:
         """Every block of a cluster writes into the stage, so all are told."""
-        empty, lane = self._ring.empty(position), self._warp.lane()
+        empty, lane = self._ring.empty(stage), self._warp.lane()
         if self._layout.cluster == 1:
             with when(self._warp.is_leader()):
                 empty.arrive()
@@ -180,44 +177,11 @@ class Consumer:
             with when(self._warp.is_leader()):
                 self._layout.turn(self._shared, self._team ^ 1).arrive()
 
-    def _finish(self, tile: Scope, sums: GroupTile, blocks: int) -> None:
-        layout, width, lane = self._layout, self._layout.slab_width, self._warp.lane()
-        own_buffers = layout.buffers_offset + self._number * (layout.buffers * layout.buffer_bytes)
-        buffers = self._shared + own_buffers
+    def _finish(self, tile: Scope, sums: GroupTile) -> None:
+        layout = self._layout
+        buffers = layout.buffers_offset + self._number * (layout.buffers * layout.buffer_bytes)
         top = layout.top(0, self._group) + self._number % WARPS_IN_GROUP * WARP_ROWS
-        pitch = BLOCK_ROWS * layout.groups_in_team * layout.cluster
-        slabs = [(block, x) for block in range(blocks) for x in range(0, layout.columns, width)]
-        if self._config.sliced:
-            own, buffer = sums_of(tile, threads.block()), tile_sums(self._program)
-            for block, left in slabs:
-                slab = sums.fragment(block, left, width, (0, 1), lane)
-                buffer.fill(own + buffer.offset(top + block * pitch, left), slab)
-        elif self._config.storer == "tma":
-            epilogue = Epilogue(tile, self._config.paired_reads)
-            storer, last = TmaStorer(tile, layout, self._warp, buffers), tile.last()
-            for block, left in slabs:
-                row, slab = (
-                    top + block * pitch,
-                    sums.fragment(block, left, width, (0, 1), lane),
-                )
-                placed = replace(
-                    slab, rows=[row + x for x in slab.rows], left=slab.left + left, last=last
-                )
-                storer.store(row, left, slab, epilogue.apply(placed))
-            storer.finish()
-        elif slabs:
-            halves = [
-                sums.fragment(*slab, width, [half], lane) for slab in slabs for half in range(2)
-            ]
-
-            def corner(number: Int) -> tuple[Int, Int]:
-                slab, across = number // 2, layout.columns // width
-                return (
-                    top + slab // across * pitch + number % 2 * layout.slab.rows,
-                    slab % across * width,
-                )
-
-            RowStorer(tile, self._warp, layout.slab, buffers).store(halves, corner)
+        Slabs(tile, layout, self._warp, sums, top).store(self._config, self._shared + buffers)
 
     def _fill_tails(self, covered: Int) -> None:
         rows = Share(

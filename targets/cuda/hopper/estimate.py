@@ -1,97 +1,69 @@
 """An estimate of a hopper kernel's cycles. Its constants are fitted to timings on an H200."""
 
 from collections.abc import Mapping
-from math import ceil, gcd, prod, sqrt
+from math import ceil, prod, sqrt
 
 from gemmgen.model.config import HopperConfig
-from gemmgen.model.dtypes import OCP_FP8
 from gemmgen.model.facts import PROCESSORS
 from gemmgen.model.problem import Problem
-from gemmgen.model.spec import Spec
 from gemmgen.model.terms import known
 from gemmgen.targets.chip import GpuChip
 from gemmgen.targets.cuda.hopper import grid
-from gemmgen.targets.cuda.hopper.shapes import BLOCK_ROWS, GRAIN, ROW_BYTES, column_box
+from gemmgen.targets.cuda.hopper.average_tile import NORM, AverageTile
 from gemmgen.targets.gpu import estimates
-from gemmgen.targets.ranking import average_tiles
 
-_SECTOR = 32
-_SUMS_IN_A_CYCLE = 32
-"""For one step, of any type."""
-_COST_OF_PROMOTING_ALONE = 1.5
-
-_CYCLES_TO_START = 1300
-_CYCLES_TO_START_A_CLUSTER = 2100
-_CYCLES_TO_SET_UP = 2000
-_CYCLES_TO_DESCRIBE_A_PROBLEM = 19
-_CYCLES_TO_START_A_TILE = 360
-_LATENCY_OF_A_LOAD = 1700
-_LATENCY_OF_A_CLAIM = 1600
-_LATENCY_OF_A_MAP = 2500
-# For a row of a box: one that is a line of L2, that is whole sectors, that is not, and of zeros.
-_CYCLES_FOR_A_LINE = 1.2
-_CYCLES_FOR_SECTORS = 2.17
-_CYCLES_FOR_CUT_SECTORS = 3.5
-_CYCLES_FOR_ZEROS = 2.5
-_CYCLES_FOR_A_STORED_LINE = 0.23
-# For each result.
-_CYCLES_TO_STORE = 0.054
-_CYCLES_TO_STORE_TRANSPOSED = 0.072
-_CYCLES_TO_STORE_BY_ROWS = 0.317
-_CYCLES_TO_READ_TRANSPOSED = 0.2
-_CYCLES_FOR_AN_OPERATION = 0.014
-_OPERATIONS_IN = dict.fromkeys(("divide", "sqrt", "exp", "log", "tanh", "erf", "erfc"), 4)
-_OPERATIONS_IN_A_CURVE = 13
-_CYCLES_TO_START_A_ROW = 3.7
-_COST_OF_STORING_TOGETHER = 0.664
-# What is hidden behind other work still costs power, and so clock speed.
-_COST_OF_HIDDEN_LOADS = 0.11
-_COST_OF_A_HIDDEN_EPILOGUE = 0.21
-_NORM = 5.0
-_NORM_WITH_MEMORY = 3.9
-_COST_OF_MEMORY = 1.07
-_COST_OF_PAUSING_MEMORY = 0.033
-_BYTES_TO_START_A_WRITE = 7.7
-_BYTES_TO_START_A_READ = 34
-_BYTES_FOR_A_CUT_ROW = 92
-_BYTES_FOR_A_TRANSPOSED_ROW = 53
-_BYTES_FOR_AN_ODD_WIDTH = 80
-_COST_OF_REREADING = 0.006
-_MOST_CYCLES_TO_EVICT = 2800
+_CYCLES_TO_START = 275
+_CYCLES_TO_START_A_CLUSTER = 607
+_CYCLES_TO_START_ELASTIC = 900
+_CYCLES_TO_SET_UP = 2050
+_CYCLES_TO_DESCRIBE_A_PROBLEM = 42.7
+_CYCLES_TO_START_A_TILE = 455
+_LATENCY_OF_A_CLAIM = 1760
+_LATENCY_OF_A_MAP = 1250
+_COST_OF_A_HIDDEN_EPILOGUE = 0.0189
+_COST_OF_FINISHING = 0.488
+_WEIGHT_OF_THE_FULLEST = 0.231
+_NORM_WITH_MEMORY = 3.06
+# Of a wave. Ragged groups may have more tiles than the average.
+_SURE_TO_FIT = 0.85
 # In tiles. Without claims, the busiest block's excess grows as the root of its share.
-_TAIL = 1.0
-_UNEVEN_ROWS = 0.56
-_UNEVEN_DEPTHS = 0.15
-_SHORTEST_PIECE = 0.8
+_TAIL = 0.537
+_UNEVEN_ROWS = 0.35
+_UNEVEN_DEPTHS = 0.601
+_SHORTEST_PIECE = 0.946
 
 
 def cycles(problem: Problem, call: Mapping[str, int], config: HopperConfig, chip: GpuChip) -> float:
     """The busiest multiprocessor's time, or the memory's."""
-    tile = _Tile(problem, call, config)
+    tile = AverageTile(problem, call, config)
     slices = known(grid.slices(call, problem.spec, config))
     main_loop = max(1, tile.steps / slices) * tile.step() + _CYCLES_TO_START_A_TILE
     epilogue = tile.epilogue()
     each = main_loop + epilogue
     if config.consumers == "pingpong":
-        each = estimates.slowest(main_loop, each / 2, norm=4 * _NORM)
+        each = estimates.slowest(main_loop, each / 2, norm=4 * NORM)
         each += _COST_OF_A_HIDDEN_EPILOGUE * epilogue
     in_table = problem.spec["a"].storage == "table"
     scheduling = _LATENCY_OF_A_CLAIM * config.claims + _LATENCY_OF_A_MAP * in_table
-    each = estimates.slowest(each, scheduling, tile.traffic() / slices, norm=_NORM)
+    each = estimates.slowest(each, scheduling, tile.traffic() / slices, norm=NORM)
     count = problem.count * prod(tile.counts.values()) * slices
     waves = _waves(problem, config, count, known(grid.clusters(call, config)))
-    busy = main_loop + epilogue + (waves - 1) * each
-    total = estimates.slowest(busy, tile.memory(chip, call[PROCESSORS]), norm=_NORM_WITH_MEMORY)
+    busy = (main_loop + epilogue) * tile.fullest() ** _WEIGHT_OF_THE_FULLEST + (waves - 1) * each
+    traffic = count / slices * config.cluster * tile.traffic() / call[PROCESSORS]
+    memory = tile.memory(chip, call[PROCESSORS])
+    total = estimates.slowest(busy, traffic, memory, norm=_NORM_WITH_MEMORY)
     total += _CYCLES_TO_START + _CYCLES_TO_START_A_CLUSTER * (config.cluster > 1)
+    total += _CYCLES_TO_START_ELASTIC * config.elastic
     total += _CYCLES_TO_SET_UP * (in_table or config.claims)
     total += _CYCLES_TO_DESCRIBE_A_PROBLEM * problem.count * in_table
     total += estimates.repacking_cycles(call, problem.spec, config.repacked, chip)
-    return total + (estimates.finishing_cycles(problem, call, slices) if config.sliced else 0)
+    finishing = estimates.finishing_cycles(problem, call, slices) * _COST_OF_FINISHING
+    return total + finishing * config.sliced
 
 
 def _waves(problem: Problem, config: HopperConfig, count: float, clusters: int) -> float:
     share, spec = count / clusters, problem.spec
-    if share <= 1:
+    if share <= (1 if spec.has_uniform_tiles or spec.mode == "grouped" else _SURE_TO_FIT):
         return 1
     if spec.mode in ("grouped", "ragged"):
         if config.claims:
@@ -102,128 +74,3 @@ def _waves(problem: Problem, config: HopperConfig, count: float, clusters: int) 
     if config.elastic and left:
         return whole + max(1 / (clusters // left), _SHORTEST_PIECE)
     return ceil(share)
-
-
-def _operations(spec: Spec) -> int:
-    """Of the activation and the formula, for one result."""
-    steps = spec.epilogue.steps if spec.epilogue else ()
-    total = sum(_OPERATIONS_IN.get(x.function, 1) for x in steps if x.inputs)
-    return total + _OPERATIONS_IN_A_CURVE * (spec.activation not in (None, "relu", "clamp"))
-
-
-class _Tile:
-    """An average one. Sizes count the product's rows and columns, so both halves of a gate."""
-
-    def __init__(self, problem: Problem, call: Mapping[str, int], config: HopperConfig) -> None:
-        self._problem, self._config, spec = problem, config, problem.spec
-        self._rows, self._columns = (
-            (spec.across, spec.down) if config.elastic else (spec.down, spec.across)
-        )
-        self._sizes = {axis: config.tile.size(axis) for axis in "mn"}
-        if config.elastic:
-            self._sizes[spec.down] = known(grid.tile_height(call, spec, config))
-        self.counts = {
-            axis: average_tiles(problem, axis, size) for axis, size in self._sizes.items()
-        }
-        self.steps = average_tiles(problem, "k", config.tile.k)
-        box = (
-            column_box(config, config.tile.size(self._columns))
-            if self._is_along_k(self._columns)
-            else BLOCK_ROWS
-        )
-        self._loading = self._load(self._rows, BLOCK_ROWS) + self._load(self._columns, box)
-        self._loading /= config.cluster
-
-    def step(self) -> float:
-        config, spec = self._config, self._problem.spec
-        # A block of rows past the output is left out, but a warpgroup gains nothing by another's.
-        unit = BLOCK_ROWS * config.cluster * (1 if config.consumers == "pingpong" else 2)
-        rows = self._covered(self._rows, self._sizes[self._rows] if config.elastic else unit)
-        columns = self._covered(
-            self._columns, GRAIN if config.elastic else self._sizes[self._columns]
-        )
-        multiplying = rows / config.cluster * columns / _SUMS_IN_A_CYCLE
-        if spec["a"].dtype in OCP_FP8 and config.consumers == "pingpong":
-            multiplying *= _COST_OF_PROMOTING_ALONE
-        waiting = _LATENCY_OF_A_LOAD / (config.stages - 1)
-        step = estimates.slowest(multiplying, self._loading, waiting, norm=_NORM)
-        return step + _COST_OF_HIDDEN_LOADS * self._loading
-
-    def epilogue(self) -> float:
-        config, spec = self._config, self._problem.spec
-        rows = self._covered(spec.down, 1) / spec.width(spec.down)
-        elements = self._covered(self._rows, BLOCK_ROWS) * self._covered(self._columns, BLOCK_ROWS)
-        rate: float = _CYCLES_TO_STORE_TRANSPOSED if config.elastic else _CYCLES_TO_STORE
-        if config.elastic:
-            rate += _CYCLES_TO_READ_TRANSPOSED * sum(x.axes.endswith("mn") for x in spec.inputs)
-        total = elements * rate
-        if config.storer == "rows" and not config.sliced:
-            total = rows * (
-                self._covered(spec.across, 1) * _CYCLES_TO_STORE_BY_ROWS + _CYCLES_TO_START_A_ROW
-            )
-        if not config.sliced:
-            total += elements / spec.width("n") * _operations(spec) * _CYCLES_FOR_AN_OPERATION
-        return (
-            total
-            / config.cluster
-            * (1 if config.consumers == "pingpong" else _COST_OF_STORING_TOGETHER)
-        )
-
-    def traffic(self) -> float:
-        """Loads and stores take the same way to L2."""
-        stored = self._covered("m", 1) * self._covered("n", 1) / self._problem.spec.width("n")
-        lines = stored * estimates.bytes_for_a_result(self._problem.spec) / ROW_BYTES
-        storing = lines / self._config.cluster * _CYCLES_FOR_A_STORED_LINE
-        return self.steps * self._loading + storing
-
-    def memory(self, chip: GpuChip, multiprocessors: int) -> float:
-        """It takes long rows best, and some of what tiles share is read from it again."""
-        problem, spec, config = self._problem, self._problem.spec, self._config
-        start = _BYTES_TO_START_A_WRITE + _BYTES_FOR_A_CUT_ROW * (self._pitch("d") < _SECTOR)
-        start += _BYTES_FOR_A_TRANSPOSED_ROW * config.elastic
-        row = self._sizes[spec.across] * spec["d"].dtype.size
-        start += _BYTES_FOR_AN_ODD_WIDTH * (row.bit_count() > 1 and self.counts[spec.across] > 1)
-        extra = problem.size(spec.down) * self.counts[spec.across] * start
-        for axis, other in ("mn", "nm"):
-            size = problem.size(axis) * spec.width(axis) * problem.k * spec["a"].dtype.size
-            extra += size * (self.counts[other] - 1) * _COST_OF_REREADING
-            if not self._is_along_k(axis):
-                extra += problem.k * self.counts[axis] * _BYTES_TO_START_A_READ
-        least = estimates.memory_cycles(problem, chip, multiprocessors)
-        total = least * (
-            _COST_OF_MEMORY + _COST_OF_PAUSING_MEMORY * (config.consumers != "pingpong")
-        )
-        total += extra * problem.count / chip.memory_bytes / multiprocessors
-        # What earlier kernels left in L2 must first be written back.
-        return total + min(least / 2, _MOST_CYCLES_TO_EVICT)
-
-    def _load(self, axis: str, box: int) -> float:
-        """One step of one factor. Past a ragged group's end, a box reads the next group."""
-        problem, name = self._problem, "a" if axis == "m" else "b"
-        pitch, rows = self._pitch(name), self._covered(axis, box)
-        cost = _CYCLES_FOR_SECTORS if pitch >= _SECTOR else _CYCLES_FOR_CUT_SECTORS
-        cost = _CYCLES_FOR_A_LINE if pitch == ROW_BYTES else cost
-        inside = rows if axis == problem.spec.split else min(rows, self._covered(axis, 1))
-        if not self._is_along_k(axis):
-            inside = rows * min(1, problem.k / (self.steps * self._config.tile.k))
-        return inside * cost + (rows - inside) * _CYCLES_FOR_ZEROS
-
-    def _covered(self, axis: str, unit: int) -> float:
-        """Its extent, in whole units."""
-        whole = (
-            max(1, self._problem.size(axis))
-            if unit == 1
-            else average_tiles(self._problem, axis, unit) * unit
-        )
-        return min(whole / self.counts[axis], self._sizes[axis]) * self._problem.spec.width(axis)
-
-    def _pitch(self, name: str) -> int:
-        """The alignment of an operand's rows, up to a line."""
-        if name in self._config.repacked:
-            return _SECTOR
-        operand, strides = self._problem.spec[name], self._problem.strides(name)
-        pitch = next((strides[x] for x in operand.axes[-2:] if x != operand.unit_axis), None)
-        return gcd(ROW_BYTES, 1 if pitch is None else pitch)
-
-    def _is_along_k(self, axis: str) -> bool:
-        return self._problem.spec["a" if axis == "m" else "b"].unit_axis == "k"

@@ -10,6 +10,7 @@ from gemmgen.targets.gpu import slice_sizes
 
 PROBLEMS_IN_A_SET_UP_BLOCK = 2
 """A warp's tensor maps all lie in the same banks, so few of its lanes can write one at a time."""
+_PROCESSORS_FOR_AN_IDLE_ONE = 11
 
 
 def grid(call: Facts, spec: Spec, config: HopperConfig) -> dict[str, Size]:
@@ -26,7 +27,7 @@ def grid(call: Facts, spec: Spec, config: HopperConfig) -> dict[str, Size]:
 def conditions(call: Facts, spec: Spec, config: HopperConfig) -> list[Size]:
     needs = (
         (config.sliced, is_at_most(2, slices(call, spec, config))),
-        (config.cluster > 1, is_at_most(config.cluster, call[facts.PROCESSORS])),
+        (config.cluster > 1, is_at_most(1, clusters(call, config))),
     )
     return [need for applies, need in needs if applies]
 
@@ -36,7 +37,12 @@ def slices(call: Facts, spec: Spec, config: HopperConfig) -> Size:
 
 
 def clusters(call: Facts, config: HopperConfig) -> Size:
-    return call[facts.PROCESSORS] // config.cluster
+    """A cluster lies in one group of multiprocessors. Those have an even number, about 16, so
+    larger clusters leave some idle. A cluster that found no room would only start late."""
+    processors = call[facts.PROCESSORS]
+    if config.cluster > 2:
+        processors = processors - processors // _PROCESSORS_FOR_AN_IDLE_ONE
+    return processors // config.cluster
 
 
 def tile_height(call: Facts, spec: Spec, config: HopperConfig) -> Size:

@@ -19,9 +19,16 @@ class GroupTile:
     `side_by_side` sets of products."""
 
     def __init__(
-        self, tile: Scope, layout: Layout, group: Int, blocks: int, initial: Sequence[ir.Value]
+        self,
+        tile: Scope,
+        layout: Layout,
+        shared: Pointer,
+        group: Int,
+        blocks: int,
+        initial: Sequence[ir.Value],
     ) -> None:
         self._program, self._layout, self._group = tile.program, layout, group
+        self._shared = shared
         starts = dict(zip(self._program.products, initial, strict=True))
         registers = [
             [starts[x] for x in products for _ in range(layout.product_columns // 2)]
@@ -32,14 +39,14 @@ class GroupTile:
         promoted = layout.promoted_columns // 2
         self._partial = Sums([unset] * promoted) if promoted else None
 
-    def start_step(self, stage: Pointer, columns: int | None) -> None:
+    def start_step(self, stage: Int, columns: int | None) -> None:
         """In all columns, or the first so many."""
         nvvm.wgmma_fence_aligned()
         for sums, left, right in self._multiplications(stage) if columns != 0 else ():
             sums.accumulate(left, right, columns or 0)
         nvvm.wgmma_commit_group_sync_aligned()
 
-    def promote_step(self, stage: Pointer, release: Callable[[], None]) -> None:
+    def promote_step(self, stage: Int, release: Callable[[], None]) -> None:
         assert self._partial
         multiplications = self._multiplications(stage)
         for number, (sums, rows, columns) in enumerate(multiplications, 1):
@@ -62,11 +69,11 @@ class GroupTile:
         own, first, columns = wgmma.places(lane, 0, 0, width * spread)
         return Fragment(own[: len(rows)], first, columns, wgmma.RUN, sums).unwoven(self._program)
 
-    def _multiplications(self, stage: Pointer) -> list[tuple[Sums, SharedFactor, SharedFactor]]:
+    def _multiplications(self, stage: Int) -> list[tuple[Sums, SharedFactor, SharedFactor]]:
         layout = self._layout
         whole = {
-            access: SharedFactor.at(stage, access.dtype, access.unit_axis == "k").after(
-                offset // ROW_BYTES
+            access: SharedFactor.at(self._shared, access.dtype, access.unit_axis == "k").after(
+                stage * (layout.stage_bytes // ROW_BYTES) + offset // ROW_BYTES
             )
             for access, _, offset, *_ in layout.parts
         }

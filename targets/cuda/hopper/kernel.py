@@ -1,6 +1,6 @@
 """The hopper kernel: one persistent block on each multiprocessor, whose warps have roles.
 
-A scheduler warp walks the tiles and queues them. A producer warp copies their k steps into a
+A scheduler warp walks the tiles and queues them. Producer warps copy their k steps into a
 ring of stages with TMA. Two consumer warpgroups multiply and store them.
 """
 
@@ -21,7 +21,7 @@ from gemmgen.targets.cuda.hopper.claims import Claims, reset_counter
 from gemmgen.targets.cuda.hopper.consumer import Consumer
 from gemmgen.targets.cuda.hopper.grid import PROBLEMS_IN_A_SET_UP_BLOCK
 from gemmgen.targets.cuda.hopper.layout import CONSUMER_GROUPS, CONSUMER_WARPS, Layout
-from gemmgen.targets.cuda.hopper.producer import Producer
+from gemmgen.targets.cuda.hopper.producer import FIRST_PRODUCER_WARP, Producer
 from gemmgen.targets.cuda.hopper.scheduler import Scheduler
 from gemmgen.targets.cuda.hopper.shapes import (
     COUNTER_BYTES,
@@ -37,7 +37,7 @@ from gemmgen.targets.walkers import gathered_sizes
 THREADS = (1 + CONSUMER_GROUPS) * WARPGROUP
 # Every thread starts with 168 registers, and the first warpgroup gives up what it does not need.
 _HELPER_REGISTERS, _CONSUMER_REGISTERS = 56, 224
-_PRODUCER_WARP, _SCHEDULER_WARP, _PREFETCHING_WARP = range(3)
+_SCHEDULER_WARP, _PREFETCHING_WARP = 0, WARPS_IN_GROUP - 1
 
 
 def hopper_entries(program: TileProgram, config: HopperConfig, hardware: CudaHardware) -> Entries:
@@ -106,7 +106,7 @@ class Hopper:
                     for box_map in self.layout.array_maps:
                         box_map.prefetch(self.scope)
                 self._meet()
-                with when(warp.number.equals(_PRODUCER_WARP)):
+                with when(warp.number < FIRST_PRODUCER_WARP + self.layout.producers):
                     Producer(*role).run()
         with consumers:
             self._initialize(warp)
@@ -145,8 +145,8 @@ class Hopper:
         warps_in_team = layout.groups_in_team * WARPS_IN_GROUP
         barriers = [
             *layout.ring(shared).arrivals(warps_in_team * layout.cluster).items(),
-            # The producer reads each ticket too.
-            *layout.queue(shared).arrivals(warps_in_team + 1).items(),
+            # The producers read each ticket too.
+            *layout.queue(shared).arrivals(warps_in_team + layout.producers).items(),
             *((layout.turn(shared, team), warps_in_team) for team in range(layout.teams)),
             *Claims(layout.claims(shared), layout.cluster).arrivals().items(),
         ]

@@ -10,6 +10,7 @@ from gemmgen.model.errors import UnsupportedError
 from gemmgen.passes.tile_program import Access, Product, TileProgram
 from gemmgen.targets.chip import CudaChip
 from gemmgen.targets.cuda import threads
+from gemmgen.targets.cuda.hopper.bulk_sizes import images
 from gemmgen.targets.cuda.hopper.claims import CLAIMS_BYTES
 from gemmgen.targets.cuda.hopper.ring import BARRIER_BYTES, Barrier, Ring
 from gemmgen.targets.cuda.hopper.shapes import (
@@ -28,6 +29,8 @@ from gemmgen.targets.order import Order
 
 CONSUMER_GROUPS = 2
 CONSUMER_WARPS = CONSUMER_GROUPS * WARPS_IN_GROUP
+# Such a tile's step is multiplied faster than one warp can ask for it.
+_SMALL_TILE, _MOST_PRODUCERS = 64 * 128, WARPS_IN_GROUP - 1
 _BOOKKEEPING_BYTES = 1024
 _LONGEST_STORED_ROW = 256
 _WIDEST_SLAB = 64
@@ -68,6 +71,7 @@ class Layout:
         self.groups_in_team = CONSUMER_GROUPS // self.teams
         self.rows = program.tile[self.row_axis] // self.cluster
         self.columns = program.tile[self.column_axis]
+        self.producers = _MOST_PRODUCERS if self.rows * self.columns <= _SMALL_TILE else 1
         self.row_blocks = self.rows // self.groups_in_team // BLOCK_ROWS
         self.least_blocks = int(self.groups_in_team * self.cluster == 1)
         self.product_columns = self.columns * program.width(self.column_axis)
@@ -75,6 +79,7 @@ class Layout:
         self.promoted_columns = self._promoted_columns(program, config)
         stores_boxes = config.storer == "tma" and not config.sliced
         stored = [write.access for write in program.writes if stores_boxes]
+        self.images = images(self.columns, sum(x.access.dtype.size for x in program.writes))
         self.slab_width = self._slab_width(program, config, stored)
 
         boxes: list[tuple[Access, int, int]] = []
@@ -98,6 +103,8 @@ class Layout:
         self.slab = slab_buffer(program, WARP_ROWS // 2, self.slab_width)
         sizes = (WARP_ROWS * self.slab_width * x.dtype.size for x in stored)
         self.buffer_bytes = max(sizes, default=self.slab.size)
+        if config.storer == "bulk":
+            self.buffer_bytes = sum(self.images.bytes(x.access.dtype) for x in program.writes)
         one_each = CONSUMER_WARPS * self.buffer_bytes
         room = chip.shared_bytes - _BOOKKEEPING_BYTES
         self.stages = min(config.stages, (room - least * one_each) // self.stage_bytes)
@@ -133,6 +140,10 @@ class Layout:
             if len(stored) < len(program.writes) or any(x.dtype.size != 2 for x in stored):
                 raise UnsupportedError(f"{config} writes only 16-bit results")
             return min(_TRANSPOSED_SLAB, self.columns)
+        if config.storer == "bulk":
+            if any(x.access.unit_axis != program.across for x in program.writes):
+                raise UnsupportedError(f"{config} writes only rows of adjacent elements")
+            return self.images.width
         # The row storer takes half of a slab's rows at a time, and is the faster for long rows.
         widest = _LONGEST_STORED_ROW // self.groups_in_team >> (program.sums_count - 1).bit_length()
         if stored:

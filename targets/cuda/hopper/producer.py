@@ -1,16 +1,18 @@
-"""The producer warp: copies each tile's k steps into the ring of stages."""
+"""The producer warps: copy each tile's k steps into the ring of stages."""
 
-from gemmgen.dialects.control import IntVariable, either, loop, when
+from gemmgen.dialects.control import either, loop, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.config import HopperConfig
 from gemmgen.targets.cuda.hopper.claims import Claims
 from gemmgen.targets.cuda.hopper.layout import Layout, Part
+from gemmgen.targets.cuda.hopper.ring import Cursor
 from gemmgen.targets.cuda.hopper.shapes import ROW_BYTES
 from gemmgen.targets.cuda.hopper.tensor_maps import Shift
 from gemmgen.targets.cuda.hopper.tile_queue import Receiver, own_steps
 from gemmgen.targets.cuda.threads import Warp
 from gemmgen.targets.scope import Scope
 
+FIRST_PRODUCER_WARP = 1
 # A claim, and the search for its tile, take about as long as this many steps.
 _STEPS_TO_CLAIM_AHEAD = 6
 _WIDEST_BESIDE_A_PASSING_FACTOR = 128
@@ -18,13 +20,17 @@ _WIDEST_BESIDE_A_PASSING_FACTOR = 128
 
 class Producer:
     """Boxes that lie wholly past the output are left out. What the stage holds in their place
-    reaches only sums that are never stored."""
+    reaches only sums that are never stored.
+
+    Each stage has one producer. One that came to a stage on only some laps could take an earlier
+    lap's parity for its own.
+    """
 
     def __init__(
         self, scope: Scope, config: HopperConfig, layout: Layout, shared: Pointer, warp: Warp
     ) -> None:
         self._config, self._layout, self._warp = config, layout, warp
-        self._ring, self._position = layout.ring(shared), IntVariable(0, 32)
+        self._cursor, self._number = Cursor(layout.ring(shared)), warp.number - FIRST_PRODUCER_WARP
         self._queue = Receiver(layout.queue(shared), warp, scope, config, 0, 1)
         self._claims = Claims(layout.claims(shared), layout.cluster)
 
@@ -34,21 +40,24 @@ class Producer:
             asking = (steps - _STEPS_TO_CLAIM_AHEAD).at_least(0)
             self._ask(asking.equals(0))
             with loop(0, steps) as step:
-                self._copy(ticket.tile.at({"k": (first + step) * ticket.tile.program.tile["k"]}))
+                with when((self._cursor.index() % self._layout.producers).equals(self._number)):
+                    depth = ticket.tile.program.tile["k"]
+                    self._copy(ticket.tile.at({"k": (first + step) * depth}))
+                self._cursor.advance()
                 self._ask((step + 1).equals(asking))
 
     def _ask(self, is_time: Int) -> None:
         if self._config.claims:
-            with when(is_time), when(self._warp.is_leader()):
+            with when(is_time & self._number.equals(0)), when(self._warp.is_leader()):
                 self._claims.ask()
 
     def _copy(self, step: Scope) -> None:
-        layout, ring, position = self._layout, self._ring, self._position.get()
+        layout = self._layout
         counts = {part: self._boxes_inside(step, part) for part in layout.parts}
-        ring.wait_until_empty(position)
+        self._cursor.wait_until_empty()
         with when(self._warp.is_leader()):
             copied = sum(x * (part.box * ROW_BYTES) for part, x in counts.items())
-            ring.full(position).arrive_expecting(copied)
+            self._cursor.full().arrive_expecting(copied)
             for part, count in counts.items():
                 if (is_passing := _is_passing(step, part)) is None:
                     self._load(step, part, count, is_passing=False)
@@ -56,16 +65,16 @@ class Producer:
                 for branch, hint in zip(either(is_passing), (True, False), strict=True):
                     with branch:
                         self._load(step, part, count, hint)
-        self._position.set(ring.advance(position))
 
     def _load(self, step: Scope, part: Part, count: Int, is_passing: bool) -> None:
-        """A cluster's blocks have their own rows, and take turns to load the columns for all."""
-        layout, position = self._layout, self._position.get()
-        stage, arrival = self._ring.slot(position), self._ring.full(position)
-        sharers = layout.cluster if part.axis == layout.column_axis else 1
-        for turn in range(-(-part.boxes // sharers)):
-            in_tile = turn * layout.cluster + layout.rank()
-            in_stage = in_tile if sharers > 1 else Int.of(turn, 32)
+        """A cluster's blocks have their own rows, and take turns to load the columns for all. Each
+        step starts with the next of them, so that all have as many boxes to load."""
+        layout, stage, arrival = self._layout, self._cursor.slot(), self._cursor.full()
+        is_shared = part.axis == layout.column_axis
+        sharers = layout.cluster if is_shared else 1
+        turn = (layout.rank() + (step.indices["k"] // step.program.tile["k"]).to(32)) % sharers
+        for in_stage in (turn + x for x in range(0, part.boxes, sharers)):
+            in_tile = in_stage if is_shared else in_stage * layout.cluster + layout.rank()
             buffer = stage + (part.offset + in_stage * (part.box * ROW_BYTES))
             shift: Shift = {part.axis: in_tile * part.box}
             with when(in_stage < count):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from iree.compiler.dialects import nvvm
 
-from gemmgen.dialects.control import repeat_while
+from gemmgen.dialects.control import IntVariable, repeat_while
 from gemmgen.dialects.values import Int, Pointer, i32
 from gemmgen.targets.cuda.threads import CLUSTER_SPACE, in_block
 
@@ -50,29 +50,45 @@ class Ring:
         counts = [1] * self.slots + [drainers] * self.slots
         return {Barrier(self.barriers + i * BARRIER_BYTES): x for i, x in enumerate(counts)}
 
-    def advance(self, position: Int, steps: Int | int = 1) -> Int:
-        if isinstance(steps, Int):
-            return ((position + steps) % (2 * self.slots)).to(32)
-        moved = position + steps
-        return (moved >= 2 * self.slots).select(moved - 2 * self.slots, moved)
+    def advance(self, position: Int, steps: Int) -> Int:
+        return ((position + steps) % (2 * self.slots)).to(32)
 
-    def slot(self, position: Int) -> Pointer:
-        return self.data + self._index(position) * self.slot_bytes
+    def empty(self, index: Int) -> Barrier:
+        return Barrier(self.barriers + self.slots * BARRIER_BYTES + index * BARRIER_BYTES)
 
-    def full(self, position: Int) -> Barrier:
-        return Barrier(self.barriers + self._index(position) * BARRIER_BYTES)
 
-    def empty(self, position: Int) -> Barrier:
-        return Barrier(self.barriers + (self._index(position) + self.slots) * BARRIER_BYTES)
+class Cursor:
+    """A role's place in a ring. With small tiles, the time that one warp takes to find its next
+    slot sets the pace, so the slot and the lap are kept apart."""
 
-    def wait_until_full(self, position: Int) -> None:
-        self.full(position).wait(self._lap(position))
+    def __init__(self, ring: Ring, position: Int | int = 0) -> None:
+        self._ring, self._index, self._lap = ring, IntVariable(0, 32), IntVariable(0, 32)
+        self.move_to(Int.of(position, 32))
 
-    def wait_until_empty(self, position: Int) -> None:
-        self.empty(position).wait(self._lap(position) ^ 1)
+    def move_to(self, position: Int) -> None:
+        self._index.set(position % self._ring.slots)
+        self._lap.set(position // self._ring.slots)
 
-    def _index(self, position: Int) -> Int:
-        return (position >= self.slots).select(position - self.slots, position)
+    def advance(self, steps: int = 1) -> None:
+        moved, lap = self.index() + steps, self._lap.get()
+        wraps = moved >= self._ring.slots
+        self._index.set(wraps.select(moved - self._ring.slots, moved))
+        self._lap.set(wraps.select(lap ^ 1, lap))
 
-    def _lap(self, position: Int) -> Int:
-        return (position >= self.slots).select(Int.of(1, 32), 0)
+    def index(self) -> Int:
+        return self._index.get()
+
+    def slot(self) -> Pointer:
+        return self._ring.data + self.index() * self._ring.slot_bytes
+
+    def full(self) -> Barrier:
+        return Barrier(self._ring.barriers + self.index() * BARRIER_BYTES)
+
+    def empty(self) -> Barrier:
+        return self._ring.empty(self.index())
+
+    def wait_until_full(self) -> None:
+        self.full().wait(self._lap.get())
+
+    def wait_until_empty(self) -> None:
+        self.empty().wait(self._lap.get() ^ 1)

@@ -1,6 +1,8 @@
 """The scheduler warp: walks the tiles, and queues them for the other roles."""
 
 from collections.abc import Callable
+from functools import reduce
+from operator import or_
 
 from gemmgen.dialects.control import IntVariable, repeat_while, when
 from gemmgen.dialects.values import Int, Pointer
@@ -14,6 +16,26 @@ from gemmgen.targets.cuda.hopper.tile_queue import Sender, Ticket, own_steps
 from gemmgen.targets.cuda.threads import Warp
 from gemmgen.targets.scope import Scope
 from gemmgen.targets.walkers import Walker, WaveFiller, make_walker
+
+_SMALL_PRIMES = (2, 3, 5, 7)
+
+
+class _Rotation:
+    """A worker's place in each wave. Were that fixed, and a problem's tiles a divisor of a wave,
+    some workers would get all the short tiles at the edges."""
+
+    def __init__(self, first: Int, wave: Int) -> None:
+        self._wave, self._place, self._stride = wave, IntVariable(first, 32), IntVariable(wave, 32)
+
+    def after(self, number: Int) -> Int:
+        """Mostly, it is further by a stride that has no small factor."""
+        place, stride = self._place.get(), self._stride
+        with repeat_while(
+            lambda: reduce(or_, ((stride.get() % x).equals(0) for x in _SMALL_PRIMES))
+        ):
+            stride.set(stride.get() + 1)
+        self._place.set((place + stride.get()) % self._wave)
+        return number + (self._wave - place + self._place.get())
 
 
 class Scheduler:
@@ -35,6 +57,8 @@ class Scheduler:
         wave, first = threads.blocks() // sharers, threads.block() // sharers
         walker, number = self._walker(wave), IntVariable(first)
 
+        rotation = _Rotation(first, wave)
+
         def start() -> None:
             with when(number.get().equals(first)):
                 meet()
@@ -50,7 +74,7 @@ class Scheduler:
                 number.set(self._claims.next(self._scope, self._warp, self._parity.get()) + wave)
                 self._parity.set(self._parity.get() ^ 1)
             else:
-                number.set(number.get() + wave)
+                number.set(rotation.after(number.get()))
         start()
         for _ in range(self._layout.teams):
             self._queue.close(walker.covered())

@@ -41,9 +41,15 @@ class Shape(NamedTuple):
 def column_box(config: HopperConfig, columns: int) -> int:
     """How many of wgmma's columns one copy takes, of a factor that is contiguous along k. Short
     boxes follow an edge closely, but each takes the producer some time."""
-    if not config.elastic and columns % (BLOCK_ROWS * config.cluster) == 0:
+    if not config.elastic and columns % BLOCK_ROWS == 0:
         return BLOCK_ROWS
     return BLOCK_ROWS // 2 if columns > BLOCK_ROWS else GRAIN if config.elastic else columns
+
+
+def heights(columns: int) -> range:
+    """Those for which an elastic tile has a loop. Below 64 the loads are the limit, so more loops
+    would only be more to compile."""
+    return range(GRAIN if columns <= BLOCK_ROWS else BLOCK_ROWS, columns + 1, GRAIN)
 
 
 _FEW_ROWS = (
@@ -57,13 +63,17 @@ SHAPES = (
     Shape(128, 256, 4, "cooperative"),
     Shape(64, 256, 4, "pingpong"),
     *_FEW_ROWS,
+    Shape(128, 128, 8, "pingpong", cluster=2),
+    Shape(256, 64, 12, "pingpong", cluster=4),
     Shape(256, 128, 5, "pingpong", cluster=2),
     Shape(256, 192, 5, "pingpong", cluster=2),
     Shape(256, 256, 4, "cooperative", cluster=2),
     Shape(192, 256, 5, "pingpong", cluster=2, elastic=True),
     Shape(128, 256, 6, "pingpong", cluster=2, elastic=True),
     Shape(256, 256, 4, "cooperative", cluster=2, elastic=True),
+    Shape(128, 256, 8, "pingpong", cluster=4, elastic=True),
     Shape(192, 128, 5, "pingpong", elastic=True),
+    Shape(128, 128, 6, "cooperative", elastic=True),
     Shape(64, 128, 8, "pingpong", elastic=True),
     Shape(32, 64, 16, "pingpong", elastic=True),
     Shape(128, 128, 5, "pingpong", claims=True),

@@ -27,7 +27,7 @@ Shift = dict[str, Int | int]
 _EVICT_FIRST = "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;"
 
 
-def _leaving_first() -> ir.Value:
+def leaving_first() -> ir.Value:
     return llvm.inline_asm(types.integer(64), [], _EVICT_FIRST, "=l")
 
 
@@ -91,14 +91,14 @@ class BoxMap(ABC):
             arrival.place.value,
             [],
             multicast_mask=Int.of(2**blocks - 1, 16).value if blocks > 1 else None,
-            l2_cache_hint=_leaving_first() if is_passing else None,
+            l2_cache_hint=leaving_first() if is_passing else None,
         )
 
     def store(self, tile: Scope, box: Box, shift: Shift, buffer: Pointer) -> None:
         corner = list(map(i32, self._corner(tile, box, shift)))
         # Results are not read again here, so they should leave L2 before the factors do.
         nvvm.cp_async_bulk_tensor_global_shared_cta(
-            self.descriptor(tile).value, buffer.value, corner, l2_cache_hint=_leaving_first()
+            self.descriptor(tile).value, buffer.value, corner, l2_cache_hint=leaving_first()
         )
 
     @abstractmethod

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from gemmgen.dialects import types, vectors
-from gemmgen.dialects.control import IntVariable, Variable, repeat_while, when
+from gemmgen.dialects.control import Variable, repeat_while, when
 from gemmgen.dialects.values import Int, i32
 from gemmgen.model.config import HopperConfig
 from gemmgen.targets.cuda import threads
-from gemmgen.targets.cuda.hopper.ring import Ring
+from gemmgen.targets.cuda.hopper.ring import Cursor, Ring
 from gemmgen.targets.cuda.threads import Warp
 from gemmgen.targets.scope import Group, Scope, Span
 from gemmgen.targets.slices import slice_steps
@@ -52,8 +52,7 @@ def own_steps(tile: Scope, config: HopperConfig) -> tuple[Int, Int]:
 
 class Sender:
     def __init__(self, ring: Ring, warp: Warp) -> None:
-        self._ring, self._warp = ring, warp
-        self._position = IntVariable(0, 32)
+        self._cursor, self._warp = Cursor(ring), warp
 
     def send(self, ticket: Ticket) -> None:
         tile = ticket.tile
@@ -70,13 +69,12 @@ class Sender:
         self._send({"p": _NO_PROBLEM, "start": covered})
 
     def _send(self, words: Mapping[str, Int | int]) -> None:
-        position = self._position.get()
         record = [words.get(name, 0) for name in _WORDS] + [0] * (_RECORD_WORDS - len(_WORDS))
-        self._ring.wait_until_empty(position)
+        self._cursor.wait_until_empty()
         with when(self._warp.is_leader()):
-            self._ring.slot(position).store(vectors.from_lanes(list(map(i32, record))), _ALIGNMENT)
-            self._ring.full(position).arrive()
-        self._position.set(self._ring.advance(position))
+            self._cursor.slot().store(vectors.from_lanes(list(map(i32, record))), _ALIGNMENT)
+            self._cursor.full().arrive()
+        self._cursor.advance()
 
 
 class Receiver:
@@ -91,8 +89,8 @@ class Receiver:
         first: Int | int,
         step: int,
     ) -> None:
-        self._ring, self._warp, self._scope, self._step = ring, warp, scope, step
-        self._is_elastic, self._position = config.elastic, IntVariable(first, 32)
+        self._warp, self._scope, self._step = warp, scope, step
+        self._is_elastic, self._cursor = config.elastic, Cursor(ring, first)
         self._record = Variable(vectors.splat(i32(0), _RECORD_WORDS))
 
     @contextmanager
@@ -112,14 +110,13 @@ class Receiver:
         return self._word("start")
 
     def _receive(self) -> Int:
-        position = self._position.get()
-        self._ring.wait_until_full(position)
+        self._cursor.wait_until_full()
         words = types.lanes(_RECORD_WORDS, types.integer(32))
         # The lane that frees the slot is the only one to read it.
         with when(self._warp.lane().equals(0)):
-            self._record.set(self._ring.slot(position).load(words, _ALIGNMENT))
-            self._ring.empty(position).arrive()
-        self._position.set(self._ring.advance(position, self._step))
+            self._record.set(self._cursor.slot().load(words, _ALIGNMENT))
+            self._cursor.empty().arrive()
+        self._cursor.advance(self._step)
         return self._word("p") > _NO_PROBLEM
 
     def _word(self, name: str) -> Int:
