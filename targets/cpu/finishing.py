@@ -1,13 +1,33 @@
-"""Takes a row of sums in scratch through the epilogue."""
+"""Takes sums through the epilogue: a row at a time from scratch, unless it is short."""
 
 from collections.abc import Sequence
 
 from gemmgen.dialects import types
 from gemmgen.dialects.control import loop, when
 from gemmgen.dialects.values import Int, Pointer
+from gemmgen.passes.tile_program import Elementwise, TileProgram
 from gemmgen.targets.epilogue import Fragment
 from gemmgen.targets.outputs import Outputs
 from gemmgen.targets.scope import Scope
+
+_MOST_OPERATIONS = 12
+
+
+def is_short(program: TileProgram) -> bool:
+    """Whether the epilogue is worth compiling for each register. Where k is short, the way through
+    scratch takes longer than the arithmetic."""
+    operations, waiting = set(), [write.value for write in program.writes]
+    while waiting:
+        if isinstance(x := waiting.pop(), Elementwise) and x not in operations:
+            operations.add(x)
+            waiting += x.inputs
+    moved = [x for x in (*program.reads, *program.outputs()) if program.across in x.axes]
+    return (
+        len(program.products) == 1
+        and len(operations) <= _MOST_OPERATIONS
+        and not any(x.op.name.startswith("math.") for x in operations)
+        and all(x.unit_axis == program.across and x.dtype.size >= 4 for x in moved)
+    )
 
 
 def finish_row(

@@ -13,6 +13,7 @@ from gemmgen.dialects.numbers import Number
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.targets.cpu.blocking import Blocking
 from gemmgen.targets.cpu.lookahead import Lookahead
+from gemmgen.targets.epilogue import Fragment
 
 _UNROLL = 4
 # About the rate at which one core can read memory.
@@ -61,6 +62,13 @@ class RegisterTile:
     def save(self, saved: Pointer) -> None:
         for (row, column), sums in self._sums.items():
             (saved + self._offset(row, column)).store(sums.get())
+
+    def fragments(self, top: Int, left: Int) -> list[Fragment]:
+        lanes = self._blocking.lanes
+        return [
+            Fragment([top + row], left + column * lanes, [0], lanes, [sums.get()])
+            for (row, column), sums in self._sums.items()
+        ]
 
     def _variables(self, start: ir.Value) -> Registers:
         places = product(range(self._blocking.rows), range(self._width))

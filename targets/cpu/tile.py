@@ -11,7 +11,7 @@ from gemmgen.dialects.values import Int, Pointer
 from gemmgen.passes.tile_program import Access
 from gemmgen.targets.cpu import prefetch
 from gemmgen.targets.cpu.factor import Factor
-from gemmgen.targets.cpu.finishing import finish_row
+from gemmgen.targets.cpu.finishing import finish_row, is_short
 from gemmgen.targets.cpu.lookahead import Lookahead
 from gemmgen.targets.cpu.packing import pack
 from gemmgen.targets.cpu.register_tile import RegisterTile, Rows
@@ -30,7 +30,7 @@ class TileEmitter:
         self._scratch, self._blocking, self._memory = scratch, scratch.blocking, memory
         self._rows = scope.extent(self._program.down)
         self._columns = scope.extent(self._program.across)
-        self._outputs = Outputs(scope)
+        self._outputs, self._finishes_directly = Outputs(scope), is_short(self._program)
         self._ahead = Lookahead(self._program, memory + scratch.lines, scratch.capacity)
 
     def emit(self, next_tile: NextTile) -> None:
@@ -75,9 +75,10 @@ class TileEmitter:
                     prefetch.results(
                         self._outputs.windows.values(), self._blocking, corner, self._program.down
                     )
-                self._multiply(factors, (row, column), initial, k > start, is_last)
+                is_direct = is_last & self._is_whole(row, column) & int(self._finishes_directly)
+                self._multiply(factors, (row, column), initial, k > start, is_last, is_direct)
                 if next_tile:
-                    with when(is_last):
+                    with when(is_last & ~is_direct):
                         self._finish(row, column)
 
     def _look_ahead(self, k: Int, is_last: Int, next_tile: NextTile | None) -> None:
@@ -125,6 +126,7 @@ class TileEmitter:
         initials: list[ir.Value],
         is_resumed: Int,
         is_last: Int,
+        is_direct: Int,
     ) -> None:
         program, blocking, (row, column) = self._program, self._blocking, corner
         panel, saved = column // blocking.columns, self._saved(row, column)
@@ -146,8 +148,18 @@ class TileEmitter:
                         is_resumed,
                         sums + is_resumed.select(saved, 0),
                     )
-                    # Finished sums all pass through the first slot, which stays in L1.
-                    registers.save(sums + is_last.select(0, saved))
+                    direct, by_scratch = either(is_direct & int(width == blocking.vectors))
+                    with direct:
+                        if self._finishes_directly and width == blocking.vectors:
+                            for fragment in registers.fragments(row, column):
+                                self._outputs.write(fragment)
+                    with by_scratch:
+                        # Finished sums all pass through the first slot, which stays in L1.
+                        registers.save(sums + is_last.select(0, saved))
+
+    def _is_whole(self, row: Int, column: Int) -> Int:
+        blocking = self._blocking
+        return (row + blocking.rows <= self._rows) & (column + blocking.columns <= self._columns)
 
     def _rows_of(self, access: Access, factor: Factor, row: Int) -> Rows:
         count, size = self._blocking.rows, self._blocking.dtype.size
