@@ -29,8 +29,10 @@ from gemmgen.targets.order import Order
 
 CONSUMER_GROUPS = 2
 CONSUMER_WARPS = CONSUMER_GROUPS * WARPS_IN_GROUP
-# Such a tile's step is multiplied faster than one warp can ask for it.
-_SMALL_TILE, _MOST_PRODUCERS = 64 * 128, WARPS_IN_GROUP - 1
+# In sums. One warp cannot ask for such a tile's steps as fast as they are multiplied. A smaller
+# tile waits for memory instead, and was slower with more producers.
+_SMALL_TILES = range(64 * 64, 64 * 128 + 1)
+_MOST_PRODUCERS = WARPS_IN_GROUP - 1
 _BOOKKEEPING_BYTES = 1024
 _LONGEST_STORED_ROW = 256
 _WIDEST_SLAB = 64
@@ -71,7 +73,7 @@ class Layout:
         self.groups_in_team = CONSUMER_GROUPS // self.teams
         self.rows = program.tile[self.row_axis] // self.cluster
         self.columns = program.tile[self.column_axis]
-        self.producers = _MOST_PRODUCERS if self.rows * self.columns <= _SMALL_TILE else 1
+        self.producers = _MOST_PRODUCERS if self.rows * self.columns in _SMALL_TILES else 1
         self.row_blocks = self.rows // self.groups_in_team // BLOCK_ROWS
         self.least_blocks = int(self.groups_in_team * self.cluster == 1)
         self.product_columns = self.columns * program.width(self.column_axis)

@@ -25,16 +25,21 @@ class _Rotation:
     some workers would get all the short tiles at the edges."""
 
     def __init__(self, first: Int, wave: Int) -> None:
-        self._wave, self._place, self._stride = wave, IntVariable(first, 32), IntVariable(wave, 32)
+        self._first, self._wave = first, wave
+        self._place, self._stride = IntVariable(first, 32), IntVariable(wave, 32)
 
     def after(self, number: Int) -> Int:
-        """Mostly, it is further by a stride that has no small factor."""
+        """Mostly, it is further by a stride that has no small factor. The second wave keeps the
+        first's places, since a short call would wait for the search."""
         place, stride = self._place.get(), self._stride
-        with repeat_while(
-            lambda: reduce(or_, ((stride.get() % x).equals(0) for x in _SMALL_PRIMES))
-        ):
-            stride.set(stride.get() + 1)
-        self._place.set((place + stride.get()) % self._wave)
+
+        def has_a_small_factor() -> Int:
+            return reduce(or_, ((stride.get() % x).equals(0) for x in _SMALL_PRIMES))
+
+        with when(number > self._first):
+            with repeat_while(has_a_small_factor):
+                stride.set(stride.get() + 1)
+            self._place.set((place + stride.get()) % self._wave)
         return number + (self._wave - place + self._place.get())
 
 
