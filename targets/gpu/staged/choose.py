@@ -83,6 +83,9 @@ def _cycles(
     busy += _COST_OF_AN_IDLE_WARP * (warps - busy)
     steps = tiles["k"] / slices
     waves = ceil(problem.count * tiles["m"] * tiles["n"] * slices / multiprocessors)
+    residents = grid.residents(spec, config, chip)
+    # A multiprocessor's first blocks end together, so one takes two of the few that are left.
+    waves += spec.has_uniform_tiles and residents > 1 and waves == residents + 1
 
     multiply_adds = prod(share.values()) * tile.k * dtype.parts**2 * spec.width("n")
     multiplying = multiply_adds / estimates.multiply_adds(spec, chip)
@@ -108,13 +111,13 @@ def _cycles(
     loaded = sum(size * spec.width(axis) for axis, size in inside.items())
     cycles = estimates.slowest(
         waves * work,
-        max(1, waves / grid.residents(spec, config, chip)) * alone,
+        max(1, waves / residents) * alone,
         waves * loaded * problem.k / slices * dtype.size / _BYTES_FROM_L2,
         estimates.memory_cycles(problem, chip, multiprocessors) * _COST_OF_MEMORY,
         norm=_NORM,
     )
     if spec.mode == "grouped":
-        cycles += _TAIL * work * min(waves, grid.residents(spec, config, chip))
+        cycles += _TAIL * work * min(waves, residents)
     return _CYCLES_TO_START + cycles
 
 
