@@ -52,6 +52,16 @@ def test_the_tile_for_a_few_rows_keeps_small_terms_of_a_long_sum(card):
     card.check(gemmgen.gemm(*arrays, config=config), np.full((1, 8), a.sum()))
 
 
+def test_a_small_sliced_tile_keeps_small_terms_of_a_long_sum(card):
+    if card.architecture.startswith("gfx"):
+        pytest.skip("AMD has no such tile")
+    a = np.ones((16, 2048))
+    a[:, :32] = 2**24, *[0] * 31
+    arrays = card.input(a, "float32"), card.input(np.ones((2048, 24)), "float32")
+    (config,) = configs("staged-32x32x32.*sliced", gemmgen.gemm, *arrays)
+    card.check(gemmgen.gemm(*arrays, config=config), np.full((16, 24), a[0].sum()))
+
+
 def test_a_pipelined_tile_takes_any_number_of_steps(card):
     if card.architecture.startswith("gfx"):
         pytest.skip("AMD has no such tile")

@@ -89,7 +89,13 @@ class Staged:
         last_row, last_column = tile.last()
         initial = initial_sums(tile, hardware.block() if sliced else None)
         sums = WarpTile(
-            tile, layout.atom, warp.lane(), {down: top, across: left}, layout.share, initial
+            tile,
+            layout.atom,
+            warp.lane(),
+            {down: top, across: left},
+            layout.share,
+            initial,
+            layout.sums_steps_apart,
         )
 
         def corner(slab: Int | int) -> tuple[Int, Int]:

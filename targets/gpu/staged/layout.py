@@ -6,12 +6,15 @@ from gemmgen.model.errors import UnsupportedError
 from gemmgen.passes.tile_program import Access, TileProgram
 from gemmgen.targets.chip import RocmChip
 from gemmgen.targets.gpu.finishing import tile_sums
+from gemmgen.targets.gpu.fma_atom import FmaAtom
 from gemmgen.targets.gpu.hardware import Hardware, SwizzledAtom
 from gemmgen.targets.gpu.panel import Panel
 from gemmgen.targets.gpu.row_storer import slab_buffer
 from gemmgen.targets.gpu.staged.banks import spread_over_banks
 from gemmgen.targets.gpu.staged.fetcher import first_write
 from gemmgen.targets.gpu.staged.grid import blocks_in_registers
+
+_MOST_BYTES_SUMMED_APART = 64
 
 
 class Layout:
@@ -58,6 +61,12 @@ class Layout:
                 " pin a smaller tile with config="
             )
         self.sums = tile_sums(program)
+        # A sliced sum is long, and FMA rounds at every term. Small tiles have registers to spare.
+        self.sums_steps_apart = self.atom.sums_steps_apart or (
+            config.sliced
+            and isinstance(self.atom, FmaAtom)
+            and self.sums.size <= self.threads * _MOST_BYTES_SUMMED_APART
+        )
         in_shared = chip.shared_bytes // self.shared_bytes
         self.residents = min(blocks_in_registers(chip, config, self.sums.size), in_shared)
 

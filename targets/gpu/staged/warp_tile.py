@@ -34,7 +34,9 @@ class WarpTile:
         corner: Mapping[str, Int],
         sizes: Mapping[str, int],
         initial: Sequence[ir.Value],
+        sums_steps_apart: bool,
     ) -> None:
+        self._sums_steps_apart = sums_steps_apart
         program = self._program = tile.program
         self._atom, self._lane, self._corner = (
             atom,
@@ -62,7 +64,7 @@ class WarpTile:
         self, stage: Pointer, panels: Panels, meanwhile: Callable[[], None]
     ) -> None:
         """`meanwhile` starts what should follow the first reads."""
-        if not self._atom.sums_steps_apart:
+        if not self._sums_steps_apart:
             self._step(stage, panels, meanwhile)
             return
         earlier = [(x, x.get()) for row in self._sums for atom in row for x in atom]
