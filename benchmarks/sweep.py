@@ -1,4 +1,4 @@
-"""Random rows, which show whether the suite's figures hold for shapes that nobody tuned."""
+"""Random rows, which show whether the suite's figures hold for other shapes."""
 
 import math
 import random
