@@ -166,9 +166,9 @@ class Pointer:
         """LLVM merges repeated invariant loads, and lifts them over the kernel's stores."""
         return llvm.load(type_, self.value, alignment=alignment, invariant=is_invariant)
 
-    def prefetch(self) -> None:
-        """Into L2, for reading. No address can make it fault."""
-        llvm.intr_prefetch(self.value, rw=0, hint=2, cache=1)
+    def prefetch(self, level: int) -> None:
+        """Into the cache of that `level`, for reading. No address can make it fault."""
+        llvm.intr_prefetch(self.value, rw=0, hint=4 - level, cache=1)
 
     def store(self, value: ir.Value, alignment: int = 1) -> None:
         llvm.store(value, self.value, alignment=alignment)

@@ -86,7 +86,7 @@ class Blocking:
     def scratch_bytes(self, down: int, across: int, factors: tuple[int, int]) -> int:
         """The most that is needed, with so many `factors` down and across."""
         packed = self.down_panels.bytes_for(down), self.across_panels.bytes_for(across)
-        sums = prod(factors) * self.sums_bytes(down, across)
+        sums = prod(factors) * (self.sums_bytes(down, across) + self.register_tile_bytes)
         return (
             factors[0] * packed[0]
             + factors[1] * packed[1]

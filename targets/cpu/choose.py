@@ -13,8 +13,8 @@ from gemmgen.targets.cpu import grid
 from gemmgen.targets.cpu.blocking import STACK_BUDGET, Blocking
 from gemmgen.targets.ranking import Candidate, average_tiles, repays_an_exact_shape
 
-# Rows down, columns across, and bytes along k. The widest packed factor, 256 KiB, stays in L2.
-# The first tile's buffers fit on the stack, so it needs no workspace.
+# Rows down, columns across, and one part's bytes along k. The widest packed factor, 256 KiB, stays
+# in L2. The first tile's buffers fit on the stack, so it needs no workspace.
 _TILES = ((48, 64, 512), (132, 128, 1024), (264, 256, 1024), (528, 256, 1024))
 _RUNS_IN_A_ROW_TILE, _BYTES_IN_A_RUN = 64, 4096
 _LARGEST_TINY_SIDE = 64
@@ -30,7 +30,7 @@ def candidates(problem: Problem, call: Mapping[str, int], chip: CpuChip) -> Iter
     factors = parts * spec.width(spec.down), parts * spec.width(spec.across)
     for number, (down, across, depth_bytes) in enumerate(_TILES):
         down, across = down // factors[0], across // factors[1]
-        blocking = grid.blocking_for(spec, chip, depth_bytes // spec["a"].dtype.sums.size)
+        blocking = grid.blocking_for(spec, chip, depth_bytes * parts // spec["a"].dtype.sums.size)
         # Halves that are narrower than a register tile are each padded to one.
         while not number and blocking.scratch_bytes(down, across, factors) > STACK_BUDGET:
             blocking = replace(blocking, depth=blocking.depth // 2)

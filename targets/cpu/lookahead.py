@@ -5,7 +5,7 @@ arithmetic and the arithmetic for memory. Listing the cache lines first leaves t
 one pointer to keep, whatever the operands' shapes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import IntVariable, loop, on_stack
@@ -18,6 +18,8 @@ from gemmgen.targets.scope import Scope
 _WORD = 8
 _REGION = 4 * _WORD
 """A start, a pitch, a number of rows, and the bytes in each."""
+# About the rate at which one core can read memory.
+_MOST_REQUESTS_IN_A_TURN = 6
 
 
 class Lookahead:
@@ -76,11 +78,26 @@ class Lookahead:
         self._next.set(self._start)
 
     def request(self, count: int) -> None:
+        """For lines that are few and soon needed."""
         for batch in (min(LISTED_AT_ONCE, count - x) for x in range(0, count, LISTED_AT_ONCE)):
             first = self._next.get()
             for offset in range(0, batch * _WORD, _WORD):
-                Pointer((Pointer.at(first) + offset).load(types.pointer())).prefetch()
+                _line_at(first + offset).prefetch(level=1)
             self._next.set((first + batch * _WORD).at_most(self._end.get()))
+
+    def spread(self, turns: Int) -> Callable[[], None]:
+        """What to do in each of so many turns. Requests in a burst would fill the core's queue of
+        misses, and stall the loads that the arithmetic waits for."""
+        lines = (self._end.get() - self._start) // _WORD
+        share = lines.divided_up(turns.at_least(1)).at_most(_MOST_REQUESTS_IN_A_TURN) * _WORD
+
+        def take_turn() -> None:
+            first = self._next.get()
+            self._next.set((first + share).at_most(self._end.get()))
+            with loop(first, self._next.get(), _WORD) as entry:
+                _line_at(entry).prefetch(level=2)
+
+        return take_turn
 
     def _room(self) -> Int:
         return (self._limit - self._end.get()) // _WORD
@@ -88,3 +105,7 @@ class Lookahead:
     def _describe(self, number: int, words: Sequence[Int | int]) -> None:
         for place, word in enumerate(words):
             (self._regions + (number * _REGION + place * _WORD)).store(Int.of(word).value)
+
+
+def _line_at(entry: Int) -> Pointer:
+    return Pointer(Pointer.at(entry).load(types.pointer()))

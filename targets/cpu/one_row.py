@@ -47,15 +47,14 @@ class OneRow:
 
     def _add_dots(self, row: Pointer, factor: Factor, sums: Pointer) -> None:
         depth, lanes = factor.sizes["k"], self._lanes
+        ahead = factor.view.strides[factor.axis] * _STREAMS
         with loop(0, factor.sizes[factor.axis], _STREAMS) as first:
             dots = [Variable(vectors.zeros(lanes, self._scalar)) for _ in range(_STREAMS)]
             for start, stop, is_cut in ((0, depth & -lanes, False), (depth & -lanes, depth, True)):
                 with loop(start, stop, lanes) as k:
                     left = (row + k * self._size).load(self._vector)
                     for i, dot in enumerate(dots):
-                        (
-                            factor.at(first + i, k) + factor.view.strides[factor.axis] * _STREAMS
-                        ).prefetch()
+                        (factor.at(first + i, k) + ahead).prefetch(level=1)
                         right = factor.run("k", first + i, k, lanes, self._scalar, is_cut)
                         dot.set(vectors.multiply_add(left, right, dot.get()))
             totals = vectors.concatenate([dot.get() for dot in dots])
@@ -74,7 +73,7 @@ class OneRow:
                     with loop(start, stop, lanes) as column:
                         total = vectors.zeros(lanes, self._scalar)
                         for i, left in enumerate(elements):
-                            factor.at(column, k + (i + _STREAMS)).prefetch()
+                            factor.at(column, k + (i + _STREAMS)).prefetch(level=1)
                             right = factor.run(
                                 factor.axis, column, k + i, lanes, self._scalar, is_cut
                             )

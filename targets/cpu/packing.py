@@ -10,7 +10,7 @@ from gemmgen.dialects.values import Int, Pointer
 from gemmgen.targets.cpu.blocking import Panels
 from gemmgen.targets.cpu.factor import Factor
 
-_ROWS_AHEAD = 6
+_ROWS_IN_A_BAND = 8
 
 
 def pack(factor: Factor, panels: Panels, lanes: int, buffer: Pointer) -> None:
@@ -34,9 +34,13 @@ class _Packer:
         whole = Int.of(0)
         if factor.unit_axis:
             whole = (extent - overhang).at_least(0) // panels.width * panels.width
-            # k is the outer loop, so that the source is read in the order it is stored.
-            with loop(0, factor.sizes["k"]) as k, loop(0, whole, panels.width) as first:
-                factor.at(first, k + _ROWS_AHEAD).prefetch()
+            # In bands of k, so that both the source and the panels are passed in long runs.
+            with (
+                loop(0, factor.sizes["k"], _ROWS_IN_A_BAND) as top,
+                loop(0, whole, panels.width) as first,
+                loop(top, (top + _ROWS_IN_A_BAND).at_most(factor.sizes["k"])) as k,
+            ):
+                factor.at(first, k + _ROWS_IN_A_BAND).prefetch(level=1)
                 for lane in range(0, panels.pitch, self.lanes):
                     self._place(first, k, lane).store(self._run(axis, first + lane, k, False))
         with (
@@ -49,6 +53,7 @@ class _Packer:
     def transpose_squares(self) -> None:
         factor, panels, lanes = self.factor, self.panels, self.lanes
         extent, depth = factor.sizes[factor.axis], factor.sizes["k"]
+        ahead = factor.view.strides[factor.axis] * lanes
         assert panels.depth % lanes == 0
         with (
             loop(0, extent, panels.width) as first,
@@ -59,9 +64,7 @@ class _Packer:
                 with loop(start, stop, lanes) as k:
                     # The next square's rows are too many and too short for the hardware to foresee.
                     for position in positions[: 0 if is_cut else None]:
-                        (
-                            factor.at(position, k) + factor.view.strides[factor.axis] * lanes
-                        ).prefetch()
+                        (factor.at(position, k) + ahead).prefetch(level=1)
                     rows = [self._run("k", position, k, is_cut) for position in positions]
                     for step, values in enumerate(vectors.transpose(rows)):
                         (self._place(first, k, lane) + step * panels.step_bytes).store(values)

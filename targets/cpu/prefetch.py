@@ -1,7 +1,6 @@
 """A tile's rows are too short for the hardware's prefetcher to get ahead of them."""
 
-from collections.abc import Iterable
-
+from gemmgen.dialects.control import loop
 from gemmgen.dialects.values import Int
 from gemmgen.targets.arguments import View
 from gemmgen.targets.cpu.blocking import CACHE_LINE, Blocking
@@ -12,13 +11,14 @@ def next_rows(factor: Factor, blocking: Blocking, top: Int, left: Int) -> None:
     """Each register tile asks for one line of each of the rows below it."""
     k = left // blocking.columns * (CACHE_LINE // blocking.dtype.size)
     for row in range(blocking.rows, 2 * blocking.rows):
-        factor.view.at({factor.axis: top + row, "k": k}).prefetch()
+        factor.view.at({factor.axis: top + row, "k": k}).prefetch(level=2)
 
 
-def results(outputs: Iterable[View], blocking: Blocking, corner: dict[str, Int], down: str) -> None:
+def results(
+    output: View, blocking: Blocking, corner: dict[str, Int], down: str, columns: Int
+) -> None:
     """The lines that a register tile's rows end in. The tile before brought their first."""
-    for output in outputs:
+    start = output.at(corner) + (CACHE_LINE - 1)
+    with loop(0, columns * output.dtype.size, CACHE_LINE) as byte:
         for row in range(blocking.rows):
-            start = output.at(corner | {down: corner[down] + row})
-            for byte in range(0, blocking.columns * output.dtype.size, CACHE_LINE):
-                (start + (byte + CACHE_LINE - 1)).prefetch()
+            (start + byte + output.strides[down] * row).prefetch(level=1)

@@ -23,9 +23,11 @@ class Scratch:
         }
         for access in program.factors(program.down):
             # Rows that are contiguous along k are broadcast from where they lie.
-            if access.unit_axis != "k" or access.dtype != dtype:
+            if access.stored.unit_axis != "k" or access.dtype != dtype:
                 self.packed[access] = self._reserve(blocking.down_panels.bytes_for(down))
         self.sums = [self._reserve(blocking.sums_bytes(down, across)) for _ in program.products]
+        # A register tile of each product's initial value, so that a first step is like any other.
+        self.initial = [self._reserve(blocking.register_tile_bytes) for _ in program.products]
         columns = across * len(program.factors(program.across))
         self.lines, self.capacity = (
             self._reserve(blocking.list_bytes(columns)),

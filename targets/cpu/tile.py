@@ -1,11 +1,12 @@
 """One output tile on one thread: pack, multiply by register tiles, then the epilogue."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
 
 from iree.compiler import ir
 
-from gemmgen.dialects import types
+from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import either, loop, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.passes.tile_program import Access
@@ -14,7 +15,7 @@ from gemmgen.targets.cpu.factor import Factor
 from gemmgen.targets.cpu.finishing import finish_row, is_short
 from gemmgen.targets.cpu.lookahead import Lookahead
 from gemmgen.targets.cpu.packing import pack
-from gemmgen.targets.cpu.register_tile import RegisterTile, Rows
+from gemmgen.targets.cpu.register_tile import TURN, RegisterTile, Rows
 from gemmgen.targets.cpu.scratch import Scratch
 from gemmgen.targets.outputs import Outputs
 from gemmgen.targets.scope import Scope
@@ -22,6 +23,14 @@ from gemmgen.targets.slices import add_slices, initial_sums, slice_steps
 
 NextTile = Callable[[], AbstractContextManager[Scope]]
 """Claims one, and enters a branch in which it exists."""
+
+
+class _Step(NamedTuple):
+    factors: dict[Access, Factor]
+    depth: Int
+    is_resumed: Int
+    is_last: Int
+    take_turn: Callable[[], None]
 
 
 class TileEmitter:
@@ -61,25 +70,42 @@ class TileEmitter:
         self, start: Int, stop: Int, initial: list[ir.Value], next_tile: NextTile | None
     ) -> None:
         """A slice has no next tile, and no epilogue."""
+        blocking = self._blocking
+        with loop(0, blocking.register_tile_bytes, blocking.chip.vector_bytes) as byte:
+            for offset, value in zip(self._scratch.initial, initial, strict=True):
+                (self._memory + offset + byte).store(vectors.splat(value, blocking.lanes))
         # With nothing to sum, one step of no depth still leads to the epilogue.
-        with loop(start, stop.at_least(start + 1), self._blocking.depth) as k:
-            depth = (stop - k).at_least(0).at_most(self._blocking.depth)
+        with loop(start, stop.at_least(start + 1), blocking.depth) as k:
+            depth = (stop - k).at_least(0).at_most(blocking.depth)
             factors = self._pack_factors(self._scope.at({"k": k}), depth)
             is_last = k + depth >= stop if next_tile else Int.of(0, 1)
             self._look_ahead(k + depth, is_last, next_tile)
+            step = _Step(factors, depth, k > start, is_last, self._ahead.spread(self._turns(depth)))
             with self._each_register_tile() as (row, column):
-                for access in (x for x in factors if x not in self._scratch.packed):
-                    prefetch.next_rows(factors[access], self._blocking, row, column)
-                with when(is_last):
-                    corner = {self._program.down: row, self._program.across: column}
-                    prefetch.results(
-                        self._outputs.windows.values(), self._blocking, corner, self._program.down
-                    )
+                self._prefetch(step, row, column)
                 is_direct = is_last & self._is_whole(row, column) & int(self._finishes_directly)
-                self._multiply(factors, (row, column), initial, k > start, is_last, is_direct)
+                self._multiply(step, row, column, is_direct)
                 if next_tile:
                     with when(is_last & ~is_direct):
                         self._finish(row, column)
+
+    def _turns(self, depth: Int) -> Int:
+        blocking = self._blocking
+        count = self._rows.divided_up(blocking.rows) * self._columns.divided_up(blocking.columns)
+        return count * len(self._program.products) * depth.divided_up(TURN)
+
+    def _prefetch(self, step: _Step, row: Int, column: Int) -> None:
+        program, blocking = self._program, self._blocking
+        in_place = {x.stored: y for x, y in step.factors.items() if x not in self._scratch.packed}
+        for factor in in_place.values():
+            prefetch.next_rows(factor, blocking, row, column)
+        with when(step.is_last):
+            corner = {program.down: row, program.across: column}
+            for output in self._outputs.windows.values():
+                prefetch.results(output, blocking, corner, program.down, self._width(column))
+
+    def _width(self, left: Int) -> Int:
+        return (self._columns - left).at_most(self._blocking.columns)
 
     def _look_ahead(self, k: Int, is_last: Int, next_tile: NextTile | None) -> None:
         last, other = either(is_last)
@@ -119,35 +145,28 @@ class TileEmitter:
                     pack(factors[access], panels, blocking.lanes, self._packed(access))
         return factors
 
-    def _multiply(
-        self,
-        factors: dict[Access, Factor],
-        corner: tuple[Int, Int],
-        initials: list[ir.Value],
-        is_resumed: Int,
-        is_last: Int,
-        is_direct: Int,
-    ) -> None:
-        program, blocking, (row, column) = self._program, self._blocking, corner
+    def _multiply(self, step: _Step, row: Int, column: Int, is_direct: Int) -> None:
+        program, blocking = self._program, self._blocking
         panel, saved = column // blocking.columns, self._saved(row, column)
-        needed = (self._columns - column).divided_up(blocking.lanes).at_most(blocking.vectors)
-        for product, initial, offset in zip(
-            program.products, initials, self._scratch.sums, strict=True
-        ):
-            down, across = product.factor(program.down), product.factor(program.across)
-            rows = self._rows_of(down, factors[down], row)
-            columns = self._packed(across) + panel * blocking.across_panels.panel_bytes
-            sums = self._memory + offset
+        needed = self._width(column).divided_up(blocking.lanes)
+        downs, acrosses = (
+            [x.factor(y) for x in program.products] for y in (program.down, program.across)
+        )
+        each = [self._rows_of(x, step.factors[x], row) for x in downs]
+        # The products differ only in their addresses, so they share their code.
+        with loop(0, len(program.products)) as number:
+            starts = zip(*([x.address() for x in own.starts] for own in each), strict=True)
+            rows = Rows([Pointer.at(_pick(number, x)) for x in starts], each[0].step_bytes)
+            packed = _pick(number, [self._scratch.packed[x] for x in acrosses])
+            columns = self._memory + packed + panel * blocking.across_panels.panel_bytes
+            offset, initial = (
+                _pick(number, x) for x in (self._scratch.sums, self._scratch.initial)
+            )
+            earlier = self._memory + step.is_resumed.select(saved + offset, initial)
             for width in range(1, blocking.vectors + 1):
                 with when(needed.equals(width)):
-                    registers = RegisterTile(blocking, width, initial, self._ahead)
-                    registers.add_step(
-                        rows,
-                        columns,
-                        factors[down].sizes["k"],
-                        is_resumed,
-                        sums + is_resumed.select(saved, 0),
-                    )
+                    registers = RegisterTile(blocking, width, types.element(program.sums_dtype))
+                    registers.add_step(rows, columns, step.depth, earlier, step.take_turn)
                     direct, by_scratch = either(is_direct & int(width == blocking.vectors))
                     with direct:
                         if self._finishes_directly and width == blocking.vectors:
@@ -155,7 +174,7 @@ class TileEmitter:
                                 self._outputs.write(fragment)
                     with by_scratch:
                         # Finished sums all pass through the first slot, which stays in L1.
-                        registers.save(sums + is_last.select(0, saved))
+                        registers.save(self._memory + offset + step.is_last.select(0, saved))
 
     def _is_whole(self, row: Int, column: Int) -> Int:
         blocking = self._blocking
@@ -164,14 +183,14 @@ class TileEmitter:
     def _rows_of(self, access: Access, factor: Factor, row: Int) -> Rows:
         count, size = self._blocking.rows, self._blocking.dtype.size
         if access not in self._scratch.packed:
-            return Rows([factor.at(row + i, Int.of(0)) for i in range(count)], size)
+            starts = [factor.at(row + i, Int.of(0)) for i in range(count)]
+            return Rows(starts, access.stored.dtype.size)
         panels = self._blocking.down_panels
         panel = self._packed(access) + row // count * panels.panel_bytes
         return Rows([panel + i * size for i in range(count)], panels.step_bytes)
 
     def _finish(self, top: Int, left: Int) -> None:
-        blocking = self._blocking
-        columns = (self._columns - left).at_most(blocking.columns)
+        blocking, columns = self._blocking, self._width(left)
         with loop(0, (self._rows - top).at_most(blocking.rows)) as row:
             start = self._memory + row * (blocking.columns * blocking.dtype.size)
             sums = [start + x for x in self._scratch.sums]
@@ -179,3 +198,10 @@ class TileEmitter:
 
     def _packed(self, access: Access) -> Pointer:
         return self._memory + self._scratch.packed[access]
+
+
+def _pick(number: Int, choices: Sequence[Int | int]) -> Int:
+    picked = Int.of(choices[0])
+    for place, choice in enumerate(choices[1:], 1):
+        picked = number.equals(place).select(choice, picked)
+    return picked
