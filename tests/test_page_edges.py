@@ -41,6 +41,13 @@ def test_strided_and_grouped(anywhere, fenced, transposed):
             anywhere.check(d, a @ b + c + c[0, 0])
 
 
+def test_complex_rows(anywhere, fenced):
+    a, b = anywhere.numbers("complex64", 37, 301), anywhere.numbers("complex64", 301, 75)
+    left, right, d = (fenced(x, dtype="complex64") for x in (a, b, np.nan * (a @ b)))
+    gemmgen.gemm(left, right, out=d, conj_a=True)
+    anywhere.check(d, a.conj() @ b)
+
+
 @pytest.mark.parametrize("split", ["m", "k"])
 def test_ragged(anywhere, fenced, split):
     ends = [3, 3, 70, 201]

@@ -94,13 +94,13 @@ def test_a_plan_for_another_chip_does_not_run():
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "complex64"])
 @pytest.mark.parametrize("level", CPU_LEVELS)
 def test_each_cpu_level_that_this_host_runs(host, level, dtype, transposed):
     if not runs_on_host(chips()[level]):
         pytest.skip(f"this host does not run {level}")
     for n in range(67, 131, 7):
-        a, b = host.integers(2, 37, 300), host.integers(2, 300, n)
+        a, b = host.numbers(dtype, 2, 37, 301), host.numbers(dtype, 2, 301, n)
         arrays = [host.input(x, dtype, transposed=transposed) for x in (a, b)]
         d = host.output((2, 37, n), dtype)
         gemmgen.plan(gemmgen.gemm, *arrays, out=d.array, target=level)(*arrays, out=d.array)
@@ -118,6 +118,17 @@ def test_each_cpu_level_that_this_host_runs(host, level, dtype, transposed):
 def test_each_cpu_level_uses_its_vectors(target, instruction):
     a = Placeholder((4, 256, 256), "float32")
     assert re.search(instruction, gemmgen.plan(gemmgen.gemm, a, a, target=target).ir("asm"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4"])
+def test_x86_keeps_its_sums_in_registers(target, dtype):
+    """A small change to the loop can make LLVM spill them, which halves the speed."""
+    a = Placeholder((4, 256, 256), dtype)
+    text = gemmgen.plan(gemmgen.gemm, a, a, target=target).ir("asm")
+    loops = [x for x in re.split(r"\n\.LBB|\n\tj", text) if x.count("vfmadd") >= 24]
+    assert loops
+    assert not re.search(r"%[yz]mm\d+, -?\d*\(%r[sb]p\)", "".join(loops))
 
 
 def test_workspace_can_be_capped(host):
