@@ -4,13 +4,11 @@ from collections.abc import Callable, Sequence
 
 from iree.compiler import ir
 
-from gemmgen.dialects.control import Variable, loop
+from gemmgen.dialects.control import Variable, loop, when
 from gemmgen.dialects.numbers import Number
 from gemmgen.dialects.values import Int
 from gemmgen.model import fields
 from gemmgen.targets.scope import Scope
-
-_LAST_LOADS_IN_FLIGHT = 4
 
 
 def slice_steps(tile: Scope, worker: Int) -> tuple[Int, Int]:
@@ -38,12 +36,15 @@ def add_slices(
     slices = scope.arguments.integer(fields.SLICES)
     totals = [Variable(x) for x in load(Int.of(0))]
     whole = slices - (slices - 1) % loads_in_flight
-    few = min(loads_in_flight, _LAST_LOADS_IN_FLIGHT)
-    for start, stop, count in ((1, whole, loads_in_flight), (whole, slices, few)):
-        with loop(start, stop, count) as first:
-            for number in (first + i for i in range(count)):
-                exists = Number((number < stop).value)
-                for total, sums in zip(totals, load(number.at_most(stop - 1)), strict=True):
-                    before = Number(total.get())
-                    total.set((before + Number(sums)).where(exists, before).value)
+    with loop(1, whole, loads_in_flight) as first:
+        for i in range(loads_in_flight):
+            for total, sums in zip(totals, load(first + i), strict=True):
+                total.set((Number(total.get()) + Number(sums)).value)
+    # Clamping, and not branching, keeps the last loads in flight together too.
+    with when(whole < slices):
+        for number in (whole + i for i in range(loads_in_flight - 1)):
+            exists = Number((number < slices).value)
+            for total, sums in zip(totals, load(number.at_most(slices - 1)), strict=True):
+                before = Number(total.get())
+                total.set((before + Number(sums)).where(exists, before).value)
     return [total.get() for total in totals]
