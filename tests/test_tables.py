@@ -6,6 +6,7 @@ import pytest
 
 import gemmgen
 from gemmgen import Pointers
+from gemmgen.arrays.pointers import table_of
 
 
 def problems(place, shapes):
@@ -185,3 +186,18 @@ def test_pointers_keep_their_arrays_alive():
     del pointers
     gc.collect()
     assert watcher() is None
+
+
+def test_a_table_built_again_is_the_same_key_to_the_caches():
+    def keys(first):
+        sizes = np.arange(first, first + 100)
+        table = table_of("a", Pointers(4096 * sizes, "float32", (sizes, 2)))
+        return table.host_rows, table.layout.shape[0]
+
+    before = keys(1)
+    assert all(x is y for x, y in zip(before, keys(1), strict=True))
+    assert all(x != y for x, y in zip(before, keys(2), strict=True))
+    watchers = [weakref.ref(x) for x in before]
+    del before
+    gc.collect()
+    assert [watcher() for watcher in watchers] == [None, None]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gemmgen.arrays.array import NOWHERE, Array, Device, Library
+from gemmgen.arrays.interned import Interned
 from gemmgen.arrays.libraries import view
 from gemmgen.arrays.placeholder import PLACEHOLDERS, Ranges, ranges_of
 from gemmgen.arrays.table_layout import TableLayout
@@ -85,7 +86,7 @@ class Table:
     @cached_property
     def layout(self) -> TableLayout:
         shape = tuple(
-            None if isinstance(x, Array) else x if isinstance(x, int) else x.tobytes()
+            None if isinstance(x, Array) else x if isinstance(x, int) else Interned.of(x)
             for x in self.shape
         )
         survey = Survey(self)
@@ -142,7 +143,7 @@ class Table:
         return next((i for i, entry in enumerate(self.entries) if not entry.writable), None)
 
     @cached_property
-    def host_rows(self) -> bytes | None:
+    def host_rows(self) -> Interned | None:
         """Each entry's start, sizes and strides in bytes, as int64, if the host knows them all."""
         columns = [self.addresses, self.offset, *self.shape, *self.strides]
         known = [np.broadcast_to(x, self.problems) for x in columns if not isinstance(x, Array)]
@@ -153,7 +154,7 @@ class Table:
         steps = [
             stride * self.unit * (size > 1) for size, stride in zip(shape, strides, strict=True)
         ]
-        return np.stack([addresses + offset * self.unit, *shape, *steps], axis=1).tobytes()
+        return Interned.of(np.stack([addresses + offset * self.unit, *shape, *steps], axis=1))
 
     def upload(self, stream: int | None) -> None:
         """Copy the host's columns to the device, once."""

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gemmgen.arrays.interned import Interned
 from gemmgen.model.dtypes import DType
 from gemmgen.model.problem import Alignment, Placement
 
-Sizes = int | bytes | None
-"""One size for all problems, the bytes of the host's int64 sizes, or None for the device's."""
+Sizes = int | Interned | None
+"""One size for all problems, the host's sizes, or None for the device's."""
 
 
 class TableLayout(NamedTuple):
@@ -27,8 +28,8 @@ class TableLayout(NamedTuple):
     def sizes(self, dimension: int) -> np.ndarray | None:
         """Each problem's size, if the host knows them."""
         sizes = self.shape[dimension]
-        if isinstance(sizes, bytes):
-            return np.frombuffer(sizes, np.int64)
+        if isinstance(sizes, Interned):
+            return sizes.values
         return None if sizes is None else np.broadcast_to(sizes, self.problems)
 
     def outline(self) -> str:

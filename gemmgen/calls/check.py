@@ -56,7 +56,7 @@ def _check_tables(problem: Problem, inputs: Operands, outputs: Operands) -> None
 def _check_addresses(name: str, table: Table) -> None:
     assert table.host_rows is not None
     starts, shapes, strides = np.split(
-        np.frombuffer(table.host_rows, np.int64).reshape(table.problems, -1),
+        table.host_rows.values.reshape(table.problems, -1),
         [1, 1 + len(table.shape)],
         axis=1,
     )

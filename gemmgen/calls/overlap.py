@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmgen.arrays.array import NOWHERE, Array, Layout
+from gemmgen.arrays.interned import Interned
 from gemmgen.arrays.table import Table
 from gemmgen.calls.names import argument_name
 from gemmgen.model.errors import ArgumentError
@@ -29,12 +30,12 @@ class _Region(NamedTuple):
 class _Regions(NamedTuple):
     """Many regions, hashable. Each int64 row of `rows` is an address, a shape and strides."""
 
-    rows: bytes
+    rows: Interned
     rank: int
     element: int
 
     def table(self) -> np.ndarray:
-        return np.frombuffer(self.rows, np.int64).reshape(-1, 1 + 2 * self.rank)
+        return self.rows.values.reshape(-1, 1 + 2 * self.rank)
 
     def region(self, number: int) -> _Region:
         address, *rest = self.table()[number].tolist()
@@ -150,7 +151,8 @@ def _regions(operand: Array | Table) -> _Regions | None:
         rows = operand.host_rows
         return None if rows is None else _Regions(rows, len(operand.shape), operand.dtype.size)
     address, shape, strides, element = _region(operand)
-    return _Regions(np.array([address, *shape, *strides], np.int64).tobytes(), len(shape), element)
+    row = np.array([address, *shape, *strides], np.int64)
+    return _Regions(Interned.of(row), len(shape), element)
 
 
 @lru_cache(maxsize=1024)
