@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from gemmgen.model.formula import COLUMN, PROBLEM, ROW
     from gemmgen.plans.plan import Plan, plan
 
+__version__ = "0.2.0"
+
 __all__ = [
     "COLUMN",
     "PROBLEM",
