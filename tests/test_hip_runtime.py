@@ -1,6 +1,7 @@
 """The HIP runtime, through hip-python, against a library that only takes notes."""
 
 import json
+import shutil
 import struct
 import subprocess
 from pathlib import Path
@@ -128,3 +129,32 @@ def test_a_rocm_build_of_pytorch_gives_hip_devices(monkeypatch):
     _, device = described("a", torch.float16, (2, 2), (2, 1), 0, torch.device("cuda", 1))
     assert device == ("hip", 1)
     assert torch_library._torch_device(device) == torch.device("cuda", 1)
+
+
+def test_the_runtime_that_is_already_loaded_is_used(rocm, tmp_path):
+    """As a ROCm wheel of PyTorch loads its own, beside the host's in ROCM_PATH."""
+    shutil.copytree(rocm / "lib", tmp_path / "lib")
+    script = """
+        import os
+        from gemmgen.runtime.cards import card
+        from tests.support.mock_hip import become
+
+        become("gfx942", folder=os.environ["WHEEL"])
+        print(card(("hip", 0)).architecture)
+        print(os.environ["ROCM_PATH"] in open("/proc/self/maps").read())
+    """
+    assert run_script(script, ROCM_PATH=rocm, WHEEL=tmp_path).split() == ["gfx942", "False"]
+
+
+def test_a_streams_work_is_watched_through_an_event(rocm):
+    script = """
+        import ctypes
+        from gemmgen.runtime.cards import card
+        from tests.support.mock_hip import become
+
+        busy = ctypes.c_int.in_dll(become("gfx942"), "busy")
+        work = card(("hip", 0)).work_on(77)
+        for busy.value in (1, 0):
+            print(work.has_ended())
+    """
+    assert run_script(script, ROCM_PATH=rocm).split() == ["False", "True"]

@@ -11,6 +11,7 @@ from gemmgen.model.errors import DeviceError
 from gemmgen.model.kernel import Kernel
 from gemmgen.runtime import cuda, hip
 from gemmgen.runtime.block import Values
+from gemmgen.runtime.holds import Work
 
 
 class Card(Protocol):
@@ -24,6 +25,9 @@ class Card(Protocol):
         """What launches the kernel with these arguments, as often as it is called."""
 
     def is_capturing(self, stream: int) -> bool: ...
+
+    def work_on(self, stream: int) -> Work:
+        """All that the stream has been given, or the graph that it is being captured into."""
 
     def capture(self, record: Callable[[int], None]) -> Callable[[], None]:
         """What `record` launches on the stream that it is given, as a graph to replay."""

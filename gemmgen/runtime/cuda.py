@@ -12,7 +12,12 @@ from gemmgen.model.forks import delaying_forks
 from gemmgen.model.kernel import Kernel
 from gemmgen.runtime.block import Values
 from gemmgen.runtime.cuda_kernel import LoadedKernel
+from gemmgen.runtime.cuda_work import work_on
+from gemmgen.runtime.holds import Work
 from gemmgen.runtime.status import checked
+
+# The first that assembles PTX 8.5, which the kernels are written in.
+_OLDEST_DRIVER = 12050
 
 
 @cache
@@ -23,10 +28,24 @@ def driver() -> Any:
     except ImportError as error:
         raise DeviceError("NVIDIA cards need the cuda extra: install gemmgen[cuda]") from error
     try:
+        _check_versions(checked(bindings.cuDriverGetVersion), bindings.CUDA_VERSION)
         checked(bindings.cuInit, 0)
     except (RuntimeError, OSError) as error:
         raise DeviceError("there is no NVIDIA driver on this machine") from error
     return bindings
+
+
+def _check_versions(installed: int, bindings: int) -> None:
+    """A version is 1000 times its major number, and 10 times its minor."""
+    major, needed = installed // 1000, bindings // 1000
+    found = f"the NVIDIA driver is for CUDA {major}.{installed % 1000 // 10}"
+    if installed < _OLDEST_DRIVER:
+        raise DeviceError(f"{found}; install one for CUDA {max(needed, 12.5)} or later")
+    if major < needed:
+        raise DeviceError(
+            f"{found}, but cuda-bindings is for CUDA {needed};"
+            f" install 'cuda-bindings<{major + 1}', or a newer driver"
+        )
 
 
 class CudaCard:
@@ -67,6 +86,9 @@ class CudaCard:
 
     def is_capturing(self, stream: int) -> bool:
         return bool(self.call(self._cuda.cuStreamIsCapturing, stream))
+
+    def work_on(self, stream: int) -> Work:
+        return work_on(self._cuda, self.call, stream)
 
     def capture(self, record: Callable[[int], None]) -> Callable[[], None]:
         cuda = self._cuda

@@ -2,17 +2,21 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from operator import itemgetter
 from typing import Any
 
 from gemmgen.model.kernel import TENSOR_MAP_BYTES, Kernel, Launch, TensorMap
 from gemmgen.runtime.block import FieldPacker, Values
+from gemmgen.runtime.status import checked
 
 Call = Callable[..., Any]
 """Calls a function of the driver in a card's context."""
 
 _UNUSED_MAP = bytes(TENSOR_MAP_BYTES)
+# cuda.h asks for 64 bytes, and declares the type with 128 from CUDA 13 on.
+_MAP_ALIGNMENT = 128
+_FIRST_WITH_MAPS = 12000
 
 
 class LoadedKernel:
@@ -89,20 +93,36 @@ class _MapEncoder:
         extents = [values[x] if isinstance(x, str) else x for x in layout.extents]
         if not all(extents):
             return _UNUSED_MAP
-        encoded = self._call(
-            cuda.cuTensorMapEncodeTiled,
+        rank, strides = len(layout.box), [values[stride] for stride in layout.strides]
+        memory = ctypes.create_string_buffer(TENSOR_MAP_BYTES + _MAP_ALIGNMENT)
+        address = -(-ctypes.addressof(memory) // _MAP_ALIGNMENT) * _MAP_ALIGNMENT
+        self._call(
+            _encoder(cuda),
+            ctypes.c_void_p(address),
             getattr(
                 cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * layout.element_bytes}"
             ),
-            len(layout.box),
-            values[layout.address],
-            [cuda.cuuint64_t(extent) for extent in extents],
-            [cuda.cuuint64_t(values[stride]) for stride in layout.strides],
-            [cuda.cuuint32_t(size) for size in layout.box],
-            [cuda.cuuint32_t(1)] * len(layout.box),
+            rank,
+            ctypes.c_void_p(values[layout.address]),
+            (ctypes.c_uint64 * rank)(*extents),
+            (ctypes.c_uint64 * rank)(*strides),
+            (ctypes.c_uint32 * rank)(*layout.box),
+            (ctypes.c_uint32 * rank)(*[1] * rank),
             cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
             getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{layout.swizzle_bytes}B"),
             cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
-        return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
+        return ctypes.string_at(address, TENSOR_MAP_BYTES)
+
+
+@cache
+def _encoder(cuda: Any) -> Call:
+    """The driver's own function. cuda-bindings gives it memory that is aligned to only 16 bytes."""
+    address = checked(cuda.cuGetProcAddress, b"cuTensorMapEncodeTiled", _FIRST_WITH_MAPS, 0)
+    encode = ctypes.CFUNCTYPE(ctypes.c_int)(address)
+
+    def cuTensorMapEncodeTiled(*arguments: object) -> tuple[Any]:
+        return (cuda.CUresult(encode(*arguments)),)
+
+    return cuTensorMapEncodeTiled

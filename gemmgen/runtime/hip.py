@@ -1,6 +1,7 @@
 """An AMD card, through the HIP runtime."""
 
 import ctypes
+import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +15,7 @@ from gemmgen.model.errors import DeviceError
 from gemmgen.model.forks import delaying_forks
 from gemmgen.model.kernel import Kernel, Launch
 from gemmgen.runtime.block import FieldPacker, Values
+from gemmgen.runtime.holds import Work
 from gemmgen.runtime.status import checked
 
 
@@ -22,19 +24,33 @@ def runtime() -> Any:
     try:
         with delaying_forks():
             from hip import hip
+            from rocm.bindings.util import paths
     except ImportError as error:
         raise DeviceError("AMD cards need the rocm extra: install gemmgen[rocm]") from error
+    # PyTorch's wheels bring a runtime, whose streams and memory would mean nothing to another.
+    # hip-python asks this function for its own at its first call.
+    find, loaded = paths.get_library_path, _loaded_runtimes()
+    if loaded:
+        paths.get_library_path = lambda name: os.fsencode(loaded[0])
     try:
         checked(hip.hipGetDeviceCount)
     except (RuntimeError, DeviceError) as error:
         raise DeviceError(f"no AMD card can be used here: {error}") from error
+    finally:
+        paths.get_library_path = find
     return hip
 
 
 class HipCard:
     def __init__(self, ordinal: int) -> None:
         self._hip, self._ordinal = runtime(), ordinal
-        _check_one_runtime()
+        loaded = _loaded_runtimes()
+        if len(loaded) > 1:
+            raise DeviceError(
+                f"two HIP runtimes are loaded, {' and '.join(loaded)};"
+                " import PyTorch before anything else that uses HIP"
+            )
+        self._library = ctypes.CDLL(loaded[0])
         properties = checked(self._hip.hipGetDeviceProperties, ordinal)
         self.name: str = properties.name
         # Such as "gfx942:sramecc+:xnack-". A code object that names neither feature suits both.
@@ -66,6 +82,31 @@ class HipCard:
 
     def is_capturing(self, stream: int) -> bool:
         return bool(self._call(self._hip.hipStreamIsCapturing, stream))
+
+    def work_on(self, stream: int) -> Work:
+        hip = self._hip
+        if self.is_capturing(stream):
+            # No card has shown that an instance of a graph keeps its user objects, as CUDA's does.
+            return Work("graphs", lambda: False)
+        event = self._call(hip.hipEventCreateWithFlags, hip.hipEventDisableTiming)
+        self._call(hip.hipEventRecord, event, stream)
+        return Work((self, stream), partial(self._has_passed, event))
+
+    def _has_passed(self, event: Any) -> bool:
+        # In the default mode, a query would spoil a capture that any thread has under way.
+        # hip-python's form of this function takes no mode.
+        hip, exchange = self._hip, self._library.hipThreadExchangeStreamCaptureMode
+        mode = ctypes.c_int(hip.hipStreamCaptureMode.hipStreamCaptureModeRelaxed)
+        exchange(ctypes.byref(mode))
+        try:
+            if hip.hipEventQuery(event)[0] == hip.hipError_t.hipErrorNotReady:
+                # PyTorch would take that for the failure of its own next launch.
+                hip.hipGetLastError()
+                return False
+            hip.hipEventDestroy(event)
+            return True
+        finally:
+            exchange(ctypes.byref(mode))
 
     def capture(self, record: Callable[[int], None]) -> Callable[[], None]:
         hip = self._hip
@@ -119,11 +160,5 @@ class HipCard:
             checked(hip.hipSetDevice, current)
 
 
-def _check_one_runtime() -> None:
-    """PyTorch may bring its own, whose streams and memory would mean nothing to another."""
-    loaded = set(re.findall(r"/.*/libamdhip64\.so.*", Path("/proc/self/maps").read_text()))
-    if len(loaded) > 1:
-        raise DeviceError(
-            f"two HIP runtimes are loaded, {' and '.join(sorted(loaded))}; set ROCM_PATH to the"
-            " folder above the one that PyTorch uses"
-        )
+def _loaded_runtimes() -> list[str]:
+    return sorted(set(re.findall(r"/.*/libamdhip64\.so.*", Path("/proc/self/maps").read_text())))

@@ -50,3 +50,13 @@ int hipStreamIsCapturing(intptr_t stream, int *status) { return *status = captur
 int hipStreamEndCapture(intptr_t stream, intptr_t *graph) { return captured = 0, *graph = 66, 0; }
 int hipGraphInstantiateWithFlags(intptr_t *run, intptr_t graph, uint64_t flags) { return *run = graph + 1, 0; }
 int hipGraphLaunch(intptr_t run, intptr_t stream) { return run == 67 && stream == 55 ? 0 : 1; }
+
+/* An event passes once the test clears `busy`. A query is legal only in the relaxed mode. */
+int busy;
+static int capture_mode;
+int hipThreadExchangeStreamCaptureMode(int *mode) { int old = capture_mode; return capture_mode = *mode, *mode = old, 0; }
+int hipEventCreateWithFlags(intptr_t *event, unsigned flags) { return *event = 88, 0; }
+int hipEventRecord(intptr_t event, intptr_t stream) { return event == 88 ? 0 : 400; }
+int hipEventQuery(intptr_t event) { return capture_mode != 2 ? 900 : busy ? 600 : 0; }
+int hipEventDestroy(intptr_t event) { return 0; }
+int hipGetLastError(void) { return 0; }

@@ -6,8 +6,8 @@ import os
 from hip import hip
 
 
-def become(architecture, cards=2):
-    library = ctypes.CDLL(f"{os.environ['ROCM_PATH']}/lib/libamdhip64.so")
+def become(architecture, cards=2, folder=None):
+    library = ctypes.CDLL(f"{folder or os.environ['ROCM_PATH']}/lib/libamdhip64.so")
     size = hip.hipDeviceProp_t().c_sizeof()
     ctypes.c_int.in_dll(library, "properties_bytes").value = size
     ctypes.c_int.in_dll(library, "cards").value = cards

@@ -1,0 +1,48 @@
+"""What gemmgen needs of NVIDIA's driver, and asks it."""
+
+import numpy as np
+import pytest
+
+import gemmgen
+from gemmgen.runtime import cuda
+
+bindings = pytest.importorskip("cuda.bindings.driver")
+
+
+@pytest.mark.parametrize(
+    ("installed", "built_for", "message"),
+    [
+        (12040, 12080, "is for CUDA 12.4; install one for CUDA 12.5 or later"),
+        (12040, 13000, "is for CUDA 12.4; install one for CUDA 13 or later"),
+        (12080, 13000, "cuda-bindings is for CUDA 13; install 'cuda-bindings<13', or a newer"),
+        (12050, 12090, None),
+        (13000, 12090, None),
+    ],
+)
+def test_an_old_driver_is_told_what_to_install(installed, built_for, message, monkeypatch):
+    monkeypatch.setattr(bindings, "CUDA_VERSION", built_for)
+    monkeypatch.setattr(bindings, "cuDriverGetVersion", lambda: (0, installed))
+    monkeypatch.setattr(bindings, "cuInit", lambda flags: (0,))
+    if message is None:
+        assert cuda.driver.__wrapped__() is bindings
+    else:
+        with pytest.raises(gemmgen.Error, match=message):
+            cuda.driver.__wrapped__()
+
+
+@pytest.mark.gpu
+def test_tensor_maps_are_encoded_in_aligned_memory(gpu, monkeypatch):
+    if gpu.architecture != "sm_90":
+        pytest.skip("not a Hopper card")
+    from gemmgen.runtime import cuda_kernel
+
+    encode, places = cuda_kernel._encoder(bindings), []
+
+    def spy(place, *rest):
+        places.append(place.value)
+        return encode(place, *rest)
+
+    monkeypatch.setattr(cuda_kernel, "_encoder", lambda cuda: spy)
+    a = gpu.input(np.ones((1032, 1032)))
+    gpu.check(gemmgen.gemm(a, a), np.full((1032, 1032), 1032))
+    assert {x % 64 for x in places} == {0}
