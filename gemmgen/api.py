@@ -1,37 +1,61 @@
-"""The four calls.
-
-Each computes `alpha * scale_a * scale_b * (A @ B) + beta * C + bias` where its operands live, then
-the activation and the epilogue, multiplies by `scale_d` and rounds once to the output's type. Given
-`out`, which may be `c`, it writes there and returns it.
-"""
+"""The four calls."""
 
 from collections.abc import Sequence
+from inspect import cleandoc
+from textwrap import indent
 from typing import Any, Unpack
 
 from gemmgen import log
 from gemmgen.arrays.pointers import Pointers
+from gemmgen.arrays.torch_private import Function, hidden_from_dynamo
 from gemmgen.calls import lookup
 from gemmgen.calls.bind import bind
 from gemmgen.calls.launch import launch
 from gemmgen.calls.machines import machine_of
 from gemmgen.calls.names import array_names
-from gemmgen.calls.options import Options
+from gemmgen.calls.options import OPTIONS_HELP, Options
 from gemmgen.calls.replay import Replays
 from gemmgen.model.spec import Mode
 
 Matrices = Sequence[Any] | Pointers
+
+_RETURNS = """Returns:
+    `scale_d * epilogue(activation(alpha * scale_a * scale_b * (a @ b) + beta * c + bias))`, rounded
+    once, in `out` or else in new memory of `a`'s library. Several outputs come as a tuple."""
 
 _REPLAYS = {mode: Replays((*array_names(mode), "out")) for mode in ("strided", "ragged")}
 _replay_strided, _replay_ragged = (replays.run for replays in _REPLAYS.values())
 lookup.on_new_choices.extend(replays.clear for replays in _REPLAYS.values())
 
 
+def _public(function: Function) -> Function:
+    """Ends its help with what the four calls share."""
+    own, example = cleandoc(function.__doc__ or "").partition("\n\nExample:")[::2]
+    function.__doc__ = f"{own}\n{indent(OPTIONS_HELP, '    ')}\n{_RETURNS}\n\nExample:{example}"
+    return hidden_from_dynamo(function)
+
+
+@_public
 def gemm(a: Any, b: Any, c: Any = None, *, out: Any = None, **options: Unpack[Options]) -> Any:
-    """A strided batch. Ranks and batches broadcast as in `numpy.matmul`, and `c` against that."""
+    """Multiply a strided batch of matrices.
+
+    Args:
+        a: A NumPy, CuPy or PyTorch array. Ranks and batches broadcast as in `numpy.matmul`.
+        b: The right factor, on the same device.
+        c: An array to add, which broadcasts against the product.
+        out: The array to write, which may be `c`.
+
+    Example:
+        >>> import numpy as np, gemmgen
+        >>> a, b = np.ones((8, 2, 4), np.float32), np.ones((4, 3), np.float32)
+        >>> gemmgen.gemm(a, b, alpha=0.5, bias=np.arange(3, dtype=np.float32))[0, 0].tolist()
+        [2.0, 3.0, 4.0]
+    """
     result = _replay_strided((a, b, c, out), options)
     return _call("strided", (a, b, c, out), options) if result is None else result
 
 
+@_public
 def gemm_array(
     a: Matrices,
     b: Matrices,
@@ -40,10 +64,24 @@ def gemm_array(
     out: Matrices | tuple[Matrices | None, ...] | None = None,
     **options: Unpack[Options],
 ) -> Any:
-    """Matrices of one shape, each at its own address. Without `out`, returns a list."""
+    """Multiply matrices of one shape, each at its own address.
+
+    Args:
+        a: A sequence of 2-D arrays, or a `Pointers`.
+        b: The right factors, likewise.
+        c: Matrices to add.
+        out: The matrices to write, which may be `c`. `Pointers` need it; the default is a new list.
+
+    Example:
+        >>> import numpy as np, gemmgen
+        >>> a = [np.full((2, 2), x, np.float32) for x in (1, 2)]
+        >>> [float(x[0, 0]) for x in gemmgen.gemm_array(a, a)]
+        [2.0, 8.0]
+    """
     return _call("array", (a, b, c, out), options)
 
 
+@_public
 def gemm_grouped(
     a: Matrices,
     b: Matrices,
@@ -52,17 +90,43 @@ def gemm_grouped(
     out: Matrices | tuple[Matrices | None, ...] | None = None,
     **options: Unpack[Options],
 ) -> Any:
-    """Problems with sizes and strides of their own. Without `out`, returns a list."""
+    """Multiply matrices that have sizes and strides of their own.
+
+    Args:
+        a: A sequence of 2-D arrays, or a `Pointers`.
+        b: The right factors, likewise.
+        c: Matrices to add.
+        out: The matrices to write, which may be `c`. `Pointers` need it; the default is a new list.
+
+    Example:
+        >>> import numpy as np, gemmgen
+        >>> a = [np.ones((size, size), np.float32) for size in (2, 5)]
+        >>> [float(x[0, 0]) for x in gemmgen.gemm_grouped(a, a)]
+        [2.0, 5.0]
+    """
     return _call("grouped", (a, b, c, out), options)
 
 
+@_public
 def gemm_ragged(
     a: Any, b: Any, offsets: Any, c: Any = None, *, out: Any = None, **options: Unpack[Options]
 ) -> Any:
-    """Groups packed along one axis, which `offsets` cuts by giving each group's end.
+    """Multiply groups that are packed along one axis, as a mixture of experts does.
 
-    `(M, k) @ (G, k, n) -> (M, n)`, `(G, m, k) @ (k, N) -> (m, N)` or
-    `(m, K) @ (K, n) -> (G, m, n)`. Output past the last offset is C if given, and otherwise zero.
+    Args:
+        a: `(M, k)`, `(G, m, k)` or `(m, K)`, where M, N or K is the axis that offsets cut.
+        b: For those, `(G, k, n)`, `(k, N)` or `(K, n)`. They give `(M, n)`, `(m, N)`, `(G, m, n)`.
+        offsets: Each group's end, as int32 or int64 on the operands' device. Wrong ones are
+            refused on the CPU, and clamped on a GPU.
+        c: An array to add. Output past the last offset is C if given, and otherwise zero.
+        out: The array to write, which may be `c`.
+
+    Example:
+        >>> import numpy as np, gemmgen
+        >>> tokens = np.ones((4, 2), np.float32)
+        >>> experts = np.stack([np.full((2, 3), x, np.float32) for x in (1, 5)])
+        >>> gemmgen.gemm_ragged(tokens, experts, np.cumsum([1, 3]))[:, 0].tolist()
+        [2.0, 10.0, 10.0, 10.0]
     """
     result = _replay_ragged((a, b, offsets, c, out), options)
     return _call("ragged", (a, b, offsets, c, out), options) if result is None else result

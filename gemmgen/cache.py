@@ -33,6 +33,17 @@ class CacheInfo:
 
 
 def cache_info() -> CacheInfo:
+    """Return the cache's counts: `compiles` is how many kernels this process has compiled.
+
+    Example:
+        >>> import numpy as np, gemmgen
+        >>> a = np.ones((4, 4), np.float32)
+        >>> _ = gemmgen.gemm(a, a)
+        >>> before = gemmgen.cache_info().compiles
+        >>> _ = gemmgen.gemm(2 * a, a)
+        >>> gemmgen.cache_info().compiles - before
+        0
+    """
     return CacheInfo(compiles=len(_compiled))
 
 

@@ -64,6 +64,15 @@ def anywhere(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """PyTorch's."""
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    return request.param
+
+
 @pytest.fixture
 def lanes(monkeypatch, pytestconfig):
     pytest.importorskip("llvmlite")

@@ -1,11 +1,12 @@
-"""`check=True` finds what the kernels would clamp or leave undefined, and writes nothing."""
+"""Wrong offsets and tables are refused, with nothing written: on the host always, and on a card
+with `check=True`."""
 
 import numpy as np
 import pytest
 
 import gemmgen
 from gemmgen import Pointers
-from tests.test_errors import refused
+from tests.test_errors import ones, refused
 
 
 @pytest.mark.parametrize(
@@ -21,6 +22,45 @@ def test_offsets(anywhere, ends, message):
     offsets = anywhere.put(np.array(ends, np.int32))
     refused(ValueError, message, gemmgen.gemm_ragged, *arrays, offsets, out=d.array, check=True)
     d.check_untouched()
+
+
+@pytest.mark.parametrize("ends", [[30, 20, 10], [300, 500, 600], [-1, 20, 60]])
+@pytest.mark.parametrize("groups", [3, 300])
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_wrong_offsets_on_the_host_are_refused_cold_and_warm(ends, groups, library):
+    put = pytest.importorskip(library).asarray
+    arrays = put(ones(60, 4)), put(ones(groups, 4, 4))
+    offsets, d = put(np.zeros(groups, np.int64)), put(ones(60, 4))
+    plan = gemmgen.plan(gemmgen.gemm_ragged, *arrays, offsets, out=d)
+    for function in (gemmgen.gemm_ragged, plan) * 2:
+        offsets[-3:], d[...] = put(ends), 7
+        refused(ValueError, "offsets are the groups' ends", function, *arrays, offsets, out=d)
+        assert (d == 7).all()
+        offsets[-3:] = put([30, 50, 60])
+        assert (function(*arrays, offsets, out=d) == 4).all()
+
+
+@pytest.mark.parametrize("name", ["a", "b", "c", "out"])
+@pytest.mark.parametrize("offset", [0, 100_000])
+def test_a_null_address_on_the_host_is_refused(name, offset):
+    memory = {x: ones(2, 4, 4) for x in ("a", "b", "c", "out")}
+    starts = {x: np.array([z.ctypes.data for z in y]) - 4 * offset for x, y in memory.items()}
+    starts[name][1] = 0
+    tables = {x: Pointers(y, "float32", (4, 4), offset=offset) for x, y in starts.items()}
+    for function in (gemmgen.gemm_array, gemmgen.gemm_grouped):
+        refused(ValueError, rf"{name}\[1\] has a null address", function, **tables)
+    assert (memory["out"] == 1).all()
+
+
+@pytest.mark.parametrize("check", [False, True])
+def test_a_null_address_that_is_never_read_is_legal(check):
+    null = Pointers(np.zeros(2000, np.int64), "float32", (4, 4))
+    empty, out = [ones(0, 4)] * 2000, ones(2000, 4, 4)
+    gemmgen.gemm_grouped(empty, null, out=empty, check=check)
+    for config in gemmgen.plan(gemmgen.gemm_array, null, null, out=list(out)).candidates():
+        out[...] = 1
+        gemmgen.gemm_array(null, null, out=list(out), alpha=0, config=config, check=check)
+        assert not out.any()
 
 
 def test_good_offsets_pass(anywhere):

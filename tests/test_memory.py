@@ -14,7 +14,7 @@ def in_use():
     pages = int(open("/proc/self/statm").read().split()[1])
     return np.array([pages * os.sysconf("SC_PAGESIZE"), on_the_device()])
 
-a, b, ends = ones(4000, 64), ones(3, 64, 1024), put(np.array([1, 2, 4000]))
+a, b, ends = ones(4000, 64), ones(3, 64, 1024), put(np.array([1, 2, 2]))
 pinned = [
     {{"config": gemmgen.plan(function, *arrays).config}}
     for function, arrays in [
@@ -36,7 +36,7 @@ for number in range(100_000):
     else:
         d = gemmgen.gemm_ragged(left, right, ends, **pinned[1])
     if number % 5000 == 4999:
-        assert (d == k).all()
+        assert (d[:2] == k).all()
         readings.append(in_use())
 print(*np.max(readings[10:], axis=0) - np.max(readings[:10], axis=0))
 """

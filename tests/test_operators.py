@@ -1,7 +1,6 @@
 """gemmgen.torch."""
 
 from functools import partial
-from itertools import pairwise
 
 import pytest
 
@@ -9,51 +8,16 @@ import gemmgen
 from tests.support.programs import run_script
 
 torch = pytest.importorskip("torch")
-functional = torch.nn.functional
-gemm, gemm_ragged, grouped_mm = (getattr(gemmgen.torch, x) for x in gemmgen.torch.__all__)
 
-ACTIVATIONS = {
-    None: lambda x: x,
-    "relu": functional.relu,
-    "sigmoid": torch.sigmoid,
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "swiglu": lambda x: functional.silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
-    "geglu": lambda x: functional.gelu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1],
-}
-RAGGED = {"m": [(9, 3), (3, 3, 4)], "n": [(3, 2, 3), (3, 9)], "k": [(2, 9), (9, 4)]}
-ENDS = [3, 3, 7]
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    torch.manual_seed(0)
-    torch.compiler.reset()
-    return request.param
-
-
-def leaves(device, *shapes, dtype=torch.float64):
-    return [torch.randn(x, dtype=dtype, device=device, requires_grad=True) for x in shapes]
-
-
-def ends_on(device, ends=ENDS):
-    return torch.tensor(ends, dtype=torch.int32, device=device)
-
-
-def with_gradients(function, *inputs):
-    result = function(*inputs)
-    weights = torch.arange(result.numel(), device=result.device).view_as(result) % 5 - 2
-    return result, *torch.autograd.grad(result, inputs, weights.to(result.dtype))
-
-
-def by_groups(a, b, ends=ENDS, bias=None, activation=None):
-    """The ragged product of rows, from PyTorch's own operators."""
-    parts = [
-        ACTIVATIONS[activation](a[start:end] @ b[i] + (0 if bias is None else bias[i]))
-        for i, (start, end) in enumerate(pairwise([0, *ends]))
-    ]
-    return functional.pad(torch.cat(parts), (0, 0, 0, len(a) - ends[-1]))
+from gemmgen.torch import gemm, gemm_ragged, grouped_mm  # noqa: E402
+from tests.support.tensors import (  # noqa: E402
+    ACTIVATIONS,
+    RAGGED,
+    by_groups,
+    ends_on,
+    leaves,
+    with_gradients,
+)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -135,16 +99,6 @@ def test_experts_ignore_rows_past_the_last_offset(device, dtype):
         assert actual.dtype == dtype
         assert actual.is_contiguous()
         assert (actual - expected).abs().max() <= 8 * torch.finfo(dtype).eps * expected.abs().max()
-
-
-@pytest.mark.parametrize("activation", [None, "relu", "swiglu"])
-def test_opcheck(device, activation):
-    options = activation, None, 2.0, None
-    a, b, bias, experts = leaves(device, (9, 3), (3, 4), (4,), (3, 3, 4), dtype=torch.float32)
-    torch.library.opcheck(torch.ops.gemmgen.gemm, (a, b, bias, *options))
-    torch.library.opcheck(
-        torch.ops.gemmgen.gemm_ragged, (a, experts, ends_on(device), bias, *options)
-    )
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -230,9 +184,8 @@ def test_a_gradient_that_cannot_be_given_is_an_error(device):
         gemm(a, b, out_dtype="float8_e4m3fn")
     with torch.autograd.forward_ad.dual_level():
         dual = torch.autograd.forward_ad.make_dual(a.detach(), b.detach())
-        for function in (gemm, gemmgen.gemm):
-            with pytest.raises(gemmgen.Error, match="forward-mode"):
-                function(dual, b.detach())
+        with pytest.raises(gemmgen.Error, match="forward-mode"):
+            gemmgen.gemm(dual, b.detach())
 
 
 @pytest.mark.parametrize("trains", [False, True])

@@ -140,14 +140,12 @@ def test_bias_for_each_expert(anywhere, as_list):
     d.check(np.broadcast_to(np.array([8, 8, 28, 28, 28])[:, None], (5, 8)))
 
 
-def test_offsets_are_clamped(anywhere):
+def test_a_cards_offsets_are_clamped(card):
     given = [-4, 10, 3, *[12] * 40, 5, 2**40, 20]
     clamped = np.maximum.accumulate(np.clip(given, 0, 30))
-    a, b = operands(anywhere, "m", len(given), 30, (8, 8))
-    d = gemmgen.gemm_ragged(
-        anywhere.input(a), anywhere.input(b), offsets(anywhere, given, np.int64)
-    )
-    anywhere.check(d, product("m", a, b, clamped))
+    a, b = operands(card, "m", len(given), 30, (8, 8))
+    d = gemmgen.gemm_ragged(card.input(a), card.input(b), offsets(card, given, np.int64))
+    card.check(d, product("m", a, b, clamped))
 
 
 @pytest.mark.gpu

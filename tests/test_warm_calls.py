@@ -99,6 +99,15 @@ def test_other_values_of_scalars_are_seen(host):
         )
 
 
+@pytest.mark.parametrize("name", ["scale_d", "scale_a", "alpha"])
+def test_the_sign_of_a_zero_is_seen_and_the_call_stays_warm(place, name, monkeypatch):
+    a = place.input(np.ones((4, 4)))
+    for _ in range(2):
+        results = [place.get(gemmgen.gemm(a, a, **{name: x})) for x in (0.0, -0.0)]
+        assert [np.signbit(x[0, 0]) for x in results] == [False, True]
+        forbid_checks(monkeypatch)
+
+
 def test_an_output_that_overlaps_is_still_refused(place):
     a, b, d = (place.input(place.integers(8, 8)) for _ in range(3))
     gemmgen.gemm(a, b, out=d)

@@ -90,8 +90,21 @@ class Library(Protocol):
 
     def current_stream(self, device: Device) -> int: ...
 
-    def note_write(self, array: Any) -> None:
-        """Tell the library that a kernel changes the array."""
+    def note_writes(self, arrays: tuple[Any, ...]) -> None:
+        """Tell the library that a kernel changes the arrays."""
+
+    def watcher(self, arrays: Sequence[Any]) -> Callable[[], bool] | None:
+        """Returns a test that `view` would still give what it now does; None if it always will."""
+
+
+class InertArrays:
+    """For a library whose arrays never move, and have no history to tell of a write."""
+
+    def note_writes(self, arrays: tuple[Any, ...]) -> None:
+        pass
+
+    def watcher(self, arrays: Sequence[Any]) -> None:
+        return None
 
 
 class Shortcuts(NamedTuple):

@@ -10,7 +10,15 @@ from typing import Any
 import cupy
 import numpy as np
 
-from gemmgen.arrays.array import Array, Device, Layout, Shortcuts, alignment_of, matcher
+from gemmgen.arrays.array import (
+    Array,
+    Device,
+    InertArrays,
+    Layout,
+    Shortcuts,
+    alignment_of,
+    matcher,
+)
 from gemmgen.arrays.driver_library import DriverLibrary
 from gemmgen.arrays.numpy_library import NUMPY_DTYPES, dtype_of
 from gemmgen.model.dtypes import DType
@@ -20,7 +28,7 @@ from gemmgen.runtime.cards import card
 _KIND = "hip" if cupy.cuda.runtime.is_hip else "cuda"
 
 
-class CupyLibrary:
+class CupyLibrary(InertArrays):
     def view(self, name: str, array: cupy.ndarray) -> Array:
         address = array.data.ptr
         layout = Layout(
@@ -51,9 +59,6 @@ class CupyLibrary:
 
     def current_stream(self, device: Device) -> int:
         return int(cupy.cuda.get_current_stream(device.ordinal).ptr)
-
-    def note_write(self, array: cupy.ndarray) -> None:
-        pass
 
     def shortcuts(self, arrays: Sequence[Any]) -> Shortcuts:
         matches = matcher(arrays, "shape", "strides", "dtype", "data.device_id")

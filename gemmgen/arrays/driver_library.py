@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gemmgen.arrays.array import Array, Device, Layout, alignment_of
+from gemmgen.arrays.array import Array, Device, InertArrays, Layout, alignment_of
 from gemmgen.arrays.numpy_library import NUMPY_DTYPES, NumpyLibrary
 from gemmgen.model.dtypes import DType
 from gemmgen.runtime.cards import Card, card
@@ -40,7 +40,7 @@ class DriverArray:
     layout: Layout
 
 
-class DriverLibrary:
+class DriverLibrary(InertArrays):
     def view(self, name: str, array: DriverArray) -> Array:
         return Array(array.layout, array.address, array.memory.device, self, array)
 
@@ -68,6 +68,3 @@ class DriverLibrary:
 
     def current_stream(self, device: Device) -> int:
         return 0
-
-    def note_write(self, array: DriverArray) -> None:
-        pass

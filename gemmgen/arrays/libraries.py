@@ -32,8 +32,7 @@ def view(name: str, array: Any) -> Array:
 @cache
 def _library_of(kind: type) -> Library | None:
     if issubclass(kind, np.ndarray):
-        # A kernel would ignore a masked array's mask.
-        return None if hasattr(kind, "mask") else NumpyLibrary()
+        return NumpyLibrary()
     if issubclass(kind, Placeholder):
         return PLACEHOLDERS
     if issubclass(kind, DriverArray):

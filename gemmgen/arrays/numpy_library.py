@@ -12,6 +12,7 @@ from gemmgen.arrays.array import (
     CPU,
     Array,
     Device,
+    InertArrays,
     Layout,
     Shortcuts,
     alignment_of,
@@ -19,7 +20,7 @@ from gemmgen.arrays.array import (
     parse_dtype,
 )
 from gemmgen.model.dtypes import DType
-from gemmgen.model.errors import OutOfMemoryError
+from gemmgen.model.errors import ArgumentTypeError, OutOfMemoryError
 
 NUMPY_DTYPES: dict[DType, np.dtype] = {
     dtype: np.dtype(getattr(ml_dtypes, dtype, dtype.value)) for dtype in DType
@@ -29,6 +30,11 @@ _word_at = ctypes.c_size_t.from_address
 
 
 def dtype_of(name: str, dtype: np.dtype) -> DType:
+    if not dtype.isnative:
+        raise ArgumentTypeError(
+            f"{name} has type {dtype}, whose bytes are in the wrong order for this machine;"
+            f" convert it with .astype({dtype.name!r})"
+        )
     return _DTYPES.get(dtype) or parse_dtype(name, dtype)
 
 
@@ -37,8 +43,13 @@ def _address(array: np.ndarray) -> int:
     return _word_at(id(array) + object.__basicsize__).value
 
 
-class NumpyLibrary:
+class NumpyLibrary(InertArrays):
     def view(self, name: str, array: np.ndarray) -> Array:
+        if type(array) is not np.ndarray and hasattr(array, "mask"):
+            raise ArgumentTypeError(
+                f"{name} is a {type(array).__name__}, and a kernel would ignore its mask;"
+                " pass its .filled(0) or its .data"
+            )
         dtype, address = dtype_of(name, array.dtype), _address(array)
         layout = Layout(dtype, array.shape, array.strides, alignment_of(address))
         return Array(layout, address, CPU, self, array, array.flags.writeable)
@@ -63,9 +74,6 @@ class NumpyLibrary:
 
     def current_stream(self, device: Device) -> int:
         return 0
-
-    def note_write(self, array: np.ndarray) -> None:
-        pass
 
     def shortcuts(self, arrays: Sequence[Any]) -> Shortcuts:
         return Shortcuts(

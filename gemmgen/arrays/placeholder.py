@@ -6,7 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from gemmgen.arrays.array import NOWHERE, Array, Device, Layout, packed_strides, parse_dtype
+from gemmgen.arrays.array import (
+    NOWHERE,
+    Array,
+    Device,
+    InertArrays,
+    Layout,
+    packed_strides,
+    parse_dtype,
+)
 from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.problem import WIDEST_ACCESS
@@ -18,8 +26,18 @@ Ranges = tuple[range | None, ...]
 class Placeholder:
     """Stands for an array in `gemmgen.plan`, so that a target can be planned with no device.
 
-    A size may be a `range`. `strides` count elements, and default to packed row-major. Its start
-    counts as aligned.
+    Its start counts as aligned.
+
+    Args:
+        shape: Its sizes. One may be a `range`, and the plan then takes any size in that.
+        dtype: A NumPy or PyTorch type, or its name.
+        strides: Counts of elements. The default is packed row-major.
+
+    Example:
+        >>> import gemmgen
+        >>> a = gemmgen.Placeholder((8, 256, 256), "bfloat16")
+        >>> "wgmma" in gemmgen.plan(gemmgen.gemm, a, a, target="sm_90a").ir("asm")
+        True
     """
 
     def __init__(
@@ -78,7 +96,7 @@ def integers(name: str, values: Sequence[int]) -> tuple[int, ...]:
         ) from None
 
 
-class PlaceholderLibrary:
+class PlaceholderLibrary(InertArrays):
     def view(self, name: str, array: Placeholder) -> Array:
         strides = tuple(stride * array._dtype.size for stride in array._strides)
         return Array(
@@ -101,9 +119,6 @@ class PlaceholderLibrary:
 
     def current_stream(self, device: Device) -> int:
         return 0
-
-    def note_write(self, array: Placeholder) -> None:
-        pass
 
 
 PLACEHOLDERS = PlaceholderLibrary()

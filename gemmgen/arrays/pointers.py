@@ -1,6 +1,6 @@
 """Pointers: the user's handle on a table of matrices."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -8,25 +8,50 @@ import numpy as np
 
 from gemmgen.arrays.array import CPU, NOWHERE, Array, parse_dtype
 from gemmgen.arrays.libraries import view
+from gemmgen.arrays.members import Member, Window, members_of
 from gemmgen.arrays.placeholder import Ranges, integers, largest_and_ranges
-from gemmgen.arrays.table import Column, Table, host_column
+from gemmgen.arrays.table import Column, Table, entries_of, host_column, owners_of
+from gemmgen.arrays.torch_private import hidden_from_dynamo
 from gemmgen.model.dtypes import INDICES, DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.problem import WIDEST_ACCESS
+from gemmgen.runtime import holds
 
 
 class Pointers:
     """Matrices given by their addresses, for `gemm_array` and `gemm_grouped`.
 
-    `addresses` is an int64 array on the device that will run. `shape` is (rows, columns).
-    `strides` and `offset` count elements, and the default is packed row-major. For
-    `gemm_grouped`, any of those numbers may be an integer array with an entry for each problem.
-    Host arrays are copied now; device arrays are read by the kernel at each launch.
+    `Pointers.of` makes one from arrays. Work on a stream or in a graph keeps the table alive, so it
+    may be dropped at any time. Raw addresses cannot be pickled or deep-copied.
 
-    `alignment` promises that every start and pitch is a multiple of that many bytes, and
-    `max_shape` that no matrix is larger. Where `addresses` is a Placeholder, a size may be a range.
+    Args:
+        addresses: An int64 array on the device that will run. Here and below, a host array is
+            copied now, and a GPU's is read by the kernel at each launch.
+        dtype: The elements' type.
+        shape: `(rows, columns)`. For `gemm_grouped`, each number here, in `strides` and in `offset`
+            may be an integer array with an entry for each problem. Where `addresses` is a
+            Placeholder, a size may be a range.
+        strides: Two counts of elements. The default is packed row-major.
+        offset: The elements from each address to its matrix.
+        alignment: A promise that every start and pitch is a multiple of so many bytes.
+        max_shape: A promise that no matrix is larger.
+
+    Example:
+        >>> import numpy as np, gemmgen
+        >>> a, out = np.ones((2, 4, 4), np.float32), np.empty((2, 4, 4), np.float32)
+        >>> left = gemmgen.Pointers(np.array([x.ctypes.data for x in a]), "float32", (4, 4))
+        >>> _ = gemmgen.gemm_array(left, left, out=list(out))
+        >>> float(out[1, 0, 0])
+        4.0
     """
 
+    # The caller's arrays that the table was made from: its entries, or else its device columns.
+    _members: Sequence[Member]
+    _is_raw = False
+    _table: Table | None = None
+    _watchers: Sequence[Callable[[], bool]] = ()
+
+    @hidden_from_dynamo
     def __init__(
         self,
         addresses: Any,
@@ -48,7 +73,7 @@ class Pointers:
         if table.device == NOWHERE and isinstance(shape, Sequence):
             shape, ranges = largest_and_ranges(shape)
         sizes = _pair("shape", shape, table)
-        self._table = Table(
+        built = Table(
             element,
             table.layout.shape[0],
             table.library.download(addresses).copy() if table.device == CPU else table,
@@ -62,29 +87,105 @@ class Pointers:
             _checked_max_shape(max_shape),
             ranges=ranges,
         )
-        check_sizes(self._table, "shape")
-        self._table.upload(None)
+        check_sizes(built, "shape")
+        built.upload(None)
+        columns = list(built.device_columns.values())
+        self._table, self._is_raw = built, True
+        self._members, self._watchers = [Member(x.owner) for x in columns], _watchers(columns)
 
     @classmethod
+    @hidden_from_dynamo
     def of(cls, arrays: Sequence[Any]) -> "Pointers":
-        """Builds the table once, notes sizes and alignment, and keeps the arrays alive."""
+        """Build the table of some arrays once, for calls that would otherwise take their list.
+
+        It stands for that list: it keeps the arrays alive, follows a tensor whose memory moves,
+        obeys autograd, and is copied or pickled together with its arrays.
+
+        Args:
+            arrays: A sequence of 2-D arrays of one type, on one device.
+
+        Example:
+            >>> import numpy as np, gemmgen
+            >>> a = gemmgen.Pointers.of([np.ones((m, 8), np.float32) for m in (2, 5)])
+            >>> b = gemmgen.Pointers.of([np.ones((8, 3), np.float32)] * 2)
+            >>> results = [np.empty((m, 3), np.float32) for m in (2, 5)]
+            >>> _ = gemmgen.gemm_grouped(a, b, out=gemmgen.Pointers.of(results))
+            >>> float(results[1][4, 2])
+            8.0
+        """
         pointers = cls.__new__(cls)
-        pointers._table = Table.of("arrays", arrays, 2)
-        for i, (entry, array) in enumerate(zip(pointers._table.entries, arrays, strict=True)):
-            if entry.owner is not array:
-                raise ArgumentError(
-                    f"arrays[{i}] is lazily negated, or lazily conjugated unlike the others, so the"
-                    " table would hold a copy of it; resolve it first"
-                )
-        pointers._table.upload(None)
+        pointers._members, entries = members_of(entries_of("arrays", arrays, 2))
+        pointers._build("arrays", entries)
         return pointers
 
+    def _current(self, name: str) -> Table:
+        """The table, for the arrays as they are now. They are refused as a list's would be."""
+        table = self._table
+        if table is not None and all(is_unchanged() for is_unchanged in self._watchers):
+            return table
+        if table is not None and self._is_raw:
+            columns = {f"{name}'s {x}": y for x, y in table.device_columns.items()}
+            for whose, before in columns.items():
+                if _place(view(whose, before.owner)) != _place(before):
+                    raise ArgumentError(
+                        f"{whose} has other memory or another shape than when the Pointers was"
+                        " made; make it again"
+                    )
+            self._watchers = _watchers(list(columns.values()))
+            return table
+        entries = [x.entry(f"{name}[{i}]") for i, x in enumerate(self._members)]
+        if table is None or [*map(_place, entries)] != [*map(_place, table.entries)]:
+            return self._build(name, entries)
+        self._watchers = _watchers(table.entries)
+        return table
+
+    def _build(self, name: str, entries: Sequence[Array]) -> Table:
+        table = Table.of_entries(name, entries, 2)
+        for i, (entry, member) in enumerate(zip(table.entries, self._members, strict=True)):
+            if not isinstance(member.held, Window) and entry.owner is not member.held:
+                raise ArgumentError(
+                    f"{name}[{i}] is lazily negated, or lazily conjugated unlike the others, so the"
+                    " table would hold a copy of it; resolve it first"
+                )
+        table.upload(None)
+        self._table, self._watchers = table, _watchers(table.entries)
+        return table
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy holds only its arrays. Its first call builds its table, once they all exist."""
+        if not self._is_raw:
+            return {"_members": [Member(x.to_copy()) for x in self._members]}
+        if self._table is not None and self._table.device != NOWHERE:
+            raise ArgumentTypeError(
+                "Pointers made from raw addresses cannot be pickled or deep-copied, since the copy"
+                " would point at the original's memory; use Pointers.of"
+            )
+        return vars(self)
+
+    def __copy__(self) -> "Pointers":
+        return self
+
     def __repr__(self) -> str:
+        if self._table is None:
+            return f"<Pointers: {len(self._members)} copied arrays>"
         return f"<Pointers: {self._table.layout.outline()}, on {self._table.device}>"
+
+    def __del__(self, release: Callable[[], None] = holds.release) -> None:
+        release()
 
 
 def table_of(name: str, matrices: Any) -> Table:
-    return matrices._table if isinstance(matrices, Pointers) else Table.of(name, matrices, 2)
+    if isinstance(matrices, Pointers):
+        return matrices._current(name)
+    return Table.of(name, matrices, 2)
+
+
+def _watchers(arrays: Sequence[Array]) -> list[Callable[[], bool]]:
+    return [*filter(None, (library.watcher(owners) for library, owners in owners_of(arrays)))]
+
+
+def _place(array: Array) -> tuple[Any, ...]:
+    return array.address, array.layout, array.device
 
 
 def _pair(name: str, values: Any, addresses: Array) -> tuple[Column, ...]:

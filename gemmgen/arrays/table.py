@@ -21,12 +21,21 @@ from gemmgen.runtime.cards import card
 
 Column = int | np.ndarray | Array
 """One value for all problems, int64 values that the host holds, or an array that it never reads."""
+Owners = list[tuple[Library, tuple[Any, ...]]]
+"""Some arrays, by library."""
+
+_FIRST_MAPPED_BYTE = 4096
+# CUDA and HIP give this one handle to a stream of each thread's own.
+_STREAM_OF_EACH_THREAD = 2
 
 
 @dataclass
 class Table:
     """`strides` and `offset` count steps of `unit` bytes. Where entries repeat along some of the
-    result's axes, `axes` holds the others."""
+    result's axes, `axes` holds the others.
+
+    Its `home` is the stream that the host's columns were uploaded on.
+    """
 
     dtype: DType
     problems: int
@@ -42,26 +51,24 @@ class Table:
     entries: Sequence[Array] = ()
     axes: str | None = None
     ranges: Ranges = ()
+    home: int | None = None
     _uploaded: Array | None = None
     _fields: dict[str, dict[str, int]] = field(default_factory=dict)
 
     @staticmethod
     def of(name: str, arrays: Any, rank: int | None) -> "Table":
         """With no `rank`, the entries may have any one up to 2."""
-        if not isinstance(arrays, Sequence) or isinstance(arrays, str | bytes):
-            raise ArgumentTypeError(
-                f"{name} is a {type(arrays).__name__};"
-                f" it must be a sequence of {rank or 2}-D arrays"
-            )
-        whose = f"an entry of {name}"
-        entries = [view(whose, array) for array in arrays]
+        return Table.of_entries(name, entries_of(name, arrays, rank), rank)
+
+    @staticmethod
+    def of_entries(name: str, entries: Sequence[Array], rank: int | None) -> "Table":
         rank = rank or min([2, *(len(x.layout.shape) for x in entries[:1])])
         if not entries:
             empty = (np.zeros(0, np.int64),) * rank
             return Table(DType.FLOAT32, 0, 0, 0, empty, empty, 1, NOWHERE, PLACEHOLDERS)
         _check_alike(name, entries, rank)
         if len({entry.layout.conjugate for entry in entries}) > 1:
-            entries = [_resolved(whose, x) if x.layout.conjugate else x for x in entries]
+            entries = [_resolved(name, x) if x.layout.conjugate else x for x in entries]
         first = entries[0]
         addresses, shapes, strides = (
             np.array(values, np.int64)
@@ -143,6 +150,38 @@ class Table:
         return next((i for i, entry in enumerate(self.entries) if not entry.writable), None)
 
     @cached_property
+    def owners(self) -> Owners:
+        return owners_of(self.entries)
+
+    @cached_property
+    def device_columns(self) -> dict[str, Array]:
+        """By their arguments' names in `Pointers`."""
+        named = {"addresses": self.addresses, "offset": self.offset}
+        for name, columns in (("shape", self.shape), ("strides", self.strides)):
+            named |= {f"{name}[{i}]": x for i, x in enumerate(columns)}
+        return {name: x for name, x in named.items() if isinstance(x, Array)}
+
+    def is_ordered_after(self, stream: int) -> bool:
+        """Whether its memory, were it freed now, would be reused only after this stream's work."""
+        return stream == self.home and not self.device_columns
+
+    def has_elements(self) -> np.ndarray:
+        """For each entry. A size that only the device knows may be anything."""
+        found = np.ones(self.problems, bool)
+        for size in (x for x in self.shape if not isinstance(x, Array)):
+            found &= size > 0
+        return found
+
+    @cached_property
+    def null_entries(self) -> np.ndarray:
+        """The numbers of those whose address the host knows to be null."""
+        if isinstance(self.addresses, Array) or isinstance(self.offset, Array):
+            return np.zeros(0, np.int64)
+        starts = self.addresses + self.offset * self.unit
+        is_null = (self.addresses == 0) | (starts < _FIRST_MAPPED_BYTE)
+        return np.flatnonzero(np.broadcast_to(is_null, self.problems))
+
+    @cached_property
     def host_rows(self) -> Interned | None:
         """Each entry's start, sizes and strides in bytes, as int64, if the host knows them all."""
         columns = [self.addresses, self.offset, *self.shape, *self.strides]
@@ -167,6 +206,7 @@ class Table:
                     "a table cannot be copied from the host while a graph is being captured;"
                     " make its Pointers beforehand"
                 )
+            self.home = None if current == _STREAM_OF_EACH_THREAD else current
         copy = self.library.upload(np.stack(held), self.device, stream)
         self._uploaded = self.library.view("table", copy)
 
@@ -199,6 +239,23 @@ class Table:
     @cached_property
     def _host_columns(self) -> list[np.ndarray]:
         return [x for x in self._columns("").values() if isinstance(x, np.ndarray)]
+
+
+def entries_of(name: str, arrays: Any, rank: int | None) -> list[Array]:
+    if not isinstance(arrays, Sequence) or isinstance(arrays, str | bytes):
+        raise ArgumentTypeError(
+            f"{name} is a {type(arrays).__name__}; it must be a sequence of {rank or 2}-D arrays"
+        )
+    whose = f"an entry of {name}"
+    return [view(whose, array) for array in arrays]
+
+
+def owners_of(arrays: Sequence[Array]) -> Owners:
+    libraries = {type(x.library): x.library for x in arrays}
+    return [
+        (library, tuple([x.owner for x in arrays if type(x.library) is kind]))
+        for kind, library in libraries.items()
+    ]
 
 
 def host_column(values: np.ndarray) -> Column:

@@ -1,6 +1,5 @@
 """PyTorch's tensors. This module is imported only once a caller has passed one."""
 
-import operator
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cache, lru_cache, partial
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
+from gemmgen.arrays import torch_private
 from gemmgen.arrays.array import (
     CPU,
     Array,
@@ -25,16 +25,24 @@ from gemmgen.model.errors import ArgumentError, ArgumentTypeError, UnsupportedEr
 from gemmgen.model.problem import WIDEST_ACCESS
 
 _TORCH_DTYPES = {dtype: getattr(torch, dtype) for dtype in DType}
+_OPERATORS = "gemmgen.torch.gemm, gemm_ragged and grouped_mm keep it"
 
 
 class TorchLibrary:
     def view(self, name: str, array: torch.Tensor) -> Array:
         if array.requires_grad and torch.is_grad_enabled():
             raise ArgumentError(
-                f"{name} requires a gradient, which this call would lose;"
-                " gemmgen.torch.gemm, gemm_ragged and grouped_mm keep it"
+                f"{name} requires a gradient, which this call would lose; {_OPERATORS}"
             )
-        check_no_tangent(name, array)
+        if has_tangent(array):
+            raise ArgumentError(
+                f"{name} has a forward-mode gradient, which this call would lose; {_OPERATORS}"
+            )
+        if _is_being_traced():
+            raise ArgumentError(
+                f"{name} is being traced, and this call would be left out of the graph;"
+                " gemmgen.torch.gemm, gemm_ragged and grouped_mm are recorded"
+            )
         # The memory behind a lazily negated tensor holds the opposite values.
         if is_negated := array.is_neg():
             array = array.resolve_neg()
@@ -73,38 +81,35 @@ class TorchLibrary:
         return np.asarray(array.cpu())
 
     def current_stream(self, device: Device) -> int:
-        # torch.cuda.current_stream takes fifty times as long.
-        return 0 if device == CPU else torch._C._cuda_getCurrentRawStream(device.ordinal)
+        return 0 if device == CPU else _stream_finder(device)()
 
-    def note_write(self, array: torch.Tensor) -> None:
+    def note_writes(self, arrays: tuple[torch.Tensor, ...]) -> None:
         # So that autograd notices if it had saved the old values.
-        torch.autograd.graph.increment_version(array)
+        torch.autograd.graph.increment_version(arrays)
+
+    def watcher(self, arrays: Sequence[torch.Tensor]) -> Callable[[], bool]:
+        """A tensor gets other memory from `share_memory_`, `resize_`, `Module.to` and the like."""
+        tensors = tuple({id(x): x for x in arrays}.values())
+        matches, address, _ = self.shortcuts(tensors)
+        addresses = [*map(address, tensors)]
+        return lambda: matches(*tensors) and [*map(address, tensors)] == addresses
 
     def shortcuts(self, arrays: Sequence[Any]) -> Shortcuts:
-        """Dynamo's guards compare all else that `view` reads, and refuse a tensor given twice."""
-        guard, needs_gradient = _guard(arrays), any(x.requires_grad for x in arrays)
-        if len({*map(id, arrays)}) < len(arrays):
-            guard = partial(_all_pass, [_guard([x]) for x in arrays])
-
-        def matches(*tensors: torch.Tensor) -> bool:
-            if forward_ad._current_level >= 0 or (needs_gradient and torch.is_grad_enabled()):
-                return False
-            return guard(*tensors)
-
-        return Shortcuts(matches, torch.Tensor.data_ptr, torch._C._increment_version)
+        guard = torch_private.guard(arrays)
+        matches = guard or (lambda *tensors: False)
+        if guard and any(x.requires_grad for x in arrays):
+            matches = lambda *tensors: not torch.is_grad_enabled() and guard(*tensors)  # noqa: E731
+        note_writes = torch_private.version_bumper(self.note_writes)
+        return Shortcuts(matches, torch.Tensor.data_ptr, note_writes)
 
     def stream_finder(self, device: Device) -> Callable[[], int]:
-        return partial(torch._C._cuda_getCurrentRawStream, device.ordinal)
+        return _stream_finder(device)
 
     def allocator(self, shape: tuple[int, ...], dtype: DType, device: Device) -> Callable[[], Any]:
-        kind, strides = _TORCH_DTYPES[dtype], packed_strides(shape, 1)
-        anywhere = partial(torch.empty, shape, dtype=kind, device=_torch_device(device))
-        if device == CPU:
-            return anywhere
-        # Inductor's takes half as long, but only on the current device.
-        here = partial(torch._C._dynamo.guards._empty_strided_cuda, shape, strides, kind)
-        current, ordinal = torch._C._cuda_getDevice, device.ordinal
-        return lambda: here() if current() == ordinal else anywhere()
+        kind = _TORCH_DTYPES[dtype]
+        empty = partial(torch.empty, shape, dtype=kind, device=_torch_device(device))
+        layout = shape, packed_strides(shape, 1), kind
+        return empty if device == CPU else torch_private.allocator(device.ordinal, layout, empty)
 
     def _on(self, device: Device, stream: int) -> Any:
         """The allocator reuses freed memory in the order of the stream it was taken on."""
@@ -115,27 +120,37 @@ class TorchLibrary:
         return torch.cuda.stream(torch.cuda.ExternalStream(stream, device.ordinal))
 
 
-def check_no_tangent(name: str, tensor: torch.Tensor) -> None:
-    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
-        raise ArgumentError(f"{name} has a forward-mode gradient, which gemmgen would lose")
+def has_tangent(tensor: torch.Tensor) -> bool:
+    if not torch_private.may_have_tangents():
+        return False
+    try:
+        return forward_ad.unpack_dual(tensor).tangent is not None
+    except RuntimeError:
+        return False  # A dispatch mode runs its operators below autograd, where none can be seen.
 
 
-def _guard(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    guards = torch._C._dynamo.guards.TensorGuards
-    check: Callable[..., bool] = guards(
-        *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
-    ).check
-    return check
+def _is_being_traced() -> bool:
+    """By `torch.jit.trace`, or by `make_fx` and all that is built on it."""
+    if torch.jit.is_tracing():
+        return True
+    if not torch_private.may_have_modes():
+        return False
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    return get_proxy_mode() is not None
 
 
-def _all_pass(guards: Sequence[Callable[..., bool]], *tensors: torch.Tensor) -> bool:
-    return all(map(operator.call, guards, tensors))
+@cache
+def _stream_finder(device: Device) -> Callable[[], int]:
+    return torch_private.stream_finder(
+        device.ordinal, lambda: torch.cuda.current_stream(device.ordinal).cuda_stream
+    )
 
 
 def _not_dense(name: str, tensor: torch.Tensor) -> ArgumentTypeError:
     return ArgumentTypeError(
         f"{name} is a {type(tensor).__name__} with no dense memory of its own: it may be sparse,"
-        " nested, fake or distributed"
+        " nested, fake, distributed or inside a torch.func transform"
     )
 
 

@@ -105,13 +105,12 @@ def bind(
     layouts = tuple([(name, x.layout) for name, x in operands.items()])
     arithmetic = _arithmetic(settings, options)
     problem = describe(mode, layouts, arithmetic)
-    if settings.check and not dry:
-        check_contents(problem, inputs, outputs, stream)
+    if not dry:
+        check_contents(problem, operands, stream, may_wait=settings.check)
     check_outputs(given, inputs)
-    for name, d in () if dry else given.items():
-        if not isinstance(results[name], Pointers):
-            for entry in d.entries if isinstance(d, Table) else (d,):
-                entry.library.note_write(entry.owner)
+    for d in () if dry else given.values():
+        for library, written in d.owners if isinstance(d, Table) else [(d.library, (d.owner,))]:
+            library.note_writes(written)
     is_tuple = settings.epilogue and settings.epilogue.returns_tuple
     result = tuple(results.values()) if is_tuple else results["d"]
     return Call(

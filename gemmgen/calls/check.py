@@ -1,6 +1,8 @@
-"""`check=True`: reads offsets and tables back from the device, and says what is wrong in them."""
+"""Says what is wrong in offsets and tables: always where the host holds them, and with
+`check=True` also where they must first be read back from a card."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -9,63 +11,99 @@ from gemmgen.arrays.pointers import check_sizes
 from gemmgen.arrays.table import Table
 from gemmgen.calls import table_shapes
 from gemmgen.calls.names import argument_name
+from gemmgen.calls.operands import Scalar, Value
 from gemmgen.calls.overlap import check_outputs
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.problem import Problem
+from gemmgen.model.spec import role
 from gemmgen.runtime.cards import card
 
-Operands = Mapping[str, Array | Table]
+Operands = Mapping[str, Value]
+
+# For up to so many, a list is checked sooner than an array is.
+_FEW_OFFSETS = 128
 
 
-def check_contents(problem: Problem, inputs: Operands, outputs: Operands, stream: int) -> None:
-    device = outputs["d"].device
-    if device.is_card:
-        if card(device).is_capturing(stream):
+def check_contents(problem: Problem, operands: Operands, stream: int, may_wait: bool) -> None:
+    out = operands["d"]
+    assert not isinstance(out, Scalar)
+    if out.device.is_card:
+        if not may_wait:
+            return
+        if card(out.device).is_capturing(stream):
             raise ArgumentError("check is True, but a graph being captured cannot be waited for")
-        card(device).wait_for(stream)
-    if isinstance(offsets := inputs.get("offsets"), Array):
-        _check_offsets(problem, offsets)
-    elif problem.count and isinstance(outputs["d"], Table):
-        _check_tables(problem, inputs, outputs)
+        card(out.device).wait_for(stream)
+    if isinstance(offsets := operands.get("offsets"), Array):
+        check_offsets(offsets.library.download(offsets.owner), *cut_of(problem))
+    elif problem.count and isinstance(out, Table):
+        if may_wait:
+            operands = _checked_download(problem, operands)
+        _check_nulls(problem, operands)
 
 
-def _check_offsets(problem: Problem, offsets: Array) -> None:
+def cut_of(problem: Problem) -> tuple[str, int]:
+    """The axis that offsets cut, and its length."""
     split = problem.spec.split
-    cut = problem.shape("b" if split == "n" else "a")[split]
-    ends = offsets.library.download(offsets.owner).astype(np.int64)
+    return split, problem.shape("b" if split == "n" else "a")[split]
+
+
+def check_offsets(offsets: Any, axis: str, length: int) -> None:
+    """`offsets` is an array on the host."""
+    if offsets.shape[0] <= _FEW_OFFSETS:
+        bounds = [0, *offsets.tolist(), length]
+        if bounds == sorted(bounds):
+            return
+    ends = np.asarray(offsets)
     starts = np.concatenate([[0], ends[:-1]])
-    for i in np.flatnonzero(ends < starts)[:1]:
-        raise ArgumentError(f"offsets[{i}] is {ends[i]}, but its group starts at {starts[i]}")
-    for i in np.flatnonzero(ends > cut)[:1]:
-        raise ArgumentError(f"offsets[{i}] is {ends[i]}, but {split} ends at {cut}")
+    for i in np.flatnonzero((ends < starts) | (ends > length))[:1]:
+        bound = (
+            f"{axis} ends at {length}" if ends[i] > length else f"its group starts at {starts[i]}"
+        )
+        raise ArgumentError(
+            f"offsets[{i}] is {ends[i]}, but {bound}; offsets are the groups' ends,"
+            " which are the running sums of their sizes"
+        )
 
 
-def _check_tables(problem: Problem, inputs: Operands, outputs: Operands) -> None:
-    operands, is_gated = {**inputs, **outputs}, bool(problem.spec["b"].gate)
+def _checked_download(problem: Problem, operands: Operands) -> Operands:
+    is_gated = bool(problem.spec["b"].gate)
     tables = {name: x.downloaded() for name, x in operands.items() if isinstance(x, Table)}
     for name, table in tables.items():
         check_sizes(table, f"{argument_name(name)}'s shape")
-        _check_addresses(argument_name(name), table)
+        _check_alignment(argument_name(name), table)
     layouts = {name: table.layout for name, table in tables.items()}
     sizes = table_shapes.known_sizes(layouts, problem.count, False, is_gated)
-    for name in (x for x in inputs if x not in tables):
+    arrays = {name: x for name, x in operands.items() if isinstance(x, Array)}
+    for name in arrays:
         table_shapes.check_covers(name, problem.shape(name), sizes, is_gated)
-    check_outputs({x: tables[x] for x in outputs}, {x: tables.get(x, y) for x, y in inputs.items()})
+    inputs = {name: x for name, x in tables.items() if role(name) != "d"}
+    check_outputs({x: y for x, y in tables.items() if x not in inputs}, {**inputs, **arrays})
+    return {**operands, **tables}
 
 
-def _check_addresses(name: str, table: Table) -> None:
+def _check_nulls(problem: Problem, operands: Operands) -> None:
+    """As in BLAS, a null address is legal for a matrix that is never read."""
+    tables = {name: x for name, x in operands.items() if isinstance(x, Table)}
+    for name, table in ((x, y) for x, y in tables.items() if y.null_entries.size):
+        alpha = operands["alpha"]
+        if name in ("a", "b") and isinstance(alpha, Scalar) and alpha.value == 0:
+            continue
+        is_read = table.has_elements() & tables["d"].has_elements()
+        for i in table.null_entries[is_read[table.null_entries]][:1]:
+            raise ArgumentError(
+                f"{argument_name(name)}[{i}] has a null address, but its problem is not empty"
+            )
+
+
+def _check_alignment(name: str, table: Table) -> None:
     assert table.host_rows is not None
-    starts, shapes, strides = np.split(
-        table.host_rows.values.reshape(table.problems, -1),
-        [1, 1 + len(table.shape)],
-        axis=1,
+    starts, _, strides = np.split(
+        table.host_rows.values.reshape(table.problems, -1), [1, 1 + len(table.shape)], axis=1
     )
-    is_used = (shapes > 0).all(axis=1)
-    for i in np.flatnonzero(is_used & (np.asarray(table.addresses) == 0))[:1]:
-        raise ArgumentError(f"{name}[{i}] has a null address")
     needed = max(table.promised_alignment or 1, table.dtype.size * (table.device.kind != "cpu"))
     pitches = np.where(strides == table.dtype.size, 0, strides)
-    for i in np.flatnonzero(is_used & (np.hstack([starts, pitches]) % needed).any(axis=1))[:1]:
+    is_misaligned = (np.hstack([starts, pitches]) % needed).any(axis=1)
+    for i in np.flatnonzero(table.has_elements() & is_misaligned)[:1]:
         raise ArgumentError(
             f"{name}[{i}] starts at {starts[i, 0]:#x} with strides of {strides[i].tolist()} bytes;"
             f" its start and pitch must be multiples of {needed}"

@@ -1,14 +1,14 @@
 """Launches a prepared kernel on a call's operands."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from gemmgen.arrays.array import Array, Device, Library
 from gemmgen.arrays.table import Table
 from gemmgen.calls.operands import Value
 from gemmgen.calls.prepared import Prepared
 from gemmgen.model import fields
-from gemmgen.runtime import cpu
-from gemmgen.runtime.cards import card
+from gemmgen.runtime import cpu, holds
+from gemmgen.runtime.cards import Card, card
 
 
 def launch(
@@ -16,6 +16,14 @@ def launch(
 ) -> None:
     _owner, workspace = workspace_for(prepared, device, library, stream)
     bound(prepared, operands, device, stream, workspace)()
+    if device.is_card and (tables := [x for x in operands.values() if isinstance(x, Table)]):
+        _keep_alive(tables, card(device), stream)
+
+
+def _keep_alive(tables: Sequence[Table], runner: Card, stream: int) -> None:
+    """A table, and with it its arrays, outlives all work that reads it."""
+    if not all(x.is_ordered_after(stream) for x in tables) or runner.is_capturing(stream):
+        holds.hold(tables, runner.work_on(stream))
 
 
 def workspace_for(

@@ -15,10 +15,31 @@ from gemmgen.model.spec import Compute, Gate
 from gemmgen.tracing.activations import ACTIVATIONS, GATED
 from gemmgen.tracing.tracer import Trace, trace
 
+OPTIONS_HELP = """\
+alpha: The product's factor: a number, a 0-d array, or an array of the batch's shape. Default 1.
+beta: C's factor, likewise. Default 1 with `c`.
+bias: In `gemm`, an array that broadcasts against the product. Otherwise `(n,)`,
+    `(problems, n)`, or a list of vectors.
+activation: "relu", "sigmoid", "silu", "gelu", "gelu_tanh", "swiglu" or "geglu".
+gate: Where a gate and its up lie among the columns: "halves" or "interleaved".
+epilogue: An elementwise function of the result and the extras, written with NumPy.
+extras: The epilogue's further arguments: numbers, arrays, `ROW`, `COLUMN` or `PROBLEM`.
+scale_a: A factor for the product: one value, or one for each problem, row or column.
+scale_b: Another.
+scale_d: Another, applied after the epilogue.
+out_dtype: The result's type, or its name.
+conj_a: Whether to conjugate `a`.
+conj_b: Whether to conjugate `b`.
+batch_axis: With -1, `gemm` reads its arrays as `(rows, columns, batch)`. Default 0.
+compute: "strict", the default, or "tf32" to let an NVIDIA GPU round float32 factors.
+stream: A PyTorch, CuPy or CUDA stream, or a handle, in place of the current one.
+config: One of a plan's `candidates()`, or its printed form.
+max_workspace: A cap on scratch memory, in bytes. 0 always works.
+check: Whether to wait for the GPU, and refuse wrong offsets and tables that lie on it.
+"""
+
 
 class Options(TypedDict, total=False):
-    """docs/using.md gives the meaning of each."""
-
     alpha: Any
     beta: Any
     bias: Any

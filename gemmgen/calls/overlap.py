@@ -1,10 +1,8 @@
 """Refuses an output that is read-only, or provably overlaps itself or another operand."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
-from itertools import islice
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,23 +10,12 @@ from gemmgen.arrays.array import NOWHERE, Array, Layout
 from gemmgen.arrays.interned import Interned
 from gemmgen.arrays.table import Table
 from gemmgen.calls.names import argument_name
+from gemmgen.calls.regions import Region, Regions, share, sharing_pair
 from gemmgen.model.errors import ArgumentError
-
-# Deciding overlap is NP-hard, and interleaved tables have a pair for every two entries.
-_EFFORT_FOR_A_PAIR: Any = 10_000
-_MOST_PAIRS = 2_000
-_FAR_FROM_NULL = 2**60
-
-
-class _Region(NamedTuple):
-    address: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    element: int
 
 
 class _Regions(NamedTuple):
-    """Many regions, hashable. Each int64 row of `rows` is an address, a shape and strides."""
+    """Regions, as a cache's key."""
 
     rows: Interned
     rank: int
@@ -36,19 +23,6 @@ class _Regions(NamedTuple):
 
     def table(self) -> np.ndarray:
         return self.rows.values.reshape(-1, 1 + 2 * self.rank)
-
-    def region(self, number: int) -> _Region:
-        address, *rest = self.table()[number].tolist()
-        return _Region(address, tuple(rest[: self.rank]), tuple(rest[self.rank :]), self.element)
-
-    def spans(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The numbers of the regions that are not empty, and each one's first and end byte."""
-        table = self.table()
-        numbers = np.flatnonzero((table[:, 1 : 1 + self.rank] > 0).all(axis=1))
-        address, shape, strides = np.split(table[numbers], [1, 1 + self.rank], axis=1)
-        reach = (shape - 1) * strides
-        low, high = reach.clip(max=0).sum(axis=1), reach.clip(min=0).sum(axis=1) + self.element
-        return numbers, address[:, 0] + low, address[:, 0] + high
 
 
 def check_outputs(
@@ -81,7 +55,7 @@ def _check_array(own: str, out: Array, others: Mapping[str, Array | Table]) -> N
             continue
         other_low, other_high = _span(other.layout)
         distance = other.address - out.address
-        if low - other_high < distance < high - other_low and _share(_region(out), _region(other)):
+        if low - other_high < distance < high - other_low and share(_region(out), _region(other)):
             if (own, name) == ("d", "c") and not distance and out.layout.matches(other.layout):
                 continue
             raise ArgumentError(
@@ -94,54 +68,54 @@ def _check_table(own: str, out: Table, others: Mapping[str, Array | Table]) -> N
     if out.first_read_only is not None:
         raise ArgumentError(f"{argument_name(own)}[{out.first_read_only}] is read-only")
     outputs = _regions(out)
+    if outputs is None:
+        _check_on_the_device(own, out, others)
     _check_apart(own, outputs, own, outputs)
     for name, other in others.items():
         _check_apart(own, outputs, name, _regions(other))
+
+
+def _check_on_the_device(own: str, out: Table, others: Mapping[str, Array | Table]) -> None:
+    """What shows without the addresses."""
+    shape, steps = (
+        tuple(x for x in each if isinstance(x, int)) for each in (out.shape, out.strides)
+    )
+    if not out.problems or 0 in shape:
+        return
+    if len(shape) == len(steps) == 2:
+        _check_entry(own, shape, tuple(x * out.unit for x in steps), out.dtype.size)
+    for name, other in others.items() if out.device != NOWHERE else ():
+        if other is out and (own, name) != ("d", "c"):
+            raise ArgumentError(
+                f"{argument_name(own)} overlaps {argument_name(name)}: they are the same Pointers"
+            )
 
 
 @lru_cache(maxsize=32)
 def _check_apart(own: str, outputs: _Regions | None, name: str, others: _Regions | None) -> None:
     if outputs is None or others is None:
         return
-    out = argument_name(own)
+    ours, rows = Regions(outputs.table(), outputs.element), others.table()
     if name == own:
-        for shape_and_strides in np.unique(outputs.table()[:, 1:], axis=0).tolist():
-            shape, strides = tuple(shape_and_strides[:2]), tuple(shape_and_strides[2:])
-            if 0 not in shape and _overlaps_itself(shape, strides, outputs.element):
-                raise ArgumentError(f"an entry of {out}, of shape {shape}, overlaps itself")
-    is_same = np.zeros(len(others.table()), bool)
-    if name == own or (own, name) == ("d", "c"):
-        is_same = (outputs.table() == others.table()).all(axis=1)
-    for i, j in _suspects(outputs, others, is_same):
-        if _share(outputs.region(i), others.region(j)):
-            raise ArgumentError(
-                f"{out} overlaps {argument_name(name)}: their entries {i} and {j} share memory"
-            )
+        for row in np.unique(rows[:, 1:], axis=0).tolist():
+            _check_entry(own, tuple(row[:2]), tuple(row[2:]), outputs.element)
+    elif (own, name) == ("d", "c"):
+        # An entry of C that is its own problem's output counts as empty.
+        rows = rows * (rows != ours.rows).any(axis=1, keepdims=True)
+    if pair := sharing_pair(ours, None if name == own else Regions(rows, others.element)):
+        raise ArgumentError(
+            f"{argument_name(own)} overlaps {argument_name(name)}:"
+            f" their entries {pair[0]} and {pair[1]} share memory"
+        )
 
 
-def _suspects(
-    outputs: _Regions, others: _Regions, is_same: np.ndarray
-) -> Iterator[tuple[int, int]]:
-    """Pairs whose spans meet: all that start at one byte, and then as many more as is quick."""
-    numbers, low, high = outputs.spans()
-    other_numbers, other_low, other_high = others.spans()
-    order = np.argsort(low, kind="stable")
-    numbers, low, high = numbers[order], low[order], high[order]
-
-    def pairs(first: np.ndarray, stop: np.ndarray) -> Iterator[tuple[int, int]]:
-        # An entry that is the output of its own problem meets that one, and may.
-        for position in np.flatnonzero(stop - first > is_same[other_numbers]):
-            j = int(other_numbers[position])
-            met = numbers[first[position] : stop[position]].tolist()
-            yield from ((i, j) for i in met if i != j or not is_same[j])
-
-    yield from pairs(low.searchsorted(other_low), low.searchsorted(other_low, "right"))
-    reached = np.maximum.accumulate(high).searchsorted(other_low, "right")
-    yield from islice(pairs(reached, low.searchsorted(other_high)), _MOST_PAIRS)
+def _check_entry(own: str, shape: tuple[int, ...], strides: tuple[int, ...], element: int) -> None:
+    if 0 not in shape and _overlaps_itself(shape, strides, element):
+        raise ArgumentError(f"an entry of {argument_name(own)}, of shape {shape}, overlaps itself")
 
 
-def _region(array: Array) -> _Region:
-    return _Region(array.address, array.layout.shape, array.layout.strides, array.layout.dtype.size)
+def _region(array: Array) -> Region:
+    return Region(array.address, array.layout.shape, array.layout.strides, array.layout.dtype.size)
 
 
 def _regions(operand: Array | Table) -> _Regions | None:
@@ -168,28 +142,9 @@ def _span(layout: Layout) -> tuple[int, int]:
 def _overlaps_itself(shape: tuple[int, ...], strides: tuple[int, ...], element: int) -> bool:
     # Two elements that meet first differ along some axis. Move both until one's index there is 0.
     return any(
-        _share(
-            _Region(0, shape[axis + 1 :], strides[axis + 1 :], element),
-            _Region(strides[axis], (size - 1, *shape[axis + 1 :]), strides[axis:], element),
+        share(
+            Region(0, shape[axis + 1 :], strides[axis + 1 :], element),
+            Region(strides[axis], (size - 1, *shape[axis + 1 :]), strides[axis:], element),
         )
         for axis, size in enumerate(shape)
     )
-
-
-def _share(first: _Region, second: _Region) -> bool:
-    try:
-        return np.shares_memory(_phantom(first), _phantom(second), max_work=_EFFORT_FOR_A_PAIR)
-    except (np.exceptions.TooHardError, OverflowError):
-        return False
-
-
-def _phantom(region: _Region) -> np.ndarray:
-    """An array for NumPy to reason about. Its memory is never touched, and may be a card's."""
-    interface = {
-        "version": 3,
-        "data": (region.address + _FAR_FROM_NULL, True),
-        "shape": region.shape,
-        "strides": region.strides,
-        "typestr": f"|V{region.element}",
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -12,6 +12,7 @@ from typing import Any, cast, get_args
 from gemmgen.arrays.array import CPU, Array, QuickLibrary, alignment_of
 from gemmgen.arrays.libraries import is_array
 from gemmgen.calls.bind import Call
+from gemmgen.calls.check import check_offsets, cut_of
 from gemmgen.calls.launch import bound, workspace_for
 from gemmgen.calls.overlap import check_outputs
 from gemmgen.calls.prepared import Prepared
@@ -22,7 +23,7 @@ from gemmgen.runtime.cpu import thread_count
 from gemmgen.tracing.tracer import Trace
 
 _MOST_SHAPES, _MOST_VARIANTS, _MOST_LAUNCHES = 1024, 16, 8192
-# Values that cannot change, and that equal only what means the same. So are types of elements.
+# Values that cannot change. So are types of elements.
 _CONSTANTS = (type(None), int, float, complex, str, Index, Trace, *get_args(Config))
 _OPERANDS = {"out": "d", "extras": "extra"}
 
@@ -62,6 +63,8 @@ class _Replay:
             _selector(results) if isinstance(call.result, tuple) else itemgetter(*results)
         )
         self._has_workspace = bool(prepared.workspace_bytes or prepared.kernel.interface.repacked)
+        reads_offsets = device == CPU and "offsets" in names
+        self._offsets = (names.index("offsets"), *cut_of(call.problem)) if reads_offsets else None
 
     def run(self, arrays: Values) -> Any:
         """None, with nothing written, if it does not suit the addresses."""
@@ -74,6 +77,9 @@ class _Replay:
         launch = _launches.get(key) or self._bind(key)
         if launch is None:
             return None
+        if self._offsets:
+            place, axis, length = self._offsets
+            check_offsets(arrays[place], axis, length)
         if self._given:
             self._note_writes(self._written(arrays))
         launch()
@@ -133,7 +139,11 @@ class Replays:
             and (result := replay.run(arrays)) is not None
         ):
             return result
-        for replay in form.replays.get((arrays[0].shape, arrays[1].shape, constants), ()):
+        try:
+            key = arrays[0].shape, arrays[1].shape, constants
+        except RuntimeError:
+            return None  # A nested tensor has no shape.
+        for replay in form.replays.get(key, ()):
             if replay.matches(*arrays) and (result := replay.run(arrays)) is not None:
                 form.latest = constants, replay
                 return result
@@ -161,9 +171,10 @@ class Replays:
             for i in places
         ):
             return
-        arrays, constants = (_selector(each)(values) for each in (places, rest))
+        selectors = _selector(places), _constants_selector(rest, values)
+        arrays, constants = (select(values) for select in selectors)
         latest = constants, _Replay(call, prepared, [names[i] for i in places], arrays)
-        form = self._forms.setdefault(kinds, _Form(_selector(places), _selector(rest), latest))
+        form = self._forms.setdefault(kinds, _Form(*selectors, latest))
         if len(form.replays) >= _MOST_SHAPES:
             form.replays.clear()
         key, form.latest = (arrays[0].shape, arrays[1].shape, constants), latest
@@ -188,10 +199,14 @@ def _operand_names(arguments: Sequence[str], values: Values) -> Iterator[str]:
 
 
 def _is_constant(name: str, value: object) -> bool:
-    """0.0 equals -0.0, which an epilogue can tell from it."""
-    if role(name) == "extra" and isinstance(value, float | complex):
-        return value.real != 0 and (isinstance(value, float) or value.imag != 0)
     return isinstance(value, _CONSTANTS) or role(name) == "out_dtype"
+
+
+def _constants_selector(places: Sequence[int], values: Values) -> Callable[[Values], Values]:
+    """Floats are compared as text, since 0.0 equals -0.0 and a result can tell them apart."""
+    floats = [i for i in places if isinstance(values[i], float | complex)]
+    others, numbers = _selector([i for i in places if i not in floats]), _selector(floats)
+    return (lambda x: (*others(x), *map(repr, numbers(x)))) if floats else others
 
 
 def _selector(places: Sequence[int]) -> Callable[[Values], Values]:

@@ -2,7 +2,17 @@
 
 
 class Error(Exception):
-    """The base of all of gemmgen's errors."""
+    """The base of all of gemmgen's errors. One for a wrong argument is also a `ValueError` or a
+    `TypeError`, and is raised before anything is written.
+
+    Example:
+        >>> import numpy as np, gemmgen
+        >>> try:
+        ...     gemmgen.gemm(np.ones((3, 4)), np.ones((5, 6)))
+        ... except gemmgen.Error as error:
+        ...     print(error)
+        a has shape (3, 4) and b has shape (5, 6): k is 4 in a and 5 in b
+    """
 
 
 class ArgumentError(Error, ValueError):

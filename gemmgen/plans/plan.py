@@ -11,6 +11,7 @@ import msgspec
 
 from gemmgen import cache, log
 from gemmgen.arrays.array import Device
+from gemmgen.arrays.torch_private import hidden_from_dynamo
 from gemmgen.calls.launch import launch
 from gemmgen.calls.lookup import usable_among
 from gemmgen.calls.machines import machine_of, targets_of
@@ -32,18 +33,45 @@ from gemmgen.targets.chip import chip_named
 from gemmgen.targets.choose import Machine, candidates
 
 
+@hidden_from_dynamo
 def plan(
     function: Callable[..., Any], /, *arrays: Any, target: str | None = None, **options: Any
 ) -> Plan:
     """Choose and compile the kernel for `function(*arrays, **options)`, and run nothing.
 
-    The target defaults to the arrays' device, or for Placeholders to this host's CPU.
+    Args:
+        function: `gemm`, `gemm_array`, `gemm_grouped` or `gemm_ragged`.
+        arrays: Its arrays, or a `Placeholder` for any of them. None is kept.
+        target: A chip, such as "sm_90a". The default is the arrays' device, or for Placeholders
+            this host's CPU.
+        options: The function's options, and `out`.
+
+    Returns:
+        A `Plan`.
+
+    Example:
+        >>> import numpy as np, gemmgen
+        >>> a = np.ones((4, 4), np.float32)
+        >>> doubled = gemmgen.plan(gemmgen.gemm, a, a, alpha=2)
+        >>> float(doubled(a, a)[0, 0])
+        8.0
     """
     return Plan(outline(function, arrays, target, options))
 
 
 class Plan:
-    """A compiled call. Make one with `gemmgen.plan` or `gemmgen.load`."""
+    """A compiled call. Make one with `gemmgen.plan` or `gemmgen.load`, and call it.
+
+    Example:
+        >>> import numpy as np, gemmgen
+        >>> a = np.ones((4, 4), np.float32)
+        >>> plan = gemmgen.plan(gemmgen.gemm, a, a, alpha=2)
+        >>> plan.config in plan.candidates(), float(plan(a, a, alpha=3)[0, 0])
+        (True, 12.0)
+        >>> edited = plan.with_ir(plan.ir("linalg").replace("arith.mulf", "arith.addf"))
+        >>> float(edited(a, a)[0, 0])
+        6.0
+    """
 
     def __init__(self, planned: Outline, bundled: Sequence[Selection] = ()) -> None:
         self._planned, self._bundled, self._held = planned, bundled, bundled
@@ -56,8 +84,14 @@ class Plan:
         self._options, self._likeness = kept_options(planned), Likeness(planned)
         self._replays = Replays(array_names(planned.sketch.mode))
 
+    @hidden_from_dynamo
     def __call__(self, *arrays: Any, **options: Any) -> Any:
-        """Every array again, with the same shapes and strides. Scalars and stream may change."""
+        """Run the call.
+
+        Args:
+            arrays: Every array again, with the planned shapes and strides.
+            options: Those that hold arrays, and any scalar or `stream` that is to change.
+        """
         if (result := self._replays.run(arrays, options)) is not None:
             return result
         given = with_given(self._options, options)
@@ -73,6 +107,7 @@ class Plan:
 
     @property
     def config(self) -> Config:
+        """The configuration: the kernel's family, tile and parts."""
         return self._planned.config
 
     @property
@@ -90,11 +125,19 @@ class Plan:
         return explanation(self._planned, self._first, self._held)
 
     def ir(self, stage: str = "linalg") -> str:
-        """The kernel at a stage: linalg, tiled, vector, target, llvm or asm."""
+        """Return the kernel's text.
+
+        Args:
+            stage: "linalg", "tiled", "vector", "target", "llvm" or "asm".
+        """
         return client.stage_text(self._planned.recipe, stage)
 
     def with_ir(self, text: str) -> Plan:
-        """A plan whose kernel is compiled from an edited copy of `ir("linalg")`."""
+        """Return a plan whose kernel is compiled from other IR.
+
+        Args:
+            text: An edited copy of `ir("linalg")`.
+        """
         if not isinstance(text, str):
             raise ArgumentTypeError(
                 f"text is a {type(text).__name__}; it must be a str of linalg IR"
@@ -107,6 +150,10 @@ class Plan:
         Later calls, plans and builds of this problem take that one too, unless the IR was edited.
         """
         return Plan(tuned(self._planned))
+
+    def __deepcopy__(self, memo: object) -> Plan:
+        """A plan never changes, and holds no array."""
+        return self
 
     def __repr__(self) -> str:
         spec = self._planned.problem.spec

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 
 from gemmgen.arrays.array import parse_dtype
-from gemmgen.arrays.torch_library import check_no_tangent
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.spec import Gate
-from gemmgen.torch import gradients, operators
+from gemmgen.torch import autograd, batching, operators, sharding
 
-gradients.register()
+autograd.register()
+batching.register()
+sharding.register()
 
 
 def gemm(
@@ -23,7 +24,24 @@ def gemm(
     alpha: complex = 1,
     out_dtype: Any = None,
 ) -> torch.Tensor:
-    """`activation(alpha * (a @ b) + bias)`, as `gemmgen.gemm`, with gradients for all three."""
+    """Compute `activation(alpha * (a @ b) + bias)`, with gradients for `a`, `b` and `bias`.
+
+    Args:
+        a: The left factor. Ranks and batches broadcast as in `torch.matmul`.
+        b: The right factor.
+        bias: A tensor that broadcasts against the product.
+        activation: "relu", "sigmoid", "silu", "gelu", "gelu_tanh", "swiglu" or "geglu".
+        gate: For the last two, where gate and up lie: "halves", the default, or "interleaved".
+        alpha: A Python number.
+        out_dtype: The result's type, by default the factors'.
+
+    Example:
+        >>> import torch, gemmgen.torch
+        >>> x, weight = torch.ones(2, 4), torch.ones(3, 4, requires_grad=True)
+        >>> gemmgen.torch.gemm(x, weight.T, activation="relu").sum().backward()
+        >>> weight.grad[0]
+        tensor([2., 2., 2., 2.])
+    """
     options = _options({"a": a, "b": b}, bias, activation, gate, alpha, out_dtype)
     return operators.gemm(a, b, *options)
 
@@ -39,32 +57,74 @@ def gemm_ragged(
     alpha: complex = 1,
     out_dtype: Any = None,
 ) -> torch.Tensor:
-    """As `gemmgen.gemm_ragged`, with gradients for `a`, `b` and `bias`."""
+    """Multiply groups that are packed along one axis, with gradients for `a`, `b` and `bias`.
+
+    Args:
+        a: `(M, k)`, `(G, m, k)` or `(m, K)`, where the capital is the axis that offsets cut.
+        b: For those, `(G, k, n)`, `(k, N)` or `(K, n)`.
+        offsets: Each group's end, as int32 or int64. Output past the last one is zero.
+        bias: `(n,)` or `(G, n)`.
+        activation: As in `gemmgen.torch.gemm`.
+        gate: Likewise.
+        alpha: A Python number.
+        out_dtype: The result's type, by default the factors'.
+
+    Example:
+        >>> import torch, gemmgen.torch
+        >>> tokens, experts = torch.ones(5, 4), torch.ones(2, 4, 3, requires_grad=True)
+        >>> gemmgen.torch.gemm_ragged(tokens, experts, torch.tensor([1, 5])).sum().backward()
+        >>> experts.grad[:, 0, 0]
+        tensor([1., 4.])
+    """
     given = {"a": a, "b": b, "offsets": offsets}
     options = _options(given, bias, activation, gate, alpha, out_dtype)
     return operators.gemm_ragged(a, b, offsets, *options)
 
 
 def grouped_mm(
-    a: torch.Tensor,
-    b: torch.Tensor,
+    a: torch.Tensor | None = None,
+    b: torch.Tensor | None = None,
     offs: torch.Tensor | None = None,
     bias: torch.Tensor | None = None,
     out_dtype: Any = None,
+    *,
+    mat_a: torch.Tensor | None = None,
+    mat_b: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`torch._grouped_mm`, for any alignment, type and number of groups.
+    """`torch.nn.functional.grouped_mm`, for any alignment, type and number of groups.
 
-    `bias` is `(n,)` or `(groups, n)`. Output past the last offset is zero.
+    Args:
+        a: The left factor, as in `gemm_ragged`; without `offs`, `(G, m, k)`.
+        b: The right factor; without `offs`, `(G, k, n)`.
+        offs: Each group's end. Output past the last one is zero.
+        bias: `(n,)` or `(G, n)`.
+        out_dtype: The result's type, by default the factors'.
+        mat_a: PyTorch's name for `a`.
+        mat_b: PyTorch's name for `b`.
+
+    Example:
+        >>> import torch, gemmgen.torch
+        >>> tokens, experts = torch.ones(5, 4), torch.ones(2, 4, 3)
+        >>> gemmgen.torch.grouped_mm(tokens, experts, offs=torch.tensor([1, 4]))[:, 0]
+        tensor([4., 4., 4., 4., 0.])
     """
+    left, right = _either("a", a, mat_a), _either("b", b, mat_b)
     if offs is not None:
-        return gemm_ragged(a, b, offs, bias=bias, out_dtype=out_dtype)
-    _check_tensors({"a": a, "b": b}, bias)
-    if a.dim() != 3 or b.dim() != 3 or a.shape[0] != b.shape[0]:
+        return gemm_ragged(left, right, offs, bias=bias, out_dtype=out_dtype)
+    _check_tensors({"a": left, "b": right}, bias)
+    is_traced = isinstance(left, torch.fx.Proxy) or isinstance(right, torch.fx.Proxy)
+    if not is_traced and (left.dim() != 3 or right.dim() != 3 or left.shape[0] != right.shape[0]):
         raise ArgumentError(
-            f"offs is None, but a has shape {tuple(a.shape)} and b has shape {tuple(b.shape)};"
-            " then both must be 3-D, with as many groups"
+            f"offs is None, but a has shape {tuple(left.shape)} and b has shape"
+            f" {tuple(right.shape)}; then both must be 3-D, with as many groups"
         )
-    return gemm(a, b, bias=None if bias is None else bias.unsqueeze(-2), out_dtype=out_dtype)
+    return gemm(left, right, bias=None if bias is None else bias.unsqueeze(-2), out_dtype=out_dtype)
+
+
+def _either(name: str, ours: Any, pytorchs: Any) -> Any:
+    if ours is not None and pytorchs is not None:
+        raise ArgumentTypeError(f"{name} and mat_{name} are both given; they are one argument")
+    return pytorchs if ours is None else ours
 
 
 def _options(
@@ -84,6 +144,6 @@ def _options(
 
 def _check_tensors(tensors: dict[str, Any], bias: Any) -> None:
     for name, value in (tensors if bias is None else {**tensors, "bias": bias}).items():
-        if not isinstance(value, torch.Tensor):
+        # torch.fx traces with proxies.
+        if not isinstance(value, (torch.Tensor, torch.fx.Proxy)):
             raise ArgumentTypeError(f"{name} is a {type(value).__name__}; it must be a tensor")
-        check_no_tangent(name, value)

@@ -1,177 +1,111 @@
-"""The backward passes, which are made of the same operators."""
+"""The gradients of a product, which are made of the same operators."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from gemmgen.model.errors import ArgumentTypeError
-from gemmgen.torch import operators
-from gemmgen.tracing.activations import GATED
-
-# Second derivatives come from these.
-_IN_PYTORCH: dict[str, Callable[..., Tensor]] = {
-    "relu": functional.relu,
-    "sigmoid": torch.sigmoid,
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "swiglu": lambda gate, up: functional.silu(gate) * up,
-    "geglu": lambda gate, up: functional.gelu(gate) * up,
-}
+from gemmgen.torch.product import Product
 
 
-def register() -> None:
-    for operator in (operators.gemm, operators.gemm_ragged):
-        operators.library.impl(operator, partial(_recorded, operator), "Autograd")
-
-
-def _recorded(operator: Any, a: Tensor, b: Tensor, *rest: Any) -> Tensor:
-    """One kernel makes two nodes, so that the activation's input is freed before the product's
-    gradients are allocated."""
-    *offsets, bias, activation, gate, _, dtype = rest
-    is_needed = a.requires_grad or b.requires_grad or (bias is not None and bias.requires_grad)
-    if not (is_needed and torch.is_grad_enabled()):
-        return operators.unrecorded(operator, a, b, *rest)
-    if min(a.dtype.itemsize, (dtype or a.dtype).itemsize) == 1:
-        raise ArgumentTypeError(
-            f"a has type {a.dtype} and out_dtype is {dtype}, and an input requires a gradient;"
-            " only types of 16 bits or more have one"
-        )
-    finished: list[Tensor] = []
-    before = _Product.apply(a, b, bias, offsets[0] if offsets else None, rest[-4:], finished)
-    if activation is None:
-        return before
-    return _Activation.apply(
-        before, activation, gate or "halves" if activation in GATED else None, finished
-    )
-
-
-def _called(operator: Any, *arguments: Any) -> Tensor:
-    """It spares a trip through the dispatcher where nothing is recorded."""
-    return (
-        operator(*arguments)
-        if torch.is_grad_enabled()
-        else operators.unrecorded(operator, *arguments)
-    )
-
-
-class _Product(torch.autograd.Function):
-    """Gives the activation's input, and leaves its result in `finished`. For relu, whose slope
-    shows in its result, that stands for the input."""
+class _Factor(NamedTuple):
+    shape: torch.Size
+    is_transposed: bool
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        a: Tensor,
-        b: Tensor,
-        bias: Tensor | None,
-        offsets: Tensor | None,
-        options: tuple[Any, ...],
-        finished: list[Tensor],
-    ) -> Tensor:
-        activation, _, ctx.alpha, _ = options
-        ctx.bias = None if bias is None else (bias.shape, bias.dtype)
-        tensors = (a, b) if offsets is None else (a, b, offsets)
-        ctx.save_for_backward(*tensors)
-        if activation in (None, "relu"):
-            operator = operators.gemm if offsets is None else operators.gemm_ragged
-            return operators.unrecorded(operator, *tensors, bias, *options)
-        result, before = operators.unrecorded(operators.keeping, a, b, offsets, bias, *options)
-        finished.append(result)
-        return before
+    def of(x: Tensor) -> "_Factor":
+        return _Factor(x.shape, x.dim() > 1 and x.stride(-2) == 1 and x.stride(-1) != 1)
+
+
+class Outline(NamedTuple):
+    """What the backward pass knows of a Product without keeping its tensors."""
+
+    a: _Factor
+    b: _Factor
+    dtype: torch.dtype
+    bias: tuple[torch.Size, torch.dtype] | None
+    alpha: Any
+    compute: str
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        a, b, *offsets = ctx.saved_tensors
-        found: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
-        left, right, whole = a, b, gradient if gradient.dtype == a.dtype else gradient.to(a.dtype)
+    def of(call: Product) -> "Outline":
+        bias = None if call.bias is None else (call.bias.shape, call.bias.dtype)
+        alpha = call.alpha.conjugate() if isinstance(call.alpha, complex) else call.alpha
+        a, b = _Factor.of(call.a), _Factor.of(call.b)
+        return Outline(a, b, call.a.dtype, bias, alpha, call.compute)
+
+    def of_factors(
+        self, gradient: Tensor, a: Any, b: Any, offsets: Tensor | None, needs: Sequence[bool]
+    ) -> tuple[Tensor | None, Tensor | None]:
+        # A float32 gradient may not fit float16. TF32 has that type's digits and float32's range.
+        is_widened = self.dtype == torch.float16 and gradient.dtype != self.dtype
+        dtype, compute = (gradient.dtype, "tf32") if is_widened else (self.dtype, self.compute)
+        whole = _as_type(gradient, dtype)
         # A vector is a matrix of one row or column.
-        if b.dim() == 1:
-            right, whole = b[:, None], whole[..., None]
-        if a.dim() == 1:
-            left, whole = a[None], whole[..., None, :]
-        alpha = ctx.alpha.conjugate() if isinstance(ctx.alpha, complex) else ctx.alpha
-        if ctx.needs_input_grad[0]:
-            found[0] = _shaped(_product_like(left, whole, right.mH, offsets, alpha), a)
-        if ctx.needs_input_grad[1]:
-            found[1] = _shaped(_product_like(right, left.mH, whole, offsets, alpha), b)
-        if ctx.needs_input_grad[2]:
-            shape, dtype = ctx.bias
-            summed = _by_group(gradient, a, shape, *offsets) if offsets else gradient
-            summed = summed.to(torch.promote_types(summed.dtype, dtype)).sum_to_size(shape)
-            found[2] = (summed if dtype.is_complex else summed.real).to(dtype)
-        return tuple(found)
+        a_is_vector, b_is_vector = len(self.a.shape) == 1, len(self.b.shape) == 1
+        whole = whole[..., None] if b_is_vector else whole
+        whole = whole[..., None, :] if a_is_vector else whole
+
+        def product(factor: _Factor, x: Tensor, y: Tensor) -> Tensor:
+            call = Product(x, y, offsets, alpha=self.alpha, compute=compute)
+            return _as_type(_product_like(factor, call), self.dtype)
+
+        of_a = of_b = None
+        if needs[0]:
+            of_a = product(self.a, whole, _as_type(b[:, None] if b_is_vector else b, dtype).mH)
+        if needs[1]:
+            of_b = product(self.b, _as_type(a[None] if a_is_vector else a, dtype).mH, whole)
+        return of_a, of_b
+
+    def of_bias(self, gradient: Tensor, offsets: Tensor | None) -> Tensor:
+        assert self.bias is not None
+        shape, dtype = self.bias
+        if offsets is not None:
+            gradient = _by_group(gradient, offsets, len(self.a.shape) == 3, len(shape) == 2)
+        summed = gradient.to(torch.promote_types(gradient.dtype, dtype)).sum_to_size(shape)
+        return (summed if dtype.is_complex else summed.real).to(dtype)
 
 
-class _Activation(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, before: Tensor, activation: str, gate: str | None, finished: list[Tensor]
-    ) -> Tensor:
-        ctx.options = activation, gate
-        ctx.save_for_backward(before)
-        return finished.pop() if finished else before.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (before,), (activation, gate) = ctx.saved_tensors, ctx.options
-        if torch.is_grad_enabled():
-            result = _IN_PYTORCH[activation](*operators.parts_of(before, gate))
-            (found,) = torch.autograd.grad(result, before, gradient, create_graph=True)
-        else:
-            found = operators.unrecorded(
-                operators.activation_gradient, gradient, before, activation, gate
-            )
-        return found, None, None, None
+def _as_type(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)
 
 
-def _shaped(gradient: Tensor, operand: Tensor) -> Tensor:
-    return gradient if gradient.dim() == operand.dim() else gradient.reshape(operand.shape)
-
-
-def _product_like(
-    operand: Tensor, x: Tensor, y: Tensor, offsets: list[Tensor], alpha: complex
-) -> Tensor:
-    """x @ y, in the operand's own layout, so that autograd need not copy it into that."""
-    if operand.stride(-2) == 1 and operand.stride(-1) != 1:
-        return _product_like(operand.mT, y.mT, x.mT, offsets, alpha).mT
-    options = None, None, None, alpha, None
-    if offsets:
-        return _called(operators.gemm_ragged, x, y, *offsets, *options)
-    # The batch axes along which the operand was broadcast join the sum.
-    batch = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2])
-    own = (1,) * (len(batch) + 2 - operand.dim()) + tuple(operand.shape[:-2])
-    summed = [i for i, (size, full) in enumerate(zip(own, batch, strict=True)) if size != full]
-    if summed:
-        x, y = _folded(x.mT, batch, summed).mT, _folded(y, batch, summed)
-    return _called(operators.gemm, x, y, *options)
+def _product_like(factor: _Factor, call: Product) -> Tensor:
+    """The product in the factor's own shape and layout, so that autograd need not copy it."""
+    x, y = (call.b.mT, call.a.mT) if factor.is_transposed else call[:2]
+    if call.offsets is None:
+        # The batch axes along which the factor was broadcast join the sum.
+        batch = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+        own = (1,) * (len(batch) - len(factor.shape[:-2])) + tuple(factor.shape[:-2])
+        summed = [i for i, (size, full) in enumerate(zip(own, batch, strict=True)) if size != full]
+        if summed:
+            x, y = _folded(x.mT, batch, summed).mT, _folded(y, batch, summed)
+    found = call._replace(a=x, b=y).dispatch()
+    found = found.mT if factor.is_transposed else found
+    return found if found.dim() == len(factor.shape) else found.reshape(factor.shape)
 
 
 def _folded(factor: Tensor, batch: torch.Size, summed: list[int]) -> Tensor:
     """With those batch axes joined to its rows."""
     first = len(batch) - len(summed)
-    whole = factor.expand(*batch, -1, -1).movedim(summed, list(range(first, len(batch))))
-    return whole.flatten(first, -2)
+    kept = [i for i in range(len(batch)) if i not in summed]
+    whole = factor.expand(*batch, -1, -1).permute(*kept, *summed, len(batch), len(batch) + 1)
+    return whole.reshape(*whole.shape[:first], whole.shape[first:-1].numel(), whole.shape[-1])
 
 
-def _by_group(gradient: Tensor, a: Tensor, bias: torch.Size, offsets: Tensor) -> Tensor:
+def _by_group(gradient: Tensor, offsets: Tensor, cuts_columns: bool, has_rows: bool) -> Tensor:
     """Each group's sum of rows, with nothing from past the last offset."""
     wide = torch.promote_types(gradient.dtype, torch.float32)
     if gradient.dim() == 3:
         return gradient.sum(1, dtype=wide)
     groups, rows = offsets.shape[0], gradient.shape[0]
     chooser = gradient.new_ones(()).expand(1, rows)
-    if a.dim() == 3:
-        # Here groups own columns. Each adds its rows into its own row of the bias, or into the one.
-        eye = torch.eye(groups, dtype=gradient.dtype, device=gradient.device)
-        chooser = (
-            eye[..., None].expand(-1, -1, rows)
-            if len(bias) == 2
-            else chooser.expand(groups, 1, rows)
-        )
-    sums = operators.gemm_ragged(chooser, gradient, offsets, None, None, None, 1, wide)
-    return sums if a.dim() == 3 else sums[:, 0]
+    if cuts_columns and has_rows:
+        # Each group adds its rows into its own row of the bias.
+        numbers = offsets.new_ones(groups).cumsum(0)
+        chooser = (numbers[:, None] == numbers).to(gradient.dtype)[..., None].expand(-1, -1, rows)
+    elif cuts_columns:
+        chooser = chooser.expand(groups, 1, rows)
+    sums = Product(chooser, gradient, offsets, out_dtype=wide).dispatch()
+    return sums if cuts_columns else sums[:, 0]

@@ -1,173 +1,197 @@
-"""torch.ops.gemmgen: what each operator computes, its fake-tensor rule, and its autocast.
+"""torch.ops.gemmgen: what each operator computes, its fake-tensor rule, autocast and FLOPs.
 
 They are registered by hand, since torch.library.custom_op adds more host time than a call takes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
+from math import prod
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import DispatchKey, Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from gemmgen import api
-from gemmgen.arrays.array import parse_dtype
+from gemmgen.arrays import torch_private
 from gemmgen.calls import shapes
-from gemmgen.calls.options import settings_of
-from gemmgen.calls.types import output_types
+from gemmgen.torch.activations import parts_of
+from gemmgen.torch.product import Product, strided
 from gemmgen.tracing.activations import ACTIVATIONS, GATED
 from gemmgen.tracing.slopes import GRADIENTS
 from gemmgen.tracing.tracer import trace
 
 library = torch.library.Library("gemmgen", "DEF")
 
-_OPTIONS = "Tensor? bias, str? activation, str? gate, Scalar alpha, ScalarType? out_dtype"
-_PLAIN = (Tensor, torch.nn.Parameter)
+_OPTIONS = (
+    "Tensor? bias, str? activation, str? gate, Scalar alpha, ScalarType? out_dtype,"
+    ' str compute="strict"'
+)
+_AUTOGRAD = (
+    DispatchKey.AutogradFunctionality,
+    DispatchKey.AutogradOther,
+    DispatchKey.AutogradNestedTensor,
+)
 _BODIES: dict[Any, Callable[..., Any]] = {}
+_keys_below: dict[int, Any] = {}
 
 
-def _product(*arguments: Any) -> Tensor:
-    *tensors, bias, activation, gate, alpha, dtype = arguments
-    call: Callable[..., Tensor] = api.gemm_ragged if len(tensors) == 3 else api.gemm
-    return call(*tensors, bias=bias, activation=activation, gate=gate, alpha=alpha, out_dtype=dtype)
+def _product(call: Product) -> Tensor:
+    return _run(call, activation=call.activation, gate=call.gate, out_dtype=call.out_dtype)
 
 
-def _unset_product(*arguments: Any) -> Tensor:
-    *tensors, _, activation, _, _, dtype = arguments
-    return _unset(tensors, 2 if activation in GATED else 1, dtype)
+def _run(call: Product, **options: Any) -> Any:
+    a, b, bias = _values(call.a, call.b, call.bias)
+    options |= {"bias": bias, "alpha": call.alpha, "compute": call.compute}
+    if call.offsets is None:
+        return api.gemm(a, b, **options)
+    return api.gemm_ragged(a, b, call.offsets, **options)
 
 
-def _keeping(a: Tensor, b: Tensor, offsets: Tensor | None, *options: Any) -> tuple[Tensor, Tensor]:
+def _values(*tensors: Any) -> list[Any]:
+    """Without the history that the plain calls would refuse to lose."""
+    is_dual = torch_private.may_have_tangents()
+    return [x if x is None or not (is_dual or x.requires_grad) else x.detach() for x in tensors]
+
+
+def _unset_product(call: Product) -> Tensor:
+    call.check()
+    return call.unset_result()
+
+
+def _keeping(call: Product) -> tuple[Tensor, Tensor]:
     """The result and the activation's input, from one kernel."""
-    bias, activation, gate, alpha, _ = options
-    gate, epilogue = _keeping_epilogue(activation, gate)
-    tensors = (a, b) if offsets is None else (a, b, offsets)
-    sizes = [tuple(x.shape) for x in tensors]
-    product = (shapes.strided_result if offsets is None else shapes.ragged_result)(*sizes)
-    if gate:
-        shapes.after_gate(product, sizes[1])
-    result, before = _unset_keeping(a, b, offsets, *options)
-    call: Callable[..., Any] = api.gemm if offsets is None else api.gemm_ragged
+    sizes = [tuple(x.shape) for x in call[:3] if x is not None]
+    (shapes.strided_result if call.offsets is None else shapes.ragged_result)(*sizes)
+    gate = call.checked_gate()
+    result, before = call.unset_result(), call.unactivated.unset_result()
     out = result, *parts_of(before, gate)
-    call(*tensors, out=out, bias=bias, alpha=alpha, gate=gate, epilogue=epilogue)
+    _run(call, out=out, gate=gate, epilogue=_keeping_epilogue(call.activation))
     return result, before
 
 
-def _unset_keeping(
-    a: Tensor, b: Tensor, offsets: Tensor | None, *options: Any
-) -> tuple[Tensor, Tensor]:
-    tensors = (a, b) if offsets is None else (a, b, offsets)
-    return _unset_product(*tensors, *options), _unset(tensors, 1, options[-1])
-
-
 @cache
-def _keeping_epilogue(activation: str, gate: str | None) -> tuple[str | None, Any]:
-    order = settings_of({"activation": activation, "gate": gate}).gate
-    return order, trace(lambda *x: (ACTIVATIONS[activation](*x), *x), 2 if order else 1)
+def _keeping_epilogue(activation: str) -> Any:
+    return trace(lambda *x: (ACTIVATIONS[activation](*x), *x), 2 if activation in GATED else 1)
+
+
+def _activation(before: Tensor, activation: str, gate: str | None) -> Tensor:
+    result = _unset_activation(before, activation, gate)
+    _elementwise(ACTIVATIONS[activation], parts_of(_rows(before), gate), (_rows(result),))
+    return result
+
+
+def _unset_activation(before: Tensor, activation: str, gate: str | None) -> Tensor:
+    columns = [x // 2 if gate else x for x in before.shape[-1:]]
+    return before.new_empty((*before.shape[:-1], *columns))
 
 
 def _activation_gradient(
     gradient: Tensor, before: Tensor, activation: str, gate: str | None
 ) -> Tensor:
-    """One pass over memory: the epilogue of a product with nothing to sum."""
-    result, rows, columns = (
-        before.new_empty(before.shape),
-        before.shape[:-1].numel(),
-        gradient.shape[-1:].numel(),
-    )
-    whole = rows, before.shape[-1:].numel()
-    api.gemm(
-        result.new_empty(rows, 0),
-        result.new_empty(0, columns),
-        out=parts_of(result.view(whole), gate),
-        epilogue=_gradient_epilogue(activation),
-        extras=(gradient.reshape(rows, columns), *parts_of(before.reshape(whole), gate)),
-    )
+    result, inputs = before.new_empty(before.shape), parts_of(_rows(before), gate)
+    _elementwise(GRADIENTS[activation], (_rows(gradient), *inputs), parts_of(_rows(result), gate))
     return result
 
 
-@cache
-def _gradient_epilogue(activation: str) -> Any:
-    def epilogue(zero: Any, gradient: Any, *inputs: Any) -> tuple[Any, ...]:
-        return GRADIENTS[activation](zero + gradient, *inputs)
-
-    return trace(epilogue, 4 if activation in GATED else 3)
+def _rows(x: Tensor) -> Tensor:
+    return _values(x)[0].reshape(x.shape[:-1].numel(), x.shape[-1:].numel())
 
 
-def parts_of(before: Tensor, gate: str | None) -> tuple[Tensor, ...]:
-    """An activation's inputs."""
-    if gate is None:
-        return (before,)
-    half = before.shape[-1] // 2
-    return (
-        (before[..., :half], before[..., half:])
-        if gate == "halves"
-        else (before[..., ::2], before[..., 1::2])
-    )
-
-
-def _unset(tensors: Sequence[Tensor], narrowing: int, dtype: torch.dtype | None) -> Tensor:
-    """Sizes may be symbolic, so nothing here tests one."""
-    a, b, *offsets = tensors
-    if offsets:
-        batch = offsets[0].shape if a.dim() == b.dim() else ()
-    else:
-        batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    shape = *batch, *a.shape[-2:-1], *[x // narrowing for x in b.shape[1:][-1:]]
-    return a.new_empty(shape, dtype=dtype or _default_type(a.dtype))
+def _elementwise(
+    function: Callable[..., Any], inputs: tuple[Tensor, ...], out: tuple[Tensor, ...]
+) -> None:
+    """One pass over memory: the epilogue of a product with nothing to sum."""
+    (rows, columns), epilogue = out[0].shape, _elementwise_epilogue(function, len(inputs))
+    factors = out[0].new_empty(rows, 0), out[0].new_empty(0, columns)
+    api.gemm(*factors, out=out, epilogue=epilogue, extras=inputs)
 
 
 @cache
-def _default_type(factors: torch.dtype) -> torch.dtype:
-    return getattr(torch, output_types(parse_dtype("a", factors))[0].value)
+def _elementwise_epilogue(function: Callable[..., Any], inputs: int) -> Any:
+    def epilogue(zero: Any, first: Any, *others: Any) -> tuple[Any, ...]:
+        results = function(zero + first, *others)
+        return results if isinstance(results, tuple) else (results,)
+
+    return trace(epilogue, 1 + inputs)
 
 
-def _autocast(operator: Callable[..., Tensor], device: str, *arguments: Any) -> Tensor:
+def _autocast(device: str, call: Product) -> Tensor:
     """As for torch.matmul, but the bias keeps its precision, since it joins float32 sums."""
     low, eligible = torch.get_autocast_dtype(device), (torch.float32, torch.float16, torch.bfloat16)
-    factors = [x.to(low) if x.dtype in eligible else x for x in arguments[:2]]
+    a, b = (x.to(low) if x.dtype in eligible else x for x in call[:2])
     with torch.autocast(device, enabled=False):
-        return operator(*factors, *arguments[2:])
+        return call._replace(a=a, b=b, compute="strict").dispatch()
 
 
-def unrecorded(operator: Any, *arguments: Any) -> Any:
-    """Calls one below autograd. Unless something watches it, that needs no dispatcher."""
-    tensors = [x for x in arguments if isinstance(x, Tensor)]
-    if torch._C._len_torch_dispatch_stack() or any(
-        type(x) not in _PLAIN or x.is_meta for x in tensors
-    ):
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator(*arguments)
-    return _BODIES[operator](*arguments)
+def _flops(form: Callable[..., Product], *sizes: Any, out_shape: Any) -> Any:
+    """Each tensor comes as its shape. Rows past the last offset count too."""
+    a, b, offsets, *_ = form(*sizes)
+    batch = torch.broadcast_shapes(a[:-2], b[:-2]) if offsets is None else ()
+    return 2 * prod(batch) * prod(a[-2:]) * prod(b[1:][-1:])
+
+
+def below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
+    """Continues from an Autograd kernel's `keys`. With no mode or transform among them, that
+    needs no dispatcher."""
+    number = keys.raw_repr()
+    if number not in _keys_below:
+        while any(map(keys.has, _AUTOGRAD)):
+            keys = keys.remove(keys.highestPriorityTypeId())
+        is_backend = keys.highestPriorityTypeId() in (DispatchKey.CPU, DispatchKey.CUDA)
+        _keys_below[number] = None if is_backend else keys
+    if (rest := _keys_below[number]) is None:
+        return _BODIES[operator](*arguments)
+    return operator.redispatch(rest, *arguments)
 
 
 def _define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     library.impl(name, real, "CompositeExplicitAutograd")
+    # The kernels read a lazy conjugate as it lies.
+    library.impl(name, torch.library.fallthrough_kernel, "Conjugate")
     torch.library.register_fake(f"gemmgen::{name}", fake, lib=library)
     operator = getattr(torch.ops.gemmgen, name).default
     _BODIES[operator] = real
     return operator
 
 
-gemm = _define(f"gemm(Tensor a, Tensor b, {_OPTIONS}) -> Tensor", _product, _unset_product)
+def _taking(form: Callable[..., Product], rule: Callable[[Product], Any]) -> Callable[..., Any]:
+    return lambda *arguments: rule(form(*arguments))
+
+
+gemm = _define(
+    f"gemm(Tensor a, Tensor b, {_OPTIONS}) -> Tensor",
+    _taking(strided, _product),
+    _taking(strided, _unset_product),
+)
 gemm_ragged = _define(
     f"gemm_ragged(Tensor a, Tensor b, Tensor offsets, {_OPTIONS}) -> Tensor",
-    _product,
-    _unset_product,
+    _taking(Product, _product),
+    _taking(Product, _unset_product),
 )
 keeping = _define(
     f"_keeping(Tensor a, Tensor b, Tensor? offsets, {_OPTIONS}) -> (Tensor, Tensor)",
-    _keeping,
-    _unset_keeping,
+    _taking(Product, _keeping),
+    _taking(Product, lambda call: (_unset_product(call), call.unactivated.unset_result())),
+)
+activation = _define(
+    "_activation(Tensor before, str activation, str? gate) -> Tensor",
+    _activation,
+    _unset_activation,
 )
 activation_gradient = _define(
     "_activation_gradient(Tensor gradient, Tensor before, str activation, str? gate) -> Tensor",
     _activation_gradient,
     lambda gradient, before, activation, gate: before.new_empty(before.shape),
 )
-for _operator in (gemm, gemm_ragged):
+
+PRODUCTS: dict[Any, Callable[..., Product]] = {gemm: strided, gemm_ragged: Product}
+"""The documented operators, and what makes a Product of each one's arguments."""
+
+for _operator, _form in PRODUCTS.items():
     for _device in ("cpu", "cuda"):
-        library.impl(
-            _operator, partial(_autocast, _operator, _device), f"Autocast{_device.upper()}"
-        )
+        _rule = _taking(_form, partial(_autocast, _device))
+        library.impl(_operator, _rule, f"Autocast{_device.upper()}")
+for _operator, _form in {**PRODUCTS, keeping: Product}.items():
+    register_flop_formula(_operator.overloadpacket)(partial(_flops, _form))

@@ -12,6 +12,7 @@ from gemmgen.arrays.numpy_library import NumpyLibrary
 from gemmgen.calls import check, launch, lookup, machines
 from gemmgen.calls.replay import Replays
 from gemmgen.compiler import client
+from gemmgen.runtime.holds import Work
 from gemmgen.targets.cuda.hopper import choose as hopper
 from tests.support.compiler import run_forked
 from tests.support.lanes.runner import Runner
@@ -76,6 +77,9 @@ class Lanes(Host):
 
     def is_capturing(self, stream):
         return False
+
+    def work_on(self, stream):
+        return Work(self, lambda: True)
 
     def wait_for(self, stream):
         pass

@@ -1,0 +1,172 @@
+"""Every private name of PyTorch's that gemmgen uses, and what happens in a release without it.
+
+Importing this module does not import PyTorch.
+"""
+
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_DYNAMO = "torch._dynamo"
+_is_nested = operator.attrgetter("is_nested")
+
+
+@cache
+def _found(path: str) -> Any:
+    try:
+        return operator.attrgetter(path)(sys.modules["torch"])
+    except AttributeError:
+        return None
+
+
+def stream_finder(ordinal: int, public: Callable[[], int]) -> Callable[[], int]:
+    """torch.cuda.current_stream takes fifty times as long."""
+    raw = _found("_C._cuda_getCurrentRawStream")
+    return partial(raw, ordinal) if raw else public
+
+
+def allocator(
+    ordinal: int, layout: tuple[Any, ...], public: Callable[[], Any]
+) -> Callable[[], Any]:
+    """Inductor's allocator takes half as long as torch.empty, but only on the current device."""
+    empty, current = _found("_C._dynamo.guards._empty_strided_cuda"), _found("_C._cuda_getDevice")
+    if not (empty and current):
+        return public
+    here = partial(empty, *layout)
+    return lambda: here() if current() == ordinal else public()
+
+
+def version_bumper(public: Callable[[Any], object]) -> Callable[[Any], object]:
+    return _found("_C._increment_version") or public
+
+
+def guard(tensors: Sequence[Any]) -> Callable[..., bool] | None:
+    """Returns a test that other tensors, and the thread's modes, are as these are now in all but
+    their addresses. Without one, every call is checked in full."""
+    guards, forward_ad = _found("_C._dynamo.guards.TensorGuards"), _found("autograd.forward_ad")
+    if guards is None or may_have_tangents() or may_have_modes():
+        return None
+    count_modes = _found("_C._len_torch_dispatch_stack")
+
+    def checker(*alike: Any) -> Any:
+        return guards(*alike, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+    # Dynamo's guards refuse a tensor that is given twice.
+    is_repeated = len({*map(id, tensors)}) < len(tensors)
+    check = partial(_all_pass, [*map(checker, tensors)]) if is_repeated else checker(*tensors)
+    # They overlook dispatch modes, and abort the process on a nested tensor, which has no sizes.
+    return lambda *others: (
+        not (forward_ad._current_level >= 0 or count_modes() or any(map(_is_nested, others)))
+        and check(*others)
+    )
+
+
+def _all_pass(checks: Sequence[Callable[..., bool]], *tensors: Any) -> bool:
+    return all(map(operator.call, checks, tensors))
+
+
+def may_have_tangents() -> bool:
+    """Whether forward-mode differentiation may be under way."""
+    is_known = _found("autograd.forward_ad._current_level") is not None
+    return not is_known or _found("autograd.forward_ad")._current_level >= 0
+
+
+def may_have_modes() -> bool:
+    """Whether any dispatch mode may be on, PyTorch's tracers included."""
+    count = _found("_C._len_torch_dispatch_stack")
+    early_count = _found("_ops._len_torch_dispatch_stack_pre_dispatch")
+    functions = _found("_C._len_torch_function_stack")
+    if not (count and early_count and functions):
+        return True
+    # Counting the early ones is slow, and they come with a function mode.
+    return bool(count() or (functions() and early_count()))
+
+
+def may_have_observers() -> bool:
+    """Whether a dispatch mode other than the tracers' may be on, such as a checkpoint's policy."""
+    if not may_have_modes():
+        return False
+    modes = _found("utils._python_dispatch._get_current_dispatch_mode_stack")
+    return not modes or not all(x.is_infra_mode() for x in modes())
+
+
+def may_be_transformed() -> bool:
+    """Whether one of torch.func's transforms may be on."""
+    are_active = _found("_C._are_functorch_transforms_active")
+    return not are_active or are_active()
+
+
+@cache
+def plain_types() -> frozenset[type]:
+    """Tensors, and what PyTorch's compiler traces in their place."""
+    traced = "_subclasses.fake_tensor.FakeTensor", "_subclasses.functional_tensor.FunctionalTensor"
+    torch = sys.modules["torch"]
+    return frozenset([torch.Tensor, torch.nn.Parameter, *filter(None, map(_found, traced))])
+
+
+def apply_at_this_level(function: Any, *arguments: Any) -> Any:
+    """Applies an autograd.Function from an operator's Autograd kernel.
+
+    torch.func runs that kernel once for each transform, as it does PyTorch's own. Without the
+    private switch it raises an error there.
+    """
+    allowed = _found("_functorch.utils.enable_single_level_autograd_function")
+    if not allowed:
+        return function.apply(*arguments)
+    apply = super(_found("autograd.Function"), function).apply
+    if not may_be_transformed():
+        return apply(*arguments)
+    with allowed():
+        return apply(*arguments)
+
+
+def example_of(number: Any) -> Any:
+    """The value that a symbolic number has in the call that is being traced, or else None."""
+    return getattr(getattr(number, "node", None), "hint", None)
+
+
+def key_sharding_by_options(operators: Sequence[Any]) -> Callable[[], None] | None:
+    """DTensor remembers an operator's placements by its tensors and integers alone.
+
+    Returns what makes it remember them by every argument, once the operators have their rules.
+    """
+    table = "DTensor._op_dispatcher.sharding_propagator.op_to_schema_info"
+    keys = _found(f"distributed.tensor.{table}")
+    key = _found("distributed.tensor._op_schema.RuntimeSchemaInfo")
+    if keys is None or key is None:
+        return None
+    return lambda: keys.update(dict.fromkeys(operators, key(static_argnum=0, needs_pytree=True)))
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """Does what torch.compiler.disable does, with no wrapper to slow each call, and no PyTorch."""
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    _hider.functions.append(function)
+    if _DYNAMO in sys.modules:
+        _hider.hide()
+    return function
+
+
+class _Hider:
+    """Waits among the import system's finders until Dynamo is imported, and finds nothing."""
+
+    def __init__(self) -> None:
+        self.functions: list[Callable[..., Any]] = []
+
+    def find_spec(self, name: str, *_: object) -> None:
+        if name == _DYNAMO:
+            self.hide()
+
+    def hide(self) -> None:
+        names = "set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP"
+        apply, strategy, skip = found = [_found(f"_C._dynamo.eval_frame.{x}") for x in names]
+        for function in () if any(x is None for x in found) else self.functions:
+            apply(function.__code__, strategy(skip, skip))
+
+
+_hider = _Hider()
+sys.meta_path.insert(0, _hider)
