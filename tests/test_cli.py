@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+import gemmgen
 from tests.support.programs import command, failure_of, output_of, run_script, start
 
 
@@ -73,17 +74,25 @@ def test_targets_lists_each_and_what_runs_it():
     assert "NVIDIA" in rows["sm_90a"]
 
 
-@pytest.mark.parametrize("name", ["", "bench", "tune", "build", "ir", "cache"])
-def test_help_has_examples_and_imports_nothing_slow(name):
+def output_and_slow_imports(line):
     script = f"""
         import atexit, sys
         atexit.register(lambda: print({{"numpy", "msgspec", "rich"}} & set(sys.modules)))
-        sys.argv[1:] = "{name} --help".split()
+        sys.argv[1:] = "{line}".split()
         import gemmgen.__main__
     """
-    output = run_script(script)
+    return run_script(script)
+
+
+@pytest.mark.parametrize("name", ["", "bench", "tune", "build", "ir", "cache"])
+def test_help_has_examples_and_imports_nothing_slow(name):
+    output = output_and_slow_imports(f"{name} --help")
     assert f"\n    gemmgen {name}" in output
     assert output.endswith("set()")
+
+
+def test_the_version_is_printed_and_imports_nothing_slow():
+    assert output_and_slow_imports("--version") == f"gemmgen {gemmgen.__version__}\nset()"
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Argument, Option
 
+from gemmgen import __version__
 from gemmgen.cli.flags import Given, takes_flags
 from gemmgen.cli.words import respelled
 from gemmgen.model.errors import ArgumentError, Error
@@ -29,6 +30,21 @@ _TARGET = "One of `gemmgen targets`."
 Target = Annotated[str | None, Option(metavar="T", help=f"{_TARGET} The best present by default.")]
 
 _ignored: list[str] = []
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"gemmgen {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def _problems(given: Given) -> "Problems":
