@@ -5,6 +5,8 @@ import re
 import pytest
 
 import gemmgen
+from gemmgen.cli import stages
+from gemmgen.cli.problem import line_from
 from tests.support.programs import command, failure_of, output_of, run_script, start
 
 
@@ -46,13 +48,57 @@ def test_ir_takes_an_edit_as_it_was_saved_and_writes_every_stage(tmp_path):
     edited = output_of(command("ir -q -r s")).replace("arith.mulf", "arith.divf")
     (tmp_path / "edited.mlir").write_text(edited, "utf-8-sig", newline="\r\n")
     output_of(command("ir -q -r s --input", tmp_path / "edited.mlir", "-o", tmp_path / "stages"))
-    stages = {x.name: x.read_text() for x in (tmp_path / "stages").iterdir()}
-    assert len(stages) == 6
-    assert all("div" in text for text in stages.values())
+    written = {x.name: x.read_text() for x in (tmp_path / "stages").glob("[!.]*")}
+    assert len(written) == 6
+    assert all("div" in text for text in written.values())
     (tmp_path / "edited.mlir").write_text(edited[:-50])
     assert "the edited IR is invalid" in failure_of(
         command("ir -r s --input", tmp_path / "edited.mlir")
     )
+
+
+@pytest.fixture
+def write_stages(monkeypatch, tmp_path):
+    """`ir -o`, with a line of text in place of each stage, which would take six compiles."""
+
+    def write_stages(size, edited=None):
+        monkeypatch.setattr(stages, "stage_text", lambda recipe, stage: f"{stage} of {size}")
+        stages.ir(line_from({"m": [size]}), "cpu", "linalg", edited, str(tmp_path), True)
+
+    return write_stages
+
+
+def files_in(folder):
+    return {x.name: x.read_text() for x in folder.iterdir()}
+
+
+def test_ir_writes_over_its_own_stages_and_never_over_an_edit(write_stages, tmp_path):
+    linalg = tmp_path / "linalg.mlir"
+    write_stages("8")
+    write_stages("9")
+    assert linalg.read_text() == "linalg of 9"
+    linalg.write_text("mine")
+    before = files_in(tmp_path)
+    with pytest.raises(gemmgen.Error, match=f"{linalg} would be overwritten"):
+        write_stages("10")
+    assert files_in(tmp_path) == before
+
+
+def test_ir_leaves_its_input_as_it_is(write_stages, tmp_path):
+    linalg = tmp_path / "linalg.mlir"
+    write_stages("8")
+    linalg.write_text("mine")
+    write_stages("9", str(linalg))
+    assert (linalg.read_text(), files_in(tmp_path)["vector.mlir"]) == ("mine", "vector of 9")
+    with pytest.raises(gemmgen.Error, match=f"{linalg} would be overwritten"):
+        write_stages("9")
+
+
+def test_ir_leaves_a_file_that_it_never_wrote(write_stages, tmp_path):
+    (tmp_path / "asm.s").write_text("nop")
+    with pytest.raises(gemmgen.Error, match=r"asm\.s would be overwritten"):
+        write_stages("8")
+    assert files_in(tmp_path) == {"asm.s": "nop"}
 
 
 def test_ir_is_highlighted_on_a_terminal(monkeypatch):

@@ -12,10 +12,10 @@ from gemmgen.calls.prepared import prepare
 from gemmgen.cli.files import text_of
 from gemmgen.cli.problem import Line
 from gemmgen.cli.registers import register_lines
+from gemmgen.cli.stage_folder import holds, write_stages
 from gemmgen.cli.values import one_of
 from gemmgen.compiler.client import stage_text
 from gemmgen.compiler.messages import STAGES
-from gemmgen.model.errors import StorageError
 from gemmgen.plans.explain import choice_lines
 from gemmgen.plans.outline import Outline
 from gemmgen.targets.chip import Chip, CudaChip, chip_named
@@ -36,7 +36,11 @@ def ir(
         )
     lines = report.result()
     if folder:
-        _write(Path(folder), {f"{x}.{_suffix(x, chip)}": text for x, text in texts.items()})
+        files = {f"{x}.{_suffix(x, chip)}": text for x, text in texts.items()}
+        if text is not None and holds(Path(folder, "linalg.mlir"), text):
+            # That is the input itself, whose comments and spelling are its author's.
+            del files["linalg.mlir"]
+        write_stages(Path(folder), files)
     elif sys.stdout.isatty():
         from gemmgen.cli.highlight import highlighted
 
@@ -57,12 +61,3 @@ def _report(planned: Outline) -> list[str]:
 
 def _suffix(stage: str, chip: Chip) -> str:
     return {"llvm": "ll", "asm": "ptx" if isinstance(chip, CudaChip) else "s"}.get(stage, "mlir")
-
-
-def _write(folder: Path, texts: dict[str, str]) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, text in texts.items():
-            (folder / name).write_text(text, "utf-8")
-    except OSError as error:
-        raise StorageError(f"the stages cannot be written to {folder}: {error.strerror}") from error
