@@ -88,6 +88,48 @@ def test_yaml_groups(read, text):
     assert line.sketch.sizes == {"m": (8, 9), "n": (4, 5), "k": 2, "p": 2}
 
 
+def sizes(lines):
+    return [tuple(line.sketch.sizes[x] for x in "mnk") for line in lines]
+
+
+@pytest.mark.parametrize("no", ["no", "off", "No", "false", "0"])
+@pytest.mark.parametrize("yes", ["yes", "ON"])
+def test_yaml_booleans_are_yamls(read, no, yes):
+    (line,) = read(f"- {{M: 0x10, bias_vector: {no}, gradient: {no}, scaleA: {yes}}}", "yaml")
+    assert (line.flags.bias_vector, line.flags.scale_a, line.flags.m) == (False, 1, ["16"])
+
+
+@pytest.mark.parametrize(
+    ("test", "expected"),
+    [
+        ("{<<: [*x, *y], function: matmul, K: 7}", (8, 9, 7)),
+        ("{<<: [*y, {N: 1, K: 2}], M: 3}", (3, 9, 2)),
+        ("{<<: *x, M: 5}", (5, 128, 128)),
+    ],
+)
+def test_yaml_merges_are_yamls(read, test, expected):
+    text = f"Definitions: [&x {{M: 8}}, &y {{N: 9}}]\nTests:\n- {test}"
+    assert sizes(read(text, "yaml")) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("- {M: 1, matrix_size: {M: 8, N: 9}, K: 7}", [(8, 9, 7)]),
+        ("- {matrix_size: {M: 8}, arguments: {M: 1, N: 9}, K: 7}", [(8, 9, 7)]),
+        ("- {M: 2..6..2, N: 9, K: 7, matrix_size: }", [(2, 9, 7), (4, 9, 7), (6, 9, 7)]),
+        ("Defaults: {M: 1, N: 9, of_a_later_release: 1}\nTests: [{M: 8, K: 7}]", [(8, 9, 7)]),
+        (
+            "Tests: [&x {M: 8, N: 9, K: 7}]\n---\nTests: [&x {M: 1, N: 2, K: 3}]",
+            [(8, 9, 7), (1, 2, 3)],
+        ),
+        ("- {grouped_gemm: 2, matrix_size: [{M: 8}, {N: 9}], K: 7}", [((8, 128), (128, 9), 7)]),
+    ],
+)
+def test_tests_are_expanded_as_hipblaslt_expands_them(read, text, expected):
+    assert sizes(read(text, "yaml")) == expected
+
+
 def test_the_commands_own_flags_apply_to_every_line(read):
     assert [x.flags.iters for x in read(f"{LINE} -i 1000\n{LINE}", iters=10)] == [10, 10]
 
@@ -108,6 +150,7 @@ OUTRIGHT = "--array a:s:m,k --array b:s:k,n --array d:s:m,n"
         ("--swizzleA", "--swizzleA is not supported"),
         ("--amaxD", "--amaxD is not supported"),
         ("--scaleA 3", "--scaleA is 3, but block scales"),
+        ("--scaleB 1001", "--scaleB is 1001, but block scales"),
         ("--a_type f8_r", "--b_type is f16_r; where --a_type is f8_r"),
         ("--c_type s", "--c_type is f32_r; where --d_type is f16_r"),
         ("-r s --compute_type f32_bf16_r", "--compute_type is f32_bf16_r"),
@@ -144,6 +187,68 @@ def test_a_bad_case_is_reported_with_its_line(read, capsys):
 
 
 @pytest.mark.parametrize(
+    ("keys", "reason"),
+    [
+        ("bias_vector: maybe", "bias_vector is 'maybe'; it must be true or false"),
+        ("M: ", "M has no value"),
+        ("M: []", "M is an empty list"),
+        ("M: 9..8", "holds no number"),
+        ("a_type: non-supported type", "--a_type is 'non-supported type'"),
+        ("swizzle_a: true", "--swizzleA is not supported"),
+        ("batch_offset_a: 4", "batch_offset_a is not supported"),
+        ("scaleA: f32_r", "may be one value or a vector"),
+        ("grouped_gemm: 1000000", "number of groups, up to 10000"),
+        ("arguments: {grouped_gemm: 2}", "one of the test's own keys"),
+    ],
+)
+def test_a_case_that_would_be_misread_is_refused(read, capsys, keys, reason):
+    assert len(read(f"- {{M: 8}}\n- {{{keys}}}", "yaml")) == 1
+    (said,) = capsys.readouterr().err.splitlines()
+    assert "file, line 2: " in said
+    assert reason in said
+
+
+def nested(step, levels):
+    """Anchors that each hold the one before."""
+    steps = (f"a{i + 1}: &a{i + 1} {step.replace('@', f'*a{i}')}" for i in range(levels))
+    return "\n".join(["a0: &a0 {M: 8}", *steps, f"Tests: [*a{levels}]"])
+
+
+TEN = str(list(range(1, 11)))
+BLOW_UPS = {
+    "lists": (nested(f"[{', '.join('@' * 10)}]", 10), "aliases stand for more than 250000"),
+    "merges": (nested(f"{{<<: [{', '.join('@' * 10)}]}}", 10), "aliases stand for more than"),
+    "chain": (nested("[@]", 2000), "nest more than 32 deep"),
+    "brackets": ("[" * 5000, "line 1: lists and mappings nest more than 32 deep"),
+    "own list": ("&x [*x]", "line 1: the anchor x holds itself"),
+    "own merge": ("- &x {<<: *x}", "line 1: the anchor x holds itself"),
+    "product": (
+        f"- {{M: &x {TEN}, N: *x, K: *x, lda: *x, ldb: *x, ldc: *x, ldd: *x, alpha: *x}}",
+        "line 1: the file makes more than 250000 cases",
+    ),
+    "sum": (f"- {{M: {TEN}, N: 1..9999}}\n" * 3, "line 3: the file makes more than 250000"),
+    "range": ("- {M: 1..999999999999}", "more than 250000 cases"),
+    "sizes of groups": ("- {grouped_gemm: 2, M: 1..999999999999}", "more than 250000 cases"),
+    "groups": ("- {grouped_gemm: 10000, alpha: 1..30}", "more than 250000 cases"),
+}
+
+
+@pytest.mark.parametrize("name", BLOW_UPS)
+def test_a_small_file_that_stands_for_too_much_is_refused(read, name):
+    text, reason = BLOW_UPS[name]
+    with pytest.raises(Error, match=reason):
+        read(text, "yaml")
+
+
+def test_includes_that_multiply_are_refused(read, tmp_path):
+    for level in range(9):
+        (tmp_path / str(level)).write_text(f"include: {level + 1}\n" * 10)
+    (tmp_path / "9").write_text("- {M: 8}")
+    with pytest.raises(Error, match="file, line 1: more than 100 files are included"):
+        read("include: 0", "yaml")
+
+
+@pytest.mark.parametrize(
     ("text", "kind", "encoding", "reason"),
     [
         ("# nothing\n", "lines", "utf-8", "holds no problem"),
@@ -151,6 +256,11 @@ def test_a_bad_case_is_reported_with_its_line(read, capsys):
         (LINE, "lines", "utf-16", "is not UTF-8 text"),
         (f"{PROFILE}\n- {{M: [8}}\n", "yaml", "utf-8", "line 2: expected"),
         ("\ninclude: absent.yaml", "yaml", "utf-8", "line 2: .*absent.yaml cannot be read"),
+        ("- {M: *sizes}", "yaml", "utf-8", "undefined alias 'sizes'.*include hipblaslt_common"),
+        ("- &x {M: 8}\n- &x {M: 9}", "yaml", "utf-8", "line 2: found duplicate anchor 'x'"),
+        ("- {M: 8}\n- {N: 1:32}", "yaml", "utf-8", "line 2: .*put a range in quotes"),
+        ("- {M: 8}\n- {N: !!int x}", "yaml", "utf-8", "line 2: a value is not of the type"),
+        ("- {M: 8}\n- {N: \0}", "yaml", "utf-8", "line 2: special characters"),
         ("include: file", "yaml", "utf-8", "includes itself"),
     ],
 )

@@ -82,8 +82,8 @@ def _scales(flags: Flags, shape: Shape, has_c: bool) -> Iterator[Matrices]:
     kinds = {"a": flags.scale_a, "b": flags.scale_b, "c": flags.scale_c, "d": flags.scale_d}
     for letter, kind in kinds.items():
         flag = f"--scale{letter.upper()}"
-        if kind == 3 and letter in "ab":
-            raise ArgumentError(f"{flag} is 3, but block scales are not supported")
+        if kind >= 3 and letter in "ab":
+            raise ArgumentError(f"{flag} is {kind}, but block scales are not supported")
         one_of(flag, kind, (0, 1, 2) if letter in "ab" else (0, 1))
         if kind == 2:
             yield vector(f"scale_{letter}", DType.FLOAT32, {"a": "m", "b": "n"}[letter], shape)

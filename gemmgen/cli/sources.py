@@ -4,13 +4,15 @@ import re
 import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import typer
 
 from gemmgen.cli.files import text_of
-from gemmgen.cli.flags import Given, takes_flags
+from gemmgen.cli.flags import Given
+from gemmgen.cli.line_parser import given_by
+from gemmgen.cli.log_lines import is_beside_commands
 from gemmgen.cli.problem import Line, line_from
 from gemmgen.cli.words import respelled
 from gemmgen.model.errors import ArgumentError, Error
@@ -34,6 +36,7 @@ class Problems:
     def __init__(self, given: Given, ignored: Sequence[str]) -> None:
         self._faults: set[str] = set()
         self.entries: list[Entry] = []
+        self._parsed: dict[tuple[str, ...], Line] = {}
         self._ignored = dict.fromkeys(ignored)
         for place, words in _sources(given):
             self._attempt(place, partial(self._add, place, words, given))
@@ -51,10 +54,13 @@ class Problems:
 
     def _add(self, place: str, words: Callable[[], Sequence[str]], given: Given) -> None:
         kept, ignored = respelled(words())
-        own = _parser().main(kept, standalone_mode=False) if kept else {}
-        if own.keys() & {"lines", "yaml"}:
-            raise ArgumentError("a line cannot name another file of problems")
-        self.entries.append(Entry(place, line_from(own | given)))
+        # A log has a line for every call, and few of them differ.
+        if (key := tuple(kept)) not in self._parsed:
+            own = given_by(kept)
+            if own.keys() & {"lines", "yaml"}:
+                raise ArgumentError("a line cannot name another file of problems")
+            self._parsed[key] = line_from(own | given)
+        self.entries.append(Entry(place, self._parsed[key]))
         self._ignored |= dict.fromkeys(ignored)
 
     def _attempt(self, place: str, work: Callable[[], object]) -> None:
@@ -80,7 +86,10 @@ def _sources(given: Given) -> list[Source]:
     else:
         found = list(_lines(given["lines"])) if "lines" in given else [("", list)]
     if not found:
-        raise ArgumentError(f"{given.get('lines') or given['yaml']} holds no problem")
+        raise ArgumentError(
+            f"{given.get('lines') or given['yaml']} holds no problem;"
+            " --from takes commands, and --yaml a profile or a list of Tests"
+        )
     return found
 
 
@@ -89,6 +98,8 @@ def _lines(path: str) -> Iterator[Source]:
     held, first = "", 0
     for number, text in enumerate([*text_of(path).split("\n"), ""], 1):
         text, first = text.strip(), first if held else number
+        if is_beside_commands(text) and not _PROGRAM.match(text):
+            continue
         if not text.startswith("#"):
             held += text.removesuffix("\\") + " "
         if not text.endswith("\\") or not held:
@@ -106,15 +117,3 @@ def _words(text: str) -> list[str]:
         return shlex.split(" ".join(text[program.end() if program else 0 :].split()), comments=True)
     except ValueError as error:
         raise ArgumentError(str(error).lower()) from None
-
-
-@cache
-def _parser() -> Any:
-    app = typer.Typer(add_completion=False)
-
-    @app.command(add_help_option=False)
-    @takes_flags
-    def line(given: Given) -> Given:
-        return given
-
-    return typer.main.get_command(app)

@@ -6,11 +6,21 @@ from typing import NamedTuple
 
 from gemmgen.model.errors import ArgumentError
 
-STEERING_SWITCHES = ("--flush", "--use_gpu_timer", "--use_user_args", "--HMM", "--dump_matrix")
+ADAPTIVE_SETTINGS = (
+    *("warmup_time", "sample_time", "measure_time", "max_measure_time", "min_iters", "max_iters"),
+    *("noise_threshold", "stability_threshold", "stability_window", "stability_interval"),
+)
+STEERING_SWITCHES = (
+    *("--flush", "--use_gpu_timer", "--use_user_args", "--HMM", "--dump_matrix", "--adaptive"),
+    "--ulp",
+)
 STEERING_OPTIONS = (
     *("--algo_method", "--api_method", "--solution_index", "--requested_solution"),
     *("--skip_slow_solution_ratio", "--splitk", "--wgm", "--uniform_summation_order"),
-    *("--scale_type", "--function_filter"),
+    *("--sm_count_target", "--hybrid_assignment_policy", "--streamk_tile_scheduling"),
+    *("--cotenant-cus", "--cotenant-max-occupancy"),
+    *("--scale_type", "--function_filter", "--int4_encoding"),
+    *(f"--adaptive_{name}" for name in ADAPTIVE_SETTINGS),
     *(f"--scale{factor}Block{side}Size" for factor in "AB" for side in ("Row", "Col")),
 )
 REFUSED = {
@@ -39,6 +49,8 @@ def respelled(words: Sequence[str]) -> Words:
             raise ArgumentError(f"{flag} is not supported: {REFUSED[flag]}")
         if flag in STEERING_OPTIONS + STEERING_SWITCHES:
             ignored.append(flag)
+            # There are no columns of ULPs here, but the check that they imply is made.
+            kept += ["--verify"] * (flag == "--ulp")
             has_value = flag in STEERING_OPTIONS and not equals
             if has_value and (not left or left.pop().startswith("--")):
                 raise ArgumentError(f"{flag} needs a value")
