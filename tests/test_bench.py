@@ -69,7 +69,7 @@ def target_of(place):
             {"stride_a": 0},
         ),
         ("--batch_count 4 --stride_a 0 -r s --compute_type xf32_r -i 0 -j 0", {"stride_a": 16384}),
-        ("-k 0 --alpha inf", {"norm_error": 0}),
+        ("-k 0 --alpha inf --sm_count_target 8 --adaptive", {"norm_error": 0}),
         ("--mode ragged --batch_count 0", {"batch_count": 0}),
         ("-k 0 --beta 1 -m 8 -m 9", {"m": 8}),
         ("--batch_count 0 --batch_mode 1", {"hipblaslt-Gflops": 0}),

@@ -191,6 +191,7 @@ def test_a_bad_case_is_reported_with_its_line(read, capsys):
     [
         ("bias_vector: maybe", "bias_vector is 'maybe'; it must be true or false"),
         ("M: ", "M has no value"),
+        ("use_e: ", "use_e has no value"),
         ("M: []", "M is an empty list"),
         ("M: 9..8", "holds no number"),
         ("a_type: non-supported type", "--a_type is 'non-supported type'"),

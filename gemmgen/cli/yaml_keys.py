@@ -50,6 +50,10 @@ def words_of(case: Mapping[str, Any]) -> Iterator[str]:
     yield from ("--initialization", "rand_int")
     for key, value in _in_the_tests_terms(dict(case)).items():
         flag = _flag(key)
+        if value in _UNSET and _OPTIONAL.fullmatch(key):
+            continue
+        if value is None:
+            raise ArgumentError(f"{key} has no value")
         if key in _ONLY:
             if value != _ONLY[key][0]:
                 raise ArgumentError(f"{key} is not supported: {_ONLY[key][1]}")
@@ -57,7 +61,7 @@ def words_of(case: Mapping[str, Any]) -> Iterator[str]:
             if not isinstance(value, int):
                 raise ArgumentError(f"{key} is {value!r}; it must be true or false")
             yield from [flag] * bool(value)
-        elif not (value in _UNSET and _OPTIONAL.fullmatch(key)):
+        else:
             for each in value if isinstance(value, Groups) else [value]:
                 yield from (flag, _text(key, each))
 
@@ -85,8 +89,6 @@ def _in_the_tests_terms(case: dict[str, Any]) -> dict[str, Any]:
 
 
 def _text(key: str, value: Any) -> str:
-    if value is None:
-        raise ArgumentError(f"{key} has no value")
     if key in ("alpha", "alphai", "beta", "betai") and isinstance(value, float):
         # In the tests, NaN stands for a zero that must hide the NaNs in its operand.
         return "0" if math.isnan(value) else str(value)
