@@ -4,7 +4,10 @@ import numpy as np
 import pytest
 
 import gemmgen
+from gemmgen import Placeholder, Pointers
+from gemmgen.plans.outline import outline
 from gemmgen.runtime import cuda
+from gemmgen.targets.choose import candidates
 
 bindings = pytest.importorskip("cuda.bindings.driver")
 
@@ -46,3 +49,27 @@ def test_tensor_maps_are_encoded_in_aligned_memory(gpu, monkeypatch):
     a = gpu.input(np.ones((1032, 1032)))
     gpu.check(gemmgen.gemm(a, a), np.full((1032, 1032), 1032))
     assert {x % 64 for x in places} == {0}
+
+
+@pytest.mark.parametrize("name", ["a", "b", "out"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_stride_that_no_tensor_map_holds_rules_hopper_out(name, axis):
+    def families(elements):
+        strides = [2**16, 256, 1]
+        strides[axis] = elements
+        arrays = {x: Placeholder((2, 256, 256), "float16") for x in ("a", "b", "out")}
+        arrays[name] = Placeholder((2, 256, 256), "float16", strides)
+        planned = outline(gemmgen.gemm, (), "sm_90a", arrays)
+        return {str(x).split("-")[0] for x in candidates(planned.problem, planned.machine, None)}
+
+    assert "hopper" in families(2**39 - 8)
+    assert "hopper" not in families(2**39)
+
+
+def test_so_does_one_such_pitch_in_a_table():
+    for pitch, is_mapped in ((2**39 - 8, True), (2**39, False)):
+        addresses, pitches = Placeholder((2,), "int64"), np.array([256, pitch])
+        a, b = (Pointers(addresses, "float16", (256, 256), (x, 1)) for x in (pitches, 256))
+        planned = outline(gemmgen.gemm_grouped, (a, b), "sm_90a", {"out": b})
+        found = candidates(planned.problem, planned.machine, None)
+        assert any("hopper" in str(x) for x in found) == is_mapped

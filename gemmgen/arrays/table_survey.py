@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gemmgen.arrays.array import NOWHERE, Array, alignment_of
-from gemmgen.model.problem import WIDEST_ACCESS, Alignment
+from gemmgen.model.problem import LONGEST_MAPPED_STRIDE, WIDEST_ACCESS, Alignment
 
 if TYPE_CHECKING:
     from gemmgen.arrays.table import Column, Table
@@ -46,7 +46,11 @@ class Survey:
     def alignment(self, unit_dimension: int | None) -> Alignment:
         size = self.table.dtype.size
         pitches = [self._steps(x) for x in range(len(self.table.shape)) if x != unit_dimension]
-        if unit_dimension is None or any(x is not None and (x < 0).any() for x in pitches):
+        # Pitches that differ are no facts, so those that no tensor map holds claim no alignment.
+        known = [x for x in pitches if x is not None]
+        if unit_dimension is None or any(
+            ((x < 0) | (x > LONGEST_MAPPED_STRIDE)).any() for x in known
+        ):
             return Alignment(1, 1)
         start = alignment_of(
             self.start_alignment(),

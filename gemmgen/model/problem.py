@@ -9,6 +9,8 @@ from gemmgen.model.spec import Spec
 
 WIDEST_ACCESS = 16
 """No kernel gains from an alignment above this many bytes, so none is recorded."""
+LONGEST_MAPPED_STRIDE = 2**40 - 1
+"""In bytes. A tensor map holds no longer one."""
 
 
 class Alignment(NamedTuple):

@@ -3,6 +3,7 @@
 from gemmgen.model import facts, fields
 from gemmgen.model.config import HopperConfig
 from gemmgen.model.facts import Facts
+from gemmgen.model.problem import LONGEST_MAPPED_STRIDE
 from gemmgen.model.spec import Spec
 from gemmgen.model.terms import Size, divided_up, is_at_most, least, most
 from gemmgen.targets.cuda.hopper.shapes import GRAIN
@@ -29,7 +30,14 @@ def conditions(call: Facts, spec: Spec, config: HopperConfig) -> list[Size]:
         (config.sliced, is_at_most(2, slices(call, spec, config))),
         (config.cluster > 1, is_at_most(1, clusters(call, config))),
     )
-    return [need for applies, need in needs if applies]
+    strides = [
+        call[facts.stride(x, axis)]
+        for x in (spec["a"], spec["b"], *spec.outputs)
+        for axis in x.axes
+        if axis != x.unit_axis
+    ]
+    fits_a_map = is_at_most(most(0, *strides), LONGEST_MAPPED_STRIDE)
+    return [fits_a_map, *(need for applies, need in needs if applies)]
 
 
 def slices(call: Facts, spec: Spec, config: HopperConfig) -> Size:
