@@ -281,6 +281,26 @@ def test_a_moved_column_of_raw_addresses_is_refused(gpu):
     d.check_untouched()
 
 
+@pytest.mark.parametrize("is_inferring", [False, True])
+def test_one_slice_of_a_tensor_is_watched_for_all(is_inferring):
+    torch = pytest.importorskip("torch")
+    with torch.inference_mode(is_inferring):
+        a, out = torch.ones(50, 4, 4), torch.ones(50, 4, 4)
+        left, results = Pointers.of(list(a)), Pointers.of(list(out))
+        assert [len(x.representatives) for x in left._watches] == [1]
+        a.share_memory_()[0] = 2
+        out.share_memory_()
+        gemmgen.gemm_array(left, left, out=results)
+        assert out[:2, 0, 0].tolist() == [16, 4]
+    if not is_inferring:
+        loss = (out[0] * a.requires_grad_()).sum()
+        refused(ValueError, "requires a gradient", gemmgen.gemm_array, left, left, out=results)
+        with torch.no_grad():
+            gemmgen.gemm_array(left, left, out=results)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
 def test_autograd_sees_a_write_through_a_table(device):
     torch = pytest.importorskip("torch")
     saved, x = (torch.ones(4, 4, device=device) for _ in range(2))

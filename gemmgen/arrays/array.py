@@ -93,8 +93,16 @@ class Library(Protocol):
     def note_writes(self, arrays: tuple[Any, ...]) -> None:
         """Tell the library that a kernel changes the arrays."""
 
-    def watcher(self, arrays: Sequence[Any]) -> Callable[[], bool] | None:
-        """Returns a test that `view` would still give what it now does; None if it always will."""
+    def watch(self, arrays: Sequence[Any]) -> "Watch | None":
+        """None if `view` will always give what it now does."""
+
+
+class Watch(NamedTuple):
+    """`is_unchanged` says whether `view` would still give the same for some arrays. A write to
+    them all is noted as one to their `representatives`."""
+
+    is_unchanged: Callable[[], bool]
+    representatives: tuple[Any, ...]
 
 
 class InertArrays:
@@ -103,7 +111,7 @@ class InertArrays:
     def note_writes(self, arrays: tuple[Any, ...]) -> None:
         pass
 
-    def watcher(self, arrays: Sequence[Any]) -> None:
+    def watch(self, arrays: Sequence[Any]) -> None:
         return None
 
 

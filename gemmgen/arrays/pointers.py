@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmgen.arrays.array import CPU, NOWHERE, Array, parse_dtype
+from gemmgen.arrays.array import CPU, NOWHERE, Array, Watch, parse_dtype
 from gemmgen.arrays.libraries import view
 from gemmgen.arrays.members import Member, Window, members_of
 from gemmgen.arrays.placeholder import Ranges, integers, largest_and_ranges
@@ -45,11 +45,10 @@ class Pointers:
         4.0
     """
 
-    # The caller's arrays that the table was made from: its entries, or else its device columns.
-    _members: Sequence[Member]
+    _members: Sequence[Member] = ()
     _is_raw = False
     _table: Table | None = None
-    _watchers: Sequence[Callable[[], bool]] = ()
+    _watches: Sequence[Watch] = ()
 
     @hidden_from_dynamo
     def __init__(
@@ -89,9 +88,8 @@ class Pointers:
         )
         check_sizes(built, "shape")
         built.upload(None)
-        columns = list(built.device_columns.values())
-        self._table, self._is_raw = built, True
-        self._members, self._watchers = [Member(x.owner) for x in columns], _watchers(columns)
+        self._is_raw = True
+        self._adopt(built)
 
     @classmethod
     @hidden_from_dynamo
@@ -121,7 +119,7 @@ class Pointers:
     def _current(self, name: str) -> Table:
         """The table, for the arrays as they are now. They are refused as a list's would be."""
         table = self._table
-        if table is not None and all(is_unchanged() for is_unchanged in self._watchers):
+        if table is not None and all(x.is_unchanged() for x in self._watches):
             return table
         if table is not None and self._is_raw:
             columns = {f"{name}'s {x}": y for x, y in table.device_columns.items()}
@@ -131,13 +129,11 @@ class Pointers:
                         f"{whose} has other memory or another shape than when the Pointers was"
                         " made; make it again"
                     )
-            self._watchers = _watchers(list(columns.values()))
-            return table
+            return self._adopt(table)
         entries = [x.entry(f"{name}[{i}]") for i, x in enumerate(self._members)]
         if table is None or [*map(_place, entries)] != [*map(_place, table.entries)]:
             return self._build(name, entries)
-        self._watchers = _watchers(table.entries)
-        return table
+        return self._adopt(table)
 
     def _build(self, name: str, entries: Sequence[Array]) -> Table:
         table = Table.of_entries(name, entries, 2)
@@ -148,7 +144,14 @@ class Pointers:
                     " table would hold a copy of it; resolve it first"
                 )
         table.upload(None)
-        self._table, self._watchers = table, _watchers(table.entries)
+        return self._adopt(table)
+
+    def _adopt(self, table: Table) -> Table:
+        """Watches the caller's arrays: its entries, or else its columns on the device."""
+        watched = owners_of(table.entries or list(table.device_columns.values()))
+        watches = [(library, x) for library, arrays in watched if (x := library.watch(arrays))]
+        table.owners = [(library, x.representatives) for library, x in watches if table.entries]
+        self._table, self._watches = table, [x for _, x in watches]
         return table
 
     def __getstate__(self) -> dict[str, Any]:
@@ -178,10 +181,6 @@ def table_of(name: str, matrices: Any) -> Table:
     if isinstance(matrices, Pointers):
         return matrices._current(name)
     return Table.of(name, matrices, 2)
-
-
-def _watchers(arrays: Sequence[Array]) -> list[Callable[[], bool]]:
-    return [*filter(None, (library.watcher(owners) for library, owners in owners_of(arrays)))]
 
 
 def _place(array: Array) -> tuple[Any, ...]:

@@ -151,6 +151,7 @@ class Table:
 
     @cached_property
     def owners(self) -> Owners:
+        """The arrays whose library is to be told of a write to the table."""
         return owners_of(self.entries)
 
     @cached_property

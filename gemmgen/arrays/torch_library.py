@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import cache, lru_cache, partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from gemmgen.arrays.array import (
     Device,
     Layout,
     Shortcuts,
+    Watch,
     alignment_of,
     packed_strides,
     parse_dtype,
@@ -25,6 +27,7 @@ from gemmgen.model.errors import ArgumentError, ArgumentTypeError, UnsupportedEr
 from gemmgen.model.problem import WIDEST_ACCESS
 
 _TORCH_DTYPES = {dtype: getattr(torch, dtype) for dtype in DType}
+_is_nested = attrgetter("is_nested")
 _OPERATORS = "gemmgen.torch.gemm, gemm_ragged and grouped_mm keep it"
 
 
@@ -87,20 +90,21 @@ class TorchLibrary:
         # So that autograd notices if it had saved the old values.
         torch.autograd.graph.increment_version(arrays)
 
-    def watcher(self, arrays: Sequence[torch.Tensor]) -> Callable[[], bool]:
+    def watch(self, arrays: Sequence[torch.Tensor]) -> Watch:
         """A tensor gets other memory from `share_memory_`, `resize_`, `Module.to` and the like."""
-        tensors = tuple({id(x): x for x in arrays}.values())
-        matches, address, _ = self.shortcuts(tensors)
+        tensors = tuple({_lineage(x): x for x in arrays}.values())
+        matches, address = _matcher(tensors), torch.Tensor.data_ptr
         addresses = [*map(address, tensors)]
-        return lambda: matches(*tensors) and [*map(address, tensors)] == addresses
+        return Watch(lambda: [*map(address, tensors)] == addresses and matches(*tensors), tensors)
 
     def shortcuts(self, arrays: Sequence[Any]) -> Shortcuts:
-        guard = torch_private.guard(arrays)
-        matches = guard or (lambda *tensors: False)
-        if guard and any(x.requires_grad for x in arrays):
-            matches = lambda *tensors: not torch.is_grad_enabled() and guard(*tensors)  # noqa: E731
-        note_writes = torch_private.version_bumper(self.note_writes)
-        return Shortcuts(matches, torch.Tensor.data_ptr, note_writes)
+        matches = _matcher(arrays)
+        return Shortcuts(
+            # A guard would abort the process on a nested tensor, which has no sizes.
+            lambda *tensors: not any(map(_is_nested, tensors)) and matches(*tensors),
+            torch.Tensor.data_ptr,
+            torch_private.version_bumper(self.note_writes),
+        )
 
     def stream_finder(self, device: Device) -> Callable[[], int]:
         return _stream_finder(device)
@@ -118,6 +122,25 @@ class TorchLibrary:
         if stream == 0:
             return torch.cuda.stream(torch.cuda.default_stream(device.ordinal))
         return torch.cuda.stream(torch.cuda.ExternalStream(stream, device.ordinal))
+
+
+def _lineage(tensor: torch.Tensor) -> object:
+    """Views of one tensor move together, and share its gradient and its version. So one stands for
+    them all, and a table of a million slices costs a call no more than a table of one."""
+    base = torch_private.base_of(tensor)
+    # Inference mode keeps no record of a view's base.
+    if base is None and not (tensor.is_inference() and type(tensor) is torch.Tensor):
+        return id(tensor)
+    return id(base), tensor.untyped_storage().data_ptr(), tensor.requires_grad
+
+
+def _matcher(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
+    guard = torch_private.guard(tensors)
+    if guard is None:
+        return lambda *others: False
+    if any(x.requires_grad for x in tensors):
+        return lambda *others: not torch.is_grad_enabled() and guard(*others)
+    return guard
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _DYNAMO = "torch._dynamo"
-_is_nested = operator.attrgetter("is_nested")
 
 
 @cache
@@ -58,15 +57,17 @@ def guard(tensors: Sequence[Any]) -> Callable[..., bool] | None:
     # Dynamo's guards refuse a tensor that is given twice.
     is_repeated = len({*map(id, tensors)}) < len(tensors)
     check = partial(_all_pass, [*map(checker, tensors)]) if is_repeated else checker(*tensors)
-    # They overlook dispatch modes, and abort the process on a nested tensor, which has no sizes.
-    return lambda *others: (
-        not (forward_ad._current_level >= 0 or count_modes() or any(map(_is_nested, others)))
-        and check(*others)
-    )
+    # They overlook dispatch modes.
+    return lambda *others: forward_ad._current_level < 0 and not count_modes() and check(*others)
 
 
 def _all_pass(checks: Sequence[Callable[..., bool]], *tensors: Any) -> bool:
     return all(map(operator.call, checks, tensors))
+
+
+def base_of(tensor: Any) -> Any:
+    """The tensor that this one is a view of, or else None."""
+    return tensor._base if _found("Tensor._base") else None
 
 
 def may_have_tangents() -> bool:
