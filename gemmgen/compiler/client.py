@@ -1,15 +1,19 @@
 """Runs the compiler in a child process, so that no fault in it takes the caller down."""
 
+import marshal
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Set
-from contextlib import suppress
+from collections.abc import Iterator, Set
+from contextlib import contextmanager, suppress
+from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
-from pathlib import Path
+from inspect import getattr_static
+from typing import IO
 
 import msgspec
 
@@ -20,8 +24,24 @@ from gemmgen.model.forks import delaying_forks
 from gemmgen.model.kernel import Kernel
 
 # The child is short-lived, and collecting its garbage would take a fifth of its imports' time.
-_PROGRAM = "import gc; gc.disable(); from gemmgen.compiler import worker; worker.main()"
-_COMMAND = (sys.executable, "-P", "-c", _PROGRAM)
+# Its input starts with what `_imports` gives. With -P and -S, it has only the standard library
+# until then, and no sitecustomize runs.
+_PROGRAM = """
+import gc, marshal, sys
+from importlib.machinery import PathFinder
+
+class AsTheCallerDid:
+    def find_spec(name, path=None, target=None):
+        return PathFinder.find_spec(name, homes[name]) if name in homes else None
+
+gc.disable()
+homes, folders = marshal.load(sys.stdin.buffer)
+sys.meta_path.insert(sys.meta_path.index(PathFinder), AsTheCallerDid)
+sys.path += folders
+from gemmgen.compiler import worker
+worker.main()
+"""
+_COMMAND = (sys.executable, "-P", "-S", "-c", _PROGRAM)
 _TIME_LIMIT_SECONDS = 300.0
 
 _running: dict[int, subprocess.Popen[bytes]] = {}
@@ -71,46 +91,66 @@ def _ask(request: Request) -> Reply:
 
 
 def _run(message: bytes) -> bytes:
-    # The folder is the caller's to remove, since a killed child would leave it. The request is a
-    # file: the end of a pipe never comes if a fork has copied it.
-    with _temporary_folder() as folder:
-        Path(folder, "request").write_bytes(message)
-        with _start(folder) as child:
+    # The child adds its reply to the request's file. The end of a pipe never comes if a fork has
+    # copied it, and anything may print to standard output.
+    request = marshal.dumps(_imports()) + message
+    with _temporary_folder() as folder, tempfile.TemporaryFile(dir=folder) as exchange:
+        exchange.write(request)
+        exchange.seek(0)
+        with _start(folder, exchange) as child:
             try:
                 _running[threading.get_ident()] = child
-                output, diagnostics = child.communicate(timeout=_TIME_LIMIT_SECONDS)
+                _, diagnostics = child.communicate(timeout=_TIME_LIMIT_SECONDS)
             except BaseException:
                 _kill(child)
                 raise
             finally:
                 _running.pop(threading.get_ident(), None)
-    if child.returncode:
-        last_line = diagnostics.decode(errors="replace").strip().rpartition("\n")[2]
-        raise CompileError(f"the compiler exited with status {child.returncode}: {last_line}")
-    return output
+        if child.returncode:
+            last_line = diagnostics.decode(errors="replace").strip().rpartition("\n")[2]
+            raise CompileError(f"the compiler exited with status {child.returncode}: {last_line}")
+        return os.pread(exchange.fileno(), os.fstat(exchange.fileno()).st_size, len(request))
 
 
-def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
+def _imports() -> tuple[dict[str, list[str]], list[str]]:
+    """The folders in which the caller found each top-level module, and those to search for others.
+
+    A relative entry of `sys.path` may mean another folder by now, so it is left out.
+    """
+    homes = {}
+    for name, module in sys.modules.copy().items():
+        # An ordinary getattr would load a lazy module.
+        spec = None if "." in name else getattr_static(module, "__spec__", None)
+        if isinstance(spec, ModuleSpec) and spec.name == name:
+            places = spec.submodule_search_locations or [spec.origin or ""]
+            homes[str(name)] = [os.path.dirname(x) for x in places if os.path.isabs(x)]
+    folders = [str(x) for x in sys.path if isinstance(x, str) and os.path.isabs(x)]
+    return homes, list(dict.fromkeys(folders + [x for each in homes.values() for x in each]))
+
+
+@contextmanager
+def _temporary_folder() -> Iterator[str]:
+    """A killed child would leave it. TemporaryDirectory would take it from a daemon thread's child
+    at the program's exit, when a handler may still wait for that thread."""
     # The first is made under a lock of `tempfile`'s.
     with delaying_forks():
-        return tempfile.TemporaryDirectory(prefix="gemmgen-", ignore_cleanup_errors=True)
+        folder = tempfile.mkdtemp(prefix="gemmgen-")
+    try:
+        yield os.path.abspath(folder)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
-def _start(folder: str) -> subprocess.Popen[bytes]:
-    # The child finds the packages that the caller found. MLIR's bindings import NumPy, whose
-    # BLAS would start a thread for every core.
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(os.path.abspath(each) for each in sys.path),
-        "OPENBLAS_NUM_THREADS": "1",
-        "TMPDIR": folder,
-    }
-    pipe = subprocess.PIPE
-    with Path(folder, "request").open("rb") as request, delaying_forks():
+def _start(folder: str, exchange: IO[bytes]) -> subprocess.Popen[bytes]:
+    # MLIR's bindings import NumPy, whose BLAS would start a thread for every core.
+    environment = os.environ | {"PYTHONPATH": "", "OPENBLAS_NUM_THREADS": "1", "TMPDIR": folder}
+    with delaying_forks():
         return subprocess.Popen(
-            _COMMAND,
-            stdin=request,
-            stdout=pipe,
-            stderr=pipe,
+            (*_COMMAND, folder),
+            stdin=exchange,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            cwd=folder,
             env=environment,
             start_new_session=True,
         )

@@ -1,6 +1,7 @@
-"""The compiler's process: reads one Request from standard input and writes one Reply."""
+"""The compiler's process: reads one Request from standard input, a file, and adds one Reply."""
 
 import os
+import shutil
 import sys
 
 import msgspec
@@ -25,8 +26,11 @@ def answer(request: Request) -> Reply:
 
 
 def main() -> None:
+    """The one argument is a temporary folder."""
     reply = answer(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Request))
-    sys.stdout.buffer.write(msgspec.msgpack.encode(reply))
-    sys.stdout.flush()
+    # A program that ended during a daemon thread's compile is no longer there to remove it.
+    shutil.rmtree(sys.argv[1], ignore_errors=True)
+    with open(sys.stdin.fileno(), "ab") as exchange:
+        exchange.write(msgspec.msgpack.encode(reply))
     # Tearing MLIR down would only keep the caller waiting.
     os._exit(0)
