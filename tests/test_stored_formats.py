@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import struct
 
+import iree.runtime
 import msgspec
 import numpy as np
 import pytest
@@ -22,9 +24,27 @@ def unpacked(number, folder):
     return folder / "bundle"
 
 
-@pytest.fixture(params=range(1, manifest.FORMAT + 1))
+def with_other_bytecode(folder):
+    """As if a later IREE had changed the version of its bytecode, which its runtime compares."""
+    text = (folder / manifest.NAME).read_text()
+    contents = json.loads(text)["contents"]
+    for name in (x for x in contents["files"] if x.endswith(".vmfb")):
+        module = (
+            (folder / name).read_bytes().replace(*(struct.pack("<HH", 0, x) for x in (17, 2)), 1)
+        )
+        with pytest.raises(ValueError, match="bytecode version mismatch"):
+            iree.runtime.VmModule.copy_buffer(iree.runtime.VmInstance(), module)
+        (folder / name).write_bytes(module)
+        contents["files"][name] = manifest.checksum(module)
+    (folder / manifest.NAME).write_bytes(manifest.encoded(contents))
+    return folder
+
+
+@pytest.fixture(params=[*range(1, manifest.FORMAT + 1), "other bytecode"])
 def plans(request, tmp_path, no_bundles, uninstall):
     uninstall()
+    if request.param == "other bytecode":
+        return gemmgen.load(with_other_bytecode(unpacked(1, tmp_path)))
     return gemmgen.load(unpacked(request.param, tmp_path))
 
 
@@ -35,6 +55,13 @@ def test_a_bundle_serves_its_plan_and_ordinary_calls(place, plans):
     arrays = [place.put(x.astype(np.float16)) for x in (a, b)]
     for result in (plans["up"](*arrays), gemmgen.gemm(*arrays, activation="relu")):
         place.check(result, np.maximum(a @ b, 0))
+
+
+def test_a_stored_kernel_runs_on_the_helper_threads(host, plans, monkeypatch):
+    monkeypatch.setenv("GEMMGEN_NUM_THREADS", "3")
+    a, b = host.integers(4000, 64), host.integers(64, 128)
+    result = gemmgen.gemm(a.astype(np.float16), b.astype(np.float16), activation="relu")
+    host.check(result, np.maximum(a @ b, 0))
 
 
 def test_a_bundle_keeps_its_epilogues_tables_scalars_and_edits(host, plans):

@@ -1,5 +1,6 @@
 """The IREE program around a CPU kernel, and how the kernel finds its arguments in it."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from math import prod
@@ -60,6 +61,21 @@ util.func public @finish(%fence: !hal.fence) {{
   util.status.check_ok %status, "a worker failed"
   util.return
 }}"""
+# The block has a function, its three arguments, and the count of workers that have finished.
+_LAUNCH = """
+%job = llvm.inttoptr %block : i64 to !llvm.ptr
+%words = llvm.load %job : !llvm.ptr -> !llvm.array<4 x ptr>
+%entry = llvm.extractvalue %words[0] : !llvm.array<4 x ptr>
+%environment = llvm.extractvalue %words[1] : !llvm.array<4 x ptr>
+%dispatch = llvm.extractvalue %words[2] : !llvm.array<4 x ptr>
+%workgroup = llvm.extractvalue %words[3] : !llvm.array<4 x ptr>
+llvm.inline_asm has_side_effects "call", "r,r,r,r" %entry, %environment, %dispatch, %workgroup
+    : (!llvm.ptr, !llvm.ptr, !llvm.ptr, !llvm.ptr) -> ()
+%finished = llvm.getelementptr %job[4] : (!llvm.ptr) -> !llvm.ptr, i64
+%worker = arith.constant 1 : i64
+%before = llvm.atomicrmw add %finished, %worker release : !llvm.ptr, i64"""
+_STAND_IN = re.compile(r'llvm\.inline_asm .*"r,r,r,r" (%\w+), (.*) : .*')
+_CALL = r"llvm.call \1(\2) : !llvm.ptr, (!llvm.ptr, !llvm.ptr, !llvm.ptr) -> i32"
 _BYTES = "memref<1xi8, strided<[1], offset: ?>>"
 _VIEW = "!hal.buffer_view"
 
@@ -74,8 +90,7 @@ class BlockShell:
     """The kernel takes the address of its argument block."""
 
     def text(self) -> str:
-        parameters = "%token: !stream.binding, %block: i64"
-        return (_EXECUTABLE + _RUN).format(name=LIBRARY_NAME, parameters=parameters, prologue="")
+        return _taking_a_block("")
 
     def arguments(self, function: ir.Operation, layout: list[Field]) -> Arguments:
         block = function.regions[0].blocks[0].arguments[1]
@@ -157,6 +172,23 @@ class _Constants(Arguments):
 
     def real(self, name: str) -> ir.Value:
         return Number.constant(self._reals[name], types.element(DType.FLOAT64)).value
+
+
+def launcher_text() -> str:
+    """The program through which `runtime/cpu_helpers.py` runs any kernel on IREE's threads.
+
+    IREE's passes refuse an indirect call, so inline assembly stands in for it until they are done.
+    """
+    return _taking_a_block(_LAUNCH)
+
+
+def with_the_indirect_call(lowered_launcher: str) -> str:
+    return _STAND_IN.sub(_CALL, lowered_launcher)
+
+
+def _taking_a_block(prologue: str) -> str:
+    parameters = "%token: !stream.binding, %block: i64"
+    return (_EXECUTABLE + _RUN).format(name=LIBRARY_NAME, parameters=parameters, prologue=prologue)
 
 
 def _size(buffer: Buffer) -> int:
