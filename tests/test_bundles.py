@@ -1,6 +1,10 @@
+import doctest
+import inspect
 import json
 import re
 import shutil
+import stat
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +14,7 @@ import gemmgen
 import gemmgen.cache
 from gemmgen import Placeholder
 from gemmgen.arrays.array import CPU
+from gemmgen.bundles import folder as folders
 from gemmgen.calls import lookup
 from gemmgen.plans.outline import outline
 from tests.support import calls
@@ -134,6 +139,7 @@ def edit(path, change):
         ("manifest.json", lambda x: x[:200], "damaged: manifest.json: .*truncated"),
         ("manifest.json", lambda x: b"\xff" + x, "damaged: manifest.json"),
         ("manifest.json", lambda x: x.replace(b'"threads":1', b'"threads":2'), "checksum is wrong"),
+        ("manifest.json", lambda x: b'{"x":' * 10**5, "manifest.json: it is nested too deeply"),
         ("manifest.json", lambda x: b'{"format": 2, "new": []}', "has format 2.*up to 1"),
     ],
 )
@@ -171,8 +177,80 @@ def test_a_build_replaces_only_a_bundle(bundle):
     assert contents(bundle.parent) == before
 
 
+@pytest.mark.parametrize(
+    ("pattern", "change"),
+    [
+        ("bundle_cpu.c", lambda x: x + b"/* my patch */"),
+        ("*/*.o", lambda x: x[:-1]),
+        ("manifest.json", lambda x: x.replace(b'"threads":1', b'"threads":2')),
+        ("manifest.json", lambda x: b'{"note": "mine",' + x[1:]),
+        ("manifest.json", lambda x: x + b"// mine"),
+    ],
+)
+def test_a_build_keeps_a_patched_file(bundle, pattern, change):
+    edit(path := next(bundle.glob(pattern)), change)
+    before = contents(bundle.parent)
+    with pytest.raises(ValueError, match=rf"holds {path.relative_to(bundle)}, .* would be lost"):
+        gemmgen.build({"other": gemmgen.plan(gemmgen.gemm, SQUARE, SQUARE)}, bundle)
+    assert contents(bundle.parent) == before
+
+
+def test_a_build_replaces_a_bundle_that_lacks_a_file(bundle):
+    (bundle / "bundle.h").unlink()
+    gemmgen.build({"other": gemmgen.plan(gemmgen.gemm, SQUARE, SQUARE)}, bundle)
+    assert list(gemmgen.load(bundle)) == ["other"]
+
+
+@pytest.mark.parametrize("mode", [0o700, 0o2775])
+def test_a_rebuilt_folder_keeps_its_mode(bundle, mode):
+    bundle.chmod(mode)
+    gemmgen.build({"other": gemmgen.plan(gemmgen.gemm, SQUARE, SQUARE)}, bundle)
+    assert stat.S_IMODE(bundle.stat().st_mode) == mode
+
+
+def test_a_load_that_a_build_interrupts_gets_the_new_bundle(bundle, monkeypatch):
+    plan, read_bytes = gemmgen.plan(gemmgen.gemm, SQUARE, SQUARE), Path.read_bytes
+
+    def builds_first(path):
+        monkeypatch.setattr(Path, "read_bytes", read_bytes)
+        gemmgen.build({"other": plan}, bundle)
+        return read_bytes(path)
+
+    monkeypatch.setattr(Path, "read_bytes", builds_first)
+    assert (gemmgen.load(bundle)["other"](ONES, ONES) == 40).all()
+
+
+def test_there_is_a_bundle_after_each_step_of_a_build(bundle):
+    plan, found = gemmgen.plan(gemmgen.gemm, SQUARE, SQUARE), []
+
+    def loads(frame, event, argument):
+        if frame.f_code.co_filename == folders.__file__:
+            found.append(tuple(gemmgen.load(bundle)))
+            return loads
+        return None
+
+    earlier = sys.gettrace()
+    sys.settrace(loads)
+    try:
+        gemmgen.build({"other": plan}, bundle)
+    finally:
+        sys.settrace(earlier)
+    assert set(found) == {("square",), ("other",)}
+
+
+@pytest.fixture
+def no_exchange(monkeypatch):
+    """Linux answers an unknown flag as it does one that the file system lacks."""
+    monkeypatch.setattr(folders, "_RENAME_EXCHANGE", 1 << 20, raising=False)
+
+
+def test_a_build_replaces_a_bundle_where_folders_cannot_be_exchanged(bundle, no_exchange):
+    gemmgen.build({"other": gemmgen.plan(gemmgen.gemm, SQUARE, SQUARE)}, bundle)
+    assert (list(gemmgen.load(bundle)), list(bundle.parent.iterdir())) == (["other"], [bundle])
+
+
 @pytest.mark.parametrize("method", ["write_bytes", "rename"])
-def test_a_failed_build_leaves_the_earlier_bundle(bundle, monkeypatch, method):
+def test_a_failed_build_leaves_the_earlier_bundle(bundle, no_exchange, monkeypatch, method):
     before, original, calls = contents(bundle.parent), getattr(Path, method), []
 
     def fails_the_second_time(path, argument):
@@ -217,3 +295,12 @@ def test_one_bad_line_and_nothing_is_built(tmp_path):
     process = command("build --target cpu --from", tmp_path / "lines", "-o", tmp_path / "kernels")
     assert "line 2: --gradient is not supported" in failure_of(process)
     assert not (tmp_path / "kernels").exists()
+
+
+@pytest.mark.parametrize("function", [gemmgen.build, gemmgen.load])
+def test_help_names_each_argument_and_has_an_example_that_runs(function):
+    text = inspect.getdoc(function)
+    assert all(f"\n    {name}: " in text for name in inspect.signature(function).parameters)
+    example = doctest.DocTestParser().get_doctest(text, {}, function.__name__, None, 0)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert (failed, attempted > 0) == (0, True)

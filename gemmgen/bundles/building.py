@@ -37,10 +37,34 @@ class Part(NamedTuple):
 def build(
     plans: Mapping[str, Plan | Sequence[Plan]] | Sequence[Plan], folder: str | os.PathLike[str]
 ) -> None:
-    """Write a bundle: a folder that `load` opens, with C that needs no Python.
+    """Compile plans into a bundle: a folder that `gemmgen.load` opens, with C that needs no Python.
 
-    A name may have a list of plans, which are one call planned for several targets. Plans that
-    have no names are called `gemm_0`, `gemm_1` and so on. An earlier bundle there is replaced.
+    Building needs no card, whatever the plans' targets. A build that fails changes nothing.
+
+    Args:
+        plans: A dict from names, which are C identifiers, to plans. A name may have a list of
+            plans, which are one call planned for several targets. The plans of a plain list are
+            called `gemm_0`, `gemm_1` and so on.
+        folder: Where to write. It must be new, empty, or an earlier bundle with no file added or
+            changed. That one is replaced, and the folder keeps its mode.
+
+    Returns:
+        None.
+
+    Raises:
+        gemmgen.Error: A plan or a name is wrong, a file in the folder would be lost, a kernel does
+            not compile, or the folder cannot be written.
+
+    Example:
+        >>> import os
+        >>> import tempfile
+        >>> import gemmgen
+        >>> a = gemmgen.Placeholder((8, 8), "float32")
+        >>> square = gemmgen.plan(gemmgen.gemm, a, a, target="cpu")
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     gemmgen.build({"square": square}, folder)
+        ...     list(gemmgen.load(folder)), "bundle.h" in os.listdir(folder)
+        (['square'], True)
     """
     if isinstance(plans, Sequence) and not isinstance(plans, str):
         plans = {f"gemm_{number}": each for number, each in enumerate(plans)}

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from gemmgen.bundles import manifest
-from gemmgen.bundles.folder import path_of
+from gemmgen.bundles.folder import path_of, read_whole
 from gemmgen.bundles.manifest import Contents, PlanEntry, SelectionEntry, checksum
 from gemmgen.calls.lookup import add_bundle
 from gemmgen.calls.machines import machine_like
@@ -20,14 +20,47 @@ from gemmgen.targets.choose import candidates
 
 
 def load(folder: str | os.PathLike[str]) -> dict[str, Plan]:
-    """A bundle's plans, by name. From now on ordinary calls find its kernels too."""
+    """Open a bundle that `gemmgen.build` wrote, and return its plans by name.
+
+    Every file is checked against its checksum. From now on, ordinary calls find the bundle's
+    kernels too, and so need no compiler. A bundle is code, so load only one that you trust.
+
+    Args:
+        folder: The bundle's folder. If a build is replacing it, the old bundle or the new one
+            is loaded whole.
+
+    Returns:
+        A dict of each plan by its name. A plan runs on any of the targets it was built for.
+
+    Raises:
+        gemmgen.Error: The folder holds no bundle, a damaged one, or one of a newer format.
+
+    Example:
+        >>> import tempfile
+        >>> import numpy as np
+        >>> import gemmgen
+        >>> a = np.ones((8, 8), np.float32)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     gemmgen.build({"square": gemmgen.plan(gemmgen.gemm, a, a)}, folder)
+        ...     plans = gemmgen.load(folder)
+        >>> float(plans["square"](a, a)[0, 0])
+        8.0
+    """
     path = path_of(folder)
-    contents = _contents(path)
-    files = {name: _checked(path, name, expected) for name, expected in contents.files.items()}
+    try:
+        contents, files = read_whole(path, _read)
+    except OSError as error:
+        raise StorageError(f"{path} is no bundle: {manifest.NAME}: {error.strerror}") from error
     plans = {name: _plan(entry, files) for name, entry in contents.plans.items()}
     unedited = [x for x in plans.values() if x._planned.edited_ir is None]
     add_bundle(str(path), [selection for x in unedited for selection in x._bundled])
     return plans
+
+
+def _read(path: Path) -> tuple[Contents, dict[str, bytes]]:
+    """The checksums keep out any file of another build."""
+    contents = _contents(path)
+    return contents, {name: _checked(path, name, x) for name, x in contents.files.items()}
 
 
 def _contents(path: Path) -> Contents:
@@ -39,11 +72,11 @@ def _contents(path: Path) -> Contents:
                 f" {manifest.FORMAT}; upgrade it"
             )
         whole = msgspec.json.decode(text, type=manifest.Manifest)
-        if checksum(msgspec.json.format(bytes(whole.contents), indent=-1)) != whole.sha256:
+        if not whole.is_intact:
             raise _damaged(path, manifest.NAME, "its checksum is wrong")
         return msgspec.json.decode(whole.contents, type=Contents)
-    except OSError as error:
-        raise StorageError(f"{path} is no bundle: {manifest.NAME}: {error.strerror}") from error
+    except RecursionError:
+        raise _damaged(path, manifest.NAME, "it is nested too deeply") from None
     except ValueError as error:
         raise _damaged(path, manifest.NAME, str(error)) from error
 

@@ -56,6 +56,10 @@ class Manifest(Version):
     sha256: str
     contents: msgspec.Raw
 
+    @property
+    def is_intact(self) -> bool:
+        return checksum(msgspec.json.format(bytes(self.contents), indent=-1)) == self.sha256
+
 
 def checksum(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
