@@ -1,6 +1,8 @@
 import json
 import subprocess
 import sys
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +18,7 @@ from tests.support.programs import command, output_of
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = "build -r f32_r -m 128 -n 64 -k 96 --batch_mode 1 --batch_count 4 --beta 1 --name batched"
+BAD_SIZE, BAD_POINTER, BAD_STRIDE, BAD_OFFSETS, OVERLAP = -2, -3, -4, -6, -7
 
 
 def built(folder, place, function, arrays, options):
@@ -82,6 +85,119 @@ def test_wrong_arguments_write_nothing(host, tmp_path):
     for change, status in [*changes, ({"ldd": 0}, -4), ({"stride_d": 0}, -4), ({"n": 0}, 0)]:
         assert bundle.call("product", function, *arrays, change=change, **options) == status
     d.check_untouched()
+
+
+def address(array, elements=0):
+    return array.ctypes.data + elements * array.itemsize
+
+
+def ones(*shape):
+    return np.ones(shape, np.float32)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_offsets_on_the_cpu_must_be_ends_in_order(host, tmp_path, dtype):
+    arrays, d = (ones(60, 8), ones(3, 8, 8), np.array([10, 10, 50], dtype)), ones(60, 8)
+    bundle = built(tmp_path, host, gemmgen.gemm_ragged, arrays, {"out": d})
+    call = partial(bundle.call, "product", gemmgen.gemm_ragged, *arrays, out=d)
+    for ends in np.array([[30, 20, 10], [300, 500, 600], [-1, 20, 60], [10, 20, 61]], dtype):
+        assert call(change={"offsets": address(ends)}) == BAD_OFFSETS
+    assert (d == 1).all()
+    assert (call(), d[:, 0].tolist()) == (0, [8] * 50 + [0] * 10)
+
+
+def test_a_grouped_table_on_the_cpu_is_checked(host, tmp_path):
+    """The second problem has no rows, the third no k, and a gate halves the outputs' n."""
+    a, b = [ones(4, 3), ones(0, 3), ones(4, 0)], [ones(3, 8), ones(3, 8), ones(0, 8)]
+    memory = ones(8, 4)
+    d = [memory[:4], ones(0, 4), memory[4:]]
+    options = {"out": d, "gate": "halves", "epilogue": lambda gate, up: gate + up}
+    bundle = built(tmp_path, host, gemmgen.gemm_grouped, (a, b), options)
+
+    def status(**columns):
+        kept = {name: np.array(x, np.int64) for name, x in columns.items()}
+        change = {name: address(x) for name, x in kept.items()}
+        return bundle.call("product", gemmgen.gemm_grouped, a, b, change=change, **options)
+
+    assert status(m=[4, -1, 4]) == status(k=[3, 2**31, 0]) == status(n=[8, 8, 7]) == BAD_SIZE
+    assert status(a=[0, 0, 0]) == status(d=[address(d[0]), 0, 0]) == BAD_POINTER
+    assert status(ldd=[4, 4, 3]) == BAD_STRIDE
+    assert status(a=[address(memory, 15), 0, 0]) == OVERLAP
+    assert (memory == 1).all()
+    assert status(a=[address(a[0]), 0, 0], b=[address(b[0]), 0, 0]) == 0
+    assert memory[:, 0].tolist() == [6] * 4 + [0] * 4
+
+
+def test_a_pointer_array_on_the_cpu_is_checked(host, tmp_path):
+    a, b, d = map(list, ones(3, 2, 8, 8))
+    bundle = built(tmp_path, host, gemmgen.gemm_array, (a, b, d), {"out": d})
+    call = partial(bundle.call, "product", gemmgen.gemm_array, a, b, d, out=d)
+    for member, second, expected in [
+        ("b", 0, BAD_POINTER),
+        ("d", address(d[0]), OVERLAP),
+        ("d", address(a[1], 63), OVERLAP),
+    ]:
+        table = np.array([address(d[0] if member == "d" else b[0]), second])
+        assert call(change={member: address(table)}) == expected
+    assert (np.array([a, b, d]) == 1).all()
+    assert (call(), (np.array(d) == 9).all()) == (0, True)
+
+
+def test_an_output_is_refused_only_where_it_shares_memory(host, tmp_path):
+    """Two blocks of columns of one matrix, at every distance, in both directions."""
+    a, b, c, d = ones(4, 2, 3, 3)
+    bundle = built(tmp_path, host, gemmgen.gemm, (a, b, c), {"out": d})
+    call = partial(bundle.call, "product", gemmgen.gemm, a, b, c, out=d)
+    memory = ones(400)
+    block = np.add.outer(np.add.outer([0, 32], [0, 8, 16]), [0, 1, 2])
+    for name, sign, distance in product("ac", (1, -1), range(-60, 110)):
+        change = {"d": address(memory, 200), "ldd": 8, "stride_d": 32}
+        change |= {name: address(memory, 200 + distance), f"ld{name}": 8 * sign}
+        change |= {f"stride_{name}": 32}
+        other = distance + np.add.outer(np.add.outer([0, 32], np.arange(3) * 8 * sign), [0, 1, 2])
+        is_in_place = name == "c" and (other == block).all()
+        is_shared = np.intersect1d(block, other).size and not is_in_place
+        assert call(change=change) == (OVERLAP if is_shared else 0), (name, sign, distance)
+    assert call(change={"d": address(memory), "stride_d": 6}) == BAD_STRIDE
+    assert call(change={"d": address(memory), "stride_d": 3, "ldd": 6}) == 0
+    assert call(change={"c": address(d), "ldc": 0}) == OVERLAP
+    assert call(change={"c": address(d), "ldc": 0, "beta": 0}) == 0
+
+
+SMALL_STACK_PROGRAM = r"""
+#define _GNU_SOURCE
+#include <limits.h>
+#include <pthread.h>
+#include "bundle.h"
+static float a[300 * 300], d[300 * 300];
+static void *call(void *status) {
+  product_args args = {.size = sizeof args, .batch_count = 1, .m = 300, .n = 300, .k = 300,
+      .a = a, .lda = 300, .b = a, .ldb = 300, .d = d, .ldd = 300, .alpha = 1, .threads = 2};
+  *(int *)status = product(&args, 0);
+  return 0;
+}
+int main(void) {
+  int status = 1;
+  pthread_t thread;
+  pthread_attr_t small;
+  for (int i = 0; i < 300 * 300; i++) a[i] = 1;
+  pthread_attr_init(&small);
+  pthread_attr_setstacksize(&small, PTHREAD_STACK_MIN);
+  pthread_attr_setguardsize(&small, 1 << 20);
+  pthread_setattr_default_np(&small);
+  if (pthread_create(&thread, 0, call, &status) || pthread_join(thread, 0)) return 1;
+  for (int i = 0; i < 300 * 300; i++) status |= d[i] != 300;
+  return status;
+}
+"""
+
+
+def test_threads_with_the_least_stack(host, tmp_path):
+    a = Placeholder((300, 300), "float32")
+    gemmgen.build({"product": gemmgen.plan(gemmgen.gemm, a, a, max_workspace=0)}, tmp_path / "c")
+    (tmp_path / "main.c").write_text(SMALL_STACK_PROGRAM)
+    cc(tmp_path / "main.c", *sources(tmp_path / "c", host), "-o", tmp_path / "program")
+    subprocess.run([tmp_path / "program"], check=True)
 
 
 def test_two_bundles_link_into_one_program(host, tmp_path):

@@ -83,7 +83,7 @@ class _Source:
         yield f"#define GG_MOST_LAUNCHES {max(len(x.launches) for x in interfaces)}"
         yield f"#define GG_NO_LIMIT INT64_C({NO_LIMIT})"
         yield f"#define GG_ON_A_CARD {int(runtime != 'cpu')}\n"
-        yield from map(_fixed, ("operands.c", "kernels.c", f"{runtime}.c", "call.c"))
+        yield from map(_fixed, ("operands.c", "checks.c", "kernels.c", f"{runtime}.c", "call.c"))
         yield from (slots.declaration() for slots in self._slots.values())
         yield from body
 
@@ -140,7 +140,7 @@ class _Source:
         yield f"""
 int {name}(const {name}_args *args, void *stream) {{
   int64_t v[GG_SLOTS] = {{0}};
-  int status = gg_read_{name}(args, v);
+  int status = gg_read_{name}(args, v, 1);
   if (status) return status == GG_NOTHING_TO_DO ? 0 : status;
   gg_offer_workspace(v, args->workspace, args->workspace_bytes, {limit});
   return gg_call(gg_choices_{name}, v, args->threads, stream);
@@ -148,7 +148,7 @@ int {name}(const {name}_args *args, void *stream) {{
 
 size_t {name}_workspace(const {name}_args *args) {{
   int64_t v[GG_SLOTS] = {{0}};
-  if (gg_read_{name}(args, v)) return 0;
+  if (gg_read_{name}(args, v, 0)) return 0;
   return gg_wanted_workspace(gg_choices_{name}, v, args->threads, {limit});
 }}"""
 

@@ -5,6 +5,9 @@
  * current device, or NULL on the CPU. It returns 0, a gemmgen_status, or the driver's own error,
  * which is positive. name_workspace gives the bytes that the fastest kernel wants for the same
  * arguments, or 0 if they are wrong. Both may be called from many threads.
+ *
+ * With a gemmgen_status, nothing was written. What tables, sizes and offsets hold is checked on the
+ * CPU, and not on a card, where the host would have to wait for it.
  */
 
 #include <stddef.h>
@@ -17,6 +20,8 @@ enum gemmgen_status {
   GEMMGEN_BAD_SIZE = -2,     /* a size is negative or above 2^31 - 1, or with a gate n is odd */
   GEMMGEN_BAD_POINTER = -3,  /* one is NULL, or on a card not aligned to its element */
   GEMMGEN_BAD_STRIDE = -4,   /* an output overlaps itself */
-  GEMMGEN_WRONG_CHIP = -5    /* the plan has no kernel for this device */
+  GEMMGEN_WRONG_CHIP = -5,   /* the plan has no kernel for this device */
+  GEMMGEN_BAD_OFFSETS = -6,  /* offsets, which are the groups' ends, fall or pass the operand's end */
+  GEMMGEN_OVERLAP = -7       /* an output overlaps another operand, or its table's next entry */
 };
 #endif

@@ -11,7 +11,10 @@
 typedef struct {
   const void *address;
   int element, rank, unit; /* its bytes, its dimensions, and the one with stride 1, or -1 */
-  int is_output, is_halved, is_cut, is_grouped;
+  int is_table, is_output, is_halved, is_cut, is_grouped;
+  int is_ignored;        /* by BLAS's rules, for an alpha or a beta of 0 */
+  int may_be_the_output; /* each element is read only for the output's with the same indices */
+  int halved_columns;    /* a bit for each of the size_columns that holds twice the size */
   int64_t offset, alignment, length_alignment;
   int64_t sizes[GG_MOST_AXES], strides[GG_MOST_AXES];
   const int64_t *size_columns[2], *stride_columns[2];

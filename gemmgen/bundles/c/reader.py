@@ -20,7 +20,7 @@ _UNBOUNDED = 2**31 - 2
 
 
 class Slots:
-    """Numbers the values of one Spec's calls. An operand's are in the order of common.c."""
+    """Numbers the values of one Spec's calls. An operand's are in the order of operands.c."""
 
     def __init__(self, spec: Spec, prefix: str) -> None:
         self._prefix = prefix
@@ -61,13 +61,12 @@ def _slots_of(operand: Operand) -> Iterator[str]:
 
 
 def reader(name: str, spec: Spec, planned: Problem, slots: Slots) -> Iterator[str]:
-    yield f"static int gg_read_{name}(const {name}_args *args, int64_t *v) {{"
+    """A query for the workspace may come before the operands are placed or their tables filled, so
+    only one that `is_a_call` has those checked."""
+    yield f"static int gg_read_{name}(const {name}_args *args, int64_t *v, int is_a_call) {{"
     yield "  if (!args || args->size != sizeof *args) return GEMMGEN_WRONG_STRUCT;"
-    yield from (f"  {line}" for line in _sizes(spec, planned))
-    yield "  int status = 0;"
-    for operand in spec.operands:
-        yield from (f"  {line}" for line in _operand(spec, operand, slots))
-    yield "  return status;"
+    lines = *_sizes(spec, planned), *_operands(spec, slots), *_checks(spec)
+    yield from (f"  {line}" for line in lines)
     yield "}"
 
 
@@ -97,21 +96,51 @@ def _sizes(spec: Spec, planned: Problem) -> Iterator[str]:
         yield f"v[GG_{spec.split}] = (v[GG_{spec.split}] + {groups} - 1) / {groups};"
 
 
-def _operand(spec: Spec, operand: Operand, slots: Slots) -> Iterator[str]:
-    name = operand.name
-    if operand.storage == "number":
+def _operands(spec: Spec, slots: Slots) -> Iterator[str]:
+    for operand in (x for x in spec.operands if x.storage == "number"):
+        name = operand.name
         value = f"args->{name}" if operand.dtype == DType.INT64 else f"gg_bits(args->{name})"
         yield f"{slots.value(name)} = {value};"
         if operand.dtype.parts > 1:
             yield f"{slots.value(fields.imaginary(name))} = gg_bits(args->{name}_imaginary);"
-        return
+    in_memory = [x for x in spec.operands if x.storage != "number"]
+    yield "const gg_operand operands[] = {"
+    for operand in in_memory:
+        yield "  {"
+        yield from (f"    .{x} = {y}," for x, y in _described(spec, operand).items() if y)
+        yield "  },"
+    yield "};"
+    yield "int status = 0;"
+    for number, operand in enumerate(in_memory):
+        own_slots = f"v + {slots[facts.base(operand.name)]}"
+        yield f"if (!status) status = gg_{operand.storage}({own_slots}, operands + {number});"
+
+
+def _checks(spec: Spec) -> Iterator[str]:
+    yield "if (status || !is_a_call) return status;"
+    for axis in "mnk" if spec.mode == "grouped" else "":
+        arguments = f"args->{axis}, v[GG_count], {spec.width(axis)}"
+        yield f"if ((status = gg_check_sizes({arguments}))) return status;"
+    if spec.split:
+        arguments = f"args->offsets, sizeof *args->offsets, v[GG_count], args->{spec.split}"
+        yield f"if ((status = gg_check_offsets({arguments}))) return status;"
+    yield "return gg_check_operands(operands, sizeof operands / sizeof *operands, v[GG_count]);"
+
+
+def _described(spec: Spec, operand: Operand) -> dict[str, str | int]:
+    """The members of its gg_operand."""
+    name = operand.name
     is_table, unit = operand.storage == "table", operand.unit_axis
     strides = [stride_member(spec, operand, axis) for axis in operand.axes]
-    described = {
+    described: dict[str, str | int] = {
         "address": f"args->{name}",
         "element": operand.dtype.size,
         "rank": len(operand.axes),
         "unit": operand.axes.index(unit) if unit else -1,
+        "is_table": int(is_table),
+        "is_ignored": _is_ignored(spec, operand),
+        # The command line's --scaleC makes C an extra.
+        "may_be_the_output": int(operand.role in ("c", "extra") and operand.axes == spec["d"].axes),
         "is_output": int(operand.role == "d"),
         "is_halved": int(operand.has_halved_rows),
         "is_cut": int(bool(unit) and unit == spec.split),
@@ -122,16 +151,27 @@ def _operand(spec: Spec, operand: Operand, slots: Slots) -> Iterator[str]:
         described |= {
             "length_alignment": "args->length_alignment",
             "is_grouped": 1,
+            "halved_columns": sum(
+                _is_half_as_wide(spec, operand, axis) << i for i, axis in enumerate(operand.axes)
+            ),
             "size_columns": _list([f"args->{axis}" for axis in operand.axes]),
             "stride_columns": _list([f"args->{x}" if x else "0" for x in strides]),
         }
     else:
         described["sizes"] = _list([_size(spec, operand, axis) for axis in operand.axes])
         described["strides"] = _list([f"args->{x}" if x else "1" for x in strides])
-    function = f"gg_{operand.storage}(v + {slots[facts.base(name)]}"
-    yield f"if (!status) status = {function}, &(gg_operand){{"
-    yield from (f"    .{member} = {value}," for member, value in described.items() if value)
-    yield "});"
+    return described
+
+
+def _is_ignored(spec: Spec, operand: Operand) -> str:
+    scalar = {"a": "alpha", "b": "alpha", "c": "beta"}.get(operand.name)
+    if scalar is None or spec[scalar].storage != "number":
+        return ""
+    return f"!args->{scalar}" + f" && !args->{scalar}_imaginary" * (spec[scalar].dtype.parts > 1)
+
+
+def _is_half_as_wide(spec: Spec, operand: Operand, axis: str) -> bool:
+    return spec.width(axis) > 1 and not operand.gate
 
 
 def _size(spec: Spec, operand: Operand, axis: str) -> str:
@@ -139,7 +179,7 @@ def _size(spec: Spec, operand: Operand, axis: str) -> str:
         return f"args->{batch_member(spec, 'batch_count', axis)}"
     if spec.mode == "grouped":
         return str(_UNBOUNDED)
-    return f"args->{axis}" + " / 2" * (spec.width(axis) > 1 and not operand.gate)
+    return f"args->{axis}" + " / 2" * _is_half_as_wide(spec, operand, axis)
 
 
 def _list(values: list[str]) -> str:
