@@ -129,6 +129,28 @@ def test_ranges_that_disagree_are_refused(a, b, message):
         gemmgen.plan(gemmgen.gemm, Placeholder(a, "float32"), Placeholder(b, "float32"))
 
 
+@pytest.mark.parametrize("target", ["cpu", "sm_90a"])
+@pytest.mark.parametrize(
+    ("batch_axes", "sizes", "message"),
+    [
+        (1, range(1, 2**31), "span 923521 combinations of powers of two, and the limit is 131072"),
+        (4, range(1, 17), "at 16384 sizes, and the limit is 4096"),
+    ],
+)
+def test_too_many_wide_ranges_are_refused(uninstall, target, batch_axes, sizes, message):
+    uninstall()
+    a = Placeholder((sizes,) * (batch_axes + 2), "float16")
+    with pytest.raises(ValueError, match=message):
+        gemmgen.plan(gemmgen.gemm, a, a, target=target)
+
+
+@pytest.mark.parametrize(("batch_axes", "largest"), [(0, 2**31 - 1), (1, 2**18)])
+def test_the_widest_ranges_have_kernels(batch_axes, largest):
+    a = Placeholder((range(1, largest + 1),) * (batch_axes + 2), "float32")
+    routing = wanted_for(outline(gemmgen.gemm, (a, a), "cpu", {}))[0].routing
+    assert routing.covers(Sizes(largest**batch_axes, largest, largest, largest))
+
+
 @pytest.mark.parametrize("target", ["cpu", "sm_80", "sm_90a", "gfx942"])
 def test_few_kernels_come_near_the_best_estimate_throughout_a_range(target):
     a, b = Placeholder((range(1, 16385), 4096), "bfloat16"), Placeholder((4096, 4096), "bfloat16")

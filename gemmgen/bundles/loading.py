@@ -49,9 +49,11 @@ def load(folder: str | os.PathLike[str]) -> dict[str, Plan]:
     path = path_of(folder)
     try:
         contents, files = read_whole(path, _read)
+        plans = {name: _plan(entry, files) for name, entry in contents.plans.items()}
     except OSError as error:
         raise StorageError(f"{path} is no bundle: {manifest.NAME}: {error.strerror}") from error
-    plans = {name: _plan(entry, files) for name, entry in contents.plans.items()}
+    except RecursionError:
+        raise _damaged(path, manifest.NAME, "it is nested too deeply") from None
     unedited = [x for x in plans.values() if x._planned.edited_ir is None]
     add_bundle(str(path), [selection for x in unedited for selection in x._bundled])
     return plans
@@ -75,8 +77,6 @@ def _contents(path: Path) -> Contents:
         if not whole.is_intact:
             raise _damaged(path, manifest.NAME, "its checksum is wrong")
         return msgspec.json.decode(whole.contents, type=Contents)
-    except RecursionError:
-        raise _damaged(path, manifest.NAME, "it is nested too deeply") from None
     except ValueError as error:
         raise _damaged(path, manifest.NAME, str(error)) from error
 

@@ -76,6 +76,9 @@ def _is_installed() -> bool:
 
 
 def _ask(request: Request) -> Reply:
+    # One from a logged line or a manifest was never traced.
+    if epilogue := request.recipe.spec.epilogue:
+        epilogue.check_size()
     if not _is_installed():
         raise NoCompilerError("iree-base-compiler is not installed, so nothing can be compiled")
     try:

@@ -6,9 +6,16 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from gemmgen.model.errors import ArgumentTypeError
+from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 
 ARGUMENT, CONSTANT = "argument", "constant"
+
+# A formula of real numbers at any one of these limits compiles in a minute or so.
+MOST_STEPS = 10_000
+MOST_STEPS_IN_A_CHAIN = MOST_LONG_STEPS = MOST_ARGUMENTS = 512
+MOST_RESULTS = 256
+_LONG_FUNCTIONS = ("exp", "log", "tanh", "erf", "erfc", "floor_divide", "remainder")
+"""Each becomes many instructions."""
 
 
 class Index(Enum):
@@ -107,6 +114,28 @@ class Formula(Struct, frozen=True, cache_hash=True):
                     raise _wrong_kind(step.function, kind, most)
                 kinds.append(min(kind, result))
         return kinds
+
+    def check_size(self) -> None:
+        """Refuses a formula that would keep the compiler busy for minutes."""
+        check_count(len(self.results), MOST_RESULTS, "outputs")
+        # Every call traces its epilogue, and nearly all are too short to reach another limit.
+        if len(self.steps) <= min(MOST_STEPS_IN_A_CHAIN, MOST_LONG_STEPS):
+            return
+        check_count(len(self.steps), MOST_STEPS, "steps")
+        depths: list[int] = []
+        for step in self.steps:
+            depths.append(max((depths[x] + 1 for x in step.inputs), default=0))
+        check_count(max(depths), MOST_STEPS_IN_A_CHAIN, "steps that each use the one before")
+        long_steps = sum(x.function in _LONG_FUNCTIONS for x in self.steps)
+        check_count(long_steps, MOST_LONG_STEPS, f"calls of {', '.join(_LONG_FUNCTIONS)}")
+
+
+def check_count(count: int, most: int, what: str) -> None:
+    if count > most:
+        raise ArgumentError(
+            f"epilogue has {count} {what}, and the limit is {most};"
+            " do a part of its work outside the call"
+        )
 
 
 def _wrong_kind(function: str, given: Kind, most: Kind) -> ArgumentTypeError:

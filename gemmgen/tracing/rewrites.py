@@ -24,7 +24,9 @@ def _power(base: Any, exponent: Any) -> Any:
         return 1 / _power(base, -exponent)
     if exponent == 0.5:
         return np.sqrt(base)
-    if exponent > _LARGEST_WHOLE_POWER or exponent % 1:
+    if exponent > _LARGEST_WHOLE_POWER and not exponent % 1 > 0:
+        return _huge_power(base, exponent)
+    if exponent % 1:
         return np.exp(exponent * np.log(base))
     if isinstance(exponent, float):
         return _power(base * 1.0, int(exponent))
@@ -32,6 +34,15 @@ def _power(base: Any, exponent: Any) -> Any:
         return +base if exponent else np.ones_like(base)
     rest = _power(base * base, exponent // 2)
     return rest * base if exponent % 2 else rest
+
+
+def _huge_power(base: Any, exponent: float) -> Any:
+    """The exponent is whole or infinite, so the base may be negative."""
+    # Unlike abs, this refuses a complex base.
+    size = np.maximum(base, -base)
+    # In float32 the exponent may be infinite, and the logarithm of 1 would make that NaN.
+    power = np.where(size == 1, 1.0, np.exp(exponent * np.log(size)))
+    return np.where(base < 0, -power, power) if exponent % 2 == 1 else power
 
 
 def _log1p(x: Any) -> Any:

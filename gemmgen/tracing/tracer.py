@@ -8,10 +8,22 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from gemmgen.model.errors import ArgumentTypeError, Error
-from gemmgen.model.formula import ARGUMENT, CONSTANT, FUNCTIONS, Formula, Step
+from gemmgen.model.errors import ArgumentError, ArgumentTypeError, Error
+from gemmgen.model.formula import (
+    ARGUMENT,
+    CONSTANT,
+    FUNCTIONS,
+    MOST_ARGUMENTS,
+    MOST_STEPS,
+    Formula,
+    Step,
+    check_count,
+)
 from gemmgen.tracing import advice
 from gemmgen.tracing.rewrites import REWRITES
+
+# Steps that no result needs are dropped only at the end, which an endless loop never reaches.
+_MOST_RECORDED_STEPS = 4 * MOST_STEPS
 
 
 class Trace(NamedTuple):
@@ -24,6 +36,7 @@ class Trace(NamedTuple):
 
 
 def trace(function: Callable[..., Any], arguments: int) -> Trace:
+    check_count(arguments, MOST_ARGUMENTS, "arguments, with its extras")
     tape = _Tape()
     given = [Tracer(tape, tape.add(Step(ARGUMENT, text=str(i)))) for i in range(arguments)]
     try:
@@ -38,6 +51,7 @@ def trace(function: Callable[..., Any], arguments: int) -> Trace:
             f"epilogue returned {returned!r}; it must return a value, or a tuple of values"
         )
     formula = tape.formula([tape.place_of(x) for x in results])
+    formula.check_size()
     return Trace(formula, arguments, isinstance(returned, tuple))
 
 
@@ -46,7 +60,13 @@ class _Tape:
         self._places: dict[Step, int] = {}
 
     def add(self, step: Step) -> int:
-        return self._places.setdefault(step, len(self._places))
+        place = self._places.setdefault(step, len(self._places))
+        if place > _MOST_RECORDED_STEPS:
+            raise ArgumentError(
+                f"epilogue had not returned after {_MOST_RECORDED_STEPS} steps,"
+                f" and the limit is {MOST_STEPS}; do a part of its work outside the call"
+            )
+        return place
 
     def place_of(self, value: Any) -> int:
         if isinstance(value, Tracer):
