@@ -1,11 +1,12 @@
 """How a CPU kernel gets from its module into the process, and onto IREE's threads."""
 
-import os
+import ctypes
+import zipfile
 
-import numpy as np
 import pytest
 
 import gemmgen
+from gemmgen.runtime.cpu_elf import load_function
 from gemmgen.runtime.cpu_helpers import LAUNCHERS
 from gemmgen.runtime.cpu_library import Work
 from gemmgen.targets.chip import chip_named
@@ -19,13 +20,14 @@ def test_the_launchers_are_what_the_pinned_compiler_makes(machine, chip):
     assert is_current, "run python -m tests.write_launchers"
 
 
-def test_each_kernel_is_its_own_library_and_keeps_no_file_open():
-    a = np.ones((8, 8), np.float32)
-    module = gemmgen.plan(gemmgen.gemm, a, a)._first.kernel.binary
-    before = os.listdir("/proc/self/fd")
-    # An archive may be followed by anything, so these count as different modules.
-    entries = {Work(module + bytes(padding), 64).words[0] for padding in range(1, 21)}
-    assert (len(entries), os.listdir("/proc/self/fd")) == (20, before)
+@pytest.mark.parametrize("machine", OLDEST_CHIPS)
+def test_each_architectures_library_can_be_mapped(machine):
+    with zipfile.ZipFile(LAUNCHERS / f"{machine}.vmfb") as archive:
+        (library,) = (archive.read(x) for x in archive.namelist() if x.endswith(".so"))
+    address = load_function(library, b"iree_hal_executable_library_query")
+    assert ctypes.string_at(address, 16) in library
+    with pytest.raises(ValueError, match="has no function b'other'"):
+        load_function(library, b"other")
 
 
 def test_a_module_with_no_library_is_an_error():

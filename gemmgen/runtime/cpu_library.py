@@ -6,7 +6,6 @@ takes only its own release's bytecode, so only the library is used, and a stored
 
 import ctypes
 import io
-import os
 import zipfile
 from collections.abc import Callable
 from ctypes import CFUNCTYPE, POINTER, Structure, addressof, c_int, c_int64, c_uint32, c_void_p
@@ -14,6 +13,7 @@ from functools import cache, partial
 
 from gemmgen.model.errors import DeviceError
 from gemmgen.model.forks import delaying_forks
+from gemmgen.runtime.cpu_elf import load_function
 
 # Of the two structures below, which `bundles/c/cpu.c` has too. Stored kernels have this layout.
 _LIBRARY_VERSION = 6
@@ -51,22 +51,10 @@ class Work:
 @cache
 def _entry(module: bytes) -> int:
     try:
-        # Reading an archive imports a codec, and the loader has locks of its own.
+        # Reading an archive imports a codec.
         with delaying_forks(), zipfile.ZipFile(io.BytesIO(module)) as archive:
             (name,) = (x for x in archive.namelist() if x.endswith(".so"))
-            library = _opened(archive.read(name))
+            query = _Query(load_function(archive.read(name), b"iree_hal_executable_library_query"))
     except (OSError, ValueError, zipfile.BadZipFile) as error:
         raise DeviceError(f"a CPU kernel cannot be loaded: {error}") from error
-    query = _Query(("iree_hal_executable_library_query", library))
     return int(query(_LIBRARY_VERSION, _UNREAD).contents.entries[0])
-
-
-def _opened(library: bytes) -> ctypes.CDLL:
-    """From memory, since no folder need be writable or allow programs. It is never unloaded."""
-    with open(os.memfd_create("gemmgen-kernel"), "wb") as file:
-        file.write(library)
-        file.flush()
-        # dlopen answers a path that it has seen with the earlier library, and descriptors are
-        # reused. So the path spells the file's inode, in steps that lead nowhere.
-        steps = "".join(("/", "./")[int(bit)] for bit in f"{os.fstat(file.fileno()).st_ino:b}")
-        return ctypes.CDLL(f"{os.path.realpath('/proc/self')}/fd/{steps}{file.fileno()}")
