@@ -47,7 +47,7 @@ def test_many_more_steps_side_by_side():
         ({"epilogue": chain(range(2000))}, "2000 steps that each use the one before, .* is 512"),
         ({"epilogue": chain(count())}, "had not returned after 40000 steps, .* limit is 10000"),
         ({"epilogue": tree(np.add, 3334)}, "10002 steps, and the limit is 10000"),
-        ({"epilogue": tree(lambda x, i: np.tanh(x + i), 513)}, "513 calls of exp, .* is 512"),
+        ({"epilogue": tree(lambda x, i: np.tanh(x + i), 321)}, "321 calls of exp, .* is 320"),
         ({"epilogue": lambda x: (x,) * 257}, "257 outputs, and the limit is 256"),
         ({"epilogue": lambda x, *rest: x, "extras": (1,) * 512}, "513 arguments.* is 512"),
     ],

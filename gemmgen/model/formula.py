@@ -10,9 +10,10 @@ from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 
 ARGUMENT, CONSTANT = "argument", "constant"
 
-# A formula of real numbers at any one of these limits compiles in a minute or so.
+# A formula at any one of these limits compiles in a minute or so.
 MOST_STEPS = 10_000
-MOST_STEPS_IN_A_CHAIN = MOST_LONG_STEPS = MOST_ARGUMENTS = 512
+MOST_STEPS_IN_A_CHAIN = MOST_ARGUMENTS = 512
+MOST_LONG_STEPS = 320
 MOST_RESULTS = 256
 _LONG_FUNCTIONS = ("exp", "log", "tanh", "erf", "erfc", "floor_divide", "remainder")
 """Each becomes many instructions."""
