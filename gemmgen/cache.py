@@ -4,7 +4,7 @@ import hashlib
 import os
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -77,18 +77,28 @@ def kernels_for(
         finally:
             on_each()
 
-    attempts = {}
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        try:
-            for recipe in dict.fromkeys(recipes):
-                attempts[recipe] = pool.submit(attempt, recipe)
-            return {recipe: each.result() for recipe, each in attempts.items()}
-        except BaseException:
-            # Ctrl-C reaches only this thread, and leaving the pool waits for the others.
-            running = [each for each in attempts.values() if not each.cancel()]
-            while wait(running, _SECONDS_BETWEEN_KILLS).not_done:
-                client.kill_compilers_of(threads)
-            raise
+    attempts = {recipe: Future[Kernel | Error]() for recipe in recipes}
+    waiting = iter(attempts.items())
+
+    def work() -> None:
+        for recipe, outcome in waiting:
+            if outcome.set_running_or_notify_cancel():
+                try:
+                    outcome.set_result(attempt(recipe))
+                except BaseException as error:
+                    outcome.set_exception(error)
+
+    try:
+        # These are daemons if the caller is. The program's exit would wait for an executor's.
+        for _ in range(min(len(attempts), len(os.sched_getaffinity(0)))):
+            threading.Thread(target=work).start()
+        return {recipe: each.result() for recipe, each in attempts.items()}
+    except BaseException:
+        # Ctrl-C reaches only this thread.
+        running = [each for each in attempts.values() if not each.cancel()]
+        while wait(running, _SECONDS_BETWEEN_KILLS).not_done:
+            client.kill_compilers_of(threads)
+        raise
 
 
 @cache

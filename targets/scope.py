@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith
@@ -140,6 +141,15 @@ class Scope:
 
     def scalar(self, value: ir.Value) -> ir.Value:
         """Compute a scalar of the IR here. A splat constant gives its element."""
+
+        # Cloning a value for each of its uses would take exponential time.
+        @cache
+        def compute(each: ir.Value) -> ir.Value:
+            return self._scalar(each, compute)
+
+        return compute(value)
+
+    def _scalar(self, value: ir.Value, compute: Callable[[ir.Value], ir.Value]) -> ir.Value:
         if self.span and (tiles := self._multiple_of_the_top(value)):
             return (self.span.top.to(64) * tiles).as_index()
         for axis, loop in self.program.loops.items():
@@ -163,7 +173,7 @@ class Scope:
         if isinstance(value.type, ir.VectorType):
             return _splat_element(op)
         if op.name.startswith(("arith.", "math.")) and len(op.results) == 1:
-            return clone(op, [self.scalar(x) for x in op.operands], value.type)
+            return clone(op, [compute(x) for x in op.operands], value.type)
         raise ArgumentError(f"cannot lower a scalar computed by {op.name}")
 
     def _multiple_of_the_top(self, value: ir.Value) -> int:

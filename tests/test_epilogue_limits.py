@@ -79,3 +79,12 @@ def test_a_huge_power_of_a_complex_number_is_refused():
     a = ONES.astype(np.complex64)
     with pytest.raises(TypeError, match="to a complex number"):
         gemmgen.gemm(a, a, epilogue=lambda x: x**100_000)
+
+
+def test_a_long_chain_on_a_number():
+    def epilogue(x, number):
+        for _ in range(100):
+            number = number * number
+        return x * number
+
+    assert (gemmgen.gemm(ONES, ONES, epilogue=epilogue, extras=(-1.0,)) == 8).all()

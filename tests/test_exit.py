@@ -107,3 +107,18 @@ def test_a_daemon_thread_in_a_compile(tmp_path, is_waited_for):
     assert outcome == (0, "512.0" * is_waited_for, "")
     while any(temporary.iterdir()):
         time.sleep(0.05)
+
+
+def test_the_exit_does_not_wait_for_a_daemon_threads_many_compiles(tmp_path):
+    """Each compiler lasts as long as the program."""
+    script = """
+        import os, gemmgen
+        from gemmgen.compiler import client
+        waits = f"import os, time\\nwhile os.getppid() == {os.getpid()}: time.sleep(0.1)"
+        client._COMMAND = sys.executable, "-c", waits
+        a = gemmgen.Placeholder((range(1, 99), 8), "float32"), np.ones((8, 8), np.float32)
+        threading.Thread(target=gemmgen.plan, args=(gemmgen.gemm, *a), daemon=True).start()
+        while not client._running:
+            time.sleep(0.01)
+    """
+    assert outcome_of(script, GEMMGEN_CACHE_DIR=tmp_path, TMPDIR=tmp_path) == (0, "", "")
