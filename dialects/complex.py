@@ -22,6 +22,25 @@ def subtract(x: Parts, y: Parts) -> Parts:
 
 
 def multiply(x: Parts, y: Parts) -> Parts:
+    """A factor whose imaginary part is zero is real: it scales each part of the other."""
+    if len(x) == 1 or len(y) == 1:
+        return _expanded(x, y)
+    real, imaginary = select(y[1].equals(0), _expanded(x, y[:1]), scaled(x, y))
+    return [real, imaginary.unless(x[1].equals(0) & y[1].equals(0) & imaginary.is_nan(), 0)]
+
+
+def scaled(factor: Parts, x: Parts, weight: Parts = ()) -> Parts:
+    """x times a factor, which is first multiplied by any real `weight`.
+
+    Where the factor's imaginary part is zero it is left out, as it would turn infinity into NaN.
+    """
+    weighted = _expanded(factor, weight) if weight else factor
+    if len(factor) == 1:
+        return _expanded(weighted, x)
+    return select(factor[1].equals(0), _expanded(weighted[:1], x), _expanded(weighted, x))
+
+
+def _expanded(x: Parts, y: Parts) -> Parts:
     return combine([left * right for left in x for right in y])
 
 
@@ -44,8 +63,9 @@ def divide(x: Parts, y: Parts) -> Parts:
         return [part / y[0] for part in x]
     # Scaled first, since the divisor's square could overflow.
     larger = abs(y[0]).at_least(abs(y[1]))
-    scaled = divide(y, [larger])
-    return divide(multiply(x, conjugate(scaled)), [y[0] * scaled[0] + y[1] * scaled[1]])
+    unit = divide(y, [larger])
+    quotient = divide(_expanded(x, conjugate(unit)), [y[0] * unit[0] + y[1] * unit[1]])
+    return select(y[1].equals(0), divide(x, y[:1]), quotient)
 
 
 def absolute(x: Parts) -> Parts:

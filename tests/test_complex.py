@@ -58,3 +58,46 @@ def test_a_plan_keeps_a_complex_scalar(host):
     host.check(plan(a, a), 2j * (a @ a.conj()))
     with pytest.raises(gemmgen.Error, match="conj_b is False, but was planned as True"):
         plan(a, a, conj_b=False)
+
+
+INFINITE = np.array([[complex(np.inf, 0), complex(1, -np.inf), complex(np.inf, np.inf), 2 + 3j]])
+
+
+def check_parts(place, d, scale, expected):
+    """NumPy's comparisons take all complex NaNs for one, and its products make them."""
+    for part in (np.real, np.imag):
+        np.testing.assert_array_equal(part(place.get(d)), scale * part(expected))
+
+
+@pytest.mark.parametrize("dtype", ["complex64", "complex128"])
+def test_a_real_beta_scales_each_part(anywhere, dtype):
+    arrays = [anywhere.input(x, dtype) for x in ([[0]], np.zeros((1, 4)), INFINITE)]
+    check_parts(anywhere, gemmgen.gemm(*arrays), 1, INFINITE)
+    plan = gemmgen.plan(gemmgen.gemm, *arrays, beta=1j)
+    for beta in (-2, 0.5, 3 + 0j):
+        check_parts(anywhere, plan(*arrays, beta=beta), beta.real, INFINITE)
+    assert anywhere.get(plan(*arrays))[0, 3] == -3 + 2j
+
+
+def test_one_infinite_element(anywhere):
+    one, c = (anywhere.input([[x]], "complex64") for x in (1, np.inf))
+    check_parts(anywhere, gemmgen.gemm(one, one, c), 1, INFINITE[:, :1])
+
+
+def test_a_real_alpha_scales_each_part_of_a_product_that_overflows(anywhere):
+    a, b = (anywhere.input([x, x], "complex64") for x in ([[1e30]], [[1e30, 1e30j]]))
+    expected = np.array([[[complex(np.inf, 0), complex(0, np.inf)]]] * 2)
+    check_parts(anywhere, gemmgen.gemm(a, b), 1, expected)
+    alphas = anywhere.input([-2, -3], "complex64")
+    d = gemmgen.gemm(a, b, alpha=alphas, scale_a=2, scale_b=0.5, scale_d=2)
+    check_parts(anywhere, d, -1, expected)
+
+
+def test_real_factors_in_an_epilogue_scale_each_part(anywhere):
+    def doubled(x, real, number, row):
+        return x * real, number * x, x * row, x * 2, x * (2 + 0j), x / (1 / number), x / (0.5 + 0j)
+
+    arrays = [anywhere.input(x, "complex64") for x in ([[0]], np.zeros((1, 4)), INFINITE)]
+    extras = 2.0, 2 + 0j, anywhere.input([2] * 4, "complex64")
+    for d in gemmgen.gemm(*arrays, epilogue=doubled, extras=extras):
+        check_parts(anywhere, d, 2, INFINITE)

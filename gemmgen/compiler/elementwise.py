@@ -76,14 +76,12 @@ class Elementwise:
             if name in self._elements
         ]
         # alpha joins the first scale, which is one product for a whole row or column.
-        x = parts.multiply(parts.multiply(factor, scales[0]) if scales else factor, x)
+        x = parts.scaled(factor, x, *scales[:1])
         x = parts.multiply(x, scales[1]) if scales[1:] else x
         if "c" in self._elements:
             beta = self.input("beta")
             ignores_c = parts.equal(beta, [self._zero] * len(beta))
-            x = parts.select(
-                ignores_c, x, parts.add(x, parts.multiply(beta, self.input("c", half)))
-            )
+            x = parts.select(ignores_c, x, parts.add(x, parts.scaled(beta, self.input("c", half))))
         return parts.add(x, self.input("bias", half)) if "bias" in self._elements else x
 
     def _extra(self, name: str) -> Parts:
