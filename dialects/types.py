@@ -23,7 +23,8 @@ _DTYPES = {spelling: dtype for dtype, spelling in _SPELLINGS.items()}
 
 
 def element(dtype: DType) -> ir.Type:
-    return ir.Type.parse(_SPELLINGS[dtype])
+    """A bool is the byte that holds it."""
+    return ir.Type.parse(_SPELLINGS[DType.INT8 if dtype == DType.BOOL else dtype])
 
 
 def held(dtype: DType) -> ir.Type:

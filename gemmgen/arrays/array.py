@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from gemmgen.model.dtypes import INDICES, DType
+from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentTypeError
 from gemmgen.model.problem import WIDEST_ACCESS
+from gemmgen.model.refused_types import refusal
 
 
 class Device(NamedTuple):
@@ -160,5 +161,4 @@ def parse_dtype(name: str, dtype: Any) -> DType:
             dtype = np.dtype(dtype)
         return DType(str(dtype).removeprefix("torch."))
     except (TypeError, ValueError):
-        allowed = ", ".join(INDICES if name == "offsets" else DType)
-        raise ArgumentTypeError(f"{name} has type {dtype}; the types are {allowed}") from None
+        raise ArgumentTypeError(refusal(name, str(dtype))) from None

@@ -14,7 +14,7 @@ from gemmgen.calls.shapes import Axes
 from gemmgen.calls.table_shapes import table_axes
 from gemmgen.calls.types import Arithmetic, check_types
 from gemmgen.model import fields
-from gemmgen.model.dtypes import DType
+from gemmgen.model.dtypes import INTEGERS, DType
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.problem import Alignment, Placement, Problem
 from gemmgen.model.spec import BATCH_AXES, Gate, Mode, Operand, Spec, role
@@ -95,7 +95,7 @@ def _number_type(name: str, given: DType, a: DType, stays_integer: bool) -> DTyp
     """The type in which the kernel takes it."""
     if name in ("alpha", "beta"):
         return DType.INT64 if stays_integer else a.floating
-    if role(name) == "extra" and given == DType.INT64:
+    if role(name) == "extra" and given in INTEGERS:
         return given
     return a.floating if given.parts > 1 else a.floating.real
 

@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from gemmgen.calls.names import SCALES, argument_name
-from gemmgen.model.dtypes import FLOATS, FP8, HALVES, INDICES, INTEGERS, DType
+from gemmgen.model.dtypes import FACTORS, FLOATS, FP8, HALVES, INDICES, INTEGERS, DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.formula import Formula, Kind
+from gemmgen.model.refused_types import refusal
 from gemmgen.model.spec import Compute, Gate, role
 
-_FACTORS = (*FLOATS, *FP8, DType.INT8)
 _FROM_INT8 = (DType.INT8, *HALVES, DType.FLOAT32)
 
 
@@ -38,15 +38,20 @@ def check_types(
 ) -> bool:
     """Returns whether all stays integer. The `numbers` among the operands are no arrays."""
     a = dtypes["a"]
-    if a not in _FACTORS:
-        raise ArgumentTypeError(f"a has type {a}; it must be one of {', '.join(_FACTORS)}")
-    _check_operands({name: x for name, x in dtypes.items() if name not in numbers})
+    if a not in FACTORS:
+        raise ArgumentTypeError(refusal("a", a))
+    _check_operands(dtypes, numbers, arithmetic)
     if arithmetic.compute == "tf32" and a.real != DType.FLOAT32:
         raise ArgumentError(f"compute is 'tf32', but a has type {a}, not float32 or complex64")
     for name in ("activation", "gate") if a.parts > 1 else ():
         if value := getattr(arithmetic, name):
             raise ArgumentError(f"{name} is {value!r}, but a has complex type {a}")
+    return _stays_integer(dtypes, arithmetic)
 
+
+def _stays_integer(dtypes: Mapping[str, DType], arithmetic: Arithmetic) -> bool:
+    """Refuses an epilogue that cannot take its operands, or cannot give the outputs."""
+    a = dtypes["a"]
     reason = _why_floating(dtypes, arithmetic) if a == DType.INT8 else None
     if a == DType.INT8 and reason is None:
         return True
@@ -60,30 +65,44 @@ def check_types(
     return False
 
 
-def _check_operands(dtypes: Mapping[str, DType]) -> None:
-    a = dtypes["a"]
+def _check_operands(
+    dtypes: Mapping[str, DType], numbers: Collection[str], arithmetic: Arithmetic
+) -> None:
+    def is_accepted(name: str, dtype: DType) -> bool:
+        try:
+            _stays_integer({**dtypes, name: dtype}, arithmetic)
+        except ArgumentTypeError:
+            return False
+        return True
+
+    for kind, choices in _choices(dtypes["a"], dtypes.get("d")).items():
+        other = "d" if kind == "c" else "a"
+        for name, dtype in dtypes.items():
+            if role(name) == kind and name not in numbers and choices and dtype not in choices:
+                # With none, the call has a second mistake.
+                accepted = [x for x in choices if is_accepted(name, x)] or choices
+                raise ArgumentTypeError(
+                    f"{argument_name(name)} has type {dtype}; where {argument_name(other)} has"
+                    f" type {dtypes[other]}, it must be {' or '.join(accepted)}"
+                )
+
+
+def _choices(a: DType, d: DType | None) -> dict[str, tuple[DType, ...]]:
+    """The types of arrays, by role."""
     floats = tuple(dtype for dtype in FLOATS if dtype.parts <= a.parts)
-    held = (*(x for x in floats if x.real.size <= a.floating.real.size), *FP8, DType.INT8)
+    held = (*(x for x in floats if x.real.size <= a.floating.real.size), *FP8)
     whole = (DType.INT32,) * (a == DType.INT8)
-    allowed = {
+    return {
         "b": a.partners,
         "d": output_types(a),
-        "c": (dtypes.get("d"),),
-        "bias": held + (whole or (DType.INT32,) * (a.real == DType.FLOAT64)),
-        "extra": (*held, DType.INT32),
+        "c": (d,) if d else (),
+        "bias": (*held, DType.INT8, *(whole or (DType.INT32,) * (a.real == DType.FLOAT64))),
+        "extra": held + INTEGERS,
         "alpha": floats + whole,
         "beta": floats + whole,
         "offsets": INDICES,
-        **dict.fromkeys(SCALES, (DType.FLOAT32,)),
+        **dict.fromkeys(SCALES, tuple(x for x in held if x.parts == 1)),
     }
-    for kind, choices in allowed.items():
-        other = "d" if kind == "c" else "a"
-        for name, dtype in dtypes.items():
-            if role(name) == kind and other in dtypes and dtype not in choices:
-                raise ArgumentTypeError(
-                    f"{argument_name(name)} has type {dtype}; where {argument_name(other)} has"
-                    f" type {dtypes[other]}, it must be {' or '.join(map(str, choices))}"
-                )
 
 
 def _why_floating(dtypes: Mapping[str, DType], arithmetic: Arithmetic) -> str | None:
@@ -109,4 +128,6 @@ def _kinds(dtypes: Mapping[str, DType], arithmetic: Arithmetic, product: Kind) -
 
 
 def _kind(dtype: DType) -> Kind:
+    if dtype == DType.BOOL:
+        return Kind.BOOLEAN
     return Kind.COMPLEX if dtype.parts > 1 else Kind.INTEGER if dtype in INTEGERS else Kind.REAL

@@ -85,8 +85,11 @@ class Elementwise:
         return parts.add(x, self.input("bias", half)) if "bias" in self._elements else x
 
     def _extra(self, name: str) -> Parts:
-        """Integers stay integers."""
-        return self.input(name) if self._elements[name][0].is_float else self._elements[name]
+        """Integers stay integers, and a bool is a condition."""
+        given = self._elements[name]
+        if any((x.name, x.dtype) == (name, DType.BOOL) for x in self._spec.operands):
+            return [~given[0].equals(0)]
+        return self.input(name) if given[0].is_float else given
 
     def _stored(self, output: Operand, x: Parts, scale: str) -> Parts:
         x = parts.converted(x, self._zero.scalar)

@@ -16,6 +16,7 @@ from gemmgen.tracing.tracer import trace
 _ROUNDINGS_IN_A_STEP = 16
 # Relative to the sum of the terms' sizes: TF32 drops bits of the factors, and fp8 of the sums.
 _ERROR_OF_NARROW_CORES = 2**-9
+_WIDEST: dict[str, type] = {"b": np.bool_, "i": np.int64, "c": np.complex128}
 _BEYOND_NUMPY = {name: np.vectorize(getattr(math, name), "d") for name in ("erf", "erfc")}
 
 
@@ -51,7 +52,7 @@ def expected(spec: Spec, given: Mapping[str, Any], is_exact: bool) -> list[Bound
 
 def widened(spec: Spec, name: str, stored: Any) -> np.ndarray:
     values = np.asarray(stored)
-    values = values.astype({"c": np.complex128, "i": np.int64}.get(values.dtype.kind, np.float64))
+    values = values.astype(_WIDEST.get(values.dtype.kind, np.float64))
     return np.asarray(values.conj() if name in spec.conjugated else values)
 
 

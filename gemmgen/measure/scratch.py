@@ -98,6 +98,8 @@ class Scratch:
         count, name = min(size // operand.dtype.size + 1, _PERIOD), self.filling.distribution
         if operand.role in SCALES:
             return self._random.choice(np.array([0.5, 1, 2], np.float32), count)
+        if operand.dtype == DType.BOOL:
+            return self._random.random(count) < 0.5
         draw = DISTRIBUTIONS["rand_int" if operand.dtype in INTEGERS and name != "zero" else name]
         values = draw(self._random, count)
         values = values + 1j * draw(self._random, count) if operand.dtype.parts > 1 else values

@@ -21,6 +21,7 @@ class DType(StrEnum):
     INT8 = "int8"
     INT32 = "int32"
     INT64 = "int64"
+    BOOL = "bool"
 
     @property
     def size(self) -> int:
@@ -66,7 +67,7 @@ FP8_FORMATS = {
     DType.E4M3_FNUZ: Fp8Format(3, 8, 240.0),
     DType.E5M2_FNUZ: Fp8Format(2, 16, 57344.0),
 }
-_SIZES = {dtype: int(re.findall(r"\d+", dtype)[0]) // 8 for dtype in DType}
+_SIZES = {x: 1 if x == DType.BOOL else int(re.findall(r"\d+", x)[0]) // 8 for x in DType}
 
 HALVES = (DType.FLOAT16, DType.BFLOAT16)
 COMPLEX = {DType.COMPLEX64: DType.FLOAT32, DType.COMPLEX128: DType.FLOAT64}
@@ -76,4 +77,5 @@ FP8 = (*OCP_FP8, *FNUZ_FP8)
 FLOATS = (*HALVES, DType.FLOAT32, DType.FLOAT64, *COMPLEX)
 """Those of 16 bits or more."""
 INDICES = (DType.INT32, DType.INT64)
-INTEGERS = (DType.INT8, *INDICES)
+INTEGERS = (DType.INT8, *INDICES, DType.BOOL)
+FACTORS = (*FLOATS, *FP8, DType.INT8)
