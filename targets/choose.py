@@ -18,7 +18,7 @@ from gemmgen.model.config import (
 from gemmgen.model.facts import facts_of
 from gemmgen.model.problem import Alignment, Problem
 from gemmgen.model.spec import Spec
-from gemmgen.targets import shortlist
+from gemmgen.targets import shortlist, wide_sums
 from gemmgen.targets.chip import Chip, CpuChip, GpuChip
 from gemmgen.targets.cpu import choose as cpu
 from gemmgen.targets.cuda.hopper import choose as hopper
@@ -80,17 +80,20 @@ def _found(problem: Problem, machine: Machine, max_workspace: int | None) -> lis
 
 
 def _for_any_shape(problem: Problem, call: Mapping[str, int], chip: GpuChip) -> list[Candidate]:
-    return [*hopper.candidates(problem, call, chip), *staged.candidates(problem, call, chip)]
+    narrow = () if wide_sums.are_needed(problem) else hopper.candidates(problem, call, chip)
+    return [*narrow, *staged.candidates(problem, call, chip)]
 
 
 def general(problem: Problem, machine: Machine) -> Config:
     """One that runs any problem of this Spec, at any alignment and with no workspace."""
-    unaligned = msgspec.structs.replace(
-        problem, alignments=(Alignment(1, 1),) * len(problem.alignments)
+    hardest = msgspec.structs.replace(
+        problem,
+        alignments=(Alignment(1, 1),) * len(problem.alignments),
+        largest_k=wide_sums.LONGEST_NARROW_SUM + 1,
     )
     return next(
         config
-        for config in candidates(unaligned, machine, 0)
+        for config in candidates(hardest, machine, 0)
         if isinstance(config, CpuConfig)
         or (isinstance(config, StagedConfig) and not config.repacked)
     )

@@ -13,6 +13,7 @@ from gemmgen.model import fields
 from gemmgen.model.config import Config
 from gemmgen.model.problem import Placement, Problem
 from gemmgen.model.spec import Operand
+from gemmgen.targets import wide_sums
 
 _MOST_KERNELS = 8
 _ROWS = (2, 24, 64, 100, 150, 200, 256, 300, 370, 512, 700, 1024, 1500, 2048, 4000, 12000)
@@ -29,7 +30,17 @@ def typical(problem: Problem) -> Problem:
         for operand, x in zip(problem.spec.operands, problem.placements, strict=True)
     )
     return Problem(
-        problem.spec, count, 0, n, k, (0, n), problem.alignments, tuple(placements), (), False
+        problem.spec,
+        count,
+        0,
+        n,
+        k,
+        (0, n),
+        problem.alignments,
+        tuple(placements),
+        (),
+        False,
+        largest_k=(wide_sums.LONGEST_NARROW_SUM + 1) * wide_sums.are_needed(problem),
     )
 
 

@@ -16,6 +16,7 @@ from gemmgen.model.config import (
 )
 from gemmgen.model.spec import Spec
 from gemmgen.model.terms import Size
+from gemmgen.targets import wide_sums
 from gemmgen.targets.chip import Chip, CpuChip
 from gemmgen.targets.cpu import grid as cpu
 from gemmgen.targets.cuda.hopper import grid as hopper
@@ -33,6 +34,11 @@ class Sizing(NamedTuple):
 
 def sizing(spec: Spec, config: Config, chip: Chip) -> Sizing:
     call = facts.Unknown()
+    conditions, derived = _of_family(call, spec, config, chip)
+    return Sizing([*wide_sums.conditions(call, spec, config), *conditions], derived)
+
+
+def _of_family(call: facts.Facts, spec: Spec, config: Config, chip: Chip) -> Sizing:
     if isinstance(config, CpuConfig | TinyCpuConfig):
         assert isinstance(chip, CpuChip)
         return Sizing(cpu.conditions(call, spec, config, chip), cpu.grid(call, spec, config, chip))

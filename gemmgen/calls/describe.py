@@ -48,7 +48,7 @@ def describe(mode: Mode, layouts: Layouts, arithmetic: Arithmetic) -> Problem:
         counted = axes["offsets" if split else "d"]
         count = prod(x.size for axis, x in counted.items() if axis in BATCH_AXES)
         sizes = {axis: (axes["a"] | axes["d"])[axis].size for axis in "mnk"}
-        largest, guessed = (sizes["m"], sizes["n"]), ""
+        largest, guessed = dict(sizes), ""
         is_empty = 0 in arrays["d"].shape
         if bias := tables.get("bias"):
             table_shapes.check_count("bias", bias, count)
@@ -88,7 +88,20 @@ def describe(mode: Mode, layouts: Layouts, arithmetic: Arithmetic) -> Problem:
     )
     values = ((fields.COUNT, count), *_fields(axes))
     m, n, k = (sizes[axis] for axis in "mnk")
-    return Problem(spec, count, m, n, k, largest, alignments, placements, values, is_empty, guessed)
+    return Problem(
+        spec,
+        count,
+        m,
+        n,
+        k,
+        (largest["m"], largest["n"]),
+        alignments,
+        placements,
+        values,
+        is_empty,
+        guessed,
+        largest["k"],
+    )
 
 
 def _number_type(name: str, given: DType, a: DType, stays_integer: bool) -> DType:
@@ -105,7 +118,7 @@ def _table_geometry(
     tables: Mapping[str, TableLayout],
     is_uniform: bool,
     is_gated: bool,
-) -> tuple[dict[str, Axes], dict[str, int], tuple[int, int], str]:
+) -> tuple[dict[str, Axes], dict[str, int], dict[str, int], str]:
     count = tables["a"].problems
     known = table_shapes.known_sizes(tables, count, is_uniform, is_gated)
     axes = {name: shapes.per_problem_axes(name, x, count) for name, x in arrays.items()}
@@ -116,9 +129,9 @@ def _table_geometry(
                 f"{name} has shape {arrays[name].shape};"
                 " with a gate it needs an even number of columns"
             )
-    m, n = (table_shapes.largest_size(tables, known, axis) for axis in "mn")
+    largest = {axis: table_shapes.largest_size(tables, known, axis) for axis in "mnk"}
     typical = {axis: table_shapes.typical_size(tables, known, axis) for axis in "mnk"}
-    return axes, typical, (m, n), "".join(axis for axis in "mnk" if axis not in known)
+    return axes, typical, largest, "".join(axis for axis in "mnk" if axis not in known)
 
 
 def _array(

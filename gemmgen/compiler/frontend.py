@@ -79,7 +79,8 @@ def _multiply(spec: Spec, views: Values, starts: Values) -> None:
     sizes = {axis: _size(axis, views["d"], position) for position, axis in enumerate(axes)}
     depth = _size("k", views["a"], len(axes) - 1)
     with ir.Location.name("zero"):
-        start = zero = Number.constant(0, types.element(factors.sums.real))
+        sums = DType.INT64 if spec.has_exact_sums else factors.sums.real
+        start = zero = Number.constant(0, types.element(sums))
         if factors == DType.INT8:
             # In 64 bits nothing wraps on its way to a wider output. LLVM narrows what it can.
             working = DType.INT64 if spec.stays_integer else factors.floating

@@ -13,8 +13,10 @@ from gemmgen.model.errors import ArgumentError
 from gemmgen.model.kernel import Interface, Kernel
 from gemmgen.passes import schedules
 from gemmgen.passes.check_linalg import check_edit, check_structure
+from gemmgen.passes.narrow_sums import narrow_sums
 from gemmgen.passes.read_program import read_program
 from gemmgen.passes.simplify_sums import simplify_sums
+from gemmgen.targets import wide_sums
 from gemmgen.targets.backend import backend_for
 from gemmgen.targets.chip import chip_named
 from gemmgen.targets.sizing import sizing
@@ -59,6 +61,8 @@ def _shared_stages(recipe: Recipe) -> Iterator[tuple[Stage, ir.Module]]:
     yield "tiled", module
     schedules.vectorize(module, recipe.config.tile)
     simplify_sums(module)
+    if wide_sums.are_narrowed(recipe.spec, recipe.config):
+        narrow_sums(module)
     yield "vector", module
 
 

@@ -24,14 +24,16 @@ class Tile(NamedTuple):
 class CpuConfig(Struct, frozen=True, tag="cpu"):
     """Packed register tiles inside a tile that is sized for the cache.
 
-    With `sliced`, several threads share each tile's sum along k.
+    With `sliced`, several threads share each tile's sum along k. With `wide`, int8's sums have 64
+    bits.
     """
 
     tile: Tile
     sliced: bool = False
+    wide: bool = False
 
     def __str__(self) -> str:
-        return f"cpu-{self.tile}" + "-sliced" * self.sliced
+        return f"cpu-{self.tile}" + "-sliced" * self.sliced + "-wide" * self.wide
 
 
 class TinyCpuConfig(Struct, frozen=True, tag="cpu-tiny"):
@@ -95,7 +97,8 @@ class StagedConfig(Struct, frozen=True, tag="staged"):
     A's and B's rows start on multiples of `alignments` bytes, once the `repacked` ones are in the
     workspace. With `sliced`, several blocks share each tile's sum along k. With `prefetches`, a
     block asks for the first several steps at once. In one that is `pipelined`, the end of each
-    step waits in registers, to be multiplied while the next is read.
+    step waits in registers, to be multiplied while the next is read. With `wide`, int8's sums have
+    64 bits.
     """
 
     tile: Tile
@@ -106,6 +109,7 @@ class StagedConfig(Struct, frozen=True, tag="staged"):
     sliced: bool = False
     prefetches: bool = False
     pipelined: bool = False
+    wide: bool = False
 
     def __str__(self) -> str:
         warps, alignments = "x".join(map(str, self.warps)), ",".join(map(str, self.alignments))
@@ -116,6 +120,7 @@ class StagedConfig(Struct, frozen=True, tag="staged"):
             + "-sliced" * self.sliced
             + "-prefetched" * self.prefetches
             + "-pipelined" * self.pipelined
+            + "-wide" * self.wide
         )
 
 
@@ -149,6 +154,10 @@ class TinyConfig(Struct, frozen=True, tag="tiny"):
 
 GpuConfig = HopperConfig | StagedConfig | TinyConfig
 Config = CpuConfig | TinyCpuConfig | GpuConfig
+
+
+def is_wide(config: Config) -> bool:
+    return isinstance(config, CpuConfig | StagedConfig) and config.wide
 
 
 def _repacking(factors: str) -> str:

@@ -58,7 +58,7 @@ def stride(operand: Operand, axis: str) -> str:
 def facts_of(problem: Problem, processors: int, limit: int | None) -> dict[str, int]:
     facts = dict(problem.fields, m=problem.m, n=problem.n, k=problem.k)
     facts |= {PROCESSORS: processors, LIMIT: NO_LIMIT if limit is None else min(limit, NO_LIMIT)}
-    facts |= zip(map(largest, "mn"), problem.largest, strict=True)
+    facts |= zip(map(largest, "mnk"), (*problem.largest, problem.largest_k), strict=True)
     described = zip(problem.spec.operands, problem.alignments, problem.placements, strict=True)
     for operand, alignment, placement in described:
         name = operand.name

@@ -37,7 +37,7 @@ class Problem(Struct, frozen=True, cache_hash=True):
     """What a configuration is chosen from.
 
     `m`, `n` and `k` are those of an average problem of the `count`, and `largest` bounds m and n.
-    With a gate, n counts the output's columns.
+    `largest_k` bounds k. With a gate, n counts the output's columns.
     `fields` holds the kernel arguments that stay the same from one such call to the next. An
     empty problem has no output. Only the device knows the sizes along the `guessed` axes.
     """
@@ -53,6 +53,7 @@ class Problem(Struct, frozen=True, cache_hash=True):
     fields: tuple[tuple[str, int], ...]
     is_empty: bool
     guessed: str = ""
+    largest_k: int = 0
 
     def alignment(self, name: str) -> Alignment:
         return self.alignments[self.spec.operands.index(self.spec[name])]

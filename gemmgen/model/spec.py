@@ -60,7 +60,7 @@ class Spec(Struct, frozen=True, cache_hash=True, dict=True):
 
     `split` is the axis that offsets cut. The memory of the `conjugated` operands holds the
     conjugates of their values. `extras` names the operands and indices that the `epilogue` takes
-    after the product. With `stays_integer`, nothing after int32 sums is floating-point.
+    after the product. With `stays_integer`, nothing after int8's sums is floating-point.
     """
 
     mode: Mode
@@ -87,6 +87,12 @@ class Spec(Struct, frozen=True, cache_hash=True, dict=True):
     def has_uniform_tiles(self) -> bool:
         """Whether every problem's output has one shape, so that the host can count the tiles."""
         return self.mode != "grouped" and self.split not in ("m", "n")
+
+    @property
+    def has_exact_sums(self) -> bool:
+        """Whether int8's sums must not wrap. They may only where the output would wrap alike."""
+        wraps = self["d"].dtype == DType.INT32 and not self.epilogue
+        return self["a"].dtype == DType.INT8 and not wraps
 
     def width(self, axis: str) -> int:
         """The product's rows or columns for each of the output's."""

@@ -38,11 +38,15 @@ class Panels:
 
 @dataclass(frozen=True)
 class Blocking:
-    """A register tile is `rows` down and `vectors` across, and holds sums of `dtype`."""
+    """A register tile is `rows` down and `vectors` across, and holds sums of `dtype`.
+
+    Between steps, those that are `wide` are kept in twice as many bytes.
+    """
 
     chip: CpuChip
     dtype: DType
     depth: int
+    wide: bool = False
 
     @property
     def lanes(self) -> int:
@@ -70,8 +74,17 @@ class Blocking:
         return Panels(self.columns, self.columns, self.depth, self.dtype)
 
     @property
+    def sum_bytes(self) -> int:
+        return self.dtype.size * (2 if self.wide else 1)
+
+    @property
+    def register_bytes(self) -> int:
+        """Of one register's sums, as they are kept between steps."""
+        return self.lanes * self.sum_bytes
+
+    @property
     def register_tile_bytes(self) -> int:
-        return self.rows * self.columns * self.dtype.size
+        return self.rows * self.columns * self.sum_bytes
 
     def sums_bytes(self, down: int, across: int) -> int:
         return -(-down // self.rows) * -(-across // self.columns) * self.register_tile_bytes

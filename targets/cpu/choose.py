@@ -8,6 +8,7 @@ from gemmgen.model import facts
 from gemmgen.model.config import CpuConfig, Tile, TinyCpuConfig
 from gemmgen.model.problem import Problem
 from gemmgen.model.terms import known
+from gemmgen.targets import wide_sums
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu import grid
 from gemmgen.targets.cpu.blocking import STACK_BUDGET, Blocking
@@ -26,11 +27,13 @@ def candidates(problem: Problem, call: Mapping[str, int], chip: CpuChip) -> Iter
     yield from _tiny(problem, chip, threads)
     yield from _one_row(problem, call, chip)
     spec, parts = problem.spec, problem.spec["a"].dtype.parts
+    wide = wide_sums.are_needed(problem)
     # A complex tile has two packed parts of each factor, and a gated one two halves of B.
     factors = parts * spec.width(spec.down), parts * spec.width(spec.across)
     for number, (down, across, depth_bytes) in enumerate(_TILES):
         down, across = down // factors[0], across // factors[1]
         blocking = grid.blocking_for(spec, chip, depth_bytes * parts // spec["a"].dtype.sums.size)
+        blocking = replace(blocking, wide=wide)
         # Halves that are narrower than a register tile are each padded to one.
         while not number and blocking.scratch_bytes(down, across, factors) > STACK_BUDGET:
             blocking = replace(blocking, depth=blocking.depth // 2)
@@ -43,10 +46,11 @@ def candidates(problem: Problem, call: Mapping[str, int], chip: CpuChip) -> Iter
         if is_allowed or scratch <= STACK_BUDGET:
             # Threads claim tiles as they go, so the last one ends about half a tile late.
             rounds = max(1, problem.count * prod(tiles.values()) / threads + 0.5 * (threads > 1))
-            yield Candidate(CpuConfig(tile), rounds * cycles)
+            yield Candidate(CpuConfig(tile, wide=wide), rounds * cycles)
         if is_allowed and (slices := known(grid.slices(call, spec, tile, chip))) > 1:
             yield Candidate(
-                CpuConfig(tile, sliced=True), cycles / slices + grid.CYCLES_TO_WAKE_A_THREAD
+                CpuConfig(tile, sliced=True, wide=wide),
+                cycles / slices + grid.CYCLES_TO_WAKE_A_THREAD,
             )
 
 
@@ -61,7 +65,8 @@ def _one_row(problem: Problem, call: Mapping[str, int], chip: CpuChip) -> Iterat
     sizes[factor.unit_axis] = _BYTES_IN_A_RUN // factor.dtype.sums.size
     tile = Tile(**{spec.down: 1}, **sizes)
     threads = min(known(grid.useful_threads(call, spec, chip, tile)), known(grid.tiles(call, tile)))
-    yield Candidate(CpuConfig(tile), known(grid.one_row_cycles(call, spec, chip)) / max(threads, 1))
+    config = CpuConfig(tile, wide=wide_sums.are_needed(problem))
+    yield Candidate(config, known(grid.one_row_cycles(call, spec, chip)) / max(threads, 1))
 
 
 def _tiny(problem: Problem, chip: CpuChip, threads: int) -> Iterator[Candidate]:

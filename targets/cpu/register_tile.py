@@ -62,7 +62,11 @@ class RegisterTile:
         with loop(unrolled, depth) as k:
             self._add_outer_products(step, rows, panel, k, 1)
         for place, variable in step.items():
-            own = vectors.convert(variable.get(), self._sums_scalar)
+            own = variable.get()
+            if self._blocking.wide:
+                # Few chips convert a vector of floats straight to 64-bit integers.
+                own = vectors.convert(own, types.integer(32))
+            own = vectors.convert(own, self._sums_scalar)
             before = (earlier + self._offset(*place)).load(own.type)
             self._sums[place] = (Number(before) + Number(own)).value
 
@@ -86,7 +90,9 @@ class RegisterTile:
         sums = {place: variable.get() for place, variable in registers.items()}
         for step in range(count):
             across = [
-                (panel + (step * panel_step + self._offset(0, column))).load(self._vector)
+                (panel + (step * panel_step + column * blocking.chip.vector_bytes)).load(
+                    self._vector
+                )
                 for column in range(self._width)
             ]
             for row, start in enumerate(row_starts):
@@ -98,4 +104,4 @@ class RegisterTile:
             variable.set(sums[place])
 
     def _offset(self, row: int, column: int) -> int:
-        return (row * self._blocking.vectors + column) * self._blocking.chip.vector_bytes
+        return (row * self._blocking.vectors + column) * self._blocking.register_bytes

@@ -1,6 +1,6 @@
 """A worker's memory for one tile."""
 
-from gemmgen.model.dtypes import DType
+from gemmgen.model.dtypes import INTEGERS, DType
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu.blocking import CACHE_LINE, Blocking
@@ -13,8 +13,9 @@ class Scratch:
     """
 
     def __init__(self, program: TileProgram, chip: CpuChip) -> None:
-        dtype = DType.FLOAT32 if program.sums_dtype == DType.INT32 else program.sums_dtype
-        self.blocking = blocking = Blocking(chip, dtype, program.tile["k"])
+        sums = program.sums_dtype
+        dtype = DType.FLOAT32 if sums in INTEGERS else sums
+        self.blocking = blocking = Blocking(chip, dtype, program.tile["k"], sums == DType.INT64)
         self.size = 0
         down, across = program.tile[program.down], program.tile[program.across]
         self.packed = {

@@ -56,7 +56,7 @@ class TileEmitter:
         blocking, offsets = self._blocking, self._scratch.sums
         type_ = types.lanes(blocking.lanes, types.element(self._program.sums_dtype))
         with self._each_register_tile() as (row, column):
-            with loop(0, blocking.register_tile_bytes, blocking.chip.vector_bytes) as byte:
+            with loop(0, blocking.register_tile_bytes, blocking.register_bytes) as byte:
                 own = self._memory + self._saved(row, column) + byte
 
                 def load(number: Int) -> list[ir.Value]:
@@ -71,7 +71,7 @@ class TileEmitter:
     ) -> None:
         """A slice has no next tile, and no epilogue."""
         blocking = self._blocking
-        with loop(0, blocking.register_tile_bytes, blocking.chip.vector_bytes) as byte:
+        with loop(0, blocking.register_tile_bytes, blocking.register_bytes) as byte:
             for offset, value in zip(self._scratch.initial, initial, strict=True):
                 (self._memory + offset + byte).store(vectors.splat(value, blocking.lanes))
         # With nothing to sum, one step of no depth still leads to the epilogue.
@@ -192,7 +192,7 @@ class TileEmitter:
     def _finish(self, top: Int, left: Int) -> None:
         blocking, columns = self._blocking, self._width(left)
         with loop(0, (self._rows - top).at_most(blocking.rows)) as row:
-            start = self._memory + row * (blocking.columns * blocking.dtype.size)
+            start = self._memory + row * (blocking.columns * blocking.sum_bytes)
             sums = [start + x for x in self._scratch.sums]
             finish_row(self._outputs, self._scope, (top + row, left), columns, blocking.lanes, sums)
 

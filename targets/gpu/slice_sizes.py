@@ -1,7 +1,8 @@
 """How many blocks share each tile's sum along k, and the grids that follow from that."""
 
 from gemmgen.model import facts, fields
-from gemmgen.model.config import HopperConfig, StagedConfig, Tile
+from gemmgen.model.config import HopperConfig, StagedConfig, Tile, is_wide
+from gemmgen.model.dtypes import DType
 from gemmgen.model.facts import Facts
 from gemmgen.model.spec import Spec
 from gemmgen.model.terms import Size, divided_up, least, most
@@ -17,7 +18,7 @@ def slices(call: Facts, spec: Spec, config: HopperConfig | StagedConfig, residen
     if not config.sliced or not spec.has_uniform_tiles:
         return 1
     room = most(call[facts.LIMIT] - copied_bytes(call, spec, config.repacked), 0)
-    blocks = least(call[facts.PROCESSORS] * residents, room // sums_bytes(spec, tile))
+    blocks = least(call[facts.PROCESSORS] * residents, room // sums_bytes(spec, config))
     return least(
         blocks // most(_tiles(call, tile), 1), call["k"] // (tile.k * _LEAST_STEPS_IN_A_SLICE)
     )
@@ -31,9 +32,10 @@ def grid(call: Facts, tile: Tile, slices: Size) -> dict[str, Size]:
     }
 
 
-def sums_bytes(spec: Spec, tile: Tile) -> int:
-    dtype = spec["a"].dtype
-    return tile.m * tile.n * spec.width("n") * dtype.parts * dtype.sums.size
+def sums_bytes(spec: Spec, config: HopperConfig | StagedConfig) -> int:
+    dtype, tile = spec["a"].dtype, config.tile
+    sums = DType.INT64 if is_wide(config) else dtype.sums
+    return tile.m * tile.n * spec.width("n") * dtype.parts * sums.size
 
 
 def _tiles(call: Facts, tile: Tile) -> Size:

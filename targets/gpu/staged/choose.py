@@ -8,6 +8,7 @@ from gemmgen.model.dtypes import DType
 from gemmgen.model.facts import PROCESSORS
 from gemmgen.model.problem import WIDEST_ACCESS, Problem
 from gemmgen.model.terms import known
+from gemmgen.targets import wide_sums
 from gemmgen.targets.chip import GpuChip
 from gemmgen.targets.gpu import estimates, repack_sizes
 from gemmgen.targets.gpu.staged import grid
@@ -40,6 +41,7 @@ _NORM = 2.98
 
 def candidates(problem: Problem, call: Mapping[str, int], chip: GpuChip) -> Iterator[Candidate]:
     spec, dtype, multiprocessors = problem.spec, problem.spec["a"].dtype, call[PROCESSORS]
+    wide = wide_sums.are_needed(problem)
     for repacked in dict.fromkeys(["", repack_sizes.repackable(call, spec)]):
         a, b = (
             WIDEST_ACCESS if name in repacked else max(problem.alignment(name).start, dtype.size)
@@ -49,7 +51,7 @@ def candidates(problem: Problem, call: Mapping[str, int], chip: GpuChip) -> Iter
             # Its loader has one way with all rows that are not fully aligned.
             a, b = (x if x == WIDEST_ACCESS else dtype.size for x in (a, b))
         repacking = estimates.repacking_cycles(call, spec, repacked, chip)
-        for shape in shapes(chip, dtype):
+        for shape in shapes(chip, dtype, wide):
             tile = shape.tile(spec)
             prefetches = spec.mode == "grouped" and 2 * tile.k < problem.k <= PREFETCHED_DEPTH
             prefetches &= chip.copies_ahead
@@ -63,6 +65,7 @@ def candidates(problem: Problem, call: Mapping[str, int], chip: GpuChip) -> Iter
                     sliced,
                     prefetches,
                     shape.pipelined,
+                    wide,
                 )
                 slices = known(grid.slices(call, spec, config, chip))
                 if slices > 1 or not sliced:

@@ -55,7 +55,7 @@ def residents(spec: Spec, config: StagedConfig, chip: GpuChip) -> int:
     tile, dtype = config.tile, spec["a"].dtype
     padded_stage = (tile.m + tile.n * spec.width("n")) * (tile.k + 2) * dtype.size
     in_shared = max(1, chip.shared_bytes // (config.stages * padded_stage))
-    return min(blocks_in_registers(chip, config, slice_sizes.sums_bytes(spec, tile)), in_shared)
+    return min(blocks_in_registers(chip, config, slice_sizes.sums_bytes(spec, config)), in_shared)
 
 
 def _largest_grid(config: StagedConfig, chip: GpuChip) -> int:

@@ -2,6 +2,7 @@
 
 from gemmgen.model import fields
 from gemmgen.model.config import StagedConfig
+from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import UnsupportedError
 from gemmgen.passes.tile_program import Access, TileProgram
 from gemmgen.targets.chip import RocmChip
@@ -28,7 +29,8 @@ class Layout:
         dtypes = [sorted({x.operand.dtype for x in program.factors(axis)}) for axis in axes]
         dtype, every = dtypes[0][0], sorted({*dtypes[0], *dtypes[1]})
         is_uniform = len(dtypes[0]) == len(dtypes[1]) == 1 and dtypes[1][0] in dtype.partners
-        if not is_uniform or dtype.sums.real != program.sums_dtype:
+        is_wide = (dtype, program.sums_dtype) == (DType.INT8, DType.INT64)
+        if not is_uniform or not (is_wide or dtype.sums.real == program.sums_dtype):
             raise UnsupportedError(f"no atom sums {' by '.join(every)} in {program.sums_dtype}")
         self.atom, chip = hardware.atom(program, dtype), hardware.chip
         self.warps = config.warps[0] * config.warps[1]

@@ -118,7 +118,9 @@ _WAVES_OF_32 = {
 }
 
 
-def shapes(chip: GpuChip, dtype: DType) -> tuple[Shape, ...]:
+def shapes(chip: GpuChip, dtype: DType, wide: bool = False) -> tuple[Shape, ...]:
     amd = _WAVES_OF_64 if chip.warp_size == 64 else _WAVES_OF_32
     like = {1: DType.INT8, 2: DType.FLOAT16}.get(dtype.size, dtype)
-    return (_NVIDIA if isinstance(chip, CudaChip) else amd)[like]
+    every = (_NVIDIA if isinstance(chip, CudaChip) else amd)[like]
+    # A wide sum takes two registers, and its step's a third.
+    return tuple(x for x in every if not wide or x.down // x.warps[0] <= _SMALL_SHARE)

@@ -1,15 +1,17 @@
 """A warp's share of a tile: a grid of atoms, whose sums stay in registers."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, llvm
+from iree.compiler.dialects import llvm
 
-from gemmgen.dialects import vectors
+from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import Variable
+from gemmgen.dialects.numbers import Number
 from gemmgen.dialects.values import Int, Pointer
+from gemmgen.model.dtypes import DType
 from gemmgen.passes.tile_program import Access
 from gemmgen.targets.epilogue import Fragment
 from gemmgen.targets.gpu.hardware import Atom
@@ -38,6 +40,7 @@ class WarpTile:
     ) -> None:
         self._sums_steps_apart = sums_steps_apart
         program = self._program = tile.program
+        self._is_wide = program.sums_dtype == DType.INT64
         self._atom, self._lane, self._corner = (
             atom,
             lane,
@@ -57,22 +60,30 @@ class WarpTile:
 
     def multiply(self, stage: Pointer, panels: Panels) -> None:
         """Add one step's products, holding as few factors as can be."""
-        for k in range(0, self._program.tile["k"], self._atom.depth):
-            self._add(self._load(stage, panels, k))
+        with self._from_zero() if self._is_wide else nullcontext():
+            for k in range(0, self._program.tile["k"], self._atom.depth):
+                self._add(self._load(stage, panels, k))
 
     def multiply_reading_ahead(
         self, stage: Pointer, panels: Panels, meanwhile: Callable[[], None]
     ) -> None:
         """`meanwhile` starts what should follow the first reads."""
-        if not self._sums_steps_apart:
+        with self._from_zero() if self._sums_steps_apart or self._is_wide else nullcontext():
             self._step(stage, panels, meanwhile)
-            return
-        earlier = [(x, x.get()) for row in self._sums for atom in row for x in atom]
-        for sums, value in earlier:
-            sums.set(llvm.mlir_zero(value.type))
-        self._step(stage, panels, meanwhile)
-        for sums, value in earlier:
-            sums.set(arith.addf(value, sums.get()))
+
+    @contextmanager
+    def _from_zero(self) -> Iterator[None]:
+        """What is summed inside joins the totals afterwards. No atom sums in 64-bit integers."""
+        totals = self._sums
+        scalar = types.element(DType.INT32 if self._is_wide else self._program.sums_dtype)
+        zeros = llvm.mlir_zero(types.shaped_like(totals[0][0][0].get().type, scalar))
+        self._sums = [[[Variable(zeros) for _ in atom] for atom in row] for row in totals]
+        yield
+        each = ([x for row in sums for atom in row for x in atom] for sums in (totals, self._sums))
+        for total, step in zip(*each, strict=True):
+            earlier = Number(total.get())
+            total.set((earlier + Number(step.get()).to(earlier.scalar)).value)
+        self._sums = totals
 
     def _step(self, stage: Pointer, panels: Panels, meanwhile: Callable[[], None]) -> None:
         waiting = _each(self._carried, Variable.get)
