@@ -14,6 +14,7 @@ from iree.compiler import ir
 from gemmgen.dialects import gemm, types
 from gemmgen.model.dtypes import DType
 from gemmgen.model.spec import Operand
+from gemmgen.model.terms import Size
 
 Index: TypeAlias = ir.Value | int
 
@@ -137,7 +138,8 @@ class Loop:
 @dataclass(frozen=True)
 class TileProgram:
     """Where it is `woven`, its one product is two columns wide for each of the tile's, and that
-    gives the column of the pair that each of the Sums stands for."""
+    gives the column of the pair that each of the Sums stands for. A problem is skipped unless all
+    the `guards` hold, which take the facts that `model/bounds.py` names."""
 
     loops: dict[str, Loop]
     tile: dict[str, int]
@@ -148,6 +150,7 @@ class TileProgram:
     tails: tuple[gemm.FillTail, ...]
     allows_tf32: bool
     woven: tuple[int, ...] = ()
+    guards: tuple[Size, ...] = ()
 
     @property
     def sums_count(self) -> int:

@@ -1,5 +1,7 @@
 """Follows a tensor back to the operand that it views, through its slices."""
 
+from collections.abc import Iterable
+
 from iree.compiler import ir
 
 from gemmgen.dialects import gemm
@@ -48,7 +50,7 @@ def folded_slice(read: ir.Operation, positions: list[int | None]) -> list[Slice]
     return [Slice(indices, sizes, (1,) * len(indices))]
 
 
-def mixed_indices(static: ir.Attribute, dynamic: ir.OpOperandList) -> tuple[Index, ...]:
+def mixed_indices(static: Iterable[int], dynamic: ir.OpOperandList) -> tuple[Index, ...]:
     values = iter(dynamic)
     return tuple(next(values) if ir.ShapedType.is_dynamic_size(x) else x for x in static)
 

@@ -3,9 +3,10 @@
 So a stored kernel needs nothing from the release that later launches it.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from gemmgen.model import facts
+from gemmgen.model import facts, fields
 from gemmgen.model.config import (
     Config,
     CpuConfig,
@@ -15,7 +16,7 @@ from gemmgen.model.config import (
     TinyCpuConfig,
 )
 from gemmgen.model.spec import Spec
-from gemmgen.model.terms import Size
+from gemmgen.model.terms import Size, equal, facts_in, is_at_most
 from gemmgen.targets import wide_sums
 from gemmgen.targets.chip import Chip, CpuChip
 from gemmgen.targets.cpu import grid as cpu
@@ -23,6 +24,8 @@ from gemmgen.targets.cuda.hopper import grid as hopper
 from gemmgen.targets.gpu import repack_sizes
 from gemmgen.targets.gpu.staged import grid as staged
 from gemmgen.targets.gpu.tiny import grid as tiny
+
+_SIZES = {"m", "n", "k", fields.COUNT}
 
 
 class Sizing(NamedTuple):
@@ -32,9 +35,15 @@ class Sizing(NamedTuple):
     fields: dict[str, Size]
 
 
-def sizing(spec: Spec, config: Config, chip: Chip) -> Sizing:
+def sizing(spec: Spec, config: Config, chip: Chip, depths: Sequence[Size] = ()) -> Sizing:
+    """An edit may sum along another axis than k. `depths` are then its sums' lengths."""
     call = facts.Unknown()
     conditions, derived = _of_family(call, spec, config, chip)
+    for depth in (x for x in depths if x != call["k"] and facts_in(x) <= _SIZES):
+        if wide_sums.are_narrowed(spec, config):
+            conditions.append(is_at_most(depth, wide_sums.LONGEST_NARROW_SUM))
+        if isinstance(config, TinyCpuConfig):
+            conditions.append(equal(depth, config.tile.k))
     return Sizing([*wide_sums.conditions(call, spec, config), *conditions], derived)
 
 

@@ -8,6 +8,7 @@ from typing import Protocol
 from gemmgen.dialects import gemm
 from gemmgen.dialects.control import IntVariable, repeat_while
 from gemmgen.dialects.values import Int
+from gemmgen.targets.guards import holds
 from gemmgen.targets.order import Order
 from gemmgen.targets.scope import Group, Scope
 
@@ -178,7 +179,10 @@ class _ScanningWalker:
         group = Group(Int.of(0), gathered_sizes(scope, self._gather, problem))
         if self._gather.split:
             group = self._cut(scope, group, problem)
-        tiles = (wanted < count).select(self._order.count(scope.at({"p": problem}, group)), 0)
+        exists, own = wanted < count, scope.at({"p": problem}, group)
+        for guard in scope.program.guards:
+            exists &= holds(guard, own)
+        tiles = exists.select(self._order.count(own), 0)
         stop = self._reach.get() + self._running(tiles, Int.__add__)
         held.first.set(stop - tiles)
         held.stop.set(stop)

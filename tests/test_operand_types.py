@@ -102,7 +102,8 @@ def test_a_refused_factor_names_only_types_that_can_be_multiplied(dtype):
         TypeError, match=f"a has type {dtype}, which gemmgen cannot multiply"
     ) as caught:
         gemmgen.gemm(a, a)
-    assert "int8" in (named := advised(caught.value))
+    named = advised(caught.value)
+    assert "int8" in named
     for a in (np.ones((2, 2), NUMPY_DTYPES[x]) for x in named):
         bind_in_order("strided", (a, a), {}, dry=True)
 

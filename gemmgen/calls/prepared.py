@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from gemmgen.calls.bounds import Unchecked, check_known
 from gemmgen.model import fields, terms
+from gemmgen.model.bounds import Bound
 from gemmgen.model.errors import UnsupportedError
 from gemmgen.model.facts import LIMIT, facts_of
 from gemmgen.model.kernel import Kernel
@@ -11,12 +13,16 @@ from gemmgen.model.problem import Problem
 
 
 class Prepared(NamedTuple):
-    """A kernel, and the arguments that it gets from a Problem on a machine."""
+    """A kernel, and the arguments that it gets from a Problem on a machine.
+
+    Of edited IR's bounds, the `unchecked` are left for each call.
+    """
 
     kernel: Kernel
     fields: dict[str, float]
     workspace_bytes: int
     repacked_bytes: int
+    unchecked: Unchecked | None = None
 
 
 def prepare(kernel: Kernel, problem: Problem, processors: int, limit: int | None) -> Prepared:
@@ -35,10 +41,13 @@ def first_to_fit(
 
 
 def _fitted(kernel: Kernel, problem: Problem, facts: Mapping[str, int]) -> Prepared | str:
-    """Or why it does not fit."""
+    """Returns the reason if it does not fit. Edited IR that leaves an operand raises instead, as
+    no other kernel would do better."""
     interface = kernel.interface
+    bounds = [x for x in map(Bound.of, interface.preconditions) if x]
+    left = [] if problem.is_empty else check_known(bounds, facts)
     for needed in interface.preconditions:
-        if not terms.evaluate(needed, facts):
+        if not Bound.of(needed) and not terms.evaluate(needed, facts):
             shown = terms.spelled(needed, {}, lambda name: f"{name}={facts[name]}")
             return f"this kernel needs {shown}"
     derived = terms.evaluate_in_turn(interface.derived, facts)
@@ -46,4 +55,5 @@ def _fitted(kernel: Kernel, problem: Problem, facts: Mapping[str, int]) -> Prepa
     if workspace > facts[LIMIT]:
         return f"max_workspace is {facts[LIMIT]}, but this kernel needs {workspace} bytes"
     values: dict[str, float] = {**dict(problem.fields), **derived}
-    return Prepared(kernel, values, workspace, derived[fields.REPACKED_BYTES])
+    unchecked = Unchecked(left, problem, facts) if left else None
+    return Prepared(kernel, values, workspace, derived[fields.REPACKED_BYTES], unchecked)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import msgspec
 from iree.compiler import ir
@@ -12,10 +13,12 @@ from gemmgen.model import fields
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.kernel import Interface, Kernel
 from gemmgen.passes import schedules
+from gemmgen.passes.bounds import Reach, reach_of
 from gemmgen.passes.check_linalg import check_edit, check_structure
 from gemmgen.passes.narrow_sums import narrow_sums
 from gemmgen.passes.read_program import read_program
 from gemmgen.passes.simplify_sums import simplify_sums
+from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets import wide_sums
 from gemmgen.targets.backend import backend_for
 from gemmgen.targets.chip import chip_named
@@ -25,10 +28,11 @@ from gemmgen.targets.sizing import sizing
 def compile_kernel(recipe: Recipe) -> Kernel:
     backend = backend_for(recipe.target, recipe.config, recipe.form)
     with _context():
-        *_, (_, vector) = _shared_stages(recipe)
-        lowered = backend.lower(read_program(vector))
+        module, reach = _linalg(recipe)
+        *_, (_, vector) = _shared_stages(module, recipe)
+        lowered = backend.lower(_program(vector, reach))
         binary = backend.binary(lowered.module)
-    return Kernel(recipe.target, binary, _sized(lowered.interface, recipe))
+    return Kernel(recipe.target, binary, _sized(lowered.interface, recipe, reach))
 
 
 def stage_text(recipe: Recipe, wanted: Stage) -> str:
@@ -36,15 +40,32 @@ def stage_text(recipe: Recipe, wanted: Stage) -> str:
         return recipe.edited_ir
     backend = backend_for(recipe.target, recipe.config)
     with _context():
-        for stage, module in _shared_stages(recipe):
+        linalg, reach = _linalg(recipe)
+        for stage, module in _shared_stages(linalg, recipe):
             if stage == wanted:
                 return _printed(module)
-        lowered = backend.lower(read_program(module)).module
+        lowered = backend.lower(_program(module, reach)).module
         return _printed(lowered) if wanted == "target" else backend.listing(lowered, wanted)
 
 
-def _sized(interface: Interface, recipe: Recipe) -> Interface:
-    conditions, derived = sizing(recipe.spec, recipe.config, chip_named(recipe.target))
+def _linalg(recipe: Recipe) -> tuple[ir.Module, Reach]:
+    module = frontend.build(recipe.spec)
+    if recipe.edited_ir is None:
+        return module, Reach((), ())
+    module = _edited(recipe.edited_ir, module)
+    return module, reach_of(module)
+
+
+def _program(vector: ir.Module, reach: Reach) -> TileProgram:
+    guards = tuple(x.holds for x in reach.bounds if x.differs_by_problem)
+    return replace(read_program(vector), guards=guards)
+
+
+def _sized(interface: Interface, recipe: Recipe, reach: Reach) -> Interface:
+    conditions, derived = sizing(
+        recipe.spec, recipe.config, chip_named(recipe.target), reach.depths
+    )
+    conditions += [x.precondition for x in reach.bounds]
     return msgspec.structs.replace(
         interface,
         preconditions=(*interface.preconditions, *dict.fromkeys(conditions)),
@@ -52,10 +73,7 @@ def _sized(interface: Interface, recipe: Recipe) -> Interface:
     )
 
 
-def _shared_stages(recipe: Recipe) -> Iterator[tuple[Stage, ir.Module]]:
-    module = frontend.build(recipe.spec)
-    if recipe.edited_ir is not None:
-        module = _edited(recipe.edited_ir, module)
+def _shared_stages(module: ir.Module, recipe: Recipe) -> Iterator[tuple[Stage, ir.Module]]:
     yield "linalg", module
     schedules.tile(module, recipe.config.tile)
     yield "tiled", module

@@ -81,6 +81,8 @@ class Placed:
     def results(self, prepared: Prepared) -> Results:
         """Of one launch on fresh outputs."""
         outputs = {x.name: self._buffers[x.name] for x in self._scratch.problem.spec.outputs}
+        if prepared.unchecked:
+            prepared.unchecked.check(self._operands)
         for name, buffer in outputs.items():
             buffer.write(self._scratch.memory[name])
         self.launch(prepared, 0)

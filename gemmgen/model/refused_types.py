@@ -12,7 +12,7 @@ _ADVICE = {
     "b": "convert it to a's type",
     "c": "convert it to the output's type",
     "bias": "convert it to a's type, or to the type of a's sums",
-    "extras": "convert it to int64 if it holds integers, and otherwise to a float that a's sums hold",
+    "extras": "convert it to int64 if it holds integers, and otherwise to a's type",
     "addresses": "convert it to int64",
     **dict.fromkeys(("alpha", "beta"), "pass a number, or convert it to the type of a's sums"),
     **dict.fromkeys(("scale_a", "scale_b", "scale_d"), "convert it to float32"),

@@ -8,13 +8,14 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
-from typing import Literal
+from typing import Literal, TypeVar
 
 from msgspec import Struct
 
+Value = TypeVar("Value")
 Function = Literal["fact", "+", "-", "*", "/", "%", "==", "<=", "least", "most", "select"]
 
-_FUNCTIONS: dict[Function, Callable[..., int]] = {
+FUNCTIONS: dict[Function, Callable[..., int]] = {
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
@@ -54,6 +55,9 @@ class Term(Struct, frozen=True, array_like=True):
 
     def __mod__(self, other: Size) -> Size:
         return _apply("%", self, other)
+
+    def __rmod__(self, other: int) -> Size:
+        return _apply("%", other, self)
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -102,11 +106,22 @@ def known(size: Size) -> int:
     return size
 
 
-def evaluate(size: Size | str, facts: Mapping[str, int]) -> int:
+def facts_in(size: Size | str) -> set[str]:
+    if isinstance(size, Term):
+        return {name for operand in size.operands for name in facts_in(operand)}
+    return {size} if isinstance(size, str) else set()
+
+
+def evaluate(
+    size: Size | str,
+    facts: Mapping[str, Value],
+    functions: Mapping[Function, Callable[..., Value | int]] = FUNCTIONS,
+) -> Value | int:
+    """Other `functions` let the facts be arrays, or values in a kernel."""
     if not isinstance(size, Term):
         return facts[size] if isinstance(size, str) else size
-    operands = [evaluate(x, facts) for x in size.operands]
-    return operands[0] if size.function == "fact" else _FUNCTIONS[size.function](*operands)
+    operands = [evaluate(x, facts, functions) for x in size.operands]
+    return operands[0] if size.function == "fact" else functions[size.function](*operands)
 
 
 def evaluate_in_turn(named: Iterable[tuple[str, Size]], facts: Mapping[str, int]) -> dict[str, int]:
@@ -129,5 +144,5 @@ def spelled(size: Size | str, spellings: Mapping[str, str], name: Callable[[str]
 
 def _apply(function: Function, *operands: Size) -> Size:
     if all(isinstance(x, int) for x in operands):
-        return int(_FUNCTIONS[function](*operands))
+        return int(FUNCTIONS[function](*operands))
     return Term(function, operands)
