@@ -16,13 +16,14 @@ from iree.compiler.dialects import math as math_ops
 from numpy.polynomial import Chebyshev, Polynomial
 
 from gemmgen.dialects.numbers import Number
+from gemmgen.passes.floats import clamped, polynomial, split, times_power_of_two
 
 Function = Callable[[Number], Number]
 
 _LN2 = Decimal(2).ln()
 # With few bits, so that its product with any exponent is exact.
-_LN2_HIGH = round(float(_LN2) * 2**12) / 2**12
-_LN2_LOW = float(_LN2 - Decimal(_LN2_HIGH))
+LN2_HIGH = round(float(_LN2) * 2**12) / 2**12
+LN2_LOW = float(_LN2 - Decimal(LN2_HIGH))
 _NEAR_ZERO = 0.625
 """Below this, 1 - f(x) would cancel in tanh and erf."""
 _ERFC_CENTRE = 3.0
@@ -48,35 +49,29 @@ _PRECISIONS = {
 
 
 def exp(x: Number) -> Number:
-    """2^n * exp(rest). The power comes in two factors, so that it may be subnormal or infinite."""
+    """2^n * exp(rest)."""
     precision = _PRECISIONS[x.scalar.width]
     limits = precision.limits
-    x = _clamped(x, -precision.exp_end, precision.exp_end)
+    x = clamped(x, -precision.exp_end, precision.exp_end)
     # Adding this leaves the nearest integer in the low bits.
     rounder = x.like(1.5 * 2**limits.nmant)
     shifted = x.times_plus(1 / float(_LN2), rounder)
     n, whole = shifted - rounder, shifted.bits() - rounder.bits()
-    rest = n.times_plus(-_LN2_LOW, n.times_plus(-_LN2_HIGH, x))
-    result = _polynomial(rest, [1 / math.factorial(i) for i in range(precision.exp_degree + 1)])
-    for exponent in (whole >> 1, whole - (whole >> 1)):
-        result *= (exponent + (limits.maxexp - 1) << limits.nmant).reinterpreted(x.scalar)
-    return result
+    rest = n.times_plus(-LN2_LOW, n.times_plus(-LN2_HIGH, x))
+    result = polynomial(rest, [1 / math.factorial(i) for i in range(precision.exp_degree + 1)])
+    return times_power_of_two(result, whole)
 
 
 def log(x: Number) -> Number:
     """x is 2^n * m with m near 1, and log(m) is 2 atanh((m - 1) / (m + 1))."""
     precision = _PRECISIONS[x.scalar.width]
-    limits = precision.limits
-    is_subnormal = x < float(limits.smallest_normal)
-    bits = (x * 2.0**limits.nmant).where(is_subnormal, x).bits()
-    whole = bits - x.like(math.sqrt(0.5)).bits() >> limits.nmant
-    above_one = (bits - (whole << limits.nmant)).reinterpreted(x.scalar) - 1
-    n = (whole - limits.nmant).where(is_subnormal, whole).to(x.scalar)
+    m, whole = split(x, math.sqrt(0.5))
+    above_one, n = m - 1, whole.to(x.scalar)
     ratio = _quotient(above_one, above_one + 2)
     square = ratio * ratio
-    series = _polynomial(square, [2 / (2 * i + 3) for i in range(precision.log_degree)])
+    series = polynomial(square, [2 / (2 * i + 3) for i in range(precision.log_degree)])
     log_m = ratio.times_plus(square.times_plus(series, -above_one), above_one)
-    result = n.times_plus(_LN2_HIGH, n.times_plus(_LN2_LOW, log_m))
+    result = n.times_plus(LN2_HIGH, n.times_plus(LN2_LOW, log_m))
     special = x.unless(x < 0, math.nan).unless(x.equals(0), -math.inf)
     return result.where((x > 0) & (x < math.inf), special)
 
@@ -89,8 +84,12 @@ def erf(x: Number) -> Number:
     return _odd(x, math.erf, 1 - _erfc_of_size(x))
 
 
-def erfc(x: Number) -> Number:
+def erfc(x: Number, is_rounded: bool = False) -> Number:
+    """exp magnifies the rounding of x^2. Undoing that is no use where x itself `is_rounded`."""
     tail = _erfc_of_size(x)
+    if not is_rounded:
+        lost = x.times_plus(x, -(x * x)).where(tail > 0, 0)
+        tail = tail.times_plus(-lost, tail)
     return (2 - tail).where(x < 0, tail)
 
 
@@ -102,14 +101,14 @@ def _erfc_of_size(x: Number) -> Number:
     end = _PRECISIONS[x.scalar.width].erfc_end
     size = abs(x).unless(abs(x) > end, end)
     inverse = _quotient(x.like(1), size + _ERFC_CENTRE)
-    smooth = _polynomial(inverse.times_plus(-2 * _ERFC_CENTRE, 1), _erfc_fit(x.scalar.width))
+    smooth = polynomial(inverse.times_plus(-2 * _ERFC_CENTRE, 1), _erfc_fit(x.scalar.width))
     return (-size * size).apply(math_ops.exp) * (smooth * inverse)
 
 
 def _odd(x: Number, function: Callable[[float], float], far: Number) -> Number:
     """`far` is the function of x's size, where that is not near zero."""
     square, degree = x * x, _PRECISIONS[x.scalar.width].odd_degree
-    near = x * _polynomial(square, _odd_fit(function, degree))
+    near = x * polynomial(square, _odd_fit(function, degree))
     return near.where(abs(x) < _NEAR_ZERO, (-far).where(x < 0, far))
 
 
@@ -142,19 +141,6 @@ def _fit(points: np.ndarray, values: Sequence[float], degree: int) -> list[float
     return [float(x) for x in fitted.coef]
 
 
-def _polynomial(x: Number, coefficients: Sequence[float]) -> Number:
-    result = x.like(coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
-        result = result.times_plus(x, coefficient)
-    return result
-
-
 def _quotient(x: Number, y: Number) -> Number:
     """It may be approximate, and 0 where the divisor is huge. The divisor is at least 1."""
     return Number(arith.divf(x.value, y.value, fastmath=arith.FastMathFlags.afn))
-
-
-def _clamped(x: Number, low: float, high: float) -> Number:
-    """NaN passes, in one instruction for each bound."""
-    x = x.unless(x < low, low)
-    return x.unless(x > high, high)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 
 from iree.compiler import ir
 from iree.compiler.dialects import llvm
@@ -10,7 +10,7 @@ from iree.compiler.dialects import llvm
 from gemmgen.dialects import types
 from gemmgen.dialects.numbers import Number
 from gemmgen.model.dtypes import DType
-from gemmgen.passes import elementary, fp8
+from gemmgen.passes import elementary, exact_functions, fp8, powers, trigonometry
 from gemmgen.passes.traversal import find, producer
 
 _INTRINSICS = {
@@ -18,6 +18,11 @@ _INTRINSICS = {
     "arith.minimumf": "minimum",
     "math.absf": "fabs",
     **{f"math.{name}": name for name in ("floor", "fma", "roundeven", "sqrt")},
+}
+_EXPANSIONS: dict[str, Callable[..., Number]] = {
+    **elementary.FUNCTIONS,
+    **exact_functions.FUNCTIONS,
+    **{f"math.{x.__name__}": x for x in (*powers.FUNCTIONS, *trigonometry.FUNCTIONS)},
 }
 
 
@@ -39,17 +44,20 @@ def round_in_hardware(module: ir.Module) -> None:
 
 
 def expand_elementary(module: ir.Module, kept_in_float32: Collection[str] = ()) -> None:
+    """IREE would call a library that the CPU's kernels lack, or take a rough approximation."""
     single = types.element(DType.FLOAT32)
 
     def is_expanded(op: ir.Operation) -> bool:
         return op.name not in kept_in_float32 or types.scalar_of(op.result.type) != single
 
     # Some are made of others.
-    while ops := list(filter(is_expanded, find(module.operation, *elementary.FUNCTIONS))):
+    while ops := list(filter(is_expanded, find(module.operation, *_EXPANSIONS))):
         for op in ops:
-            x, function = Number(op.operands[0]), elementary.FUNCTIONS[op.name]
+            function = _EXPANSIONS[op.name]
+            if op.name == "math.erfc" and "afn" in str(op.attributes["fastmath"]):
+                function = partial(function, is_rounded=True)
             with replacing(op) as use:
-                use(function(x if x.scalar.width >= 32 else x.to(single)).to(x.scalar).value)
+                use(function(*map(Number, op.operands)).value)
 
 
 def inexact_quotients(module: ir.Module) -> list[ir.Operation]:

@@ -12,6 +12,7 @@ from gemmgen.dialects import types
 from gemmgen.dialects.complex import Parts
 from gemmgen.dialects.numbers import Build, Number
 from gemmgen.model.formula import ARGUMENT, CONSTANT, FUNCTIONS, Formula, Kind
+from gemmgen.passes.traversal import producer
 
 _BITS = 64
 """Of every integer. LLVM narrows what it can."""
@@ -71,6 +72,12 @@ def _is_a_shift(count: Number) -> Number:
     return (count >= 0) & (count < _BITS)
 
 
+def _erfc(x: Number) -> Number:
+    """A product is rounded, as gelu's argument is. The last digits of its erfc then mean little."""
+    is_rounded = producer(x.value, "arith.mulf") is not None
+    return Number(math.erfc(x.value, fastmath=arith.FastMathFlags.afn if is_rounded else None))
+
+
 def _of_math(build: Build) -> Callable[[Number], Number]:
     return partial(Number.apply, build=build)
 
@@ -108,8 +115,6 @@ _ON_REALS: dict[str, Callable[..., Number]] = {
     "left_shift": lambda x, count: (x << (count & _BITS - 1)).where(_is_a_shift(count), 0),
     "right_shift": lambda x, count: x >> count.where(_is_a_shift(count), _BITS - 1),
     "rint": _of_math(math.roundeven),
-    **{
-        x: _of_math(getattr(math, x))
-        for x in ("exp", "log", "sqrt", "tanh", "erf", "erfc", "floor")
-    },
+    "erfc": _erfc,
+    **{x: _of_math(getattr(math, x)) for x in ("exp", "log", "sqrt", "tanh", "erf", "floor")},
 }

@@ -16,6 +16,7 @@ from gemmgen.passes import schedules
 from gemmgen.passes.bounds import Reach, reach_of
 from gemmgen.passes.check_linalg import check_edit, check_structure
 from gemmgen.passes.narrow_sums import narrow_sums
+from gemmgen.passes.plain_ops import make_plain
 from gemmgen.passes.read_program import read_program
 from gemmgen.passes.simplify_sums import simplify_sums
 from gemmgen.passes.tile_program import TileProgram
@@ -53,7 +54,9 @@ def _linalg(recipe: Recipe) -> tuple[ir.Module, Reach]:
     if recipe.edited_ir is None:
         return module, Reach((), ())
     module = _edited(recipe.edited_ir, module)
-    return module, reach_of(module)
+    reach = reach_of(module)
+    make_plain(module)
+    return module, reach
 
 
 def _program(vector: ir.Module, reach: Reach) -> TileProgram:

@@ -14,6 +14,9 @@ _GPU_ONLY = (
     # LLVM declares its own intrinsics as they are used, with attributes that it knows.
     r"|^declare .*@llvm\.(?!nvvm|amdgcn).*$"
 )
+_HIGH_PRODUCT = (
+    r"%([\w.]+) = .*call .*@llvm\.([su])mulh\.\w+\(((?:<\d+ x )?i(\d+)>?) (.*), \3 (.*)\).*"
+)
 _TYPE = r"<.*?>|\b(?:i\d+|float|double|ptr)\b"
 
 
@@ -28,6 +31,7 @@ def for_host(text):
     text = re.sub(
         r"(\b(half|float) |<\d+ x (half|float)>)(?:(?!half|float|double).)*", _exactly, text
     )
+    text = re.sub(_HIGH_PRODUCT, _as_wide_product, text)
     called = set()
 
     def define(declaration):
@@ -47,6 +51,18 @@ def _as_double(constant):
     else:
         value = float(constant[0].replace("qnan", "nan"))
     return "0x" + np.array(value, ">f8").tobytes().hex()
+
+
+def _as_wide_product(call):
+    """llvmlite's LLVM has no intrinsic for the high half of a product."""
+    name, sign, type_, bits, *factors = call.groups()
+    wide, extend = type_.replace(f"i{bits}", f"i{2 * int(bits)}"), {"s": "sext", "u": "zext"}[sign]
+    shift = f"splat (i{2 * int(bits)} {bits})" if "<" in type_ else bits
+    return f"""%left{name} = {extend} {type_} {factors[0]} to {wide}
+        %right{name} = {extend} {type_} {factors[1]} to {wide}
+        %whole{name} = mul {wide} %left{name}, %right{name}
+        %high{name} = lshr {wide} %whole{name}, {shift}
+        %{name} = trunc {wide} %high{name} to {type_}"""
 
 
 def _exactly(typed):
