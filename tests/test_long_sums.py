@@ -42,6 +42,11 @@ def test_an_int32_output_wraps(host):
     host.check(gemmgen.gemm(a, a.T), [[SUM - 2**32]])
 
 
+def test_a_huge_integer_alpha_does_not_wrap_either(host):
+    a = np.full((1, 8), -128, np.int8)
+    host.check(gemmgen.gemm(a, a.T, alpha=2**50, **FLOAT), [[2.0**67]])
+
+
 def test_one_long_group_among_short_ones(anywhere):
     (a, b), expected = factors(anywhere, 2, 3)
     short = anywhere.get(a)[:, :5].astype(float) @ anywhere.get(b)[:5]
