@@ -4,8 +4,11 @@ from collections.abc import Callable, Sequence
 from itertools import count, takewhile
 
 import numpy as np
+from iree.compiler.dialects import math
 
 from gemmgen.dialects.numbers import Number
+
+FLOAT32_BITS = 24
 
 
 def limits_of(x: Number) -> np.finfo:
@@ -28,6 +31,13 @@ def times_power_of_two(x: Number, n: Number) -> Number:
     for exponent in (n >> 1, n - (n >> 1)):
         x *= (exponent + (limits.maxexp - 1) << limits.nmant).reinterpreted(x.scalar)
     return x
+
+
+def shortened_to_odd(integer: Number, size: Number) -> Number:
+    """So that float32 holds it. Bits that would be rounded there are kept as one odd bit."""
+    spare: Number = integer.scalar.width - FLOAT32_BITS - size.apply(math.ctlz)
+    lost = (integer.like(1) << spare.at_least(0)) - 1
+    return (integer | (integer & lost) + lost) & ~lost
 
 
 def is_negative(x: Number) -> Number:

@@ -14,6 +14,7 @@ from gemmgen.dialects import types
 from gemmgen.dialects.numbers import Number
 from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError
+from gemmgen.passes.floats import FLOAT32_BITS, shortened_to_odd
 from gemmgen.passes.traversal import producer, walk
 
 Rewrite = Callable[..., Sequence[Number]]
@@ -86,12 +87,12 @@ def _widen(op: ir.Operation) -> Sequence[Number]:
 
 def _keep_rounding(op: ir.Operation) -> Sequence[Number]:
     """In bits, since on the CPU IREE drops a rounding to bfloat16 that is widened again."""
-    is_stored = all(x.owner.operation.name == "linalg.yield" for x in op.result.uses)
-    if op.name != "arith.truncf" or is_stored or not isinstance(op.result.type, ir.BF16Type):
+    rounding = producer(op.operands[0], "arith.truncf") if op.name == "arith.extf" else None
+    if rounding is None or not isinstance(rounding.result.type, ir.BF16Type):
         return ()
-    x = Number(op.operands[0])
-    bits = (x.bits() | 1 << 22).where(x.is_nan(), x.bits() + (x.bits() >> 16 & 1) + 0x7FFF)
-    return [(bits >> 16).to(types.integer(16)).reinterpreted(op.result.type)]
+    x = Number(rounding.operands[0])
+    bits = x.bits() + (x.bits() >> 16 & 1) + 0x7FFF & ~0xFFFF
+    return [x.where(x.is_nan(), bits.reinterpreted(x.scalar)).to(op.result.type)]
 
 
 def _is_narrow(type_: ir.Type) -> bool:
@@ -103,13 +104,10 @@ def _rounded_to_odd(conversion: str, x: Number) -> Number:
     good as rounding once."""
     single, double = types.element(DType.FLOAT32), types.element(DType.FLOAT64)
     if not x.is_float:
-        convert = arith.uitofp if conversion == "arith.uitofp" else arith.sitofp
-        if x.scalar.width > 53:
-            # float64 would round these bits.
-            lost = 2 ** (64 - 53) - 1
-            is_long = abs(Number(convert(double, x.value))) >= 2.0**53
-            x = ((x | (x & lost) + lost) & ~lost).where(is_long, x)
-        x = Number(convert(double, x.value))
+        is_signed = conversion == "arith.sitofp"
+        if x.scalar.width > FLOAT32_BITS:
+            x = shortened_to_odd(x, abs(x) if is_signed else x)
+        return Number((arith.sitofp if is_signed else arith.uitofp)(single, x.value))
     if x.scalar.width <= 32:
         return x.to(single)
     near = x.to(single)

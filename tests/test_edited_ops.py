@@ -74,10 +74,7 @@ def applied(place, ops, x, y):
     """The kernel takes and gives float64."""
     a, b = place.input([[1]], "float64"), place.input(np.ones((1, len(x))), "float64")
     extras = tuple(place.put(each) for each in (x, y))
-    # AMD's back end takes minutes over a kernel with dozens of polynomials.
-    step = 4 if place.architecture.startswith("gfx") else len(ops)
-    plans = (plan_of(ops[i : i + step], a, b, extras) for i in range(0, len(ops), step))
-    return [place.get(z)[0] for plan in plans for z in plan(a, b, extras=extras)]
+    return [place.get(z)[0] for z in plan_of(ops, a, b, extras)(a, b, extras=extras)]
 
 
 def in_type(op, type_, result=None):

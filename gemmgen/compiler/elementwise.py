@@ -13,10 +13,9 @@ from gemmgen.dialects.complex import Parts
 from gemmgen.dialects.numbers import Number
 from gemmgen.model.dtypes import FP8, FP8_FORMATS, DType
 from gemmgen.model.spec import Operand, Spec, numbered
+from gemmgen.passes.floats import shortened_to_odd
 from gemmgen.tracing.activations import ACTIVATIONS
 from gemmgen.tracing.tracer import trace
-
-_FLOAT32_BITS = 24
 
 
 class Scaling(NamedTuple):
@@ -110,8 +109,6 @@ def _narrowed(x: Number, dtype: DType) -> Number:
     elif dtype in FP8:
         x = x.at_least(-FP8_FORMATS[dtype].largest).at_most(FP8_FORMATS[dtype].largest)
     elif dtype.size == 2 and not x.is_float:
-        # The way is through float32. Bits that would be rounded there are kept as one odd bit.
-        spare = x.scalar.width - _FLOAT32_BITS - abs(x).apply(math.ctlz)
-        lost = (x.like(1) << spare.at_least(0)) - 1
-        x = ((x | (x & lost) + lost) & ~lost).to(types.element(DType.FLOAT32))
+        # The way is through float32, which must not round it first.
+        x = shortened_to_odd(x, abs(x)).to(types.element(DType.FLOAT32))
     return x.to(types.element(dtype))
