@@ -38,7 +38,7 @@ ADD = {"epilogue": lambda x, y: x + y}
         ({"scale_a": ones(3)}, ValueError, r"scale_a has shape \(3,\).*one value a row"),
         ({"scale_b": ones(3, 6)}, ValueError, r"scale_b has shape \(3, 6\)"),
         ({"scale_d": ones(4, 1)}, ValueError, r"scale_d has shape \(4, 1\)"),
-        ({"scale_a": ones(2, dtype="f2")}, TypeError, "scale_a has type float16.*be float32"),
+        ({"scale_a": ones(2, dtype="f8")}, TypeError, "scale_a has type float64.*or float32"),
     ],
 )
 def test_strided(host, change, kind, message):

@@ -160,5 +160,5 @@ def test_offsets_past_32_bits(gpu):
 
 def test_unsigned_offsets_are_told_which_types_to_have():
     a, b = np.ones((4, 4), np.float32), np.ones((2, 4, 4), np.float32)
-    with pytest.raises(TypeError, match=r"offsets has type uint32; the types are int32, int64$"):
+    with pytest.raises(TypeError, match=r"offsets has type uint32, .* to int32 or int64$"):
         gemmgen.gemm_ragged(a, b, np.array([2, 4], np.uint32))

@@ -10,7 +10,7 @@ from gemmgen.calls.prepared import prepare
 from gemmgen.compiler.messages import Recipe
 from gemmgen.model import fields
 from gemmgen.model.config import CpuConfig
-from gemmgen.model.dtypes import DType
+from gemmgen.model.dtypes import INTEGERS
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.forms import Buffer, Standalone
 from gemmgen.model.problem import Problem
@@ -26,12 +26,12 @@ def standalone_recipe(name: str, planned: Outline) -> Recipe:
         )
     if isinstance(config, CpuConfig):
         # The module has one dispatch.
-        config = CpuConfig(config.tile)
+        config = msgspec.structs.replace(config, sliced=False)
     recipe = msgspec.structs.replace(planned.recipe, config=config)
     prepared = prepare(cache.kernel_for(recipe), problem, planned.machine.workers, None)
     integers, reals = {x: int(y) for x, y in prepared.fields.items()}, dict[str, float]()
     for number, (value, _) in planned.sketch.numbers.items():
-        if spec[number].dtype == DType.INT64:
+        if spec[number].dtype in INTEGERS:
             integers[number] = int(value.real)
         else:
             reals |= {number: float(value.real), fields.imaginary(number): float(value.imag)}

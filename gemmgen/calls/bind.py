@@ -12,6 +12,7 @@ from gemmgen.arrays.table import Table
 from gemmgen.calls import shapes, table_shapes
 from gemmgen.calls.check import check_contents
 from gemmgen.calls.describe import Layouts, describe
+from gemmgen.calls.large_scalars import as_floats
 from gemmgen.calls.names import argument_name
 from gemmgen.calls.operands import (
     Scalar,
@@ -105,6 +106,10 @@ def bind(
     layouts = tuple([(name, x.layout) for name, x in operands.items()])
     arithmetic = _arithmetic(settings, options)
     problem = describe(mode, layouts, arithmetic)
+    if problem.spec.stays_integer and (floats := as_floats(problem, operands)):
+        operands |= floats
+        layouts = tuple([(name, x.layout) for name, x in operands.items()])
+        problem = describe(mode, layouts, arithmetic)
     if not dry:
         check_contents(problem, operands, stream, may_wait=settings.check)
     check_outputs(given, inputs)

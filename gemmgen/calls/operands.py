@@ -19,7 +19,7 @@ from gemmgen.model.spec import Mode, numbered, role
 
 
 class Scalar(NamedTuple):
-    """A number. Of its layout there is only a type: int64, float64 or complex128."""
+    """A number. Of its layout there is only a type: bool, int64, float64 or complex128."""
 
     value: complex
     layout: DType
@@ -116,6 +116,8 @@ def _scalar(name: str, value: Any) -> Scalar | Array:
     if array.device != CPU or array.layout.shape:
         return array
     dtype = array.layout.dtype
+    if dtype == DType.BOOL:
+        return number_of(name, bool(value))
     return number_of(
         name, (complex if dtype.parts > 1 else int if dtype in INTEGERS else float)(value)
     )
@@ -124,6 +126,8 @@ def _scalar(name: str, value: Any) -> Scalar | Array:
 def number_of(name: str, value: Any) -> Scalar:
     if isinstance(value, float):
         return Scalar(float(value), DType.FLOAT64)
+    if isinstance(value, bool):
+        return Scalar(value, DType.BOOL)
     if isinstance(value, int | Integral) and -(2**63) <= int(value) < 2**63:
         return Scalar(int(value), DType.INT64)
     try:

@@ -24,6 +24,7 @@ TYPE_NAMES = {
     DType.INT8: ("i8_r", "i8"),
     DType.INT32: ("i32_r", "i"),
     DType.INT64: ("i64_r",),
+    DType.BOOL: ("bool",),
 }
 _TYPES = {name: dtype for dtype, names in TYPE_NAMES.items() for name in (*names, dtype.value)}
 _ACTIVATIONS = {"none": None} | {ACTIVATION_FLAGS.get(name, name): name for name in ACTIVATIONS}

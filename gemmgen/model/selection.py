@@ -26,7 +26,8 @@ class Sizes(NamedTuple):
 
 
 class Route(Struct, frozen=True):
-    """The numbers of the kernels to try. The last has no precondition, and takes no workspace."""
+    """The numbers of the kernels to try. The last takes no workspace, and has no precondition but
+    the bounds of edited IR."""
 
     up_to: Sizes
     kernels: tuple[int, ...]

@@ -45,8 +45,10 @@ def with_given(kept: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
 
 
 def _like(kept: Any, given: Any) -> Any:
-    """An integer in place of a float needs no other kernel."""
+    """An integer in place of a float, or a bool in place of either, needs no other kernel."""
     if type(kept) is type(given) is tuple and len(kept) == len(given):
         return tuple(map(_like, kept, given))
+    if type(kept) is int and type(given) is bool:
+        return int(given)
     is_small_integer = isinstance(given, int) and abs(given) < 2**63
     return float(given) if isinstance(kept, float) and is_small_integer else given

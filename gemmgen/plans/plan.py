@@ -101,8 +101,12 @@ class Plan:
             log.note(call)
         if not call.problem.is_empty:
             prepared = self._prepared(call.problem, call.device, machine_of(call.device))
+            if prepared.unchecked:
+                prepared.unchecked.check(call.operands, may_wait=call.settings.check)
             launch(prepared, call.operands, call.device, call.library, call.stream)
-            self._replays.remember(arrays, options, call, prepared)
+            # The host's offsets may differ at the next call, and must then be checked again.
+            if call.device.is_card or not prepared.unchecked:
+                self._replays.remember(arrays, options, call, prepared)
         return call.result
 
     @property

@@ -19,7 +19,7 @@ static int gg_pick(const gg_choice *choice, int64_t *v, int threads, gg_device *
   }
   for (gg_kernel *const *kernel = route->kernels; *kernel; kernel++)
     if ((*kernel)->fit(v)) return *picked = *kernel, 0;
-  return GEMMGEN_WRONG_CHIP;
+  return GEMMGEN_BAD_SIZE; /* the last fits all but what edited IR would read outside of */
 }
 
 static void gg_offer_workspace(int64_t *v, void *memory, size_t bytes, int64_t limit) {

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gemmgen.calls.names import argument_name
-from gemmgen.model.dtypes import DType
+from gemmgen.model.dtypes import INTEGERS
 from gemmgen.model.spec import Operand, Spec
 
 
@@ -38,6 +38,8 @@ def members(spec: Spec) -> Iterator[tuple[str, str]]:
             "int64_t typical_m, typical_n, typical_k",
             "these guide only the speed; 0 for as planned",
         )
+        if spec.has_exact_sums:
+            yield "int64_t largest_k", "promised of every k, or 0; up to 131071 is faster"
     else:
         yield (
             "int64_t m, n, k",
@@ -62,7 +64,7 @@ def _of_operand(spec: Spec, operand: Operand, dimension: str) -> Iterator[tuple[
     name = operand.name
     if operand.storage == "number":
         imaginary = f", {name}_imaginary" * (operand.dtype.parts > 1)
-        kind = "int64_t" if operand.dtype == DType.INT64 else "double"
+        kind = "int64_t" if operand.dtype in INTEGERS else "double"
         yield f"{kind} {name}{imaginary}", ""
         return
     if name == "offsets":

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from gemmgen.bundles.c.members import batch_axes, batch_member, stride_member
 from gemmgen.bundles.c.names import identifier
 from gemmgen.model import facts, fields
-from gemmgen.model.dtypes import DType
+from gemmgen.model.dtypes import INTEGERS
 from gemmgen.model.problem import Problem
 from gemmgen.model.spec import Operand, Spec
 
@@ -65,6 +65,9 @@ def reader(name: str, spec: Spec, planned: Problem, slots: Slots) -> Iterator[st
     only one that `is_a_call` has those checked."""
     yield f"static int gg_read_{name}(const {name}_args *args, int64_t *v, int is_a_call) {{"
     yield "  if (!args || args->size != sizeof *args) return GEMMGEN_WRONG_STRUCT;"
+    if spec.mode == "grouped" and spec.has_exact_sums:
+        promised = "args->largest_k > 0 ? args->largest_k : INT32_MAX"
+        yield f"  {slots.value(facts.largest('k'))} = {promised};"
     lines = *_sizes(spec, planned), *_operands(spec, slots), *_checks(spec)
     yield from (f"  {line}" for line in lines)
     yield "}"
@@ -99,7 +102,7 @@ def _sizes(spec: Spec, planned: Problem) -> Iterator[str]:
 def _operands(spec: Spec, slots: Slots) -> Iterator[str]:
     for operand in (x for x in spec.operands if x.storage == "number"):
         name = operand.name
-        value = f"args->{name}" if operand.dtype == DType.INT64 else f"gg_bits(args->{name})"
+        value = f"args->{name}" if operand.dtype in INTEGERS else f"gg_bits(args->{name})"
         yield f"{slots.value(name)} = {value};"
         if operand.dtype.parts > 1:
             yield f"{slots.value(fields.imaginary(name))} = gg_bits(args->{name}_imaginary);"
