@@ -36,7 +36,9 @@ SIGNATURES = {
     "cache_info": "()",
     "torch.gemm": f"(a, b, *, {FUSED})",
     "torch.gemm_ragged": f"(a, b, offsets, *, {FUSED})",
-    "torch.grouped_mm": "(a, b, offs=None, bias=None, out_dtype=None)",
+    "torch.grouped_mm": (
+        "(a=None, b=None, offs=None, bias=None, out_dtype=None, *, mat_a=None, mat_b=None)"
+    ),
 }
 VALUES = "COLUMN PROBLEM ROW Error Plan Plan.config Plan.workspace_bytes"
 OPTIONS = """alpha beta bias activation gate epilogue extras scale_a scale_b scale_d out_dtype

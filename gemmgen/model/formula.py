@@ -20,7 +20,19 @@ _LONG_FUNCTIONS = ("exp", "log", "tanh", "erf", "erfc", "floor_divide", "remaind
 
 
 class Index(Enum):
-    """An extra that stands for each element's place in the result."""
+    """An extra that stands for each element's place in the result.
+
+    `ROW` and `COLUMN` are its indices, and in a ragged result run on through the groups. `PROBLEM`
+    is the flat index in the batch, or the group's number.
+
+    Example:
+        >>> import numpy as np, gemmgen
+        >>> a = np.ones((2, 2), np.float32)
+        >>> def causal(x, row, column):
+        ...     return np.where(column <= row, x, 0)
+        >>> gemmgen.gemm(a, a, epilogue=causal, extras=(gemmgen.ROW, gemmgen.COLUMN)).tolist()
+        [[2.0, 0.0], [2.0, 2.0]]
+    """
 
     ROW = "ROW"
     COLUMN = "COLUMN"
