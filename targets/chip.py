@@ -57,13 +57,15 @@ class GpuChip(msgspec.Struct, frozen=True, tag_field="kind"):
 
 
 class CudaChip(GpuChip, frozen=True, tag="cuda"):
-    """`float64_atom` is the rows and depth of its fastest mma.sync."""
+    """`float64_atom` is the rows and depth of its fastest mma.sync. `clusters_of_four` is for
+    planning with no card, as `multiprocessors` is."""
 
     copies_ahead: ClassVar[bool] = True
 
     capability: tuple[int, int]
     ptx: str
     float64_atom: tuple[int, int]
+    clusters_of_four: int = 0
 
     def __hash__(self) -> int:
         return hash(self.name)

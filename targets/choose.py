@@ -15,7 +15,7 @@ from gemmgen.model.config import (
     TinyConfig,
     TinyCpuConfig,
 )
-from gemmgen.model.facts import facts_of
+from gemmgen.model.facts import Capacity, facts_of
 from gemmgen.model.problem import Alignment, Problem
 from gemmgen.model.spec import Spec
 from gemmgen.targets import shortlist, wide_sums
@@ -28,10 +28,10 @@ from gemmgen.targets.ranking import Candidate
 
 
 class Machine(NamedTuple):
-    """A chip, and how many threads or multiprocessors of it a call may use."""
+    """A chip, and how much of it a call may use."""
 
     chip: Chip
-    workers: int
+    capacity: Capacity
 
 
 def rank(problem: Problem, machine: Machine, max_workspace: int | None) -> list[Candidate]:
@@ -67,13 +67,13 @@ def _shortlist(typical: Problem, machine: Machine, max_workspace: int | None) ->
     assert not isinstance(machine.chip, CpuChip)
     estimates = []
     for sample in shortlist.samples(typical):
-        call = facts_of(sample, machine.workers, max_workspace)
+        call = facts_of(sample, machine.capacity, max_workspace)
         estimates.append({x.config: x.cycles for x in _for_any_shape(sample, call, machine.chip)})
     return frozenset(map(_shortlisted_as, shortlist.shortlist(estimates)))
 
 
 def _found(problem: Problem, machine: Machine, max_workspace: int | None) -> list[Candidate]:
-    chip, call = machine.chip, facts_of(problem, machine.workers, max_workspace)
+    chip, call = machine.chip, facts_of(problem, machine.capacity, max_workspace)
     if isinstance(chip, CpuChip):
         return list(cpu.candidates(problem, call, chip))
     return [*tiny.candidates(problem, call, chip), *_for_any_shape(problem, call, chip)]

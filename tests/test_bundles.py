@@ -140,7 +140,7 @@ def edit(path, change):
         ("manifest.json", lambda x: b"\xff" + x, "damaged: manifest.json"),
         ("manifest.json", lambda x: x.replace(b'"threads":1', b'"threads":2'), "checksum is wrong"),
         ("manifest.json", lambda x: b'{"x":' * 10**5, "manifest.json: it is nested too deeply"),
-        ("manifest.json", lambda x: b'{"format": 2, "new": []}', "has format 2.*up to 1"),
+        ("manifest.json", lambda x: b'{"format": 3, "new": []}', "has format 3.*up to 2"),
     ],
 )
 def test_damage_is_named(bundle, pattern, change, message):

@@ -1,13 +1,18 @@
 """What gemmgen needs of NVIDIA's driver, and asks it."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import gemmgen
 from gemmgen import Placeholder, Pointers
+from gemmgen.model.facts import Capacity
 from gemmgen.plans.outline import outline
-from gemmgen.runtime import cuda
+from gemmgen.runtime import cuda, cuda_kernel
+from gemmgen.runtime.cards import card
 from gemmgen.targets.choose import candidates
+from tests.support.products import configs, derived_fields
 
 bindings = pytest.importorskip("cuda.bindings.driver")
 
@@ -37,8 +42,6 @@ def test_an_old_driver_is_told_what_to_install(installed, built_for, message, mo
 def test_tensor_maps_are_encoded_in_aligned_memory(gpu, monkeypatch):
     if gpu.architecture != "sm_90":
         pytest.skip("not a Hopper card")
-    from gemmgen.runtime import cuda_kernel
-
     encode, places = cuda_kernel._encoder(bindings), []
 
     def spy(place, *rest):
@@ -73,3 +76,26 @@ def test_so_does_one_such_pitch_in_a_table():
         planned = outline(gemmgen.gemm_grouped, (a, b), "sm_90a", {"out": b})
         found = candidates(planned.problem, planned.machine, None)
         assert any("hopper" in str(x) for x in found) == is_mapped
+
+
+def test_clusters_of_four_are_as_many_as_the_driver_says():
+    a = Placeholder((4096, 4096), "bfloat16")
+    planned = outline(gemmgen.gemm, (a, a), "sm_90a", {})
+    for count in (15, 19):
+        machine = planned.machine._replace(capacity=Capacity(78, count))
+        in_fours = [x for x in candidates(planned.problem, machine, None) if "4blocks" in str(x)]
+        grids = [derived_fields(replace(planned, machine=machine, config=x)) for x in in_fours]
+        assert {x["workers"] for x in grids} == {4 * count}
+
+
+@pytest.mark.gpu
+def test_the_count_of_clusters_holds_for_a_real_kernel(gpu):
+    if gpu.architecture != "sm_90":
+        pytest.skip("not a Hopper card")
+    a = gpu.input(np.ones((1024, 1024)))
+    (config, *_) = configs("4blocks", gemmgen.gemm, a, a)
+    prepared, found = gemmgen.plan(gemmgen.gemm, a, a, config=config)._first, card(("cuda", 0))
+    ((entry, function),) = found._loaded(prepared.kernel)._functions
+    launch = cuda_kernel._config(bindings, entry, prepared.fields["workers"], 0)
+    clusters = found.call(bindings.cuOccupancyMaxActiveClusters, function, launch)
+    assert prepared.fields["workers"] == 4 * clusters

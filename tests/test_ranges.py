@@ -158,8 +158,8 @@ def test_few_kernels_come_near_the_best_estimate_throughout_a_range(target):
     (wanted,) = wanted_for(whole)
     assert len(wanted.recipes) <= 8
     for m in (1, 7, 64, 100, 512, 1000, 4096, 16384):
-        problem, (chip, workers) = whole.sketch.problem({"m": m}), whole.machine
-        facts = facts_of(problem, workers, None)
+        problem, (chip, capacity) = whole.sketch.problem({"m": m}), whole.machine
+        facts = facts_of(problem, capacity, None)
         config = next(
             x
             for x in (

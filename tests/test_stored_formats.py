@@ -3,6 +3,7 @@
 import json
 import shutil
 import struct
+from functools import partial
 
 import iree.runtime
 import msgspec
@@ -94,3 +95,25 @@ def test_a_change_to_what_is_stored_has_a_new_format(tmp_path):
     for sample, kind in [(stored["contents"], manifest.Contents), (record, records.Record)]:
         read = msgspec.json.decode(json.dumps(sample), type=kind)
         assert json.loads(msgspec.json.encode(read)) == sample
+
+
+def test_a_format_1_kernel_is_not_given_a_sum_that_it_would_wrap(tmp_path, no_bundles):
+    a, b = (gemmgen.Placeholder(x, "int8") for x in [(2, range(8, 2**18)), (range(8, 2**18), 2)])
+    planned = gemmgen.plan(gemmgen.gemm, a, b, out_dtype="float32", target=TARGET)
+    gemmgen.build([planned], tmp_path)
+    # As format 1 had them: every kernel is narrow, and none has a bound on k.
+    contents = json.loads((tmp_path / manifest.NAME).read_text())["contents"]
+    for selection in contents["plans"]["gemm_0"]["selections"]:
+        narrow = next(
+            x
+            for x in selection["kernels"]
+            if "wide" not in x["config"] and "sliced" not in x["config"]
+        )
+        narrow["interface"]["preconditions"] = []
+        selection["kernels"] = [narrow] * len(selection["kernels"])
+    stored = json.loads(manifest.encoded(contents)) | {"format": 1}
+    (tmp_path / manifest.NAME).write_text(json.dumps(stored))
+
+    plan, left = gemmgen.load(tmp_path)["gemm_0"], np.full((2, 131073), -128, np.int8)
+    for function in (plan, partial(gemmgen.gemm, out_dtype="float32")):
+        assert (function(left, left.T.copy()) == 2147500032).all()

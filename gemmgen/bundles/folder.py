@@ -101,7 +101,7 @@ def _listed_files(path: Path) -> dict[str, str]:
     data = (path / manifest.NAME).read_bytes()
     with suppress(ValueError, RecursionError):
         whole = msgspec.json.decode(data.decode("utf-8-sig"), type=_Unextended)
-        if whole.format == manifest.FORMAT and whole.is_intact:
+        if whole.format <= manifest.FORMAT and whole.is_intact:
             listed = msgspec.json.decode(whole.contents, type=_Files).files
             return listed | {manifest.NAME: manifest.checksum(data)}
     raise _changed(path, manifest.NAME)

@@ -8,6 +8,7 @@ import msgspec
 from gemmgen.bundles import manifest
 from gemmgen.bundles.folder import path_of, read_whole
 from gemmgen.bundles.manifest import Contents, PlanEntry, SelectionEntry, checksum
+from gemmgen.bundles.upgrades import upgraded
 from gemmgen.calls.lookup import add_bundle
 from gemmgen.calls.machines import machine_like
 from gemmgen.model.errors import StorageError
@@ -68,7 +69,7 @@ def _read(path: Path) -> tuple[Contents, dict[str, bytes]]:
 def _contents(path: Path) -> Contents:
     try:
         text = (path / manifest.NAME).read_text("utf-8-sig")
-        if (found := msgspec.json.decode(text, type=manifest.Version).format) != manifest.FORMAT:
+        if (found := msgspec.json.decode(text, type=manifest.Version).format) > manifest.FORMAT:
             raise StorageError(
                 f"the bundle in {path} has format {found}, and this gemmgen reads only up to"
                 f" {manifest.FORMAT}; upgrade it"
@@ -76,7 +77,7 @@ def _contents(path: Path) -> Contents:
         whole = msgspec.json.decode(text, type=manifest.Manifest)
         if not whole.is_intact:
             raise _damaged(path, manifest.NAME, "its checksum is wrong")
-        return msgspec.json.decode(whole.contents, type=Contents)
+        return upgraded(msgspec.json.decode(whole.contents, type=Contents), found)
     except ValueError as error:
         raise _damaged(path, manifest.NAME, str(error)) from error
 

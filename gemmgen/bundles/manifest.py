@@ -10,7 +10,7 @@ from gemmgen.model.kernel import Interface
 from gemmgen.model.selection import Routing
 from gemmgen.sketches.sketch import Sketch
 
-FORMAT = 1
+FORMAT = 2
 NAME = "manifest.json"
 
 File = Annotated[str, Meta(pattern=r"\A(\w[\w-]*/)?[\w.][\w-]*(\.[\w-]+)*\Z")]
@@ -47,7 +47,7 @@ class Contents(Struct, frozen=True):
 class Version(Struct):
     """All that every format has."""
 
-    format: int
+    format: Annotated[int, Meta(ge=1)]
 
 
 class Manifest(Version):

@@ -28,7 +28,7 @@ def standalone_recipe(name: str, planned: Outline) -> Recipe:
         # The module has one dispatch.
         config = msgspec.structs.replace(config, sliced=False)
     recipe = msgspec.structs.replace(planned.recipe, config=config)
-    prepared = prepare(cache.kernel_for(recipe), problem, planned.machine.workers, None)
+    prepared = prepare(cache.kernel_for(recipe), problem, planned.machine.capacity, None)
     integers, reals = {x: int(y) for x, y in prepared.fields.items()}, dict[str, float]()
     for number, (value, _) in planned.sketch.numbers.items():
         if spec[number].dtype in INTEGERS:

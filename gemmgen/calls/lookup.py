@@ -57,7 +57,7 @@ def prepared_for(
         if names is not None:
             every = [x for selection in selections for x in selection.kernels]
             held = [x for name in names for x in every if x.config == name]
-        return first_to_fit((x.kernel for x in held), problem, machine.workers, limit)
+        return first_to_fit((x.kernel for x in held), problem, machine.capacity, limit)
 
     if pinned:
         found = first(usable, [pinned])
@@ -69,7 +69,7 @@ def prepared_for(
         return found
     recipe = Recipe(problem.spec, choose(problem, machine, pinned, limit), machine.chip.name)
     try:
-        return prepare(cache.kernel_for(recipe), problem, machine.workers, limit)
+        return prepare(cache.kernel_for(recipe), problem, machine.capacity, limit)
     except NoCompilerError as error:
         if not pinned and (found := first(usable, None)):
             return found

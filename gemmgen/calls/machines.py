@@ -4,22 +4,36 @@ from contextlib import suppress
 
 from gemmgen.arrays.array import CPU, Device
 from gemmgen.model.errors import DeviceError, UnsupportedError
+from gemmgen.model.facts import Capacity
 from gemmgen.runtime import cpu
 from gemmgen.runtime.cards import card, card_count, present_cards
-from gemmgen.targets.chip import Chip, CpuChip, RocmChip, card_chip, chips, host_chip, runs_on_host
+from gemmgen.targets.chip import (
+    Chip,
+    CpuChip,
+    CudaChip,
+    RocmChip,
+    card_chip,
+    chips,
+    host_chip,
+    runs_on_host,
+)
 from gemmgen.targets.choose import Machine
 
 
 def machine_of(device: Device) -> Machine:
     if device.kind == "cpu":
-        return Machine(host_chip(), cpu.thread_count())
+        return machine_like(host_chip())
     found = card(device)
-    return Machine(card_chip(found.architecture), found.multiprocessors)
+    capacity = Capacity(found.multiprocessors, found.clusters_of_four)
+    return Machine(card_chip(found.architecture), capacity)
 
 
 def machine_like(chip: Chip) -> Machine:
     """For planning with no device."""
-    return Machine(chip, cpu.thread_count() if isinstance(chip, CpuChip) else chip.multiprocessors)
+    if isinstance(chip, CpuChip):
+        return Machine(chip, Capacity(cpu.thread_count(), 0))
+    clusters = chip.clusters_of_four if isinstance(chip, CudaChip) else 0
+    return Machine(chip, Capacity(chip.multiprocessors, clusters))
 
 
 def runs(chip: Chip, device: Device) -> bool:

@@ -7,7 +7,7 @@ from gemmgen.calls.bounds import Unchecked, check_known
 from gemmgen.model import fields, terms
 from gemmgen.model.bounds import Bound
 from gemmgen.model.errors import UnsupportedError
-from gemmgen.model.facts import LIMIT, facts_of
+from gemmgen.model.facts import LIMIT, Capacity, facts_of
 from gemmgen.model.kernel import Kernel
 from gemmgen.model.problem import Problem
 
@@ -25,17 +25,17 @@ class Prepared(NamedTuple):
     unchecked: Unchecked | None = None
 
 
-def prepare(kernel: Kernel, problem: Problem, processors: int, limit: int | None) -> Prepared:
-    fitted = _fitted(kernel, problem, facts_of(problem, processors, limit))
+def prepare(kernel: Kernel, problem: Problem, capacity: Capacity, limit: int | None) -> Prepared:
+    fitted = _fitted(kernel, problem, facts_of(problem, capacity, limit))
     if isinstance(fitted, str):
         raise UnsupportedError(fitted)
     return fitted
 
 
 def first_to_fit(
-    kernels: Iterable[Kernel], problem: Problem, processors: int, limit: int | None
+    kernels: Iterable[Kernel], problem: Problem, capacity: Capacity, limit: int | None
 ) -> Prepared | None:
-    facts = facts_of(problem, processors, limit)
+    facts = facts_of(problem, capacity, limit)
     fitted = (_fitted(kernel, problem, facts) for kernel in kernels)
     return next((x for x in fitted if isinstance(x, Prepared)), None)
 

@@ -41,7 +41,7 @@ def bench(line: Line, target: str | None, as_json: bool) -> None:
     is_in_place = flags.c_equal_d and any(x.name == "c" for x in sketch.operands)
     scratch = Scratch(sketch, {}, Filling(flags.initialization, line.shape.cuts, is_in_place))
     kernel = cache.kernel_for(planned.recipe)
-    prepared = prepare(kernel, planned.problem, machine.workers, sketch.max_workspace)
+    prepared = prepare(kernel, planned.problem, machine.capacity, sketch.max_workspace)
     calls = max(flags.iters, 1)
     copies = copies_of(scratch, device, flags.rotating * 2**20, calls)
     seconds = Timer(copies, prepared, calls, flags.cold_iters).seconds_for_each()

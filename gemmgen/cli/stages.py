@@ -54,7 +54,7 @@ def ir(
 def _report(planned: Outline) -> list[str]:
     kernel = cache.kernel_for(planned.recipe)
     prepared = prepare(
-        kernel, planned.problem, planned.machine.workers, planned.sketch.max_workspace
+        kernel, planned.problem, planned.machine.capacity, planned.sketch.max_workspace
     )
     return [*choice_lines(planned, prepared), *register_lines(planned.recipe, kernel)]
 

@@ -4,7 +4,7 @@ Beside those named here, `m`, `n` and `k` are an average problem's, and the fiel
 `model/fields.py` that describe arrays are facts too.
 """
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from gemmgen.model import fields, terms
 from gemmgen.model.problem import Problem
@@ -13,9 +13,18 @@ from gemmgen.model.terms import Size
 
 PROCESSORS = "processors"
 """The threads or multiprocessors that a call may use."""
+CLUSTERS_OF_FOUR = "clusters_of_four"
+"""How many clusters of four blocks the card runs at once, with a multiprocessor for each block."""
 LIMIT = "limit"
 """The bytes of workspace that it may use."""
 NO_LIMIT = 2**62
+
+
+class Capacity(NamedTuple):
+    """The facts about a machine."""
+
+    processors: int
+    clusters_of_four: int
 
 
 class Facts(Protocol):
@@ -55,9 +64,10 @@ def stride(operand: Operand, axis: str) -> str:
     return fields.stride(operand.name, operand.axes.index(axis))
 
 
-def facts_of(problem: Problem, processors: int, limit: int | None) -> dict[str, int]:
+def facts_of(problem: Problem, capacity: Capacity, limit: int | None) -> dict[str, int]:
     facts = dict(problem.fields, m=problem.m, n=problem.n, k=problem.k)
-    facts |= {PROCESSORS: processors, LIMIT: NO_LIMIT if limit is None else min(limit, NO_LIMIT)}
+    facts |= zip((PROCESSORS, CLUSTERS_OF_FOUR), capacity, strict=True)
+    facts[LIMIT] = NO_LIMIT if limit is None else min(limit, NO_LIMIT)
     facts |= zip(map(largest, "mnk"), (*problem.largest, problem.largest_k), strict=True)
     described = zip(problem.spec.operands, problem.alignments, problem.placements, strict=True)
     for operand, alignment, placement in described:

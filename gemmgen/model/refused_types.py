@@ -23,7 +23,7 @@ _ADVICE = {
 
 def refusal(argument: str, dtype: str) -> str:
     """The error's text. The argument may be an entry of a list, such as `a[2]`."""
-    kind = re.split(r"\W", argument)[0]
+    kind = re.split(r"\W", argument.removeprefix("an entry of "))[0]
     cause = "cannot multiply" if kind in ("a", "b") else "has no kernels for"
     advice = _ADVICE.get(kind, f"the types are {', '.join(DType)}")
     return f"{argument} has type {dtype}, which gemmgen {cause}; {advice}"

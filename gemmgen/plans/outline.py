@@ -37,7 +37,8 @@ class Outline:
     machine: Machine
     config: Config
     edited_ir: str | None = None
-    stream: int | None = None
+    stream: Any = None
+    """The caller's own object, whose handle would otherwise outlive it."""
     check: bool = False
 
     @staticmethod
@@ -69,7 +70,7 @@ def outline(
     else:
         machine = machine_like(chip_named(target))
     return Outline.of(
-        sketch_of(call), machine, stream=call.settings.stream, check=call.settings.check
+        sketch_of(call), machine, stream=options.get("stream"), check=call.settings.check
     )
 
 

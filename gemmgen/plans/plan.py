@@ -187,7 +187,7 @@ class Plan:
         """
         planned, limit = self.config, self._planned.sketch.max_workspace
         kernels = (x.kernel for selection in held for x in selection.in_order(problem))
-        if found := first_to_fit(kernels, problem, machine.workers, limit):
+        if found := first_to_fit(kernels, problem, machine.capacity, limit):
             return found
         config = max(
             candidates(problem, machine, limit),
@@ -196,4 +196,4 @@ class Plan:
         recipe = msgspec.structs.replace(
             self._planned.recipe, spec=problem.spec, config=config, target=machine.chip.name
         )
-        return prepare(cache.kernel_for(recipe), problem, machine.workers, limit)
+        return prepare(cache.kernel_for(recipe), problem, machine.capacity, limit)

@@ -83,7 +83,7 @@ def _trials(planned: Outline, sizes: Values, device: Device) -> list[Trial]:
         if isinstance(kernel, Error):
             rejected.append(Trial(recipe.config, fault=str(kernel)))
             continue
-        prepared = prepare(kernel, problem, planned.machine.workers, limit)
+        prepared = prepare(kernel, problem, planned.machine.capacity, limit)
         results = copies[0].results(prepared)
         # Small integers have exact sums, so most candidates agree to the bit.
         fault = differs_from(scratch, results, right) if right else None

@@ -20,6 +20,7 @@ class Card(Protocol):
     name: str
     architecture: str
     multiprocessors: int
+    clusters_of_four: int
 
     def bound(self, kernel: Kernel, values: Values, stream: int) -> Callable[[], None]:
         """What launches the kernel with these arguments, as often as it is called."""

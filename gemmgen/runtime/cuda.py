@@ -18,6 +18,8 @@ from gemmgen.runtime.status import checked
 
 # The first that assembles PTX 8.5, which the kernels are written in.
 _OLDEST_DRIVER = 12050
+_HOPPER = 9
+_EMPTY_KERNEL = b".version 8.0\n.target sm_90\n.address_size 64\n.entry empty() { ret; }\n\0"
 
 
 @cache
@@ -64,7 +66,24 @@ class CudaCard:
         major, minor = (attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
         self.architecture = f"sm_{major}{minor}"
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
+        shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.clusters_of_four = self._clusters(4, shared_bytes) if major == _HOPPER else 0
         self._loaded = cache(lambda kernel: LoadedKernel(kernel, cuda, self.call))
+
+    def _clusters(self, size: int, shared_bytes: int) -> int:
+        """How many run at once, if each block takes so much shared memory."""
+        cuda = self._cuda
+        module = self.call(cuda.cuModuleLoadData, _EMPTY_KERNEL)
+        function = self.call(cuda.cuModuleGetFunction, module, b"empty")
+        limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self.call(cuda.cuFuncSetAttribute, function, limit, shared_bytes)
+        cluster, config = cuda.CUlaunchAttribute(), cuda.CUlaunchConfig()
+        cluster.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        shape = cluster.value.clusterDim
+        shape.x, shape.y, shape.z = config.gridDimX, config.gridDimY, config.gridDimZ = size, 1, 1
+        config.blockDimX = config.blockDimY = config.blockDimZ = 1
+        config.sharedMemBytes, config.attrs, config.numAttrs = shared_bytes, [cluster], 1
+        return int(self.call(cuda.cuOccupancyMaxActiveClusters, function, config))
 
     @staticmethod
     def count() -> int:

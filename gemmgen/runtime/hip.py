@@ -42,6 +42,8 @@ def runtime() -> Any:
 
 
 class HipCard:
+    clusters_of_four = 0
+
     def __init__(self, ordinal: int) -> None:
         self._hip, self._ordinal = runtime(), ordinal
         loaded = _loaded_runtimes()

@@ -1,1 +1,1 @@
-"""The cpu family: packed register tiles, run by IREE's runtime."""
+"""The cpu family: packed register tiles, run on IREE's threads."""

@@ -26,8 +26,8 @@ def configs(pattern, function, *arrays, target=None, **options):
 
 def derived_fields(planned):
     """The grids, which need no compiling either."""
-    problem, (chip, workers) = planned.problem, planned.machine
-    facts = facts_of(problem, workers, planned.sketch.max_workspace)
+    problem, (chip, capacity) = planned.problem, planned.machine
+    facts = facts_of(problem, capacity, planned.sketch.max_workspace)
     conditions, derived = sizing(problem.spec, planned.config, chip)
     assert all(evaluate(x, facts) for x in conditions)
     return evaluate_in_turn(derived.items(), facts)

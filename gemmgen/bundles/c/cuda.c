@@ -2,6 +2,36 @@
 
 #include <cuda.h>
 
+static int gg_load(const gg_kernel *kernel, gg_loaded *loaded);
+
+/* How many clusters of four run at once on Hopper, if each block takes a multiprocessor. */
+static int gg_count_clusters(gg_device *device) {
+  enum { SHARED_BYTES = 232448 };
+  static const gg_launch launch = {.function = "empty", .shared_bytes = SHARED_BYTES};
+  static gg_kernel empty = {
+      .image = ".version 8.0\n.target sm_90\n.address_size 64\n.entry empty() { ret; }\n",
+      .launch_count = 1, .launches = &launch,
+  };
+  static _Thread_local int known_ordinal = -1, count;
+  if (known_ordinal != device->ordinal) {
+    const gg_loaded *loaded = 0;
+    CUlaunchAttribute cluster = {.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION};
+    cluster.value.clusterDim.x = 4, cluster.value.clusterDim.y = cluster.value.clusterDim.z = 1;
+    CUlaunchConfig config = {
+        .gridDimX = 4, .gridDimY = 1, .gridDimZ = 1, .blockDimX = 1, .blockDimY = 1, .blockDimZ = 1,
+        .sharedMemBytes = SHARED_BYTES, .attrs = &cluster, .numAttrs = 1,
+    };
+    CUfunction function;
+    int status = gg_load_once(&empty, device->ordinal, &loaded, gg_load, CUDA_ERROR_OUT_OF_MEMORY);
+    if (!status) status = (int)cuKernelGetFunction(&function, loaded->functions[0]);
+    if (!status) status = (int)cuOccupancyMaxActiveClusters(&count, function, &config);
+    if (status) return status;
+    known_ordinal = device->ordinal;
+  }
+  device->clusters_of_four = count;
+  return 0;
+}
+
 static int gg_find_device(gg_device *found, int threads) {
   (void)threads;
   CUdevice device;
@@ -14,7 +44,7 @@ static int gg_find_device(gg_device *found, int threads) {
   if (!status)
     status = cuDeviceGetAttribute(&processors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device);
   *found = (gg_device){.processors = processors, .ordinal = device, .capability = 10 * major + minor};
-  return (int)status;
+  return !status && major == 9 ? gg_count_clusters(found) : (int)status;
 }
 
 /* A library, unlike a module, serves every context. */

@@ -12,6 +12,7 @@ from gemmgen.model.spec import Operand, Spec
 MEMORY, WORKSPACE_BYTES = "memory", "workspace_bytes"
 COMMON = (
     *(fields.COUNT, "m", "n", "k", *map(facts.largest, "mn"), facts.PROCESSORS, facts.LIMIT),
+    facts.CLUSTERS_OF_FOUR,
     *(MEMORY, WORKSPACE_BYTES, fields.WORKSPACE, fields.WORKERS, fields.LAUNCH_NUMBER),
 )
 """The slots that the fixed sources use, each as GG_ and its name."""

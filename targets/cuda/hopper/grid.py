@@ -11,7 +11,6 @@ from gemmgen.targets.gpu import slice_sizes
 
 PROBLEMS_IN_A_SET_UP_BLOCK = 2
 """A warp's tensor maps all lie in the same banks, so few of its lanes can write one at a time."""
-_PROCESSORS_FOR_AN_IDLE_ONE = 11
 
 
 def grid(call: Facts, spec: Spec, config: HopperConfig) -> dict[str, Size]:
@@ -45,12 +44,11 @@ def slices(call: Facts, spec: Spec, config: HopperConfig) -> Size:
 
 
 def clusters(call: Facts, config: HopperConfig) -> Size:
-    """A cluster lies in one group of multiprocessors. Those have an even number, about 16, so
-    larger clusters leave some idle. A cluster that found no room would only start late."""
-    processors = call[facts.PROCESSORS]
-    if config.cluster > 2:
-        processors = processors - processors // _PROCESSORS_FOR_AN_IDLE_ONE
-    return processors // config.cluster
+    """A cluster lies in one group of multiprocessors. Those groups have even sizes that differ from
+    card to card, so only the driver knows how many clusters of four they hold."""
+    if config.cluster == 4:
+        return call[facts.CLUSTERS_OF_FOUR]
+    return call[facts.PROCESSORS] // config.cluster
 
 
 def tile_height(call: Facts, spec: Spec, config: HopperConfig) -> Size:

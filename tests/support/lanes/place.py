@@ -43,7 +43,7 @@ class Lanes(Host):
 
     dtype, other_dtype = "float16", "bfloat16"
     edit = None
-    multiprocessors = 4
+    multiprocessors, clusters_of_four = 4, 1
 
     def __init__(self, patch, target):
         super().__init__()
