@@ -10,22 +10,28 @@ from gemmgen.passes.traversal import find, producer
 def narrow_sums(module: ir.Module) -> None:
     """On the `vector` stage. The kernel must then have a precondition on k."""
     for k_loop in find(module.operation, "scf.for"):
+        starts: dict[ir.Type, ir.Value] = {}
         body = k_loop.regions[0].blocks[0]
         for number, step in enumerate(body.operations[-1].operands):
             mask = producer(step, "vector.mask")
             contract = mask.regions[0].blocks[0].operations[0] if mask else step.owner
             if [str(types.scalar_of(x.type)) for x in contract.operands] == ["i8", "i8", "i64"]:
-                _narrow(k_loop, number, [body.arguments[1 + number], contract.result, step])
+                _narrow(k_loop, number, [body.arguments[1 + number], contract.result, step], starts)
 
 
-def _narrow(k_loop: ir.Operation, number: int, carried: list[ir.Value]) -> None:
+def _narrow(
+    k_loop: ir.Operation, number: int, carried: list[ir.Value], starts: dict[ir.Type, ir.Value]
+) -> None:
+    """Products share their `starts`, since only those that start from one value can be woven."""
     sums, initial = k_loop.results[number], k_loop.operands[3 + number]
     wide, uses = sums.type, [(x.owner, x.operand_number) for x in sums.uses]
     narrow = ir.VectorType.get(wide.shape, types.integer(32))
     for value in (*carried, sums):
         value.set_type(narrow)
-    with ir.InsertionPoint(k_loop):
-        k_loop.operands[3 + number] = arith.constant(narrow, _zeros(narrow))
+    if narrow not in starts:
+        with ir.InsertionPoint(k_loop):
+            starts[narrow] = arith.constant(narrow, _zeros(narrow))
+    k_loop.operands[3 + number] = starts[narrow]
     constant = producer(initial, "arith.constant")
     starts_at_zero = constant is not None and constant.attributes["value"] == _zeros(wide)
     for user, position in uses:

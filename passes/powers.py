@@ -8,7 +8,7 @@ from iree.compiler.dialects import math as math_ops
 from gemmgen.dialects import types
 from gemmgen.dialects.numbers import Number
 from gemmgen.model.dtypes import DType
-from gemmgen.passes.elementary import LN2_HIGH, LN2_LOW
+from gemmgen.passes.elementary import LN2_HIGH, LN2_LOW, exp
 from gemmgen.passes.floats import (
     clamped,
     exact_product,
@@ -139,7 +139,8 @@ def _size_of_power(x: Number, y: Number) -> Number:
     n = _nearest_exponent(exponent * (1 / _LN2))
     rest = n.times_plus(-LN2_LOW, n.times_plus(-LN2_HIGH, exponent))
     rest = (rest + y.times_plus(low, lost)).where(abs(rest) < 1, rest)
-    size = times_power_of_two(_exp(rest), n.to(x.bits().scalar))
+    # With a card's own exp, a power just under the largest number could overflow.
+    size = times_power_of_two(exp(rest), n.to(x.bits().scalar))
     return size.unless(y.equals(0) | x.equals(1) | abs(x).equals(1) & ~y.is_nan(), 1)
 
 

@@ -210,7 +210,9 @@ def test_functions_of_integers(anywhere, bits):
 
     results = applied(anywhere, [in_type(op, type_) for op in functions], held(x), held(y))
     for (op, function), actual in zip(functions.items(), results, strict=True):
-        assert actual.tobytes() == held(map(function, x, y)).tobytes(), op
+        # The least integer has no absolute value, and ptxas converts the one that it would have.
+        is_defined = [each != -whole // 2 or "absi" not in op for each in x]
+        assert actual[is_defined].tobytes() == held(map(function, x, y))[is_defined].tobytes(), op
 
 
 def test_narrow_floats_are_rounded_once(anywhere):

@@ -115,6 +115,14 @@ def test_an_edit_of_the_initial_sum_keeps_all_its_bits(anywhere):
     anywhere.check(plan.with_ir(plan.ir().replace(fill, start))(*arrays), expected + 2**33)
 
 
+def test_narrowed_sums_of_an_interleaved_gate_are_still_woven():
+    a, b = Placeholder((256, 256), "int8"), Placeholder((256, 256), "int8", (1, 256))
+    options = {"activation": "swiglu", "gate": "interleaved", "out_dtype": "float16"}
+    (config, *_) = configs("hopper", gemmgen.gemm, a, b, target="sm_90a", **options)
+    plan = gemmgen.plan(gemmgen.gemm, a, b, target="sm_90a", config=config, **options)
+    assert "wgmma" in plan.ir("target")
+
+
 def test_wide_sums_fit_in_registers(tmp_path):
     arrays = Placeholder((4096, 2 * K), "int8"), Placeholder((2 * K, 4096), "int8")
     assert spilled_bytes(assemble(tmp_path, "sm_90a", gemmgen.gemm, arrays, **FLOAT)[1]) == 0

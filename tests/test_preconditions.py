@@ -8,6 +8,7 @@ import gemmgen
 from gemmgen.cache import kernel_for
 from gemmgen.calls.launch import launch
 from gemmgen.calls.prepared import first_to_fit
+from gemmgen.model.facts import Capacity
 from gemmgen.plans.outline import bind_in_order, outline
 from tests.support.calls import strided
 from tests.support.products import configs
@@ -67,7 +68,7 @@ def test_an_exact_kernel_fits_only_what_it_gets_right(anywhere, first, others):
         arrays, d, expected = operands(layout, *size, shift=shift, gap=gap)
         call = bind_in_order("strided", arrays, {"out": d.array}, dry=False)
         assert call.problem.spec == planned.problem.spec
-        prepared = first_to_fit([kernel_for(planned.recipe)], call.problem, 2, None)
+        prepared = first_to_fit([kernel_for(planned.recipe)], call.problem, Capacity(2, 0), None)
         fits.append(bool(prepared))
         if prepared:
             launch(prepared, call.operands, call.device, call.library, call.stream)
