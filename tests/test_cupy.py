@@ -96,3 +96,11 @@ def test_a_graph_owns_its_scratch(place):
         stream.synchronize()
     assert all((x == 7).all() for x in bystanders)
     calls.check(outputs)
+
+
+def test_elements_that_are_not_aligned_are_refused():
+    floats = cupy.ones(33, np.float32)
+    a, shifted = (x.view(np.complex64).reshape(4, 4) for x in (floats[:-1], floats[1:]))
+    gemmgen.gemm(a, a)
+    with pytest.raises(ValueError, match="b has complex64 elements that do not start on multiples"):
+        gemmgen.gemm(a, shifted)

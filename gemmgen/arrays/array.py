@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 
 from gemmgen.model.dtypes import DType
-from gemmgen.model.errors import ArgumentTypeError
+from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.model.refused_types import refusal
 
@@ -144,6 +144,19 @@ def matcher(arrays: Sequence[Any], *attributes: str) -> Callable[..., bool]:
 
 def alignment_of(*byte_counts: int) -> int:
     return gcd(WIDEST_ACCESS, *byte_counts)
+
+
+def check_elements_aligned(name: str, layout: Layout) -> None:
+    """A card faults on any other access, and its context is then lost."""
+    size = layout.dtype.size
+    if (
+        gcd(layout.alignment, *layout.strides) % size
+        and gcd(layout.alignment, *layout.steps) % size
+    ):
+        raise ArgumentError(
+            f"{name} has {layout.dtype} elements that do not start on multiples of {size} bytes,"
+            " which a card cannot read; copy it first"
+        )
 
 
 def packed_strides(shape: Iterable[int], element: int) -> tuple[int, ...]:

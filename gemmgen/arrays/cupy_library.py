@@ -17,6 +17,7 @@ from gemmgen.arrays.array import (
     Layout,
     Shortcuts,
     alignment_of,
+    check_elements_aligned,
     matcher,
 )
 from gemmgen.arrays.driver_library import DriverLibrary
@@ -34,6 +35,7 @@ class CupyLibrary(InertArrays):
         layout = Layout(
             dtype_of(name, array.dtype), array.shape, array.strides, alignment_of(address)
         )
+        check_elements_aligned(name, layout)
         return Array(layout, address, Device(_KIND, array.device.id), self, array)
 
     def empty(self, shape: tuple[int, ...], dtype: DType, device: Device, stream: int) -> Any:

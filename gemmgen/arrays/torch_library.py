@@ -19,6 +19,7 @@ from gemmgen.arrays.array import (
     Shortcuts,
     Watch,
     alignment_of,
+    check_elements_aligned,
     packed_strides,
     parse_dtype,
 )
@@ -190,6 +191,7 @@ def _described(
     in_bytes = tuple(stride * element.size for stride in strides)
     layout = Layout(element, tuple(shape), in_bytes, alignment_of(misalignment))
     if device.type == "cuda":
+        check_elements_aligned(name, layout)
         # ROCm's builds call their devices "cuda" too.
         return layout, Device("hip" if torch.version.hip else "cuda", device.index)
     if device.type != "cpu":
