@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 import gemmgen
+from benchmarks.workload import addresses_of
 
 # Few enough that a card's queue never fills, which would make the host wait.
 _CALLS_IN_A_ROUND, _ROUNDS = 200, 60
@@ -24,6 +25,25 @@ def host_rows(device: str) -> Iterator[tuple[str, dict[str, float]]]:
     for name, dtype, size in (("bf16-256", torch.bfloat16, 256), ("f32-32", torch.float32, 32)):
         a, b = torch.randn(2, 4, size, size, dtype=dtype, device=device)
         yield from _rows(name, a, b, torch.bmm, torch.cuda.synchronize)
+    yield from _table_rows(device)
+
+
+def _table_rows(device: str) -> Iterator[tuple[str, dict[str, float]]]:
+    """`gemm_array` on 256 problems, by what its tables were made of."""
+    stacks = torch.randn(3, 256, 32, 32, dtype=torch.bfloat16, device=device).unbind()
+    kinds: dict[str, Callable[[torch.Tensor], gemmgen.Pointers]] = {
+        "addresses": lambda x: addresses_of(x.unbind()),
+        "views": lambda x: gemmgen.Pointers.of(x.unbind()),
+        "tensors": lambda x: gemmgen.Pointers.of([each.clone() for each in x]),
+    }
+    for name, table in kinds.items():
+        a, b, d = map(table, stacks)
+        functions: dict[str, Callable[..., Any]] = {
+            "gemm": gemmgen.gemm_array,
+            "plan": gemmgen.plan(gemmgen.gemm_array, a, b, out=d),
+            "peer": lambda *_, out: torch.bmm(*stacks[:2], out=stacks[2]),
+        }
+        yield f"256-{name}", _seconds(functions, a, b, d, torch.cuda.synchronize)
 
 
 def _rows(

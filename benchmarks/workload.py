@@ -43,14 +43,15 @@ class Workload:
         return sum(x.numel() * x.element_size() for part in moved for x in part)
 
     def gemmgen_call(self) -> partial[Any]:
-        """Tables are built beforehand, as the peers' are."""
+        """Tables are built beforehand, and groups are given by address, as cuBLAS's are."""
         if self.whole and self.row.mode == "strided":
             a, b, d = self.whole
             return partial(gemmgen.gemm, a, b, out=d)
         if self.whole and self.row.mode == "ragged":
             a, b, d = self.whole
             return partial(gemmgen.gemm_ragged, a, b, self.offsets, out=d)
-        table = _on_device if self.row.sizes_on_device else gemmgen.Pointers.of
+        by_address = partial(addresses_of, sizes_on_device=self.row.sizes_on_device)
+        table = by_address if self.row.mode == "grouped" else gemmgen.Pointers.of
         a, b, d = map(table, zip(*self.parts, strict=True))
         function = gemmgen.gemm_array if self.row.mode == "array" else gemmgen.gemm_grouped
         return partial(function, a, b, out=d)
@@ -119,18 +120,24 @@ def build(row: Row, device: str) -> Workload:
     return Workload(row, [whole], whole)
 
 
-def _on_device(matrices: Sequence[torch.Tensor]) -> gemmgen.Pointers:
-    """A table of row-major matrices that the host cannot see, with true promises."""
-    rows = np.array([[x.data_ptr(), *x.shape, x.stride(0)] for x in matrices])
-    addresses, m, n, pitch = torch.from_numpy(rows.T.copy()).to(matrices[0].device)
-    starts = [*rows[:, 0], *rows[:, 3] * matrices[0].element_size()]
+def addresses_of(
+    matrices: Sequence[torch.Tensor], sizes_on_device: bool = False
+) -> gemmgen.Pointers:
+    """A table of raw addresses, with true promises."""
+    rows = np.array([[x.data_ptr(), *x.shape, *x.stride()] for x in matrices]).T.copy()
+    on_device = torch.from_numpy(rows).to(matrices[0].device)
+    m, n, *strides = (on_device if sizes_on_device else rows)[1:]
+    # The kernel must know which stride is 1.
+    is_unit = (rows[3:] == 1).all(axis=1)
+    strides = [1 if unit else x for unit, x in zip(is_unit, strides, strict=True)]
+    pitches = rows[3:][~is_unit].ravel() * matrices[0].element_size()
     return gemmgen.Pointers(
-        addresses,
+        on_device[0],
         matrices[0].dtype,
         (m, n),
-        (pitch, 1),
-        alignment=gcd(16, *starts),
-        max_shape=rows[:, 1:3].max(axis=0),
+        strides,
+        alignment=gcd(16, *rows[0], *pitches),
+        max_shape=rows[1:3].max(axis=1),
     )
 
 

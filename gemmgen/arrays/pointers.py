@@ -87,6 +87,7 @@ class Pointers:
             ranges=ranges,
         )
         check_sizes(built, "shape")
+        built.settle(None)
         built.upload(None)
         self._is_raw = True
         self._adopt(built)

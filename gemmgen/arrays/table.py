@@ -34,7 +34,7 @@ class Table:
     """`strides` and `offset` count steps of `unit` bytes. Where entries repeat along some of the
     result's axes, `axes` holds the others.
 
-    Its `home` is the stream that the host's columns were uploaded on.
+    Its `home` is the stream that it was made on. Freed memory is reused only after that one's work.
     """
 
     dtype: DType
@@ -162,10 +162,6 @@ class Table:
             named |= {f"{name}[{i}]": x for i, x in enumerate(columns)}
         return {name: x for name, x in named.items() if isinstance(x, Array)}
 
-    def is_ordered_after(self, stream: int) -> bool:
-        """Whether its memory, were it freed now, would be reused only after this stream's work."""
-        return stream == self.home and not self.device_columns
-
     def has_elements(self) -> np.ndarray:
         """For each entry. A size that only the device knows may be anything."""
         found = np.ones(self.problems, bool)
@@ -196,18 +192,22 @@ class Table:
         ]
         return Interned.of(np.stack([addresses + offset * self.unit, *shape, *steps], axis=1))
 
+    def settle(self, stream: int | None) -> int:
+        """Makes this stream its home, or with None the current one, and returns it."""
+        stream = self.library.current_stream(self.device) if stream is None else stream
+        self.home = None if stream == _STREAM_OF_EACH_THREAD else stream
+        return stream
+
     def upload(self, stream: int | None) -> None:
         """Copy the host's columns to the device, once."""
         if self._uploaded or not (held := self._host_columns):
             return
-        if self.device.is_card:
-            current = self.library.current_stream(self.device) if stream is None else stream
-            if card(self.device).is_capturing(current):
-                raise ArgumentError(
-                    "a table cannot be copied from the host while a graph is being captured;"
-                    " make its Pointers beforehand"
-                )
-            self.home = None if current == _STREAM_OF_EACH_THREAD else current
+        ordered_on = self.settle(stream)
+        if self.device.is_card and card(self.device).is_capturing(ordered_on):
+            raise ArgumentError(
+                "a table cannot be copied from the host while a graph is being captured;"
+                " make its Pointers beforehand"
+            )
         copy = self.library.upload(np.stack(held), self.device, stream)
         self._uploaded = self.library.view("table", copy)
 

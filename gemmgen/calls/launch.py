@@ -22,7 +22,7 @@ def launch(
 
 def _keep_alive(tables: Sequence[Table], runner: Card, stream: int) -> None:
     """A table, and with it its arrays, outlives all work that reads it."""
-    if not all(x.is_ordered_after(stream) for x in tables) or runner.is_capturing(stream):
+    if any(x.home != stream for x in tables) or runner.is_capturing(stream):
         holds.hold(tables, runner.work_on(stream))
 
 

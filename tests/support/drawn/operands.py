@@ -105,6 +105,8 @@ class DrawnCall:
         given = self._place.random.integers(0, total + 1, count)
         given = given * 3 // 2 - total // 4 if case.is_unruly else np.sort(given)
         ends = [0, *np.maximum.accumulate(given.clip(0, total))]
+        # Only a card's offsets may be wrong.
+        given = np.array(ends[1:]) if self._place.architecture == "cpu" else given
         expected[...] = 0 if case.beta is None or case.gate else c
         for number in range(count):
             cut = dict.fromkeys("mnk", slice(0, None)) | {split: slice(*ends[number : number + 2])}
