@@ -11,7 +11,7 @@ from benchmarks.result import Result
 from benchmarks.suite import Row
 from benchmarks.timing import Call, median_seconds
 from gemmgen.plans.outline import outline
-from gemmgen.targets.choose import candidates
+from gemmgen.targets.heuristics.choose import candidates
 
 _AS_EXACT_AS_THE_REFERENCE = ("float64", "complex128")
 

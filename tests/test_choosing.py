@@ -9,7 +9,7 @@ from gemmgen import Placeholder, Pointers
 from gemmgen.model.dtypes import FLOATS, FP8
 from gemmgen.plans.outline import outline
 from gemmgen.targets.chip import card_chip, chips
-from gemmgen.targets.choose import general
+from gemmgen.targets.heuristics.choose import general
 from tests.support.products import derived_fields
 
 

@@ -11,7 +11,7 @@ from gemmgen.model.facts import Capacity
 from gemmgen.plans.outline import outline
 from gemmgen.runtime import cuda, cuda_kernel
 from gemmgen.runtime.cards import card
-from gemmgen.targets.choose import candidates
+from gemmgen.targets.heuristics.choose import candidates
 from tests.support.products import configs, derived_fields
 
 bindings = pytest.importorskip("cuda.bindings.driver")

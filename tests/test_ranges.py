@@ -12,7 +12,7 @@ from gemmgen.model.selection import Sizes
 from gemmgen.plans.outline import outline
 from gemmgen.plans.selecting import wanted_for
 from gemmgen.targets.chip import card_chip
-from gemmgen.targets.choose import rank
+from gemmgen.targets.heuristics.choose import rank
 from gemmgen.targets.sizing import sizing
 
 

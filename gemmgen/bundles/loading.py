@@ -17,7 +17,7 @@ from gemmgen.model.selection import Held, Selection
 from gemmgen.plans.outline import Outline
 from gemmgen.plans.plan import Plan
 from gemmgen.targets.chip import chip_named
-from gemmgen.targets.choose import candidates
+from gemmgen.targets.heuristics.choose import candidates
 
 
 def load(folder: str | os.PathLike[str]) -> dict[str, Plan]:

@@ -12,7 +12,7 @@ from gemmgen.model.config import Config
 from gemmgen.model.errors import ArgumentError, NoCompilerError
 from gemmgen.model.problem import Problem
 from gemmgen.model.selection import Selection, Sizes
-from gemmgen.targets.choose import Machine, candidates, rank
+from gemmgen.targets.heuristics.choose import Machine, candidates, rank
 
 # Outside the sizes that it was built for, a bundle's kernel may be this much slower by estimate.
 _SLOWDOWN_THAT_SPARES_A_COMPILE = 1.25

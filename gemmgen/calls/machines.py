@@ -17,7 +17,7 @@ from gemmgen.targets.chip import (
     host_chip,
     runs_on_host,
 )
-from gemmgen.targets.choose import Machine
+from gemmgen.targets.heuristics.choose import Machine
 
 
 def machine_of(device: Device) -> Machine:
@@ -25,7 +25,7 @@ def machine_of(device: Device) -> Machine:
         return machine_like(host_chip())
     found = card(device)
     capacity = Capacity(found.multiprocessors, found.clusters_of_four)
-    return Machine(card_chip(found.architecture), capacity)
+    return Machine(card_chip(found.architecture), capacity, found.name)
 
 
 def machine_like(chip: Chip) -> Machine:

@@ -18,7 +18,7 @@ from gemmgen.model.errors import ArgumentError, DeviceError, Error
 from gemmgen.plans.outline import Outline
 from gemmgen.runtime.cards import present_cards
 from gemmgen.targets.chip import chip_named
-from gemmgen.targets.choose import Machine
+from gemmgen.targets.heuristics.choose import Machine
 
 
 def place_for(target: str | None, ordinal: int | None) -> tuple[Device, Machine]:

@@ -9,7 +9,7 @@ from gemmgen.model.problem import Problem
 from gemmgen.model.selection import Selection
 from gemmgen.plans.outline import Outline
 from gemmgen.targets.chip import CpuChip
-from gemmgen.targets.choose import rank
+from gemmgen.targets.heuristics.choose import rank
 
 
 def explanation(planned: Outline, prepared: Prepared, held: Sequence[Selection]) -> str:

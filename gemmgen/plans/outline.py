@@ -19,7 +19,7 @@ from gemmgen.model.spec import Mode
 from gemmgen.sketches.of_call import sketch_of
 from gemmgen.sketches.sketch import Sketch
 from gemmgen.targets.chip import chip_named
-from gemmgen.targets.choose import Machine
+from gemmgen.targets.heuristics.choose import Machine
 
 MODES: dict[Callable[..., Any], Mode] = {
     api.gemm: "strided",

@@ -30,7 +30,7 @@ from gemmgen.plans.outline import Outline, bind_in_order, outline
 from gemmgen.plans.selecting import wanted_for
 from gemmgen.plans.tuning import tuned
 from gemmgen.targets.chip import chip_named
-from gemmgen.targets.choose import Machine, candidates
+from gemmgen.targets.heuristics.choose import Machine, candidates
 
 
 @hidden_from_dynamo

@@ -16,7 +16,7 @@ from gemmgen.model.selection import Held, Route, Routing, Selection, Sizes
 from gemmgen.model.spec import Spec
 from gemmgen.plans.outline import Outline
 from gemmgen.sketches.samples import Cell, cells
-from gemmgen.targets.choose import exact_axes, general, rank
+from gemmgen.targets.heuristics.choose import exact_axes, general, rank
 
 # By estimate. A kernel that is this near the best spares another.
 _TOLERATED_SLOWDOWN = 1.1

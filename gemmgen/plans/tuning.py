@@ -22,7 +22,7 @@ from gemmgen.model.problem import Problem
 from gemmgen.plans.outline import Outline
 from gemmgen.sketches.extents import Values
 from gemmgen.sketches.samples import cells
-from gemmgen.targets.choose import candidates
+from gemmgen.targets.heuristics.choose import candidates
 
 # More than a card's L2 or a socket's L3 holds, as an application's other work would evict.
 _ROTATING_BYTES = 128 * 2**20

@@ -12,7 +12,7 @@ from gemmgen.targets import wide_sums
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu import grid
 from gemmgen.targets.cpu.blocking import STACK_BUDGET, Blocking
-from gemmgen.targets.ranking import Candidate, average_tiles, repays_an_exact_shape
+from gemmgen.targets.heuristics.ranking import Candidate, average_tiles, repays_an_exact_shape
 
 # Rows down, columns across, and one part's bytes along k. The widest packed factor, 256 KiB, stays
 # in L2. The first tile's buffers fit on the stack, so it needs no workspace.

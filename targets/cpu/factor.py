@@ -8,8 +8,8 @@ from iree.compiler.dialects import arith
 from gemmgen.dialects import vectors
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.passes.tile_program import Access
-from gemmgen.targets.arguments import View
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.arguments import View
+from gemmgen.targets.parts.scope import Scope
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from gemmgen.dialects import types
 from gemmgen.dialects.control import loop, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.passes.tile_program import Elementwise, TileProgram
-from gemmgen.targets.epilogue import Fragment
-from gemmgen.targets.outputs import Outputs
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.epilogue import Fragment
+from gemmgen.targets.parts.outputs import Outputs
+from gemmgen.targets.parts.scope import Scope
 
 _MOST_OPERATIONS = 12
 

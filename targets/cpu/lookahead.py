@@ -13,7 +13,7 @@ from gemmgen.dialects.numbers import Number
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.passes.tile_program import Access, TileProgram
 from gemmgen.targets.cpu.blocking import CACHE_LINE, LISTED_AT_ONCE
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.scope import Scope
 
 _WORD = 8
 _REGION = 4 * _WORD

@@ -19,7 +19,7 @@ from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu import workers
 from gemmgen.targets.cpu.shells import Shell
 from gemmgen.targets.iree import Lowered
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.scope import Scope
 
 _X86_IEEE_MODE = 0x1F80
 

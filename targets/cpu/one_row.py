@@ -10,9 +10,9 @@ from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu.blocking import CACHE_LINE
 from gemmgen.targets.cpu.factor import Factor
 from gemmgen.targets.cpu.finishing import finish_row
-from gemmgen.targets.outputs import Outputs
-from gemmgen.targets.scope import Scope
-from gemmgen.targets.slices import initial_sums
+from gemmgen.targets.parts.outputs import Outputs
+from gemmgen.targets.parts.scope import Scope
+from gemmgen.targets.parts.slices import initial_sums
 
 _STREAMS = 8
 """The rows in memory that are read side by side."""

@@ -2,9 +2,9 @@
 
 from gemmgen.dialects.control import loop
 from gemmgen.dialects.values import Int
-from gemmgen.targets.arguments import View
 from gemmgen.targets.cpu.blocking import CACHE_LINE, Blocking
 from gemmgen.targets.cpu.factor import Factor
+from gemmgen.targets.parts.arguments import View
 
 
 def next_rows(factor: Factor, blocking: Blocking, top: Int, left: Int) -> None:

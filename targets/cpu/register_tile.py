@@ -12,7 +12,7 @@ from gemmgen.dialects.control import Variable, loop, when
 from gemmgen.dialects.numbers import Number
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.targets.cpu.blocking import Blocking
-from gemmgen.targets.epilogue import Fragment
+from gemmgen.targets.parts.epilogue import Fragment
 
 TURN = 4
 """The depth that one turn of the loop covers."""

@@ -17,9 +17,9 @@ from gemmgen.targets.cpu.lookahead import Lookahead
 from gemmgen.targets.cpu.packing import pack
 from gemmgen.targets.cpu.register_tile import TURN, RegisterTile, Rows
 from gemmgen.targets.cpu.scratch import Scratch
-from gemmgen.targets.outputs import Outputs
-from gemmgen.targets.scope import Scope
-from gemmgen.targets.slices import add_slices, initial_sums, slice_steps
+from gemmgen.targets.parts.outputs import Outputs
+from gemmgen.targets.parts.scope import Scope
+from gemmgen.targets.parts.slices import add_slices, initial_sums, slice_steps
 
 NextTile = Callable[[], AbstractContextManager[Scope]]
 """Claims one, and enters a branch in which it exists."""

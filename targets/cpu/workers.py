@@ -19,10 +19,10 @@ from gemmgen.targets.cpu.scratch import Scratch
 from gemmgen.targets.cpu.tile import TileEmitter
 from gemmgen.targets.cpu.tiny.along_rows import AlongRows
 from gemmgen.targets.cpu.tiny.along_the_batch import AlongTheBatch
-from gemmgen.targets.order import Order
-from gemmgen.targets.scope import Scope
-from gemmgen.targets.tail import Share, fill_tails
-from gemmgen.targets.walkers import Walker, make_walker, with_uniform_sizes
+from gemmgen.targets.parts.order import Order
+from gemmgen.targets.parts.scope import Scope
+from gemmgen.targets.parts.tail import Share, fill_tails
+from gemmgen.targets.parts.walkers import Walker, make_walker, with_uniform_sizes
 
 
 class _Solo:

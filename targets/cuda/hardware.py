@@ -13,7 +13,7 @@ from gemmgen.targets.gpu.fma_atom import FmaAtom
 from gemmgen.targets.gpu.hardware import Atom
 from gemmgen.targets.gpu.staged.shapes import THIN_ROWS
 from gemmgen.targets.gpu.thin_atom import ThinAtom
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.scope import Scope
 
 
 class CudaHardware:

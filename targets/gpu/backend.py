@@ -15,13 +15,13 @@ from gemmgen.model.terms import divides, fact
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.passes.traversal import find, run_passes
 from gemmgen.passes.weave import weave
-from gemmgen.targets.arguments import Arguments, Memory
 from gemmgen.targets.gpu.hardware import GLOBAL_SPACE, SHARED_SPACE, Entries, Entry, Hardware
 from gemmgen.targets.gpu.repack import repack
 from gemmgen.targets.gpu.staged.kernel import Staged
 from gemmgen.targets.gpu.tiny.kernel import Tiny
 from gemmgen.targets.iree import Lowered, Outputs, run_iree
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.arguments import Arguments, Memory
+from gemmgen.targets.parts.scope import Scope
 
 # IREE's flags know no sm_90a, but an executable may name its own target.
 _SHELL = """

@@ -7,15 +7,15 @@ from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model import fields
 from gemmgen.model.kernel import Launch
 from gemmgen.passes.tile_program import TileProgram
-from gemmgen.targets.epilogue import Fragment
 from gemmgen.targets.gpu.hardware import Entry, Hardware
 from gemmgen.targets.gpu.row_storer import SumsBuffer
 from gemmgen.targets.gpu.slice_sizes import FINISHING_THREADS
-from gemmgen.targets.order import Order
-from gemmgen.targets.outputs import Outputs
-from gemmgen.targets.scope import Scope
-from gemmgen.targets.slices import add_slices
-from gemmgen.targets.walkers import make_walker
+from gemmgen.targets.parts.epilogue import Fragment
+from gemmgen.targets.parts.order import Order
+from gemmgen.targets.parts.outputs import Outputs
+from gemmgen.targets.parts.scope import Scope
+from gemmgen.targets.parts.slices import add_slices
+from gemmgen.targets.parts.walkers import make_walker
 
 _LOADS_IN_FLIGHT = 16
 

@@ -15,7 +15,7 @@ from gemmgen.passes.tile_program import Access, TileProgram
 from gemmgen.targets.gpu.hardware import Entry, Hardware
 from gemmgen.targets.gpu.realign import load_realigned
 from gemmgen.targets.gpu.repack_sizes import THREADS, UNITS_IN_A_THREAD
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.scope import Scope
 
 
 def repack(program: TileProgram, names: str, hardware: Hardware) -> tuple[TileProgram, list[Entry]]:

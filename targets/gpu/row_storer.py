@@ -15,10 +15,10 @@ from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.dtypes import DType
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import TileProgram
-from gemmgen.targets.epilogue import Fragment
 from gemmgen.targets.gpu.hardware import Warp
-from gemmgen.targets.outputs import Outputs
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.epilogue import Fragment
+from gemmgen.targets.parts.outputs import Outputs
+from gemmgen.targets.parts.scope import Scope
 
 # With this, the rows that a warp writes at once lie in different banks.
 _PADDING = 8

@@ -7,14 +7,14 @@ from gemmgen.dialects.control import Variable, when
 from gemmgen.dialects.values import Int, Pointer, i32
 from gemmgen.model.dtypes import DType
 from gemmgen.passes.tile_program import TileProgram
-from gemmgen.targets.arguments import Arguments
 from gemmgen.targets.chip import RocmChip
 from gemmgen.targets.gpu.fma_atom import FmaAtom
 from gemmgen.targets.gpu.hardware import Atom
 from gemmgen.targets.gpu.realign import cut_words
+from gemmgen.targets.parts.arguments import Arguments
+from gemmgen.targets.parts.scope import Scope
 from gemmgen.targets.rocm import waves
 from gemmgen.targets.rocm.matrix_atom import MatrixAtom
-from gemmgen.targets.scope import Scope
 
 
 class RocmHardware:

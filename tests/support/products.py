@@ -9,7 +9,7 @@ from gemmgen.model.facts import facts_of
 from gemmgen.model.terms import evaluate, evaluate_in_turn
 from gemmgen.plans.outline import outline
 from gemmgen.runtime.cards import present_cards
-from gemmgen.targets.choose import candidates
+from gemmgen.targets.heuristics.choose import candidates
 from gemmgen.targets.sizing import sizing
 
 

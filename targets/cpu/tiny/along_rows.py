@@ -9,14 +9,14 @@ from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import IntVariable, at_function_entry, loop, on_stack, when
 from gemmgen.dialects.values import Int
 from gemmgen.passes.tile_program import Access
-from gemmgen.targets.arguments import View
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu.blocking import CACHE_LINE, LISTED_AT_ONCE
 from gemmgen.targets.cpu.lookahead import Lookahead
 from gemmgen.targets.cpu.tiny.emitter import UNROLL, Emitter, in_blocks
-from gemmgen.targets.epilogue import Fragment
-from gemmgen.targets.outputs import Outputs
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.arguments import View
+from gemmgen.targets.parts.epilogue import Fragment
+from gemmgen.targets.parts.outputs import Outputs
+from gemmgen.targets.parts.scope import Scope
 
 _SHARES_A_PAGE = 1024
 

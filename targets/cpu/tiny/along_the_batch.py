@@ -10,8 +10,8 @@ from gemmgen.model.config import TinyCpuConfig
 from gemmgen.passes.tile_program import Access, Position, Sums, Uniform
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu.tiny.emitter import Emitter
-from gemmgen.targets.epilogue import Leaf, evaluate
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.epilogue import Leaf, evaluate
+from gemmgen.targets.parts.scope import Scope
 
 
 class AlongTheBatch(Emitter):

@@ -11,7 +11,7 @@ from gemmgen.dialects.values import Int
 from gemmgen.passes.tile_program import Access
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu.lookahead import Lookahead
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.scope import Scope
 
 UNROLL = 4
 

@@ -12,7 +12,7 @@ from gemmgen.targets.chip import GpuChip
 from gemmgen.targets.cuda.hopper import grid
 from gemmgen.targets.cuda.hopper.shapes import BLOCK_ROWS, GRAIN, ROW_BYTES, column_box, heights
 from gemmgen.targets.gpu import estimates
-from gemmgen.targets.ranking import average_tiles
+from gemmgen.targets.heuristics.ranking import average_tiles
 
 NORM = 3.35
 _SECTOR = 32

@@ -18,8 +18,8 @@ from gemmgen.passes.tile_program import Access
 from gemmgen.targets.cuda.hopper.bulk_sizes import Images
 from gemmgen.targets.cuda.hopper.tensor_maps import leaving_first
 from gemmgen.targets.cuda.threads import WARP, Warp
-from gemmgen.targets.epilogue import Epilogue, Fragment
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.epilogue import Epilogue, Fragment
+from gemmgen.targets.parts.scope import Scope
 
 _PIECE = WARP // 2
 """A copy is of aligned pieces of this many elements: sectors, if those have 16 bits."""

@@ -22,7 +22,7 @@ from gemmgen.targets.cuda.hopper.shapes import (
     Shape,
 )
 from gemmgen.targets.gpu.repack_sizes import copied_bytes, repackable
-from gemmgen.targets.ranking import Candidate
+from gemmgen.targets.heuristics.ranking import Candidate
 
 # A tensor map has five axes.
 _MOST_BATCH_AXES = 3

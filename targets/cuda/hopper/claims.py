@@ -14,7 +14,7 @@ from gemmgen.model import fields
 from gemmgen.targets.cuda import threads
 from gemmgen.targets.cuda.hopper.ring import BARRIER_BYTES, Barrier
 from gemmgen.targets.cuda.threads import Warp
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.scope import Scope
 
 _NUMBER_BYTES = 8
 CLAIMS_BYTES = 2 * BARRIER_BYTES + _NUMBER_BYTES

@@ -17,9 +17,9 @@ from gemmgen.targets.cuda.hopper.tile_queue import Receiver
 from gemmgen.targets.cuda.hopper.transposing_storer import TransposingStorer
 from gemmgen.targets.cuda.hopper.wgmma import WARP_ROWS
 from gemmgen.targets.cuda.threads import WARP, WARPGROUP, WARPS_IN_GROUP, Warp
-from gemmgen.targets.scope import Scope
-from gemmgen.targets.slices import initial_sums
-from gemmgen.targets.tail import Share, fill_tails
+from gemmgen.targets.parts.scope import Scope
+from gemmgen.targets.parts.slices import initial_sums
+from gemmgen.targets.parts.tail import Share, fill_tails
 
 _CACHE_LINE = 128
 

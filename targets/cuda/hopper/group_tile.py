@@ -10,8 +10,8 @@ from gemmgen.targets.cuda.hopper import wgmma
 from gemmgen.targets.cuda.hopper.layout import Layout
 from gemmgen.targets.cuda.hopper.shapes import BLOCK_ROWS, ROW_BYTES
 from gemmgen.targets.cuda.hopper.wgmma import SharedFactor, Sums
-from gemmgen.targets.epilogue import Fragment
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.epilogue import Fragment
+from gemmgen.targets.parts.scope import Scope
 
 
 class GroupTile:

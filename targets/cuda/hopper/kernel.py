@@ -31,8 +31,8 @@ from gemmgen.targets.cuda.hopper.wgmma import RUN
 from gemmgen.targets.cuda.threads import WARP, WARPGROUP, WARPS_IN_GROUP, Warp
 from gemmgen.targets.gpu.finishing import finishing, tile_sums
 from gemmgen.targets.gpu.hardware import Entries, Entry, Precondition
-from gemmgen.targets.scope import Group, Scope
-from gemmgen.targets.walkers import gathered_sizes
+from gemmgen.targets.parts.scope import Group, Scope
+from gemmgen.targets.parts.walkers import gathered_sizes
 
 THREADS = (1 + CONSUMER_GROUPS) * WARPGROUP
 # Every thread starts with 168 registers, and the first warpgroup gives up what it does not need.

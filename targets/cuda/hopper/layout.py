@@ -25,7 +25,7 @@ from gemmgen.targets.cuda.hopper.tile_queue import QUEUE_SLOTS, RECORD_BYTES
 from gemmgen.targets.cuda.hopper.wgmma import TYPE_NAMES, WARP_ROWS
 from gemmgen.targets.cuda.threads import WARPS_IN_GROUP
 from gemmgen.targets.gpu.row_storer import slab_buffer
-from gemmgen.targets.order import Order
+from gemmgen.targets.parts.order import Order
 
 CONSUMER_GROUPS = 2
 CONSUMER_WARPS = CONSUMER_GROUPS * WARPS_IN_GROUP

@@ -10,7 +10,7 @@ from gemmgen.targets.cuda.hopper.shapes import ROW_BYTES
 from gemmgen.targets.cuda.hopper.tensor_maps import Shift
 from gemmgen.targets.cuda.hopper.tile_queue import Receiver, own_steps
 from gemmgen.targets.cuda.threads import Warp
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.scope import Scope
 
 FIRST_PRODUCER_WARP = 1
 # A claim, and the search for its tile, take about as long as this many steps.

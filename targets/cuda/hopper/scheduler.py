@@ -14,8 +14,8 @@ from gemmgen.targets.cuda.hopper.claims import Claims
 from gemmgen.targets.cuda.hopper.layout import Layout
 from gemmgen.targets.cuda.hopper.tile_queue import Sender, Ticket, own_steps
 from gemmgen.targets.cuda.threads import Warp
-from gemmgen.targets.scope import Scope
-from gemmgen.targets.walkers import Walker, WaveFiller, make_walker
+from gemmgen.targets.parts.scope import Scope
+from gemmgen.targets.parts.walkers import Walker, WaveFiller, make_walker
 
 _SMALL_PRIMES = (2, 3, 5, 7)
 

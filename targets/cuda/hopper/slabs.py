@@ -13,10 +13,10 @@ from gemmgen.targets.cuda.hopper.shapes import BLOCK_ROWS
 from gemmgen.targets.cuda.hopper.tma_storer import TmaStorer
 from gemmgen.targets.cuda.hopper.wgmma import WARP_ROWS
 from gemmgen.targets.cuda.threads import Warp
-from gemmgen.targets.epilogue import Epilogue, Fragment
 from gemmgen.targets.gpu.finishing import sums_of, tile_sums
 from gemmgen.targets.gpu.row_storer import RowStorer
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.epilogue import Epilogue, Fragment
+from gemmgen.targets.parts.scope import Scope
 
 _HALF = WARP_ROWS // 2
 # The epilogue keeps what it reads for all of a fragment in registers.

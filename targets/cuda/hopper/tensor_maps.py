@@ -19,7 +19,7 @@ from gemmgen.passes.tile_program import Access
 from gemmgen.targets.cuda.hopper.ring import Barrier
 from gemmgen.targets.cuda.hopper.shapes import COUNTER_BYTES
 from gemmgen.targets.cuda.threads import CLUSTER_SPACE
-from gemmgen.targets.scope import Box, Scope
+from gemmgen.targets.parts.scope import Box, Scope
 
 Shift = dict[str, Int | int]
 """A box's corner within the tile, by axis."""

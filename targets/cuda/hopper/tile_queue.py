@@ -11,8 +11,8 @@ from gemmgen.model.config import HopperConfig
 from gemmgen.targets.cuda import threads
 from gemmgen.targets.cuda.hopper.ring import Cursor, Ring
 from gemmgen.targets.cuda.threads import Warp
-from gemmgen.targets.scope import Group, Scope, Span
-from gemmgen.targets.slices import slice_steps
+from gemmgen.targets.parts.scope import Group, Scope, Span
+from gemmgen.targets.parts.slices import slice_steps
 
 QUEUE_SLOTS = 4
 _WORDS = (

@@ -12,8 +12,8 @@ from gemmgen.targets.cuda.hopper.layout import Layout
 from gemmgen.targets.cuda.hopper.tensor_maps import BoxMap
 from gemmgen.targets.cuda.hopper.wgmma import WARP_ROWS
 from gemmgen.targets.cuda.threads import WARP, Warp
-from gemmgen.targets.epilogue import Fragment
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.epilogue import Fragment
+from gemmgen.targets.parts.scope import Scope
 
 _UNIT_BYTES = 16
 _WORDS_IN_A_UNIT = 4

@@ -17,8 +17,8 @@ from gemmgen.targets.cuda.hopper.tensor_maps import BoxMap
 from gemmgen.targets.cuda.hopper.tma_storer import boxes_of, store_matrices, swizzled
 from gemmgen.targets.cuda.hopper.wgmma import RUN, WARP_ROWS, Sums
 from gemmgen.targets.cuda.threads import WARPGROUP, WARPS_IN_GROUP, Warp
-from gemmgen.targets.epilogue import Epilogue, Fragment
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.epilogue import Epilogue, Fragment
+from gemmgen.targets.parts.scope import Scope
 
 
 class TransposingStorer:

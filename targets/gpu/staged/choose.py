@@ -13,7 +13,7 @@ from gemmgen.targets.chip import GpuChip
 from gemmgen.targets.gpu import estimates, repack_sizes
 from gemmgen.targets.gpu.staged import grid
 from gemmgen.targets.gpu.staged.shapes import THIN_ROWS, shapes
-from gemmgen.targets.ranking import Candidate, average_tiles
+from gemmgen.targets.heuristics.ranking import Candidate, average_tiles
 
 PREFETCHED_DEPTH = 64
 _SCHEDULERS = 4

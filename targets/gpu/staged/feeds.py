@@ -10,7 +10,7 @@ from gemmgen.targets.gpu.staged.fetcher import Fetcher
 from gemmgen.targets.gpu.staged.layout import Layout
 from gemmgen.targets.gpu.staged.loader import Loader
 from gemmgen.targets.gpu.staged.warp_tile import WarpTile
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.scope import Scope
 
 
 class Feed(NamedTuple):

@@ -16,7 +16,7 @@ from gemmgen.passes.tile_program import Access
 from gemmgen.targets.gpu import realign
 from gemmgen.targets.gpu.hardware import Hardware, Lane, Read
 from gemmgen.targets.gpu.panel import Panel
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.scope import Scope
 
 
 def first_write(panel: Panel, access: Access, thread: Lane) -> Read[Lane]:

@@ -16,11 +16,11 @@ from gemmgen.targets.gpu.staged.feeds import Feed
 from gemmgen.targets.gpu.staged.layout import Layout
 from gemmgen.targets.gpu.staged.lookahead import prefetch_later_rows
 from gemmgen.targets.gpu.staged.warp_tile import WarpTile
-from gemmgen.targets.order import Order
-from gemmgen.targets.scope import Scope
-from gemmgen.targets.slices import initial_sums, slice_steps
-from gemmgen.targets.tail import Share, fill_tails
-from gemmgen.targets.walkers import make_walker
+from gemmgen.targets.parts.order import Order
+from gemmgen.targets.parts.scope import Scope
+from gemmgen.targets.parts.slices import initial_sums, slice_steps
+from gemmgen.targets.parts.tail import Share, fill_tails
+from gemmgen.targets.parts.walkers import make_walker
 
 _ROWS_IN_A_BAND = 1024
 _SCRAMBLER = 40503

@@ -13,7 +13,7 @@ from gemmgen.targets.gpu.hardware import Hardware
 from gemmgen.targets.gpu.panel import Panel
 from gemmgen.targets.gpu.realign import load_realigned
 from gemmgen.targets.gpu.staged.choose import PREFETCHED_DEPTH
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.scope import Scope
 
 _NARROWEST_COPY = 4
 _CACHE_LINE = 128

@@ -4,7 +4,7 @@ from gemmgen.dialects import gemm
 from gemmgen.dialects.control import when
 from gemmgen.dialects.values import Int
 from gemmgen.targets.gpu.hardware import Hardware
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.scope import Scope
 
 # Beyond the problems of the blocks now running, and near enough to stay in L2.
 _PROBLEMS_AHEAD = 4096

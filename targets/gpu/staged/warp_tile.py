@@ -13,10 +13,10 @@ from gemmgen.dialects.numbers import Number
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.dtypes import DType
 from gemmgen.passes.tile_program import Access
-from gemmgen.targets.epilogue import Fragment
 from gemmgen.targets.gpu.hardware import Atom
 from gemmgen.targets.gpu.panel import Panel
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.epilogue import Fragment
+from gemmgen.targets.parts.scope import Scope
 
 Panels = Mapping[Access, tuple[Panel, int]]
 """Each with its offset in a stage."""

@@ -12,7 +12,7 @@ from gemmgen.model.terms import known
 from gemmgen.targets.chip import GpuChip
 from gemmgen.targets.gpu import estimates
 from gemmgen.targets.gpu.tiny import grid, shapes
-from gemmgen.targets.ranking import Candidate, repays_an_exact_shape
+from gemmgen.targets.heuristics.ranking import Candidate, repays_an_exact_shape
 
 _LARGEST_SIDE = 128
 _ROUNDING_BYTES = 256

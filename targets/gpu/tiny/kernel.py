@@ -17,8 +17,6 @@ from gemmgen.model.config import TinyConfig
 from gemmgen.model.errors import UnsupportedError
 from gemmgen.model.kernel import Launch
 from gemmgen.passes.tile_program import Access, TileProgram
-from gemmgen.targets.arguments import View
-from gemmgen.targets.epilogue import Epilogue, Fragment
 from gemmgen.targets.gpu.hardware import Entries, Entry, Hardware
 from gemmgen.targets.gpu.pipeline import run_steps
 from gemmgen.targets.gpu.tiny.image import Image
@@ -26,9 +24,11 @@ from gemmgen.targets.gpu.tiny.mover import Mover
 from gemmgen.targets.gpu.tiny.shapes import STAGES
 from gemmgen.targets.gpu.tiny.thread_tile import ThreadTile
 from gemmgen.targets.gpu.tiny.threads import ThreadMap
-from gemmgen.targets.outputs import by_output
-from gemmgen.targets.scope import Scope
-from gemmgen.targets.walkers import with_uniform_sizes
+from gemmgen.targets.parts.arguments import View
+from gemmgen.targets.parts.epilogue import Epilogue, Fragment
+from gemmgen.targets.parts.outputs import by_output
+from gemmgen.targets.parts.scope import Scope
+from gemmgen.targets.parts.walkers import with_uniform_sizes
 
 _THREADS_WITH_128_REGISTERS = 512
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import either, loop, when
 from gemmgen.dialects.values import Int, Pointer
-from gemmgen.targets.arguments import View
 from gemmgen.targets.gpu.hardware import Hardware
 from gemmgen.targets.gpu.tiny.image import Image
 from gemmgen.targets.gpu.tiny.shapes import NARROWEST_COPY
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.arguments import View
+from gemmgen.targets.parts.scope import Scope
 
 _SECTOR = 32
 # So that even the smallest matrices at scattered addresses move a sector at a time.

@@ -9,10 +9,10 @@ from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import Variable, loop
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.passes.tile_program import Access
-from gemmgen.targets.epilogue import Fragment
 from gemmgen.targets.gpu.tiny.image import Image
 from gemmgen.targets.gpu.tiny.threads import ThreadMap
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.epilogue import Fragment
+from gemmgen.targets.parts.scope import Scope
 
 _UNROLL = 4
 

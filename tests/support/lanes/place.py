@@ -42,6 +42,7 @@ class Lanes(Host):
     """`target` may change between calls. `edit` may change a kernel's LLVM IR before it runs."""
 
     dtype, other_dtype = "float16", "bfloat16"
+    name = "lane runner"
     edit = None
     multiprocessors, clusters_of_four = 4, 1
 

@@ -9,8 +9,8 @@ from iree.compiler.dialects import arith
 from gemmgen.dialects import gemm, types, vectors
 from gemmgen.dialects.control import loop, when
 from gemmgen.dialects.values import Int, Pointer
-from gemmgen.targets.arguments import View
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.arguments import View
+from gemmgen.targets.parts.scope import Scope
 
 
 class Share(NamedTuple):

@@ -8,8 +8,8 @@ from gemmgen.dialects import vectors
 from gemmgen.dialects.values import Int
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import Access, TileProgram
-from gemmgen.targets.epilogue import Epilogue, Fragment
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.epilogue import Epilogue, Fragment
+from gemmgen.targets.parts.scope import Scope
 
 
 def by_output(program: TileProgram, results: Sequence[ir.Value]) -> dict[Access, ir.Value]:

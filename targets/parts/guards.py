@@ -6,7 +6,7 @@ from gemmgen.dialects.values import Int
 from gemmgen.model import terms
 from gemmgen.model.bounds import own
 from gemmgen.model.terms import Function, Size
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.scope import Scope
 
 _FUNCTIONS: dict[Function, Callable[..., Int]] = {
     "+": lambda x, y: Int.of(x) + y,

@@ -17,8 +17,8 @@ from gemmgen.passes.tile_program import (
     TileProgram,
     Uniform,
 )
-from gemmgen.targets.arguments import View
-from gemmgen.targets.scope import Scope, clone
+from gemmgen.targets.parts.arguments import View
+from gemmgen.targets.parts.scope import Scope, clone
 
 Leaf = Sums | Uniform | Position | Access
 

@@ -18,20 +18,22 @@ from gemmgen.model.config import (
 from gemmgen.model.facts import Capacity, facts_of
 from gemmgen.model.problem import Alignment, Problem
 from gemmgen.model.spec import Spec
-from gemmgen.targets import shortlist, wide_sums
+from gemmgen.targets import wide_sums
 from gemmgen.targets.chip import Chip, CpuChip, GpuChip
 from gemmgen.targets.cpu import choose as cpu
 from gemmgen.targets.cuda.hopper import choose as hopper
 from gemmgen.targets.gpu.staged import choose as staged
 from gemmgen.targets.gpu.tiny import choose as tiny
-from gemmgen.targets.ranking import Candidate
+from gemmgen.targets.heuristics import shortlist
+from gemmgen.targets.heuristics.ranking import Candidate
 
 
 class Machine(NamedTuple):
-    """A chip, and how much of it a call may use."""
+    """A chip, and how much of it a call may use. `card` is the GPU's name, if one is there."""
 
     chip: Chip
     capacity: Capacity
+    card: str = ""
 
 
 def rank(problem: Problem, machine: Machine, max_workspace: int | None) -> list[Candidate]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from gemmgen.dialects.values import Int
 from gemmgen.model import fields
-from gemmgen.targets.scope import Scope, Span
+from gemmgen.targets.parts.scope import Scope, Span
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from gemmgen.passes.views import (
     viewed_memref,
     whole_memref,
 )
-from gemmgen.targets.arguments import Arguments, View
+from gemmgen.targets.parts.arguments import Arguments, View
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from gemmgen.dialects.control import Variable, loop, when
 from gemmgen.dialects.numbers import Number
 from gemmgen.dialects.values import Int
 from gemmgen.model import fields
-from gemmgen.targets.scope import Scope
+from gemmgen.targets.parts.scope import Scope
 
 
 def slice_steps(tile: Scope, worker: Int) -> tuple[Int, Int]:

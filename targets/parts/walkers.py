@@ -8,9 +8,9 @@ from typing import Protocol
 from gemmgen.dialects import gemm
 from gemmgen.dialects.control import IntVariable, repeat_while
 from gemmgen.dialects.values import Int
-from gemmgen.targets.guards import holds
-from gemmgen.targets.order import Order
-from gemmgen.targets.scope import Group, Scope
+from gemmgen.targets.parts.guards import holds
+from gemmgen.targets.parts.order import Order
+from gemmgen.targets.parts.scope import Group, Scope
 
 _LARGEST_SIZE = 2**31 - 1
 

@@ -1,0 +1,1 @@
+"""Choosing a configuration. Nothing here builds IR, and no lowering imports it."""

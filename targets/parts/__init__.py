@@ -1,0 +1,1 @@
+"""What every family lowers alike."""
