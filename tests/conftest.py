@@ -1,6 +1,5 @@
 import os
 import shutil
-import tempfile
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -9,15 +8,17 @@ from gemmgen import cache
 from gemmgen.calls import lookup
 from gemmgen.compiler import client
 from gemmgen.runtime.cards import present_cards
-from tests.support.compiler import run_forked
+from tests.support import kept
+from tests.support.compiler import keep_binaries, run_forked
 from tests.support.places import Card, Host
 
-# Every step of shrinking would cost a compile.
+# Every step of shrinking would cost a compile. So would every new draw, which only "long" makes.
 for profile, examples in {"long": 12, "quick": 4}.items():
     settings.register_profile(
         profile,
         max_examples=examples,
         database=None,
+        derandomize=profile == "quick",
         deadline=None,
         phases=[Phase.generate],
         print_blob=False,
@@ -34,10 +35,14 @@ def pytest_configure(config):
     # Scripts, and all tests on a card, start the compiler as users do.
     if not present_cards():
         client._run = run_forked
-    # One cache for the run, which its workers and their children inherit.
-    if "GEMMGEN_CACHE_DIR" not in os.environ:
-        folder = os.environ["GEMMGEN_CACHE_DIR"] = tempfile.mkdtemp(prefix="gemmgen-tests-")
-        config.add_cleanup(lambda: shutil.rmtree(folder))
+    # Workers, and their children, inherit the environment.
+    if not hasattr(config, "workerinput"):
+        folder = os.environ.setdefault(kept.FOLDER, str(config.rootpath / ".kept"))
+        os.environ["GEMMGEN_CACHE_DIR"] = f"{folder}/cache"
+        os.makedirs(folder, exist_ok=True)
+        shutil.rmtree(f"{folder}/cache/tuning", ignore_errors=True)
+        kept.drop_the_unused()
+        keep_binaries()
 
 
 def pytest_runtest_setup(item):
