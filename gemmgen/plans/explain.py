@@ -35,7 +35,7 @@ def explanation(planned: Outline, prepared: Prepared, held: Sequence[Selection])
 
 def choice_lines(planned: Outline, prepared: Prepared) -> list[str]:
     """The configuration and its reason, the launches and the workspace."""
-    chip, workers = planned.machine
+    chip, workers = planned.machine.chip, planned.machine.capacity.processors
     on_host = isinstance(chip, CpuChip)
     lines = [
         f"{chip.name}, {workers} {'threads' if on_host else 'multiprocessors'}:"
