@@ -10,7 +10,7 @@ from benchmarks.fused import Fused, fuse
 from benchmarks.result import Result
 from benchmarks.suite import Row
 from benchmarks.timing import Call, median_seconds
-from gemmgen.plans.outline import outline
+from gemmgen.plans.planned import planned_call
 from gemmgen.targets.heuristics.choose import candidates
 
 _AS_EXACT_AS_THE_REFERENCE = ("float64", "complex128")
@@ -62,7 +62,7 @@ def measure(row: Row, method: Method) -> Result:
 
 def _our_calls(work: workload.Workload, every_config: bool) -> dict[str, Call]:
     call = work.gemmgen_call()
-    planned = outline(call.func, call.args, None, call.keywords)
+    planned = planned_call(call.func, call.args, None, call.keywords)
     others = candidates(planned.problem, planned.machine, None) if every_config else []
     pinned = {str(x): partial(call, config=x) for x in others if x != planned.config}
     return {str(planned.config): call, **pinned}

@@ -11,7 +11,8 @@ from typing import ClassVar
 from iree.compiler import ir
 
 from gemmgen.dialects import types
-from gemmgen.model.spec import Operand, Storage
+from gemmgen.model.roles import Storage
+from gemmgen.model.spec import Operand
 
 COMPUTE = "gemm.compute"
 """A function's attribute. As "tf32", it lets products round their float32 factors to that."""

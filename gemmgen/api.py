@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from inspect import cleandoc
 from textwrap import indent
-from typing import Any, Unpack
+from typing import Any, Unpack, get_args
 
 from gemmgen import log
 from gemmgen.arrays.pointers import Pointers
@@ -12,10 +12,9 @@ from gemmgen.calls import lookup
 from gemmgen.calls.bind import bind
 from gemmgen.calls.launch import launch
 from gemmgen.calls.machines import machine_of
-from gemmgen.calls.names import array_names
 from gemmgen.calls.options import OPTIONS_HELP, Options
 from gemmgen.calls.replay import Replays
-from gemmgen.model.spec import Mode
+from gemmgen.model.roles import Mode, positional_names
 
 Matrices = Sequence[Any] | Pointers
 
@@ -23,7 +22,8 @@ _RETURNS = """Returns:
     `scale_d * epilogue(activation(alpha * scale_a * scale_b * (a @ b) + beta * c + bias))`, rounded
     once, in `out` or else in new memory of `a`'s library. Several outputs come as a tuple."""
 
-_REPLAYS = {mode: Replays((*array_names(mode), "out")) for mode in ("strided", "ragged")}
+_ARRAYS = {mode: (*positional_names(mode), "out") for mode in get_args(Mode)}
+_REPLAYS = {mode: Replays(_ARRAYS[mode]) for mode in ("strided", "ragged")}
 _replay_strided, _replay_ragged = (replays.run for replays in _REPLAYS.values())
 lookup.on_new_choices.extend(replays.clear for replays in _REPLAYS.values())
 
@@ -134,7 +134,7 @@ def gemm_ragged(
 
 def _call(mode: Mode, arrays: tuple[Any, ...], options: Options) -> Any:
     """`arrays` ends with `out`."""
-    call = bind(mode, dict(zip(array_names(mode), arrays, strict=False)), arrays[-1], options)
+    call = bind(mode, dict(zip(_ARRAYS[mode], arrays, strict=True)), options)
     log.note(call)
     if not call.problem.is_empty:
         device, settings = call.device, call.settings

@@ -17,8 +17,9 @@ def note(call: Call) -> None:
     path = os.environ.get("GEMMGEN_LOG")
     if not path or call.problem.is_empty:
         return
-    settings = call.settings
-    key = hash((path, call.layouts, call.problem.spec, settings.config, settings.max_workspace))
+    key = hash(
+        (path, call.layouts, call.problem.spec, call.settings.config, call.settings.max_workspace)
+    )
     if key in _seen:
         return
     try:

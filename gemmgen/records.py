@@ -1,19 +1,20 @@
-"""Tuning records: the configuration that was fastest for a problem on a target."""
+"""Tuning records: the configuration that was fastest for a problem on a device."""
 
 import hashlib
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
+from gemmgen.formats import Upgrade, Version, upgraded
 from gemmgen.model.errors import StorageError
 from gemmgen.model.problem import Alignment, Problem
 from gemmgen.model.selection import Sizes
 from gemmgen.model.spec import Spec
 from gemmgen.store import folder, publish
-
-FORMAT = 1
+from gemmgen.targets.heuristics.choose import Machine
 
 
 class Key(msgspec.Struct, frozen=True):
@@ -25,30 +26,43 @@ class Key(msgspec.Struct, frozen=True):
 
 
 class Record(msgspec.Struct, frozen=True):
-    """`config` is in its printed form. `device` and `seconds` are for people to read."""
+    """`config` is in its printed form. `card` is the GPU's name, or empty for the CPU."""
 
     format: int
     config: str
-    device: str
+    card: str
     seconds: float
     key: Key
 
 
-def winner(problem: Problem, target: str, limit: int | None) -> str | None:
-    record = _records(_folder()).get(_key(problem, target, limit))
-    return record.config if record else None
+def _from_format_1(record: Any) -> None:
+    record["card"] = record.pop("device").removeprefix("CPU")
+
+
+UPGRADES: list[Upgrade] = [_from_format_1]
+FORMAT = len(UPGRADES) + 1
+
+
+def winner(problem: Problem, machine: Machine, limit: int | None) -> str:
+    """The fastest configuration on the machine's GPU, or "" if it was not tuned there.
+
+    A plan for a target has no GPU, and takes the record of the first by name that has one.
+    """
+    by_card = _records(_folder()).get(_key(problem, machine, limit), {})
+    record = by_card.get(machine.card or min(by_card, default=""))
+    return record.config if record else ""
 
 
 def store(
-    problem: Problem, target: str, limit: int | None, config: str, device: str, seconds: float
+    problem: Problem, machine: Machine, limit: int | None, config: str, seconds: float
 ) -> None:
-    record = Record(FORMAT, config, device, seconds, _key(problem, target, limit))
-    name = hashlib.sha256(msgspec.json.encode(record.key)).hexdigest()[:32]
+    record = Record(FORMAT, config, machine.card, seconds, _key(problem, machine, limit))
+    name = hashlib.sha256(msgspec.json.encode((record.key, record.card))).hexdigest()[:32]
     try:
         publish(_folder() / f"{name}.json", msgspec.json.encode(record) + b"\n")
     except OSError as error:
         raise StorageError(f"{config} won, but its record cannot be stored: {error}") from error
-    _records(_folder())[record.key] = record
+    _records(_folder()).setdefault(record.key, {})[record.card] = record
 
 
 def stored_records() -> list[Path]:
@@ -59,18 +73,23 @@ def _folder() -> Path:
     return folder() / "tuning"
 
 
-def _key(problem: Problem, target: str, limit: int | None) -> Key:
-    return Key(target, problem.spec, Sizes.of(problem), problem.alignments, limit)
+def _key(problem: Problem, machine: Machine, limit: int | None) -> Key:
+    return Key(machine.chip.name, problem.spec, Sizes.of(problem), problem.alignments, limit)
 
 
 @cache
-def _records(place: Path) -> dict[Key, Record]:
-    """One that is damaged, or of a newer format, costs only its speed."""
-    found: dict[Key, Record] = {}
+def _records(place: Path) -> dict[Key, dict[str, Record]]:
+    """By key and card. One that is damaged, or of a newer format, costs only its speed."""
+    records = []
     with suppress(OSError):
         # Reading a pipe would never end.
         for path in sorted(filter(Path.is_file, place.glob("*.json"))):
-            with suppress(OSError, ValueError):
-                record = msgspec.json.decode(path.read_text("utf-8-sig"), type=Record)
-                found |= {record.key: record} if record.format == FORMAT else {}
+            with suppress(OSError, ValueError, RecursionError):
+                stored = msgspec.json.decode(path.read_text("utf-8-sig"))
+                if (number := msgspec.convert(stored, Version).format) <= FORMAT:
+                    records.append(msgspec.convert(upgraded(stored, number, UPGRADES), Record))
+    found: dict[Key, dict[str, Record]] = {}
+    # Tuning again leaves the file of an earlier format, which has another name.
+    for record in sorted(records, key=lambda x: x.format):
+        found.setdefault(record.key, {})[record.card] = record
     return found

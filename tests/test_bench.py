@@ -12,7 +12,7 @@ from gemmgen.measure.placed import copies_of
 from gemmgen.measure.scratch import Filling, Scratch
 from gemmgen.measure.verify import verify
 from gemmgen.model.facts import Capacity
-from gemmgen.plans.outline import Outline
+from gemmgen.plans.planned import PlannedCall
 from gemmgen.targets.chip import card_chip, host_chip
 from tests.support.programs import command, output_of, start
 
@@ -120,7 +120,7 @@ def test_verification_catches_one_wrong_element(distribution, activation):
         "batch_count": "3",
         "activation": activation,
     }
-    planned = Outline.of(line_from(flags).sketch, machine_of(CPU))
+    planned = PlannedCall.of(line_from(flags).sketch, machine_of(CPU))
     scratch = Scratch(planned.sketch, {}, Filling(distribution))
     prepared = prepare(kernel_for(planned.recipe), planned.problem, Capacity(1, 0), None)
     results = copies_of(scratch, CPU, 0, 1)[0].results(prepared)

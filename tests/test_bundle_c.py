@@ -10,8 +10,8 @@ import pytest
 
 import gemmgen
 from gemmgen import Placeholder, Pointers
-from gemmgen.plans.outline import outline
 from gemmgen.plans.plan import Plan
+from gemmgen.plans.planned import planned_call
 from tests.support import calls
 from tests.support.c_bundle import CBundle, cc, cuda_headers, hip_headers, sources
 from tests.support.programs import command, output_of
@@ -250,7 +250,7 @@ int main(int count, char **words) {
 
 def test_the_hip_source_launches_what_python_would(tmp_path):
     arrays = Placeholder((33, 90000), "float32"), Placeholder((90000, 40), "float32")
-    plan = Plan(outline(gemmgen.gemm, arrays, "gfx942", {}))
+    plan = Plan(planned_call(gemmgen.gemm, arrays, "gfx942", {}))
     assert "sliced" in str(plan.config)
     gemmgen.build({"product": plan}, tmp_path / "kernels")
     prepared, program = plan._first, tmp_path / "program"

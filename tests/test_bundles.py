@@ -16,7 +16,7 @@ from gemmgen import Placeholder
 from gemmgen.arrays.array import CPU
 from gemmgen.bundles import folder as folders
 from gemmgen.calls import lookup
-from gemmgen.plans.outline import outline
+from gemmgen.plans.planned import planned_call
 from tests.support import calls
 from tests.support.programs import command, failure_of, output_of, run_script
 
@@ -91,7 +91,7 @@ def test_outside_its_sizes_a_bundle_serves_only_if_it_is_nearly_as_fast(
 ):
     monkeypatch.setattr(lookup, "_SLOWDOWN_THAT_SPARES_A_COMPILE", tolerated)
     held = [x.kernel for x in gemmgen.load(bundle)["square"]._held[0].kernels]
-    large = outline(gemmgen.gemm, [Placeholder((3000, 3000), "float32")] * 2, None, {})
+    large = planned_call(gemmgen.gemm, [Placeholder((3000, 3000), "float32")] * 2, None, {})
     found = lookup.prepared_for(large.problem, CPU, large.machine, None, None)
     assert (found.kernel in held) == takes_the_bundles
 
@@ -140,7 +140,7 @@ def edit(path, change):
         ("manifest.json", lambda x: b"\xff" + x, "damaged: manifest.json"),
         ("manifest.json", lambda x: x.replace(b'"threads":1', b'"threads":2'), "checksum is wrong"),
         ("manifest.json", lambda x: b'{"x":' * 10**5, "manifest.json: it is nested too deeply"),
-        ("manifest.json", lambda x: b'{"format": 3, "new": []}', "has format 3.*up to 2"),
+        ("manifest.json", lambda x: b'{"format": 99, "new": []}', r"has format 99.*up to \d"),
     ],
 )
 def test_damage_is_named(bundle, pattern, change, message):

@@ -13,7 +13,7 @@ import pytest
 import gemmgen
 from gemmgen import cache, store
 from gemmgen.compiler import client
-from gemmgen.plans.outline import outline
+from gemmgen.plans.planned import planned_call
 from tests.support.programs import output_of, run_script, start
 
 ONE_CALL = """
@@ -54,7 +54,7 @@ def folder(tmp_path, monkeypatch):
 def compiles(monkeypatch, request):
     """Makes the call as a new process would. A kernel that is compiled once stands for the rest."""
     a, asked = np.ones((4, 64, 64), np.float32), []
-    recipe = outline(gemmgen.gemm, (a, a), None, {}).recipe
+    recipe = planned_call(gemmgen.gemm, (a, a), None, {}).recipe
     kernel = cache.kernel_for(recipe)
     monkeypatch.setattr(client, "compile_kernel", lambda x: asked.append(x) or kernel)
     request.getfixturevalue("folder")

@@ -7,7 +7,7 @@ import pytest
 import gemmgen
 from gemmgen import Placeholder, Pointers
 from gemmgen.model.dtypes import FLOATS, FP8
-from gemmgen.plans.outline import outline
+from gemmgen.plans.planned import planned_call
 from gemmgen.targets.chip import card_chip, chips
 from gemmgen.targets.heuristics.choose import general
 from tests.support.products import derived_fields
@@ -15,7 +15,7 @@ from tests.support.products import derived_fields
 
 def chosen(target, dtype, count, m, n, k, **options):
     arrays = Placeholder((count, m, k), dtype), Placeholder((count, k, n), dtype)
-    return outline(gemmgen.gemm, arrays, target, options).recipe
+    return planned_call(gemmgen.gemm, arrays, target, options).recipe
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_every_problem_has_a_kernel_with_no_workspace(target):
             a, b, d = (Pointers(column, dtype, x) for x in [(m, k), (k, n), (m, n)])
             calls += [(gemmgen.gemm_array, (a, b), d), (gemmgen.gemm_grouped, (a, b), d)]
         for function, arrays, out in calls:
-            planned = outline(function, arrays, target, {"out": out, "max_workspace": 0})
+            planned = planned_call(function, arrays, target, {"out": out, "max_workspace": 0})
             sizes = derived_fields(planned)
             assert not sizes.get("repacked_bytes")
             assert sizes["workers"] < 2**31
@@ -74,7 +74,7 @@ def test_every_type_gate_and_output_layout_has_a_general_kernel(target):
             continue
         a, columns = Placeholder((300, 300), dtype), 150 if gate else 300
         out = Placeholder((300, columns), dtype, strides)
-        planned = outline(
+        planned = planned_call(
             gemmgen.gemm,
             (a, a),
             target,
@@ -136,4 +136,4 @@ def test_a_plan_explains_itself(target):
 def test_the_storer_of_unaligned_rows(n, pitch, storer):
     a, b = Placeholder((900, 200, 64), "float16"), Placeholder((900, 64, n), "float16")
     out = Placeholder((900, 200, n), "float16", (200 * pitch, pitch, 1))
-    assert outline(gemmgen.gemm, [a, b], "sm_90a", {"out": out}).config.storer == storer
+    assert planned_call(gemmgen.gemm, [a, b], "sm_90a", {"out": out}).config.storer == storer

@@ -18,9 +18,9 @@ def compiles(tmp_path, before, after, **environment):
         {before}
         import gemmgen
         from gemmgen.compiler import client
-        from gemmgen.plans.outline import outline
+        from gemmgen.plans.planned import planned_call
         a = gemmgen.Placeholder((8, 8), "float32")
-        recipe = outline(gemmgen.gemm, (a, a), None, {{}}).recipe
+        recipe = planned_call(gemmgen.gemm, (a, a), None, {{}}).recipe
         os.chdir({str(tmp_path)!r})
         {after}
         print(client.stage_text(recipe, "linalg"))

@@ -8,7 +8,7 @@ import pytest
 import gemmgen
 from gemmgen import Placeholder, Pointers
 from gemmgen.model.facts import Capacity
-from gemmgen.plans.outline import outline
+from gemmgen.plans.planned import planned_call
 from gemmgen.runtime import cuda, cuda_kernel
 from gemmgen.runtime.cards import card
 from gemmgen.targets.heuristics.choose import candidates
@@ -62,7 +62,7 @@ def test_a_stride_that_no_tensor_map_holds_rules_hopper_out(name, axis):
         strides[axis] = elements
         arrays = {x: Placeholder((2, 256, 256), "float16") for x in ("a", "b", "out")}
         arrays[name] = Placeholder((2, 256, 256), "float16", strides)
-        planned = outline(gemmgen.gemm, (), "sm_90a", arrays)
+        planned = planned_call(gemmgen.gemm, (), "sm_90a", arrays)
         return {str(x).split("-")[0] for x in candidates(planned.problem, planned.machine, None)}
 
     assert "hopper" in families(2**39 - 8)
@@ -73,14 +73,14 @@ def test_so_does_one_such_pitch_in_a_table():
     for pitch, is_mapped in ((2**39 - 8, True), (2**39, False)):
         addresses, pitches = Placeholder((2,), "int64"), np.array([256, pitch])
         a, b = (Pointers(addresses, "float16", (256, 256), (x, 1)) for x in (pitches, 256))
-        planned = outline(gemmgen.gemm_grouped, (a, b), "sm_90a", {"out": b})
+        planned = planned_call(gemmgen.gemm_grouped, (a, b), "sm_90a", {"out": b})
         found = candidates(planned.problem, planned.machine, None)
         assert any("hopper" in str(x) for x in found) == is_mapped
 
 
 def test_clusters_of_four_are_as_many_as_the_driver_says():
     a = Placeholder((4096, 4096), "bfloat16")
-    planned = outline(gemmgen.gemm, (a, a), "sm_90a", {})
+    planned = planned_call(gemmgen.gemm, (a, a), "sm_90a", {})
     for count in (15, 19):
         machine = planned.machine._replace(capacity=Capacity(78, count))
         in_fours = [x for x in candidates(planned.problem, machine, None) if "4blocks" in str(x)]

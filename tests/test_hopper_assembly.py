@@ -4,7 +4,7 @@ import pytest
 
 import gemmgen
 from gemmgen import Placeholder, Pointers
-from gemmgen.plans.outline import outline
+from gemmgen.plans.planned import planned_call
 from tests.support.assembler import assemble, spilled_bytes
 from tests.support.products import configs
 
@@ -114,7 +114,7 @@ def test_one_binary_serves_all_sizes():
             Pointers(Placeholder((count,), "int64"), "float16", shape)
             for shape in [(m, k), (k, n), (m, n)]
         )
-        return outline(gemmgen.gemm_array, [a, b], "sm_90a", {"out": d, **options}).recipe
+        return planned_call(gemmgen.gemm_array, [a, b], "sm_90a", {"out": d, **options}).recipe
 
     large = recipe(4096, 4096, 4096, 2)
     assert recipe(3, 24, 8, 1000, config=large.config) == large

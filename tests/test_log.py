@@ -7,7 +7,7 @@ from gemmgen import Pointers
 from gemmgen.calls.lookup import forget_choices
 from gemmgen.cli.sources import Problems
 from gemmgen.model.selection import Sizes
-from gemmgen.plans.outline import MODES, bind_in_order
+from gemmgen.plans.planned import MODES, bind_in_order
 from tests.support import calls
 from tests.support.programs import command, output_of, run_script
 
@@ -47,7 +47,8 @@ def test_a_line_stands_for_its_call(host, log, make):
     replayed, problem = line.sketch.problem({}), call.problem
     assert (replayed.spec, Sizes.of(replayed)) == (problem.spec, Sizes.of(problem))
     assert (replayed.alignments, replayed.fields) == (problem.alignments, problem.fields)
-    assert (line.sketch.config, line.sketch.max_workspace) == call.settings[-3:-1]
+    for name in ("config", "max_workspace"):
+        assert getattr(line.sketch.settings, name) == getattr(call.settings, name)
 
 
 def test_bench_verifies_every_logged_call(place, log):

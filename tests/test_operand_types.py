@@ -7,7 +7,7 @@ import pytest
 
 import gemmgen
 from gemmgen.arrays.numpy_library import NUMPY_DTYPES
-from gemmgen.plans.outline import bind_in_order
+from gemmgen.plans.planned import bind_in_order
 from tests.support.c_bundle import CBundle
 from tests.support.products import configs, each_family
 from tests.support.programs import command, output_of

@@ -9,7 +9,7 @@ from gemmgen.cache import kernel_for
 from gemmgen.calls.launch import launch
 from gemmgen.calls.prepared import first_to_fit
 from gemmgen.model.facts import Capacity
-from gemmgen.plans.outline import bind_in_order, outline
+from gemmgen.plans.planned import bind_in_order, planned_call
 from tests.support.calls import strided
 from tests.support.products import configs
 
@@ -61,7 +61,7 @@ def test_an_exact_kernel_fits_only_what_it_gets_right(anywhere, first, others):
 
     arrays, d, _ = operands(first, 40, 4, 8, 4)
     config = configs("tiny", gemmgen.gemm, *arrays, out=d.array)[0]
-    planned = outline(gemmgen.gemm, arrays, None, {"out": d.array, "config": config})
+    planned = planned_call(gemmgen.gemm, arrays, None, {"out": d.array, "config": config})
     sizes = [(40, 4, 8, 4), (37, 4, 8, 4), (40, 3, 8, 4), (40, 4, 4, 4), (40, 4, 8, 8)]
     fits = []
     for layout, size, shift, gap in product(others, sizes, (0, 1), (0, 1, 4)):

@@ -9,7 +9,7 @@ from gemmgen import Placeholder, Pointers
 from gemmgen.model import terms
 from gemmgen.model.facts import facts_of
 from gemmgen.model.selection import Sizes
-from gemmgen.plans.outline import outline
+from gemmgen.plans.planned import planned_call
 from gemmgen.plans.selecting import wanted_for
 from gemmgen.targets.chip import card_chip
 from gemmgen.targets.heuristics.choose import rank
@@ -147,18 +147,18 @@ def test_too_many_wide_ranges_are_refused(uninstall, target, batch_axes, sizes, 
 @pytest.mark.parametrize(("batch_axes", "largest"), [(0, 2**31 - 1), (1, 2**18)])
 def test_the_widest_ranges_have_kernels(batch_axes, largest):
     a = Placeholder((range(1, largest + 1),) * (batch_axes + 2), "float32")
-    routing = wanted_for(outline(gemmgen.gemm, (a, a), "cpu", {}))[0].routing
+    routing = wanted_for(planned_call(gemmgen.gemm, (a, a), "cpu", {}))[0].routing
     assert routing.covers(Sizes(largest**batch_axes, largest, largest, largest))
 
 
 @pytest.mark.parametrize("target", ["cpu", "sm_80", "sm_90a", "gfx942"])
 def test_few_kernels_come_near_the_best_estimate_throughout_a_range(target):
     a, b = Placeholder((range(1, 16385), 4096), "bfloat16"), Placeholder((4096, 4096), "bfloat16")
-    whole = outline(gemmgen.gemm, (a, b), target, {})
+    whole = planned_call(gemmgen.gemm, (a, b), target, {})
     (wanted,) = wanted_for(whole)
     assert len(wanted.recipes) <= 8
     for m in (1, 7, 64, 100, 512, 1000, 4096, 16384):
-        problem, (chip, capacity) = whole.sketch.problem({"m": m}), whole.machine
+        problem, (chip, capacity, _) = whole.sketch.problem({"m": m}), whole.machine
         facts = facts_of(problem, capacity, None)
         config = next(
             x

@@ -9,7 +9,7 @@ import gemmgen
 from gemmgen import COLUMN, ROW, Placeholder, Pointers
 from gemmgen.compiler.client import stage_text
 from gemmgen.model import fields
-from gemmgen.plans.outline import outline
+from gemmgen.plans.planned import planned_call
 from tests.support import references
 from tests.support.lanes.banks import worst_conflicts
 from tests.support.products import check_product, configs, derived_fields
@@ -116,7 +116,7 @@ def test_the_largest_gated_tile_fits_with_a_column_major_output(amd, dtype):
 
 def assembly(target, function, *arrays, **options):
     """Of the default configuration, which must not spill."""
-    text = stage_text(outline(function, arrays, target, options).recipe, "asm")
+    text = stage_text(planned_call(function, arrays, target, options).recipe, "asm")
     sizes = re.findall(r"\.(?:[sv]gpr_spill_count|private_segment_fixed_size): +(\d+)", text)
     assert set(sizes) == {"0"}
     return text
@@ -166,7 +166,7 @@ def test_the_other_modes_do_not_spill(target):
 @pytest.mark.parametrize("side", [16, 200])
 def test_no_launch_has_more_threads_than_hip_counts(target, side):
     a = Placeholder((2**31 - 1, side, side), "float16", (0, side, 1))
-    planned = outline(gemmgen.gemm, (a, a), target, {})
+    planned = planned_call(gemmgen.gemm, (a, a), target, {})
     config, chip = planned.recipe.config, planned.machine.chip
     blocks = derived_fields(planned)[fields.WORKERS]
     assert 0 < blocks * np.prod(config.warps) * chip.warp_size < 2**32

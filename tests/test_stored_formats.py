@@ -13,7 +13,7 @@ import pytest
 import gemmgen
 from gemmgen import records
 from gemmgen.bundles import manifest
-from gemmgen.plans.outline import outline
+from gemmgen.plans.planned import planned_call
 from gemmgen.targets.chip import chips, runs_on_host
 from tests.stored.write import FOLDER, TARGET, TUNED
 
@@ -82,10 +82,32 @@ def test_a_record_is_found(number, tmp_path, monkeypatch):
     shutil.copy(sample, tmp_path / "tuning")
     monkeypatch.setenv("GEMMGEN_CACHE_DIR", str(tmp_path))
     planned, winner = (
-        outline(gemmgen.gemm, TUNED, TARGET, {}),
+        planned_call(gemmgen.gemm, TUNED, TARGET, {}),
         json.loads(sample.read_text())["config"],
     )
-    assert records.winner(planned.problem, TARGET, None) == str(planned.config) == winner
+    assert records.winner(planned.problem, planned.machine, None) == str(planned.config) == winner
+
+
+def test_a_format_1_record_keeps_its_card_and_yields_to_a_new_one(tmp_path, monkeypatch):
+    sample = json.loads((FOLDER / "record-1.json").read_text()) | {"device": "NVIDIA H200"}
+    (tmp_path / "tuning").mkdir()
+    (tmp_path / "tuning/z.json").write_text(json.dumps(sample))
+    monkeypatch.setenv("GEMMGEN_CACHE_DIR", str(tmp_path))
+    planned = planned_call(gemmgen.gemm, TUNED, TARGET, {})
+    problem, machine = planned.problem, planned.machine._replace(card="NVIDIA H200")
+    assert records.winner(problem, machine, None) == sample["config"]
+    assert not records.winner(problem, machine._replace(card="NVIDIA H100 PCIe"), None)
+    records.store(problem, machine, None, "newer", 1.0)
+    records._records.cache_clear()
+    assert records.winner(problem, machine, None) == "newer"
+
+
+def test_contents_that_are_not_of_their_format_are_damaged(tmp_path):
+    folder = unpacked(manifest.FORMAT, tmp_path)
+    stored = json.loads((folder / manifest.NAME).read_text()) | {"format": 1}
+    (folder / manifest.NAME).write_text(json.dumps(stored))
+    with pytest.raises(gemmgen.Error, match=r"damaged: manifest\.json: it is not in format 1"):
+        gemmgen.load(folder)
 
 
 def test_a_change_to_what_is_stored_has_a_new_format(tmp_path):
@@ -111,6 +133,10 @@ def test_a_format_1_kernel_is_not_given_a_sum_that_it_would_wrap(tmp_path, no_bu
         )
         narrow["interface"]["preconditions"] = []
         selection["kernels"] = [narrow] * len(selection["kernels"])
+    sketch = contents["plans"]["gemm_0"]["sketch"]
+    del sketch["settings"]
+    sketch["arithmetic"] = [None, None, None, [], [False, False], "strict"]
+    sketch |= {"returns_tuple": False, "batch_axis": 0, "config": None, "max_workspace": None}
     stored = json.loads(manifest.encoded(contents)) | {"format": 1}
     (tmp_path / manifest.NAME).write_text(json.dumps(stored))
 

@@ -5,7 +5,7 @@ import pytest
 
 import gemmgen
 from gemmgen import Placeholder, Pointers
-from gemmgen.plans.outline import outline
+from gemmgen.plans.planned import planned_call
 from tests.support.products import check_product, configs
 
 SHAPES = [
@@ -119,7 +119,7 @@ def test_one_matrix_applied_to_a_batch_of_columns(anywhere):
 def test_only_large_batches_get_an_exact_shape_unasked(target):
     def family(count):
         a = Placeholder((count, 4, 4), "float32")
-        return str(outline(gemmgen.gemm, [a, a], target, {}).recipe.config)
+        return str(planned_call(gemmgen.gemm, [a, a], target, {}).recipe.config)
 
     assert "tiny" in family(100_000)
     assert "tiny" not in family(100)

@@ -84,7 +84,9 @@ def test_an_edited_plan_is_tuned_but_not_recorded(backwards, folder):
     assert not folder.exists()
 
 
-@pytest.mark.parametrize("change", [{"format": 2}, {"config": "gone"}, {"key": None}])
+@pytest.mark.parametrize(
+    "change", [{"format": records.FORMAT + 1}, {"config": "gone"}, {"key": None}]
+)
 def test_a_record_that_cannot_be_used_costs_only_its_speed(backwards, folder, change):
     plan = gemmgen.plan(gemmgen.gemm, SQUARE, SQUARE)
     plan.tune()
@@ -92,6 +94,19 @@ def test_a_record_that_cannot_be_used_costs_only_its_speed(backwards, folder, ch
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     records._records.cache_clear()
     assert gemmgen.plan(gemmgen.gemm, SQUARE, SQUARE).config == plan.config
+
+
+def test_each_card_has_its_own_records():
+    planned = gemmgen.plan(gemmgen.gemm, SQUARE, SQUARE, target="sm_80")._planned
+    problem, (first, second, third) = planned.problem, ("NVIDIA A100", "NVIDIA A30", "NVIDIA A40")
+    for card in (second, first):
+        records.store(problem, planned.machine._replace(card=card), None, f"best on {card}", 1.0)
+    records._records.cache_clear()
+    winners = [
+        records.winner(problem, planned.machine._replace(card=card), None)
+        for card in (first, second, third, "")
+    ]
+    assert winners == [f"best on {first}", f"best on {second}", "", f"best on {first}"]
 
 
 @pytest.mark.timeout(20)

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from gemmgen.arrays.array import CPU, NOWHERE, Array, Watch, parse_dtype
+from gemmgen.arrays.columns import Column, host_column
 from gemmgen.arrays.libraries import view
 from gemmgen.arrays.members import Member, Window, members_of
 from gemmgen.arrays.placeholder import Ranges, integers, largest_and_ranges
-from gemmgen.arrays.table import Column, Table, entries_of, host_column, owners_of
+from gemmgen.arrays.table import Table, entries_of, owners_of
 from gemmgen.arrays.torch_private import hidden_from_dynamo
 from gemmgen.model.dtypes import INDICES, DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError

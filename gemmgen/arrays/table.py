@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from gemmgen.arrays.array import NOWHERE, Array, Device, Library
+from gemmgen.arrays.array import NOWHERE, Array, Library
+from gemmgen.arrays.columns import Column, Columns, host_column
 from gemmgen.arrays.interned import Interned
 from gemmgen.arrays.libraries import view
 from gemmgen.arrays.placeholder import PLACEHOLDERS, Ranges, ranges_of
 from gemmgen.arrays.table_layout import TableLayout
-from gemmgen.arrays.table_survey import Survey
 from gemmgen.model import fields
 from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
@@ -19,8 +19,6 @@ from gemmgen.model.forks import cached_property
 from gemmgen.model.problem import Placement
 from gemmgen.runtime.cards import card
 
-Column = int | np.ndarray | Array
-"""One value for all problems, int64 values that the host holds, or an array that it never reads."""
 Owners = list[tuple[Library, tuple[Any, ...]]]
 """Some arrays, by library."""
 
@@ -30,23 +28,12 @@ _STREAM_OF_EACH_THREAD = 2
 
 
 @dataclass
-class Table:
-    """`strides` and `offset` count steps of `unit` bytes. Where entries repeat along some of the
-    result's axes, `axes` holds the others.
+class Table(Columns):
+    """Where entries repeat along some of the result's axes, `axes` holds the others.
 
     Its `home` is the stream that it was made on. Freed memory is reused only after that one's work.
     """
 
-    dtype: DType
-    problems: int
-    addresses: Column
-    offset: Column
-    shape: tuple[Column, ...]
-    strides: tuple[Column, ...]
-    unit: int
-    device: Device
-    library: Library
-    promised_alignment: int | None = None
     max_shape: tuple[int, ...] | None = None
     entries: Sequence[Array] = ()
     axes: str | None = None
@@ -96,16 +83,15 @@ class Table:
             None if isinstance(x, Array) else x if isinstance(x, int) else Interned.of(x)
             for x in self.shape
         )
-        survey = Survey(self)
-        unit_dimension = survey.unit_dimension()
+        unit_dimension = self.unit_dimension()
         strides = tuple(x * self.unit if isinstance(x, int) else None for x in self.strides)
         return TableLayout(
             self.dtype,
             self.problems,
             shape,
             unit_dimension,
-            survey.alignment(unit_dimension),
-            Placement(survey.start_alignment(), strides),
+            self.alignment(unit_dimension),
+            Placement(self.start_alignment(), strides),
             self.max_shape,
             any(entry.layout.conjugate for entry in self.entries[:1]),
             self.axes,
@@ -113,7 +99,7 @@ class Table:
 
     @cached_property
     def without_repeats(self) -> "Table":
-        """Without the dimensions in which every entry has one element, to be broadcast."""
+        """The table without the dimensions in which every entry has one element."""
         kept = [i for i, x in enumerate(self.shape) if not (isinstance(x, int) and x == 1)]
         table = replace(
             self,
@@ -162,16 +148,9 @@ class Table:
             named |= {f"{name}[{i}]": x for i, x in enumerate(columns)}
         return {name: x for name, x in named.items() if isinstance(x, Array)}
 
-    def has_elements(self) -> np.ndarray:
-        """For each entry. A size that only the device knows may be anything."""
-        found = np.ones(self.problems, bool)
-        for size in (x for x in self.shape if not isinstance(x, Array)):
-            found &= size > 0
-        return found
-
     @cached_property
     def null_entries(self) -> np.ndarray:
-        """The numbers of those whose address the host knows to be null."""
+        """The numbers of the entries whose address the host knows to be null."""
         if isinstance(self.addresses, Array) or isinstance(self.offset, Array):
             return np.zeros(0, np.int64)
         starts = self.addresses + self.offset * self.unit
@@ -257,10 +236,6 @@ def owners_of(arrays: Sequence[Array]) -> Owners:
         (library, tuple([x.owner for x in arrays if type(x.library) is kind]))
         for kind, library in libraries.items()
     ]
-
-
-def host_column(values: np.ndarray) -> Column:
-    return int(values[0]) if values.size and (values == values[0]).all() else values
 
 
 def _resolved(name: str, entry: Array) -> Array:

@@ -19,8 +19,8 @@ from gemmgen.compiler.messages import Recipe
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError, Error
 from gemmgen.model.kernel import Kernel
 from gemmgen.model.selection import Held, Selection
-from gemmgen.plans.outline import Outline
 from gemmgen.plans.plan import Plan
+from gemmgen.plans.planned import PlannedCall
 from gemmgen.plans.selecting import Wanted, wanted_for
 from gemmgen.targets.chip import CpuChip, CudaChip, RocmChip, chip_named
 
@@ -30,7 +30,7 @@ _SUFFIXES = {CpuChip: "vmfb", CudaChip: "ptx", RocmChip: "hsaco"}
 class Part(NamedTuple):
     """A plan for one target, or for all that it has `bundled` kernels for."""
 
-    planned: Outline
+    planned: PlannedCall
     bundled: Sequence[Selection] = ()
 
 
@@ -116,10 +116,7 @@ def _check(parts: Mapping[str, Sequence[Part]]) -> None:
         raise ArgumentError("there are no plans to build")
     check_names(list(parts))
     for name, each in parts.items():
-        calls = [
-            (msgspec.structs.replace(x.planned.sketch, config=None), x.planned.edited_ir)
-            for x in each
-        ]
+        calls = [(x.planned.sketch.unpinned, x.planned.edited_ir) for x in each]
         if any(x != calls[0] for x in calls):
             raise ArgumentError(f"the plans of {name} differ in more than their targets")
         targets = [
@@ -165,7 +162,7 @@ def _selection(wanted: Wanted, compiled: Mapping[Recipe, Kernel]) -> Selection:
 
 
 def _stored(selection: Selection, files: dict[str, bytes], bundle: str) -> SelectionEntry:
-    """Adds its binaries to the files."""
+    """A selection's entry in the manifest. Its binaries are added to the `files`."""
     target, entries = selection.routing.target, []
     for config, kernel, object_file in map(msgspec.structs.astuple, selection.kernels):
         stem = f"{target}/{checksum(kernel.binary)[:16]}"

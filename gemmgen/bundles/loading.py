@@ -8,14 +8,15 @@ import msgspec
 from gemmgen.bundles import manifest
 from gemmgen.bundles.folder import path_of, read_whole
 from gemmgen.bundles.manifest import Contents, PlanEntry, SelectionEntry, checksum
-from gemmgen.bundles.upgrades import upgraded
+from gemmgen.bundles.upgrades import UPGRADES
 from gemmgen.calls.lookup import add_bundle
 from gemmgen.calls.machines import machine_like
+from gemmgen.formats import Version, upgraded
 from gemmgen.model.errors import StorageError
 from gemmgen.model.kernel import Kernel
 from gemmgen.model.selection import Held, Selection
-from gemmgen.plans.outline import Outline
 from gemmgen.plans.plan import Plan
+from gemmgen.plans.planned import PlannedCall
 from gemmgen.targets.chip import chip_named
 from gemmgen.targets.heuristics.choose import candidates
 
@@ -61,7 +62,7 @@ def load(folder: str | os.PathLike[str]) -> dict[str, Plan]:
 
 
 def _read(path: Path) -> tuple[Contents, dict[str, bytes]]:
-    """The checksums keep out any file of another build."""
+    """The manifest and the files, whose checksums keep out any file of another build."""
     contents = _contents(path)
     return contents, {name: _checked(path, name, x) for name, x in contents.files.items()}
 
@@ -69,7 +70,7 @@ def _read(path: Path) -> tuple[Contents, dict[str, bytes]]:
 def _contents(path: Path) -> Contents:
     try:
         text = (path / manifest.NAME).read_text("utf-8-sig")
-        if (found := msgspec.json.decode(text, type=manifest.Version).format) > manifest.FORMAT:
+        if (found := msgspec.json.decode(text, type=Version).format) > manifest.FORMAT:
             raise StorageError(
                 f"the bundle in {path} has format {found}, and this gemmgen reads only up to"
                 f" {manifest.FORMAT}; upgrade it"
@@ -77,7 +78,9 @@ def _contents(path: Path) -> Contents:
         whole = msgspec.json.decode(text, type=manifest.Manifest)
         if not whole.is_intact:
             raise _damaged(path, manifest.NAME, "its checksum is wrong")
-        return upgraded(msgspec.json.decode(whole.contents, type=Contents), found)
+        return msgspec.convert(
+            upgraded(msgspec.json.decode(whole.contents), found, UPGRADES), Contents
+        )
     except ValueError as error:
         raise _damaged(path, manifest.NAME, str(error)) from error
 
@@ -97,14 +100,14 @@ def _damaged(path: Path, name: str, reason: str) -> StorageError:
 
 
 def _plan(entry: PlanEntry, files: dict[str, bytes]) -> Plan:
-    """It is inspected as its first target's, with this release's nearest configuration."""
+    """`ir` and `explain` will show its first target, in this release's nearest configuration."""
     selections = [_selection(x, files) for x in entry.selections]
     sketch, problem = entry.sketch, entry.sketch.problem({})
     machine = machine_like(chip_named(selections[0].routing.target))
-    legal = {str(x): x for x in candidates(problem, machine, sketch.max_workspace)}
+    legal = {str(x): x for x in candidates(problem, machine, sketch.settings.max_workspace)}
     held = (x.config for x in selections[0].in_order(problem))
     config = next(legal[name] for name in (*held, *legal) if name in legal)
-    return Plan(Outline(sketch, machine, config, entry.edited_ir), selections)
+    return Plan(PlannedCall(sketch, machine, config, entry.edited_ir), selections)
 
 
 def _selection(entry: SelectionEntry, files: dict[str, bytes]) -> Selection:

@@ -1,4 +1,4 @@
-"""A bundle's manifest.json. Any change to what it holds, however deep, needs a new FORMAT."""
+"""A bundle's manifest.json. Any change to what it holds, however deep, needs an upgrade."""
 
 import hashlib
 from typing import Annotated
@@ -6,11 +6,13 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
+from gemmgen.bundles.upgrades import UPGRADES
+from gemmgen.formats import Version
 from gemmgen.model.kernel import Interface
 from gemmgen.model.selection import Routing
 from gemmgen.sketches.sketch import Sketch
 
-FORMAT = 2
+FORMAT = len(UPGRADES) + 1
 NAME = "manifest.json"
 
 File = Annotated[str, Meta(pattern=r"\A(\w[\w-]*/)?[\w.][\w-]*(\.[\w-]+)*\Z")]
@@ -42,12 +44,6 @@ class Contents(Struct, frozen=True):
 
     files: dict[File, str]
     plans: dict[str, PlanEntry]
-
-
-class Version(Struct):
-    """All that every format has."""
-
-    format: Annotated[int, Meta(ge=1)]
 
 
 class Manifest(Version):

@@ -15,10 +15,10 @@ from gemmgen.model.errors import ArgumentError
 from gemmgen.model.forms import Buffer, Standalone
 from gemmgen.model.problem import Problem
 from gemmgen.model.spec import Operand
-from gemmgen.plans.outline import Outline
+from gemmgen.plans.planned import PlannedCall
 
 
-def standalone_recipe(name: str, planned: Outline) -> Recipe:
+def standalone_recipe(name: str, planned: PlannedCall) -> Recipe:
     problem, spec, config = planned.problem, planned.problem.spec, planned.config
     if spec.mode != "strided" or planned.sketch.ranges or problem.is_empty or not problem.k:
         raise ArgumentError(
@@ -37,7 +37,7 @@ def standalone_recipe(name: str, planned: Outline) -> Recipe:
             reals |= {number: float(value.real), fields.imaginary(number): float(value.imag)}
     arrays = [x for x in spec.operands if x.storage == "array"]
     form = Standalone(
-        tuple(_buffer(problem, x) for x in arrays if x.role != "d"),
+        tuple(_buffer(problem, x) for x in arrays if not x.is_output),
         tuple(_buffer(problem, x) for x in spec.outputs),
         tuple(integers.items()),
         tuple(reals.items()),

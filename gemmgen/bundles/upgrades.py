@@ -1,37 +1,35 @@
-"""Brings the contents of a bundle of an earlier format up to the present one."""
+"""An upgrade of a manifest's contents from each earlier format."""
 
-from collections.abc import Callable
+from typing import Any
 
-from msgspec.structs import replace
-
-from gemmgen.bundles.manifest import Contents, SelectionEntry
-from gemmgen.model.terms import fact, is_at_most
-from gemmgen.targets.wide_sums import LONGEST_NARROW_SUM
+from gemmgen.formats import Upgrade
 
 
-def upgraded(contents: Contents, stored_format: int) -> Contents:
-    for upgrade in _UPGRADES[stored_format - 1 :]:
-        plans = {
-            name: replace(plan, selections=tuple(map(upgrade, plan.selections)))
-            for name, plan in contents.plans.items()
-        }
-        contents = replace(contents, plans=plans)
-    return contents
-
-
-def _from_format_1(selection: SelectionEntry) -> SelectionEntry:
+def _from_format_1(contents: Any) -> None:
     """Its int8 kernels all sum in 32 bits, and do not say so. The bound is on the average k, so
     that no call is lost whose sums were all short enough."""
-    if not selection.routing.spec.has_exact_sums:
-        return selection
-    is_short = is_at_most(fact("k"), LONGEST_NARROW_SUM)
-    kernels = (
-        replace(
-            x, interface=replace(x.interface, preconditions=(*x.interface.preconditions, is_short))
-        )
-        for x in selection.kernels
-    )
-    return replace(selection, kernels=tuple(kernels))
+    for selection in (x for plan in contents["plans"].values() for x in plan["selections"]):
+        spec = selection["routing"]["spec"]
+        types = {x["name"]: x["dtype"] for x in spec["operands"]}
+        if types["a"] == "int8" and (types["d"] != "int32" or spec["epilogue"]):
+            for kernel in selection["kernels"]:
+                kernel["interface"]["preconditions"].append(["<=", [["fact", ["k"]], 131071]])
 
 
-_UPGRADES: list[Callable[[SelectionEntry], SelectionEntry]] = [_from_format_1]
+def _from_format_2(contents: Any) -> None:
+    """A sketch's settings were partly its own fields, and partly an array."""
+    for sketch in (plan["sketch"] for plan in contents["plans"].values()):
+        activation, gate, epilogue, extras, (conj_a, conj_b), compute = sketch.pop("arithmetic")
+        own = ("returns_tuple", "batch_axis", "config", "max_workspace")
+        sketch["settings"] = {name: sketch.pop(name) for name in own} | {
+            "activation": activation,
+            "gate": gate,
+            "epilogue": epilogue,
+            "extras": extras,
+            "conj_a": conj_a,
+            "conj_b": conj_b,
+            "compute": compute,
+        }
+
+
+UPGRADES: list[Upgrade] = [_from_format_1, _from_format_2]

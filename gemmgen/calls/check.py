@@ -10,12 +10,11 @@ from gemmgen.arrays.array import Array
 from gemmgen.arrays.pointers import check_sizes
 from gemmgen.arrays.table import Table
 from gemmgen.calls import table_shapes
-from gemmgen.calls.names import argument_name
 from gemmgen.calls.operands import Scalar, Value
 from gemmgen.calls.overlap import check_outputs
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.problem import Problem
-from gemmgen.model.spec import role
+from gemmgen.model.roles import argument_name, multiplier_of
 from gemmgen.runtime.cards import card
 
 Operands = Mapping[str, Value]
@@ -76,7 +75,7 @@ def _checked_download(problem: Problem, operands: Operands) -> Operands:
     arrays = {name: x for name, x in operands.items() if isinstance(x, Array)}
     for name in arrays:
         table_shapes.check_covers(name, problem.shape(name), sizes, is_gated)
-    inputs = {name: x for name, x in tables.items() if role(name) != "d"}
+    inputs = {name: x for name, x in tables.items() if not problem.spec[name].is_output}
     check_outputs({x: y for x, y in tables.items() if x not in inputs}, {**inputs, **arrays})
     return {**operands, **tables}
 
@@ -85,8 +84,7 @@ def _check_nulls(problem: Problem, operands: Operands) -> None:
     """As in BLAS, a null address is legal for a matrix that is never read."""
     tables = {name: x for name, x in operands.items() if isinstance(x, Table)}
     for name, table in ((x, y) for x, y in tables.items() if y.null_entries.size):
-        alpha = operands["alpha"]
-        if name in ("a", "b") and isinstance(alpha, Scalar) and alpha.value == 0:
+        if isinstance(x := operands.get(multiplier_of(name)), Scalar) and x.value == 0:
             continue
         is_read = table.has_elements() & tables["d"].has_elements()
         for i in table.null_entries[is_read[table.null_entries]][:1]:

@@ -3,29 +3,38 @@
 from collections.abc import Mapping
 from functools import lru_cache
 from math import prod
+from typing import NamedTuple
 
 import numpy as np
 
 from gemmgen.arrays.array import Layout, alignment_of
 from gemmgen.arrays.table_layout import TableLayout
-from gemmgen.calls import shapes, table_shapes
-from gemmgen.calls.names import BEFORE_THE_GATE
-from gemmgen.calls.shapes import Axes
+from gemmgen.calls import table_shapes
+from gemmgen.calls.axes import Axes, Frame, axes_of, frame_of
+from gemmgen.calls.options import Settings
 from gemmgen.calls.table_shapes import table_axes
-from gemmgen.calls.types import Arithmetic, check_types
+from gemmgen.calls.types import check_types
 from gemmgen.model import fields
 from gemmgen.model.dtypes import INTEGERS, DType
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.problem import Alignment, Placement, Problem
-from gemmgen.model.spec import BATCH_AXES, Gate, Mode, Operand, Spec, role
+from gemmgen.model.roles import Mode, role_of
+from gemmgen.model.spec import BATCH_AXES, Gate, Operand, Spec
 
 Layouts = tuple[tuple[str, Layout | TableLayout | DType], ...]
 """By operand, in the kernel's order. A number has only a type."""
 
 
+class Description(NamedTuple):
+    """`labels` has the axis of each dimension of each array and table, before any broadcast."""
+
+    problem: Problem
+    labels: Mapping[str, str]
+
+
 # Few, because the layout of a table holds the sizes of all its problems.
 @lru_cache(maxsize=128)
-def describe(mode: Mode, layouts: Layouts, arithmetic: Arithmetic) -> Problem:
+def describe(mode: Mode, layouts: Layouts, settings: Settings) -> Description:
     arrays = {name: x for name, x in layouts if isinstance(x, Layout)}
     tables = {name: x for name, x in layouts if isinstance(x, TableLayout)}
     numbers = {name: x for name, x in layouts if isinstance(x, DType)}
@@ -35,25 +44,25 @@ def describe(mode: Mode, layouts: Layouts, arithmetic: Arithmetic) -> Problem:
         **{name: x for name, x in tables.items() if x.problems},
     }
     dtypes = {name: x.dtype for name, x in typed.items()} | numbers
-    stays_integer = "a" in dtypes and check_types(dtypes, numbers, arithmetic)
+    stays_integer = "a" in dtypes and check_types(dtypes, numbers, settings)
 
-    gate = arithmetic.gate
-    split = shapes.ragged_split(arrays["a"].shape, arrays["b"].shape) if mode == "ragged" else ""
+    gate = settings.gate
     if "a" in tables:
         count = tables["a"].problems
-        axes, sizes, largest, guessed = _table_geometry(arrays, tables, mode == "array", bool(gate))
+        frame = Frame(mode, {"p": count})
+        axes, sizes, largest, guessed = _table_geometry(arrays, tables, frame, bool(gate))
         is_empty = not (count and sizes["m"] and sizes["n"])
     else:
-        axes = (shapes.ragged_axes if split else shapes.strided_axes)(arrays, bool(gate))
-        counted = axes["offsets" if split else "d"]
-        count = prod(x.size for axis, x in counted.items() if axis in BATCH_AXES)
+        frame = frame_of(mode, arrays, bool(gate))
+        axes, count = axes_of(arrays, frame), prod(frame.sizes[x] for x in frame.batch)
         sizes = {axis: (axes["a"] | axes["d"])[axis].size for axis in "mnk"}
         largest, guessed = dict(sizes), ""
         is_empty = 0 in arrays["d"].shape
-        if bias := tables.get("bias"):
-            table_shapes.check_count("bias", bias, count)
-            table_shapes.check_covers("bias", {"n": np.asarray(bias.sizes(0))}, sizes, bool(gate))
-    if split:
+        for name, table in tables.items():
+            own = {x: np.asarray(table.sizes(i)) for i, x in enumerate(table_axes(name, table))}
+            table_shapes.check_count(name, table, count)
+            table_shapes.check_covers(name, own, sizes, bool(gate))
+    if split := frame.split:
         sizes[split] = -(-sizes[split] // max(count, 1))
 
     def described(
@@ -62,33 +71,32 @@ def describe(mode: Mode, layouts: Layouts, arithmetic: Arithmetic) -> Problem:
         if isinstance(layout, DType):
             dtype = _number_type(name, layout, dtypes.get("a", DType.FLOAT32), stays_integer)
             return Operand(name, dtype, "number"), Alignment(1, 1), Placement(1, ())
-        own_gate = gate if name in BEFORE_THE_GATE else None
+        own_gate = gate if role_of(name).is_before_the_gate else None
         if isinstance(layout, Layout):
             placement = Placement(layout.alignment, tuple(x.stride for x in axes[name].values()))
             return *_array(name, layout, axes[name], split, own_gate), placement
         return *_table(name, tables, own_gate), layout.placement
 
     operands, alignments, placements = zip(*(described(*entry) for entry in layouts), strict=True)
-    asked = dict(zip("ab", arithmetic.conjugates, strict=True))
     conjugated = tuple(
         name
         for name, x in typed.items()
-        if x.dtype.parts > 1 and x.conjugate != asked.get(name, False)
+        if x.dtype.parts > 1 and x.conjugate != settings.conjugates(name)
     )
     spec = Spec(
         mode,
         operands,
         split,
-        arithmetic.activation,
+        settings.activation,
         conjugated,
-        arithmetic.compute,
-        arithmetic.epilogue,
-        arithmetic.extras,
+        settings.compute,
+        settings.epilogue,
+        settings.extras,
         stays_integer,
     )
     values = ((fields.COUNT, count), *_fields(axes))
     m, n, k = (sizes[axis] for axis in "mnk")
-    return Problem(
+    problem = Problem(
         spec,
         count,
         m,
@@ -102,13 +110,17 @@ def describe(mode: Mode, layouts: Layouts, arithmetic: Arithmetic) -> Problem:
         guessed,
         largest["k"],
     )
+    labels = {name: table_axes(name, x) for name, x in tables.items()}
+    for name, x in arrays.items():
+        labels[name] = frame.labels(role_of(name), x.shape)[::-1][: len(x.shape)][::-1]
+    return Description(problem, labels)
 
 
 def _number_type(name: str, given: DType, a: DType, stays_integer: bool) -> DType:
-    """The type in which the kernel takes it."""
-    if name in ("alpha", "beta"):
+    """The type in which the kernel takes a number."""
+    if role_of(name).multiplies:
         return DType.INT64 if stays_integer else a.floating
-    if role(name) == "extra" and given in INTEGERS:
+    if not role_of(name).types.is_real and given in INTEGERS:
         return given
     return a.floating if given.parts > 1 else a.floating.real
 
@@ -116,15 +128,15 @@ def _number_type(name: str, given: DType, a: DType, stays_integer: bool) -> DTyp
 def _table_geometry(
     arrays: Mapping[str, Layout],
     tables: Mapping[str, TableLayout],
-    is_uniform: bool,
+    frame: Frame,
     is_gated: bool,
 ) -> tuple[dict[str, Axes], dict[str, int], dict[str, int], str]:
-    count = tables["a"].problems
-    known = table_shapes.known_sizes(tables, count, is_uniform, is_gated)
-    axes = {name: shapes.per_problem_axes(name, x, count) for name, x in arrays.items()}
+    """The arrays' axes, the typical and the largest sizes, and the axes whose sizes are guessed."""
+    known = table_shapes.known_sizes(tables, frame.sizes["p"], frame.mode == "array", is_gated)
+    axes = axes_of(arrays, frame)
     for name, own in axes.items():
         table_shapes.check_covers(name, {axis: x.size for axis, x in own.items()}, known, is_gated)
-        if is_gated and name in BEFORE_THE_GATE and "n" in own and own["n"].size % 2:
+        if is_gated and role_of(name).is_before_the_gate and "n" in own and own["n"].size % 2:
             raise ArgumentError(
                 f"{name} has shape {arrays[name].shape};"
                 " with a gate it needs an even number of columns"

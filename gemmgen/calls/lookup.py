@@ -41,8 +41,8 @@ def choose(problem: Problem, machine: Machine, pinned: str | None, limit: int | 
         raise ArgumentError(
             f"config is {pinned!r}; this problem's candidates are {', '.join(legal)}"
         )
-    name = pinned or records.winner(problem, machine.chip.name, limit)
-    return legal.get(name or "") or next(iter(legal.values()))
+    name = pinned or records.winner(problem, machine, limit)
+    return legal.get(name) or next(iter(legal.values()))
 
 
 @lru_cache(maxsize=1024)

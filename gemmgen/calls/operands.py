@@ -1,4 +1,4 @@
-"""The operands that come as options: scalars, a bias, scales and extras."""
+"""Reads a call's arguments as operands: numbers, arrays and tables."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Complex, Integral, Real
@@ -10,12 +10,10 @@ from gemmgen.arrays.array import CPU, Array
 from gemmgen.arrays.libraries import is_array, view
 from gemmgen.arrays.pointers import Pointers, table_of
 from gemmgen.arrays.table import Table
-from gemmgen.calls.names import SCALES, argument_name
-from gemmgen.calls.options import Settings, for_each_output
+from gemmgen.calls.options import Settings
 from gemmgen.model.dtypes import INTEGERS, DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
-from gemmgen.model.formula import Index
-from gemmgen.model.spec import Mode, numbered, role
+from gemmgen.model.roles import Mode, Place, Slot, argument_name, slots
 
 
 class Scalar(NamedTuple):
@@ -27,64 +25,48 @@ class Scalar(NamedTuple):
 
 Value = Array | Table | Scalar
 
-_ONE = Scalar(1, DType.INT64)
 
-
-def optional_operands(
-    mode: Mode, options: Mapping[str, Any], settings: Settings, has_c: bool
-) -> dict[str, Value]:
+def operands_of(mode: Mode, arguments: Mapping[str, Any], settings: Settings) -> dict[str, Value]:
+    """Those that were given or have a default, in the kernel's order."""
     operands: dict[str, Value] = {}
-    if (bias := options.get("bias")) is not None:
-        is_list = mode != "strided" and not is_array(bias)
-        operands["bias"] = Table.of("bias", bias, 1) if is_list else view("bias", bias)
-    operands["alpha"] = _scalar("alpha", options["alpha"]) if "alpha" in options else _ONE
-    given = options.get("beta")
-    beta = _ONE if given is None else _scalar("beta", given)
-    if has_c:
-        operands["beta"] = beta
-    elif given is not None and not (isinstance(beta, Scalar) and beta.value == 0):
-        shown = given if isinstance(beta, Scalar) else "an array"
-        raise ArgumentError(f"beta is {shown}, but c is None")
-    if not options:
-        return operands
-    for name in ("scale_a", "scale_b"):
-        if (scale := options.get(name)) is not None:
-            operands[name] = _broadcast(name, scale, mode, 0)
-    scales = for_each_output("scale_d", options.get("scale_d"), settings.epilogue)
-    for name, scale in ((numbered("scale_d", i), x) for i, x in enumerate(scales)):
-        if scale is not None:
-            operands[name] = _broadcast(argument_name(name), scale, mode, 0)
-    for name, extra in zip(extra_names(options), options.get("extras") or (), strict=True):
-        if not isinstance(extra, Index):
-            operands[name] = _broadcast(argument_name(name), extra, mode, settings.batch_axis)
+    for slot in slots(mode, settings.outputs, settings.extras):
+        name, role, number, _ = slot
+        has_meaning = not role.needs or role.needs in operands
+        given = arguments.get(role.argument, role.default if role.is_required else None)
+        if role.one_for_each == "output":
+            given = settings.for_each_output(role.argument, given)[number]
+        elif role.one_for_each == "extra":
+            given = arguments[role.argument][number]
+        if given is None and (role.place == Place.OUTPUT or not role.is_required):
+            if role.default is not None and has_meaning:
+                operands[name] = number_of(name, role.default)
+            continue
+        operand = operand_of(slot, given, settings.batch_axis)
+        if has_meaning:
+            operands[name] = operand
+        elif not isinstance(operand, Scalar) or operand.value != 0:
+            shown = given if isinstance(operand, Scalar) else "an array"
+            raise ArgumentError(f"{name} is {shown}, but {role.needs} is None")
     return operands
 
 
-def extra_names(options: Mapping[str, Any]) -> tuple[str, ...]:
-    extras = enumerate(options.get("extras") or ())
-    return tuple([x.name if isinstance(x, Index) else numbered("extra", i) for i, x in extras])
-
-
-def check_real(operands: Mapping[str, Value], a: DType) -> None:
-    for name, x in operands.items():
-        if isinstance(x, Scalar) and x.layout.parts > (1 if role(name) in SCALES else a.parts):
-            raise ArgumentTypeError(
-                f"{argument_name(name)} is {x.value!r}; where a has type {a}, it must be real"
-            )
-
-
-def make_whole(operands: dict[str, Value]) -> None:
-    """Only integers give an int32 output, so there a float like 1.0 stands for one."""
-    for name in ("alpha", "beta"):
-        if isinstance(x := operands.get(name), Scalar) and x.value.real % 1 == 0:
-            operands[name] = number_of(name, int(x.value.real))
-
-
-def batch_first(name: str, given: Any) -> Array:
-    array = view(name, given)
-    if len(shape := array.layout.shape) != 3:
+def operand_of(slot: Slot, given: Any, batch_axis: int) -> Value:
+    name, role, storages = argument_name(slot.name), slot.role, slot.storages
+    if "array" not in storages:
+        return table_of(name, given)
+    if "table" in storages:
+        if not role.repeats and not is_array(given):
+            return Table.of(name, given, len(role.axes))
+        if isinstance(given, Pointers):
+            return table_of(name, given).without_repeats
+        if isinstance(given, Sequence):
+            return Table.of(name, given, None).without_repeats
+    operand = _scalar(name, given) if "number" in storages else view(name, given)
+    if not (batch_axis and role.follows_batch_axis and isinstance(operand, Array)):
+        return operand
+    if len(shape := operand.layout.shape) != 3 and not role.repeats:
         raise ArgumentError(f"{name} has shape {shape}; with batch_axis=-1 it must be 3-D")
-    return _last_axis_first(array)
+    return _last_axis_first(operand)
 
 
 def _last_axis_first(array: Array) -> Array:
@@ -94,15 +76,6 @@ def _last_axis_first(array: Array) -> Array:
         shape=shape[-1:] + shape[:-1], strides=strides[-1:] + strides[:-1]
     )
     return array._replace(layout=layout)
-
-
-def _broadcast(name: str, given: Any, mode: Mode, batch_axis: int) -> Value:
-    if mode in ("array", "grouped") and isinstance(given, Pointers | Sequence):
-        if isinstance(given, Pointers):
-            return table_of(name, given).without_repeats
-        return Table.of(name, given, None).without_repeats
-    value = _scalar(name, given)
-    return _last_axis_first(value) if batch_axis and isinstance(value, Array) else value
 
 
 def _scalar(name: str, value: Any) -> Scalar | Array:

@@ -1,19 +1,21 @@
 """The keyword options of the four calls."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from numbers import Integral
-from typing import Any, NamedTuple, TypedDict, get_args
+from typing import Any, TypedDict, get_args
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
-from gemmgen.arrays.array import parse_dtype
 from gemmgen.model.config import Config
-from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
-from gemmgen.model.formula import ARGUMENT
+from gemmgen.model.formula import ARGUMENT, Formula, Index
+from gemmgen.model.roles import numbered
 from gemmgen.model.spec import Compute, Gate
 from gemmgen.tracing.activations import ACTIVATIONS, GATED
-from gemmgen.tracing.tracer import Trace, trace
+from gemmgen.tracing.tracer import trace
 
 OPTIONS_HELP = """\
 alpha: The product's factor: a number, a 0-d array, or an array of the batch's shape. Default 1.
@@ -61,72 +63,81 @@ class Options(TypedDict, total=False):
     check: bool
 
 
-class Settings(NamedTuple):
-    """The options that are not operands, checked."""
+class Settings(Struct, frozen=True, cache_hash=True):
+    """The options that a plan fixes, checked. Operands, `stream` and `check` are not among them.
+
+    `extras` names the operands and indices that the `epilogue` takes after the product.
+    """
 
     activation: str | None = None
     gate: Gate | None = None
-    epilogue: Trace | None = None
-    out_dtypes: tuple[DType | None, ...] = (None,)
+    epilogue: Formula | None = None
+    extras: tuple[str, ...] = ()
+    returns_tuple: bool = False
     conj_a: bool = False
     conj_b: bool = False
     batch_axis: int = 0
     compute: Compute = "strict"
-    stream: int | None = None
     config: str | None = None
     max_workspace: int | None = None
-    check: bool = False
+
+    @property
+    def products(self) -> int:
+        """How many values of the product the epilogue takes: both gate and up, or one."""
+        return 2 if self.gate and not self.activation else 1
+
+    @property
+    def outputs(self) -> int:
+        return len(self.epilogue.results) if self.epilogue else 1
+
+    def conjugates(self, operand: str) -> bool:
+        return bool(getattr(self, f"conj_{operand}", False))
+
+    def for_each_output(self, name: str, given: Any) -> tuple[Any, ...]:
+        """The values of an option that is a tuple where the epilogue returns one."""
+        if not self.returns_tuple:
+            return (given,)
+        if given is not None and (not isinstance(given, tuple) or len(given) != self.outputs):
+            shown = f"tuple of {len(given)}" if isinstance(given, tuple) else type(given).__name__
+            raise ArgumentError(
+                f"{name} is a {shown}, but epilogue returns a tuple of {self.outputs};"
+                " it must be one too"
+            )
+        return given or (None,) * self.outputs
 
 
-_DEFAULTS = Settings()
+DEFAULTS = Settings()
 
 
-def settings_of(options: Mapping[str, Any]) -> Settings:
+def settings_of(options: Mapping[str, Any], kept: Settings = DEFAULTS) -> Settings:
+    """What the options leave out stays as it is `kept`."""
     if not options:
-        return _DEFAULTS
+        return kept
     for name in options.keys() - Options.__optional_keys__:
         raise ArgumentTypeError(
             f"{name}={options[name]!r} is not an option;"
             f" the options are {', '.join(Options.__annotations__)}"
         )
-    activation = _choice(options, "activation", (None, *ACTIVATIONS), str)
-    gate = _gate(options, activation)
-    epilogue = _traced(options, 2 if gate and not activation else 1)
-    out_dtypes = for_each_output("out_dtype", options.get("out_dtype"), epilogue)
-    return Settings(
-        activation,
-        gate,
-        epilogue,
-        tuple([None if x is None else parse_dtype("out_dtype", x) for x in out_dtypes]),
-        _flag(options, "conj_a"),
-        _flag(options, "conj_b"),
-        _choice(options, "batch_axis", (0, -1), Integral),
-        _choice(options, "compute", get_args(Compute), str),
-        _stream_handle(options.get("stream")),
-        _config_name(options.get("config")),
-        _byte_limit(options.get("max_workspace")),
-        _flag(options, "check"),
-    )
+    given = {name: _READERS[name](name, x) for name, x in options.items() if name in _READERS}
+    settings, function = replace(kept, **given), options.get("epilogue", kept.epilogue)
+    settings = replace(settings, gate=gate_of(settings.gate, settings.activation, function))
+    count = len(settings.extras)
+    if function is None:
+        if count:
+            raise ArgumentError(f"extras has {count} entries, but epilogue is None")
+        return replace(settings, epilogue=None, returns_tuple=False)
+    if "epilogue" in options:
+        return _with_traced(settings, function)
+    if count != len(kept.extras):
+        raise ArgumentError(f"extras has {count} entries, but was planned with {len(kept.extras)}")
+    return settings
 
 
-def for_each_output(name: str, given: Any, epilogue: Trace | None) -> tuple[Any, ...]:
-    """An option is a tuple where the epilogue returns one."""
-    if epilogue is None or not epilogue.returns_tuple:
-        return (given,)
-    count = len(epilogue.formula.results)
-    if given is not None and (not isinstance(given, tuple) or len(given) != count):
-        shown = f"tuple of {len(given)}" if isinstance(given, tuple) else type(given).__name__
-        raise ArgumentError(
-            f"{name} is a {shown}, but epilogue returns a tuple of {count}; it must be one too"
-        )
-    return given or (None,) * count
-
-
-def _gate(options: Mapping[str, Any], activation: str | None) -> Gate | None:
-    gate: Gate | None = _choice(options, "gate", (None, *get_args(Gate)), str)
+def gate_of(gate: Gate | None, activation: str | None, epilogue: object) -> Gate | None:
+    """A gated activation has one by default. Any other gate needs an epilogue to take it."""
     if activation in GATED:
         return gate or "halves"
-    if gate and (activation or options.get("epilogue") is None):
+    if gate and (activation or epilogue is None):
         raise ArgumentError(
             f"gate is {gate!r}, but activation is {activation!r}; a gate needs"
             f" {' or '.join(GATED)}, or no activation and an epilogue of gate and up"
@@ -134,46 +145,37 @@ def _gate(options: Mapping[str, Any], activation: str | None) -> Gate | None:
     return gate
 
 
-def _traced(options: Mapping[str, Any], products: int) -> Trace | None:
-    """Traced at every call, since only that shows what the function now does. A plan passes the
-    trace that it kept."""
-    function, extras = options.get("epilogue"), options.get("extras")
-    if extras is not None and not isinstance(extras, tuple | list):
-        raise ArgumentTypeError(f"extras is a {type(extras).__name__}; it must be a tuple")
-    count = len(extras or ())
-    if function is None:
-        if count:
-            raise ArgumentError(f"extras has {count} entries, but epilogue is None")
-        return None
-    if isinstance(function, Trace):
-        if products + count != function.arguments:
-            planned = function.arguments - products
-            raise ArgumentError(f"extras has {count} entries, but was planned with {planned}")
-        return function
+def _with_traced(settings: Settings, function: Any) -> Settings:
+    """An epilogue is traced at every call, since only that shows what the function now does."""
     if not callable(function):
         raise ArgumentTypeError(f"epilogue is {function!r}; it must be a function")
-    traced = trace(function, products + count)
-    if not any(x.function == ARGUMENT and int(x.text) < products for x in traced.formula.steps):
+    products = settings.products
+    formula, returns_tuple = trace(function, products + len(settings.extras))
+    if not any(x.function == ARGUMENT and int(x.text) < products for x in formula.steps):
         raise ArgumentError("epilogue returns nothing that depends on the product")
-    return traced
+    return replace(settings, epilogue=formula, returns_tuple=returns_tuple)
 
 
-def _choice(options: Mapping[str, Any], name: str, choices: tuple[Any, ...], kind: type) -> Any:
-    """The first choice is the default."""
-    value = options.get(name, choices[0])
+def _extra_names(name: str, extras: Any) -> tuple[str, ...]:
+    if extras is not None and not isinstance(extras, tuple | list):
+        raise ArgumentTypeError(f"{name} is a {type(extras).__name__}; it must be a tuple")
+    each = enumerate(extras or ())
+    return tuple([x.name if isinstance(x, Index) else numbered("extra", i) for i, x in each])
+
+
+def _choice(kind: type, choices: tuple[Any, ...], name: str, value: Any) -> Any:
     if not (value is None or isinstance(value, kind)) or value not in choices:
         raise ArgumentError(f"{name} is {value!r}; it must be {' or '.join(map(repr, choices))}")
-    return value
+    return choices[choices.index(value)]
 
 
-def _flag(options: Mapping[str, Any], name: str) -> bool:
-    value = options.get(name, False)
+def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise ArgumentTypeError(f"{name} is {value!r}; it must be True or False")
     return bool(value)
 
 
-def _stream_handle(stream: Any) -> int | None:
+def stream_handle(stream: Any) -> int | None:
     if stream is None:
         return None
     if hasattr(stream, "cuda_stream"):
@@ -187,15 +189,28 @@ def _stream_handle(stream: Any) -> int | None:
     return int(stream)
 
 
-def _config_name(config: Any) -> str | None:
+def _config_name(name: str, config: Any) -> str | None:
     if config is not None and not isinstance(config, Config | str):
         raise ArgumentTypeError(
-            f"config is {config!r}; it must be one of a plan's candidates(), or its printed form"
+            f"{name} is {config!r}; it must be one of a plan's candidates(), or its printed form"
         )
     return None if config is None else str(config)
 
 
-def _byte_limit(limit: Any) -> int | None:
+def _byte_limit(name: str, limit: Any) -> int | None:
     if limit is not None and (not isinstance(limit, Integral) or int(limit) < 0):
-        raise ArgumentError(f"max_workspace is {limit!r}; it must be a number of bytes")
+        raise ArgumentError(f"{name} is {limit!r}; it must be a number of bytes")
     return None if limit is None else int(limit)
+
+
+_READERS: dict[str, Callable[[str, Any], Any]] = {
+    "activation": partial(_choice, str, (None, *ACTIVATIONS)),
+    "gate": partial(_choice, str, (None, *get_args(Gate))),
+    "extras": _extra_names,
+    "conj_a": flag,
+    "conj_b": flag,
+    "batch_axis": partial(_choice, Integral, (0, -1)),
+    "compute": partial(_choice, str, get_args(Compute)),
+    "config": _config_name,
+    "max_workspace": _byte_limit,
+}

@@ -9,9 +9,9 @@ import numpy as np
 from gemmgen.arrays.array import NOWHERE, Array, Layout
 from gemmgen.arrays.interned import Interned
 from gemmgen.arrays.table import Table
-from gemmgen.calls.names import argument_name
 from gemmgen.calls.regions import Region, Regions, share, sharing_pair
 from gemmgen.model.errors import ArgumentError
+from gemmgen.model.roles import argument_name, role_of
 
 
 class _Regions(NamedTuple):
@@ -28,7 +28,6 @@ class _Regions(NamedTuple):
 def check_outputs(
     outputs: Mapping[str, Array | Table], inputs: Mapping[str, Array | Table]
 ) -> None:
-    """The first output may be C."""
     for name, out in outputs.items():
         if isinstance(out, Table):
             _check_table(name, out, inputs)
@@ -40,6 +39,10 @@ def check_outputs(
 def check_own_elements(name: str, out: Layout) -> None:
     if 0 not in out.shape and _overlaps_itself(out.shape, out.strides, out.dtype.size):
         raise ArgumentError(f"{argument_name(name)} overlaps itself: it is {out.outline()}")
+
+
+def _may_be_one(output: str, other: str) -> bool:
+    return output == "d" and role_of(other).may_be_the_output
 
 
 def _check_array(own: str, out: Array, others: Mapping[str, Array | Table]) -> None:
@@ -56,7 +59,7 @@ def _check_array(own: str, out: Array, others: Mapping[str, Array | Table]) -> N
         other_low, other_high = _span(other.layout)
         distance = other.address - out.address
         if low - other_high < distance < high - other_low and share(_region(out), _region(other)):
-            if (own, name) == ("d", "c") and not distance and out.layout.matches(other.layout):
+            if _may_be_one(own, name) and not distance and out.layout.matches(other.layout):
                 continue
             raise ArgumentError(
                 f"{argument_name(own)} overlaps {argument_name(name)},"
@@ -85,7 +88,7 @@ def _check_on_the_device(own: str, out: Table, others: Mapping[str, Array | Tabl
     if len(shape) == len(steps) == 2:
         _check_entry(own, shape, tuple(x * out.unit for x in steps), out.dtype.size)
     for name, other in others.items() if out.device != NOWHERE else ():
-        if other is out and (own, name) != ("d", "c"):
+        if other is out and not _may_be_one(own, name):
             raise ArgumentError(
                 f"{argument_name(own)} overlaps {argument_name(name)}: they are the same Pointers"
             )
@@ -99,7 +102,7 @@ def _check_apart(own: str, outputs: _Regions | None, name: str, others: _Regions
     if name == own:
         for row in np.unique(rows[:, 1:], axis=0).tolist():
             _check_entry(own, tuple(row[:2]), tuple(row[2:]), outputs.element)
-    elif (own, name) == ("d", "c"):
+    elif _may_be_one(own, name):
         # An entry of C that is its own problem's output counts as empty.
         rows = rows * (rows != ours.rows).any(axis=1, keepdims=True)
     if pair := sharing_pair(ours, None if name == own else Regions(rows, others.element)):

@@ -18,14 +18,13 @@ from gemmgen.calls.overlap import check_outputs
 from gemmgen.calls.prepared import Prepared
 from gemmgen.model.config import Config
 from gemmgen.model.formula import Index
-from gemmgen.model.spec import numbered, role
+from gemmgen.model.roles import ROLES, numbered
 from gemmgen.runtime.cpu import thread_count
-from gemmgen.tracing.tracer import Trace
 
 _MOST_SHAPES, _MOST_VARIANTS, _MOST_LAUNCHES = 1024, 16, 8192
 # Values that cannot change. So are types of elements.
-_CONSTANTS = (type(None), int, float, complex, str, Index, Trace, *get_args(Config))
-_OPERANDS = {"out": "d", "extras": "extra"}
+_CONSTANTS = (type(None), int, float, complex, str, Index, *get_args(Config))
+_OPERANDS = {role.argument: name for name, role in ROLES.items()}
 
 Values = tuple[Any, ...]
 
@@ -36,7 +35,10 @@ os.register_at_fork(after_in_child=_launches.clear)
 
 
 class _Replay:
-    """It holds no array. `names` are the operands that the caller's arrays are, in their order."""
+    """An earlier call, ready to run at other addresses. It holds no array.
+
+    `names` are the operands that the caller's arrays are, in their order.
+    """
 
     def __init__(
         self, call: Call, prepared: Prepared, names: Sequence[str], arrays: Values
@@ -56,9 +58,10 @@ class _Replay:
             library.allocator(tuple(x.owner.shape), x.layout.dtype, device) for x in made.values()
         ]
         self._names = [*names, *made]
-        self._given = [x.name for x in call.problem.spec.outputs if x.name not in made]
+        self._outputs = [x.name for x in call.problem.spec.outputs]
+        self._given = [name for name in self._outputs if name not in made]
         self._written = _selector([self._names.index(x) for x in self._given])
-        results = [self._names.index(x.name) for x in call.problem.spec.outputs]
+        results = [self._names.index(name) for name in self._outputs]
         self._result = (
             _selector(results) if isinstance(call.result, tuple) else itemgetter(*results)
         )
@@ -67,7 +70,7 @@ class _Replay:
         self._offsets = (names.index("offsets"), *cut_of(call.problem)) if reads_offsets else None
 
     def run(self, arrays: Values) -> Any:
-        """None, with nothing written, if it does not suit the addresses."""
+        """The result; or None, with nothing written, if the addresses are aligned otherwise."""
         for allocate in self._allocators:
             arrays += (allocate(),)
         stream, workspace = self._stream(), 0
@@ -97,7 +100,7 @@ class _Replay:
                 return None
             moved[name] = Array(before.layout, address, self._device, self._library, None)
         if self._given:
-            inputs = {name: x for name, x in moved.items() if role(name) != "d"}
+            inputs = {name: x for name, x in moved.items() if name not in self._outputs}
             check_outputs({name: moved[name] for name in self._given}, inputs)
         if len(_launches) >= _MOST_LAUNCHES:
             _launches.clear()
@@ -152,11 +155,11 @@ class Replays:
     def remember(
         self, given: Values, options: Mapping[str, Any], call: Call, prepared: Prepared
     ) -> None:
-        """Unless anything but arrays of one library could differ at the next such call."""
-        whole, settings = (*given, *options.values()), call.settings
+        """Keeps a call for replay, if all that can change in it is arrays of one library."""
+        whole = (*given, *options.values())
         # Unlike isinstance, this is cached for a protocol.
         is_quick = issubclass(type(call.library), QuickLibrary)
-        if settings.check or settings.stream is not None or not is_quick:
+        if call.may_wait or call.is_stream_given or not is_quick:
             return
         if not isinstance(call.operands["a"], Array) or callable(options.get("epilogue")):
             return
@@ -199,7 +202,7 @@ def _operand_names(arguments: Sequence[str], values: Values) -> Iterator[str]:
 
 
 def _is_constant(name: str, value: object) -> bool:
-    return isinstance(value, _CONSTANTS) or role(name) == "out_dtype"
+    return isinstance(value, _CONSTANTS) or name.startswith("out_dtype")
 
 
 def _constants_selector(places: Sequence[int], values: Values) -> Callable[[Values], Values]:

@@ -5,17 +5,15 @@ from collections.abc import Mapping
 import numpy as np
 
 from gemmgen.arrays.table_layout import TableLayout
-from gemmgen.calls.names import BEFORE_THE_GATE, SCALES, argument_name
 from gemmgen.calls.shapes import LARGEST_SIZE, check_size
 from gemmgen.model.errors import ArgumentError
-from gemmgen.model.spec import role
+from gemmgen.model.roles import Broadcasting, argument_name, role_of
 
-_AXES = {"a": "mk", "b": "kn", "c": "mn", "d": "mn", "bias": "n"}
 _TYPICAL_UNKNOWN_SIZE = 512
 
 
 def table_axes(operand: str, table: TableLayout) -> str:
-    return _AXES[role(operand)] if table.axes is None else table.axes
+    return role_of(operand).axes if table.axes is None else table.axes
 
 
 def known_sizes(
@@ -27,9 +25,13 @@ def known_sizes(
     """
     known: dict[str, tuple[str, np.ndarray]] = {}
     for operand, table in tables.items():
-        name = argument_name(operand)
+        name, role = argument_name(operand), role_of(operand)
         check_count(name, table, problems)
-        if role(operand) in SCALES and problems and table.axes not in ("", "m", "n"):
+        if (
+            role.broadcasting == Broadcasting.LINES
+            and problems
+            and table.axes not in ("", *role.axes)
+        ):
             raise ArgumentError(
                 f"{name} has entries of shape {_entry(table, 0)}; each must have one value, one a"
                 " row (m, 1) or one a column (1, n)"
@@ -42,7 +44,7 @@ def known_sizes(
                 continue
             check_size(f"a dimension in {name}", int(sizes.max(initial=0)))
             is_halved = is_gated and axis == "n"
-            if is_halved and operand in BEFORE_THE_GATE:
+            if is_halved and role.is_before_the_gate:
                 sizes = _after_gate(name, table, sizes)
             other, expected = known.setdefault(axis, (operand, sizes))
             for i in np.flatnonzero(sizes != expected)[:1]:
@@ -68,9 +70,9 @@ def check_covers(
     known: Mapping[str, np.ndarray | int],
     is_gated: bool,
 ) -> None:
-    """An input of the epilogue has the rows and columns of each problem, where it has any."""
+    """Refuses an input of the epilogue whose rows or columns are not each problem's."""
     for axis in (x for x in "mn" if x in given and x in known):
-        width = 2 if is_gated and axis == "n" and operand in BEFORE_THE_GATE else 1
+        width = 2 if is_gated and axis == "n" and role_of(operand).is_before_the_gate else 1
         sizes, expected = np.broadcast_arrays(np.atleast_1d(given[axis]), known[axis] * width)
         for i in np.flatnonzero(sizes != expected)[:1]:
             raise ArgumentError(

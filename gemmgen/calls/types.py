@@ -1,130 +1,97 @@
 """Which types a call's operands may have together, and whether its epilogue stays integer."""
 
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
 
-from gemmgen.calls.names import SCALES, argument_name
-from gemmgen.model.dtypes import FACTORS, FLOATS, FP8, HALVES, INDICES, INTEGERS, DType
+from gemmgen.calls.options import Settings
+from gemmgen.model.dtypes import FACTORS, INTEGERS, DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
-from gemmgen.model.formula import Formula, Kind
+from gemmgen.model.formula import Kind
 from gemmgen.model.refused_types import refusal
-from gemmgen.model.spec import Compute, Gate, role
-
-_FROM_INT8 = (DType.INT8, *HALVES, DType.FLOAT32)
+from gemmgen.model.roles import Place, argument_name, role_of
 
 
-class Arithmetic(NamedTuple):
-    """The options that, with the operands' types, say what a call computes."""
-
-    activation: str | None
-    gate: Gate | None
-    epilogue: Formula | None
-    extras: tuple[str, ...]
-    conjugates: tuple[bool, bool]
-    compute: Compute
-
-
-def output_types(a: DType) -> tuple[DType, ...]:
-    """The first is the default."""
-    if a == DType.INT8:
-        return (DType.INT32, *_FROM_INT8)
-    if a in FP8:
-        return (DType.BFLOAT16, DType.FLOAT16, DType.FLOAT32, *FP8)
-    return (a, DType.FLOAT32, *FP8) if a in HALVES else (a,)
-
-
-def check_types(
-    dtypes: Mapping[str, DType], numbers: Collection[str], arithmetic: Arithmetic
-) -> bool:
+def check_types(dtypes: Mapping[str, DType], numbers: Collection[str], settings: Settings) -> bool:
     """Returns whether all stays integer. The `numbers` among the operands are no arrays."""
     a = dtypes["a"]
     if a not in FACTORS:
         raise ArgumentTypeError(refusal("a", a))
-    _check_operands(dtypes, numbers, arithmetic)
-    if arithmetic.compute == "tf32" and a.real != DType.FLOAT32:
+    _check_operands(dtypes, numbers, settings)
+    if settings.compute == "tf32" and a.real != DType.FLOAT32:
         raise ArgumentError(f"compute is 'tf32', but a has type {a}, not float32 or complex64")
     for name in ("activation", "gate") if a.parts > 1 else ():
-        if value := getattr(arithmetic, name):
+        if value := getattr(settings, name):
             raise ArgumentError(f"{name} is {value!r}, but a has complex type {a}")
-    return _stays_integer(dtypes, arithmetic)
+    return _stays_integer(dtypes, settings)
 
 
-def _stays_integer(dtypes: Mapping[str, DType], arithmetic: Arithmetic) -> bool:
-    """Refuses an epilogue that cannot take its operands, or cannot give the outputs."""
+def _stays_integer(dtypes: Mapping[str, DType], settings: Settings) -> bool:
+    """Whether nothing after int8's sums is floating-point.
+
+    It refuses an epilogue that cannot take its operands, or cannot give the outputs.
+    """
     a = dtypes["a"]
-    reason = _why_floating(dtypes, arithmetic) if a == DType.INT8 else None
+    reason = _why_floating(dtypes, settings) if a == DType.INT8 else None
     if a == DType.INT8 and reason is None:
         return True
-    if Kind.COMPLEX in _kinds(dtypes, arithmetic, _kind(a.floating)) and a.parts == 1:
+    if Kind.COMPLEX in _kinds(dtypes, settings, _kind(a.floating)) and a.parts == 1:
         raise ArgumentTypeError(f"epilogue uses a complex number, but a has type {a}")
-    if any(role(name) == "d" and x == DType.INT32 for name, x in dtypes.items()):
+    if any(not _is_input(name) and x == DType.INT32 for name, x in dtypes.items()):
         raise ArgumentTypeError(
             f"{reason}, so the result cannot be int32;"
-            f" out_dtype or out must name {' or '.join(_FROM_INT8)}"
+            f" out_dtype or out must name {' or '.join(a.outputs[1:])}"
         )
     return False
 
 
 def _check_operands(
-    dtypes: Mapping[str, DType], numbers: Collection[str], arithmetic: Arithmetic
+    dtypes: Mapping[str, DType], numbers: Collection[str], settings: Settings
 ) -> None:
     def is_accepted(name: str, dtype: DType) -> bool:
         try:
-            _stays_integer({**dtypes, name: dtype}, arithmetic)
+            _stays_integer({**dtypes, name: dtype}, settings)
         except ArgumentTypeError:
             return False
         return True
 
-    for kind, choices in _choices(dtypes["a"], dtypes.get("d")).items():
-        other = "d" if kind == "c" else "a"
-        for name, dtype in dtypes.items():
-            if role(name) == kind and name not in numbers and choices and dtype not in choices:
-                # With none, the call has a second mistake.
-                accepted = [x for x in choices if is_accepted(name, x)] or choices
-                raise ArgumentTypeError(
-                    f"{argument_name(name)} has type {dtype}; where {argument_name(other)} has"
-                    f" type {dtypes[other]}, it must be {' or '.join(accepted)}"
-                )
+    a, d = dtypes["a"], dtypes.get("d", dtypes["a"])
+    # What other types are measured against is checked first.
+    arrays = [name for name in dtypes if name not in numbers]
+    for name in sorted(arrays, key=lambda x: (x != "b", _is_input(x))):
+        role = role_of(name)
+        other, choices = "d" if role.may_be_the_output else "a", role.types.of_arrays(a, d)
+        if dtypes[name] not in choices and other in dtypes:
+            # With none, the call has a second mistake.
+            accepted = [x for x in choices if is_accepted(name, x)] or choices
+            raise ArgumentTypeError(
+                f"{argument_name(name)} has type {dtypes[name]}; where {argument_name(other)} has"
+                f" type {dtypes[other]}, it must be {' or '.join(accepted)}"
+            )
 
 
-def _choices(a: DType, d: DType | None) -> dict[str, tuple[DType, ...]]:
-    """The types of arrays, by role."""
-    floats = tuple(dtype for dtype in FLOATS if dtype.parts <= a.parts)
-    held = (*(x for x in floats if x.real.size <= a.floating.real.size), *FP8)
-    whole = (DType.INT32,) * (a == DType.INT8)
-    return {
-        "b": a.partners,
-        "d": output_types(a),
-        "c": (d,) if d else (),
-        "bias": (*held, DType.INT8, *(whole or (DType.INT32,) * (a.real == DType.FLOAT64))),
-        "extra": held + INTEGERS,
-        "alpha": floats + whole,
-        "beta": floats + whole,
-        "offsets": INDICES,
-        **dict.fromkeys(SCALES, tuple(x for x in held if x.parts == 1)),
-    }
+def _is_input(operand: str) -> bool:
+    return role_of(operand).place != Place.OUTPUT
 
 
-def _why_floating(dtypes: Mapping[str, DType], arithmetic: Arithmetic) -> str | None:
-    """What takes int32 sums to float32."""
-    if arithmetic.activation:
-        return f"activation is {arithmetic.activation!r}"
+def _why_floating(dtypes: Mapping[str, DType], settings: Settings) -> str | None:
+    """Why int8's sums must be converted to float32, or None if they need not be."""
+    if settings.activation:
+        return f"activation is {settings.activation!r}"
     for name, dtype in dtypes.items():
-        if role(name) in SCALES:
+        if role_of(name).types.is_real:
             return f"{argument_name(name)} is given"
-        if name in ("alpha", "beta", "bias", "c") and dtype not in INTEGERS:
+        if role_of(name).place == Place.TERM and dtype not in INTEGERS:
             return f"{name} is not an integer"
-    if max(_kinds(dtypes, arithmetic, Kind.INTEGER), default=Kind.INTEGER) > Kind.INTEGER:
+    if max(_kinds(dtypes, settings, Kind.INTEGER), default=Kind.INTEGER) > Kind.INTEGER:
         return "epilogue leaves the integers"
     return None
 
 
-def _kinds(dtypes: Mapping[str, DType], arithmetic: Arithmetic, product: Kind) -> list[Kind]:
-    if arithmetic.epilogue is None:
+def _kinds(dtypes: Mapping[str, DType], settings: Settings, product: Kind) -> list[Kind]:
+    if settings.epilogue is None:
         return []
-    products = [product] * (2 if arithmetic.gate and not arithmetic.activation else 1)
-    extras = [_kind(dtypes.get(name, DType.INT64)) for name in arithmetic.extras]
-    return arithmetic.epilogue.kinds(products + extras)
+    products = [product] * settings.products
+    extras = [_kind(dtypes.get(name, DType.INT64)) for name in settings.extras]
+    return settings.epilogue.kinds(products + extras)
 
 
 def _kind(dtype: DType) -> Kind:

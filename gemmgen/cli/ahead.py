@@ -13,7 +13,7 @@ from gemmgen.cli.problem import Line
 from gemmgen.cli.sources import Problems
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.problem import Problem
-from gemmgen.plans.outline import Outline
+from gemmgen.plans.planned import PlannedCall
 from gemmgen.plans.tuning import Trial, tuned
 from gemmgen.sketches.sketch import Number, Sketch
 from gemmgen.targets.chip import CpuChip, chip_named
@@ -35,7 +35,7 @@ def tune(problems: Problems, target: str | None) -> None:
 
         if (identity := _identity(line.sketch)) not in seen:
             seen.add(identity)
-            tuned(Outline.of(line.sketch, machine), report, device)
+            tuned(PlannedCall.of(line.sketch, machine), report, device)
 
     problems.for_each(each)
 
@@ -56,7 +56,7 @@ def build(problems: Problems, targets: Sequence[str], folder: str, with_vmfb: bo
         check_names([name])
         if name in parts:
             raise ArgumentError(f"two problems have the name {name}")
-        parts[name] = [Part(Outline.of(line.sketch, machine_like(chip))) for chip in chips]
+        parts[name] = [Part(PlannedCall.of(line.sketch, machine_like(chip))) for chip in chips]
 
     problems.for_each(each)
     problems.stop_if_faulty()

@@ -15,7 +15,7 @@ from gemmgen.measure.scratch import DISTRIBUTIONS, Filling, Scratch
 from gemmgen.measure.timing import Timer
 from gemmgen.measure.verify import verify
 from gemmgen.model.errors import ArgumentError, DeviceError, Error
-from gemmgen.plans.outline import Outline
+from gemmgen.plans.planned import PlannedCall
 from gemmgen.runtime.cards import present_cards
 from gemmgen.targets.chip import chip_named
 from gemmgen.targets.heuristics.choose import Machine
@@ -37,11 +37,11 @@ def bench(line: Line, target: str | None, as_json: bool) -> None:
         raise ArgumentError(f"{letter} is a range, which only build, tune and ir take")
     one_of("--initialization", flags.initialization, DISTRIBUTIONS)
     device, machine = place_for(target, flags.device)
-    planned = Outline.of(sketch, machine)
+    planned = PlannedCall.of(sketch, machine)
     is_in_place = flags.c_equal_d and any(x.name == "c" for x in sketch.operands)
     scratch = Scratch(sketch, {}, Filling(flags.initialization, line.shape.cuts, is_in_place))
     kernel = cache.kernel_for(planned.recipe)
-    prepared = prepare(kernel, planned.problem, machine.capacity, sketch.max_workspace)
+    prepared = prepare(kernel, planned.problem, machine.capacity, planned.max_workspace)
     calls = max(flags.iters, 1)
     copies = copies_of(scratch, device, flags.rotating * 2**20, calls)
     seconds = Timer(copies, prepared, calls, flags.cold_iters).seconds_for_each()

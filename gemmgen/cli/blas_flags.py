@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from gemmgen.calls.options import Settings
 from gemmgen.cli.blas_layout import Stored, matrices, vector
 from gemmgen.cli.flags import Flags
-from gemmgen.cli.sizes import Shape
+from gemmgen.cli.sizes import LineShape
 from gemmgen.cli.values import one_of
 from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError
-from gemmgen.model.formula import Formula
-from gemmgen.model.spec import numbered
+from gemmgen.model.roles import numbered
 from gemmgen.sketches.sketch import Matrices, Number
 from gemmgen.tracing.activations import GATED, PLAIN
 from gemmgen.tracing.tracer import trace
@@ -22,7 +22,7 @@ Operand = Matrices | Number
 
 
 def operands_of(
-    flags: Flags, shape: Shape, types: Mapping[str, DType], stored: Mapping[str, Stored]
+    flags: Flags, shape: LineShape, types: Mapping[str, DType], stored: Mapping[str, Stored]
 ) -> dict[str, Operand]:
     """`e` is the auxiliary output, and `scale_c` is no operand of a kernel's."""
     one_of("--function", flags.function, ("matmul",))
@@ -41,16 +41,17 @@ def operands_of(
 
 
 def with_epilogue(
-    flags: Flags, shape: Shape, operands: Mapping[str, Operand], activation: str | None
-) -> tuple[dict[str, Operand], Formula | None]:
+    flags: Flags, shape: LineShape, operands: Mapping[str, Operand], settings: Settings
+) -> tuple[dict[str, Operand], Settings]:
     """What a call has no option for is traced as an epilogue, which takes over the activation.
 
     Only a strided call's bias can run along m.
     """
+    activation = settings.activation
     late = ["c", "beta", "scale_c"] * ("scale_c" in operands)
     late += ["bias"] * (flags.bias_vector and shape.mode != "strided")
     if not (late or flags.use_e or activation == "clamp"):
-        return dict(operands), None
+        return dict(operands), settings
     if activation in GATED or (flags.c_equal_d and "c" in late):
         other = "--c_equal_d" if activation not in GATED else f"--activation_type {activation}"
         flag = "--scaleC" if "c" in late else "--use_e" if flags.use_e else "--bias_vector"
@@ -66,9 +67,13 @@ def with_epilogue(
             activated = PLAIN[activation](x) if activation else x
         return (activated, x) if flags.use_e else activated
 
-    names = {"e": "d1"} | {name: numbered("extra", i) for i, name in enumerate(late)}
+    extras = tuple(numbered("extra", i) for i in range(len(late)))
+    names = {"e": "d1"} | dict(zip(late, extras, strict=True))
     renamed = [replace(x, name=names.get(name, name)) for name, x in operands.items()]
-    return {x.name: x for x in renamed}, trace(epilogue, 1 + len(late)).formula
+    formula, returns_tuple = trace(epilogue, 1 + len(late))
+    return {x.name: x for x in renamed}, replace(
+        settings, activation=None, epilogue=formula, extras=extras, returns_tuple=returns_tuple
+    )
 
 
 def _number(name: str, real: float, imaginary: float, a: DType) -> Number:
@@ -78,7 +83,7 @@ def _number(name: str, real: float, imaginary: float, a: DType) -> Number:
     return Number(name, repr(int(real) if a == DType.INT8 and real.is_integer() else real))
 
 
-def _scales(flags: Flags, shape: Shape, has_c: bool) -> Iterator[Matrices]:
+def _scales(flags: Flags, shape: LineShape, has_c: bool) -> Iterator[Matrices]:
     kinds = {"a": flags.scale_a, "b": flags.scale_b, "c": flags.scale_c, "d": flags.scale_d}
     for letter, kind in kinds.items():
         flag = f"--scale{letter.upper()}"

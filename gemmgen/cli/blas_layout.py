@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gemmgen.calls.shapes import RAGGED_AXES
 from gemmgen.cli.flags import Flags
-from gemmgen.cli.sizes import Shape
+from gemmgen.cli.sizes import LineShape
 from gemmgen.cli.values import one_of
 from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError
+from gemmgen.model.roles import ROLES
 from gemmgen.sketches.extents import times, value_of
 from gemmgen.sketches.sketch import Matrices, largest_of
 
@@ -25,13 +25,12 @@ class Stored(NamedTuple):
     stride: str
 
 
-def stored(flags: Flags, shape: Shape, letter: str, is_gated: bool) -> Stored:
+def stored(flags: Flags, shape: LineShape, letter: str, is_gated: bool) -> Stored:
     """Where groups have pitches of their own, those join the sizes under the operand's letter."""
     transpose = {"a": flags.trans_a, "b": flags.trans_b}.get(letter, "N").upper()
     one_of(f"--trans{letter.upper()}", transpose, ("N", "T", "C"))
-    first, second = tuple(
-        {"a": "mk", "b": "kn"}.get(letter, "mh" if is_gated and letter != "c" else "mn")
-    )
+    role = ROLES.get(letter, ROLES["d"])
+    first, second = tuple(role.halved(role.axes, is_gated))
     rows, columns = (first, second) if transpose == "N" else (second, first)
 
     least = np.broadcast_to(
@@ -53,21 +52,20 @@ def stored(flags: Flags, shape: Shape, letter: str, is_gated: bool) -> Stored:
     return Stored((first, second), transpose, pitch, stride)
 
 
-def matrices(name: str, dtype: DType, layout: Stored, shape: Shape) -> Matrices:
+def matrices(name: str, dtype: DType, layout: Stored, shape: LineShape) -> Matrices:
     """A strided batch of one has no batch axis, nor has a shared factor."""
     strides = ("1", layout.pitch) if layout.transpose == "N" else (layout.pitch, "1")
     if shape.mode in ("array", "grouped"):
         return Matrices(name, dtype, "table", layout.matrix, strides)
     if shape.split:
-        _, *axes = next(x for x in RAGGED_AXES.values() if x[0] == shape.split)
-        has_batch = "p" in axes[{"a": 0, "b": 1}.get(name, 2)]
+        has_batch = "p" in ROLES.get(name, ROLES["d"]).ragged_axes(shape.split)
     else:
         has_batch = shape.sizes["p"] != 1 and (layout.stride != "0" or name != "b")
     batch = ("p",) * has_batch, (layout.stride,) * has_batch
     return Matrices(name, dtype, "array", batch[0] + layout.matrix, batch[1] + strides)
 
 
-def vector(name: str, dtype: DType, axis: str, shape: Shape, stride: int = 0) -> Matrices:
+def vector(name: str, dtype: DType, axis: str, shape: LineShape, stride: int = 0) -> Matrices:
     """A value for each row or column, which problems share unless they are a `stride` apart."""
     if shape.mode == "grouped":
         return Matrices(name, dtype, "table", (axis,), ("1",))

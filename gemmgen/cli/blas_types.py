@@ -1,6 +1,5 @@
 """The types that hipblaslt-bench's flags ask for."""
 
-from gemmgen.calls.types import output_types
 from gemmgen.cli.flags import Flags
 from gemmgen.cli.values import TYPE_NAMES, type_of
 from gemmgen.model.dtypes import FP8, DType
@@ -21,7 +20,7 @@ def types_of(flags: Flags) -> dict[str, DType]:
         ("bias", "--bias_type", flags.bias_type),
     ):
         types[name] = types["d"] if text == "default" else type_of(flag, text)
-    a, outputs = types["a"], output_types(types["a"])
+    a, outputs = types["a"], types["a"].outputs
     _check("--b_type", types["b"], a.partners, "--a_type", a)
     _check("--c_type", types["c"], (types["d"],), "--d_type", types["d"])
     _check("--d_type", types["d"], outputs, "--a_type", a)

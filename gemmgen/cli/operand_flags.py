@@ -3,19 +3,18 @@
 import re
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
+from gemmgen.calls.options import Settings
 from gemmgen.cli.flags import Flags
 from gemmgen.cli.values import one_of, type_of
 from gemmgen.model.errors import ArgumentError
-from gemmgen.model.formula import ARGUMENT, CONSTANT, FUNCTIONS, Formula, Step, parse_number
+from gemmgen.model.formula import ARGUMENT, CONSTANT, FUNCTIONS, Formula, Index, Step, parse_number
 from gemmgen.model.problem import WIDEST_ACCESS
+from gemmgen.model.roles import ROLES, numbered, role_of
 from gemmgen.sketches.extents import packed
 from gemmgen.sketches.sketch import Matrices, Number
 
-_NAMES = {
-    "array": r"[abc]|offsets|bias|alpha|beta|scale_[ab]|(d|scale_d|extra)([1-9][0-9]?)?",
-    "table": r"[abc]|bias|scale_[ab]|(d|scale_d|extra)([1-9][0-9]?)?",
-    "number": r"alpha|beta|scale_[ab]|(scale_d|extra)([1-9][0-9]?)?",
-}
 _MATRICES = re.compile(
     r"(?P<name>\w+):(?P<type>\w+):(?P<shape>[\w,]*)"
     r"(:(?P<strides>[\w,-]*)(:(?P<largest>[0-9]+(,[0-9]+)?))?)?(@(?P<alignment>[0-9]+))?"
@@ -30,26 +29,30 @@ def operands_of(flags: Flags) -> dict[str, Matrices | Number]:
             raise ArgumentError(f"the operand {operand.name} is given twice")
     for name in (x for x in flags.conjugate or () if not isinstance(found.get(x), Matrices)):
         raise ArgumentError(f"--conjugate is {name!r}, which is no array or table")
-    found.setdefault("alpha", Number("alpha", "1"))
-    if "c" in found:
-        found.setdefault("beta", Number("beta", "1"))
     return found
 
 
-def formula_of(text: str, arguments: int) -> tuple[Formula, bool]:
-    """And whether it returns a tuple. Nothing in the text is evaluated."""
-    *parts, last = text.split("/")
+def with_epilogue(flags: Flags, settings: Settings) -> Settings:
+    """Adds --epilogue and --extras. Nothing in their text is evaluated."""
+    extras = tuple(flags.extras.split(",")) if flags.extras else ()
+    for i, name in enumerate(extras):
+        if not flags.epilogue or name not in (numbered("extra", i), *Index.__members__):
+            raise ArgumentError("--extras needs an --epilogue, and must be like extra,ROW,extra2")
+    if not flags.epilogue:
+        return settings
+    *parts, last = flags.epilogue.split("/")
     steps: list[Step] = []
     try:
         for part in parts:
-            steps.append(_step(part, len(steps), arguments))
+            steps.append(_step(part, len(steps), settings.products + len(extras)))
         part = last
         kind, results = _applied(part, len(steps))
         if not results or kind not in ("return", "tuple") or (kind == "return" and results[1:]):
             raise ValueError
     except ValueError:
         raise ArgumentError(f"--epilogue has a step that is not valid: {part!r}") from None
-    return Formula(tuple(steps), results), kind == "tuple"
+    formula = Formula(tuple(steps), results)
+    return replace(settings, epilogue=formula, extras=extras, returns_tuple=kind == "tuple")
 
 
 def _listed(flags: Flags) -> Iterator[Matrices | Number]:
@@ -90,13 +93,15 @@ def _matrices(flags: Flags, storage: str, text: str) -> Matrices:
     )
 
 
-def _entry_shapes(name: str) -> tuple[str, ...]:
-    fixed = {"a": ("mk",), "b": ("kn",), "c": ("mn",), "d": ("mn", "mh"), "bias": ("n",)}
-    return fixed.get(name.rstrip("0123456789"), ("mn", "mh", "m", "n", "h", ""))
+def _entry_shapes(name: str) -> list[str]:
+    role = role_of(name)
+    shapes = [role.axes, *role.axes, ""] if role.repeats else [role.axes]
+    return list(dict.fromkeys(role.halved(x, gate) for x in shapes for gate in (False, True)))
 
 
 def _checked_name(kind: str, name: str) -> str:
-    if not re.fullmatch(_NAMES[kind], name):
+    role = ROLES.get(name.rstrip("0123456789"))
+    if role is None or kind not in role.storages:
         raise ArgumentError(f"--{kind} names {name!r}, but no operand of that name can be one")
     return name
 

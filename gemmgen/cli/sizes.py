@@ -6,7 +6,8 @@ from typing import NamedTuple, TypeVar, cast, get_args
 from gemmgen.cli.flags import Flags
 from gemmgen.cli.values import one_of, size_of
 from gemmgen.model.errors import ArgumentError
-from gemmgen.model.spec import BATCH_AXES, Mode
+from gemmgen.model.roles import Mode
+from gemmgen.model.spec import BATCH_AXES
 from gemmgen.sketches.sketch import Span
 
 _DEFAULT_SIZE = "128"
@@ -16,7 +17,7 @@ Size = int | Span | tuple[int, ...]
 T = TypeVar("T")
 
 
-class Shape(NamedTuple):
+class LineShape(NamedTuple):
     """A grouped line has `groups` of `repeats` problems. A ragged one may give its `cuts`."""
 
     mode: Mode
@@ -38,7 +39,7 @@ class Shape(NamedTuple):
         return tuple(x for x in each for _ in range(self.repeats))
 
 
-def shape_of(flags: Flags) -> Shape:
+def shape_of(flags: Flags) -> LineShape:
     mode = _mode(flags)
     lists = {x: [size_of(f"-{x}", y) for y in getattr(flags, x) or [_DEFAULT_SIZE]] for x in "mnk"}
     batch = [size_of("--batch_count", text) for text in flags.batch_count.split(",")]
@@ -50,7 +51,7 @@ def shape_of(flags: Flags) -> Shape:
     sizes |= zip(BATCH_AXES, batch, strict=False)
     if mode == "grouped":
         return _grouped(flags, lists, sizes)
-    return _ragged(flags, lists, sizes) if mode == "ragged" else Shape(mode, sizes)
+    return _ragged(flags, lists, sizes) if mode == "ragged" else LineShape(mode, sizes)
 
 
 def _mode(flags: Flags) -> Mode:
@@ -63,17 +64,17 @@ def _mode(flags: Flags) -> Mode:
     return cast(Mode, mode)
 
 
-def _grouped(flags: Flags, lists: dict[str, list[int | Span]], sizes: dict[str, Size]) -> Shape:
+def _grouped(flags: Flags, lists: dict[str, list[int | Span]], sizes: dict[str, Size]) -> LineShape:
     others = (getattr(flags, f"{kind}{x}") or () for kind in ("ld", "stride_") for x in "abcde")
     groups = max(map(len, (*lists.values(), *others)))
     if groups == 1:
-        return Shape("grouped", sizes)
+        return LineShape("grouped", sizes)
     (repeats,) = _fixed("--batch_count", [sizes["p"]])
     if groups * repeats > _MOST_LISTED_PROBLEMS:
         raise ArgumentError(
             f"--batch_count is {repeats}, which is too many for each of {groups} groups"
         )
-    shape = Shape("grouped", sizes | {"p": groups * repeats}, groups, repeats)
+    shape = LineShape("grouped", sizes | {"p": groups * repeats}, groups, repeats)
     for axis, given in lists.items():
         each = shape.for_each(given)
         shape.sizes[axis] = (
@@ -82,13 +83,13 @@ def _grouped(flags: Flags, lists: dict[str, list[int | Span]], sizes: dict[str, 
     return shape
 
 
-def _ragged(flags: Flags, lists: dict[str, list[int | Span]], sizes: dict[str, Size]) -> Shape:
+def _ragged(flags: Flags, lists: dict[str, list[int | Span]], sizes: dict[str, Size]) -> LineShape:
     """Column-major, a mixture of experts has its tokens along n."""
     repeated = "".join(axis for axis, each in lists.items() if len(each) > 1)
     split = flags.split or repeated[:1] or "n"
     one_of("--split", split, ("m", "n", "k"))
     if not repeated:
-        return Shape("ragged", sizes, split=split)
+        return LineShape("ragged", sizes, split=split)
     if repeated != split:
         raise ArgumentError(
             f"groups cut only {split}, but -{repeated.replace(split, '')[0]} is repeated"
@@ -98,7 +99,7 @@ def _ragged(flags: Flags, lists: dict[str, list[int | Span]], sizes: dict[str, S
         raise ArgumentError(
             f"--batch_count is {flags.batch_count}, but there are {len(cuts)} groups"
         )
-    return Shape("ragged", sizes | {"p": len(cuts), split: sum(cuts)}, split=split, cuts=cuts)
+    return LineShape("ragged", sizes | {"p": len(cuts), split: sum(cuts)}, split=split, cuts=cuts)
 
 
 def _fixed(flag: str, sizes: Sequence[Size]) -> list[int]:

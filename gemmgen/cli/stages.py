@@ -17,7 +17,7 @@ from gemmgen.cli.values import one_of
 from gemmgen.compiler.client import stage_text
 from gemmgen.compiler.messages import STAGES
 from gemmgen.plans.explain import choice_lines
-from gemmgen.plans.outline import Outline
+from gemmgen.plans.planned import PlannedCall
 from gemmgen.targets.chip import Chip, CudaChip, chip_named
 
 
@@ -27,7 +27,7 @@ def ir(
     one_of("--stage", stage, STAGES)
     chip = chip_named(target)
     text = None if edited is None else text_of(edited)
-    planned = Outline.of(line.sketch, machine_like(chip), edited_ir=text)
+    planned = PlannedCall.of(line.sketch, machine_like(chip), edited_ir=text)
     with ThreadPoolExecutor() as pool:
         report = pool.submit(list if is_quiet else lambda: _report(planned))
         names = STAGES if folder else (stage,)
@@ -51,11 +51,9 @@ def ir(
         echo(each, err=True)
 
 
-def _report(planned: Outline) -> list[str]:
+def _report(planned: PlannedCall) -> list[str]:
     kernel = cache.kernel_for(planned.recipe)
-    prepared = prepare(
-        kernel, planned.problem, planned.machine.capacity, planned.sketch.max_workspace
-    )
+    prepared = prepare(kernel, planned.problem, planned.machine.capacity, planned.max_workspace)
     return [*choice_lines(planned, prepared), *register_lines(planned.recipe, kernel)]
 
 

@@ -12,7 +12,8 @@ from gemmgen.dialects import types
 from gemmgen.dialects.complex import Parts
 from gemmgen.dialects.numbers import Number
 from gemmgen.model.dtypes import FP8, FP8_FORMATS, DType
-from gemmgen.model.spec import Operand, Spec, numbered
+from gemmgen.model.roles import numbered
+from gemmgen.model.spec import Operand, Spec
 from gemmgen.passes.floats import shortened_to_odd
 from gemmgen.tracing.activations import ACTIVATIONS
 from gemmgen.tracing.tracer import trace

@@ -9,6 +9,7 @@ import numpy as np
 from gemmgen.measure.regions import Region
 from gemmgen.measure.scratch import Scratch
 from gemmgen.model.formula import COLUMN, PROBLEM, ROW
+from gemmgen.model.roles import Place
 
 _ELEMENTS_IN_A_PIECE = 2**23
 
@@ -16,14 +17,14 @@ Cuts = Mapping[str, slice]
 
 
 class Piece(NamedTuple):
-    """All have the batch's axes and then two more, and broadcast along those that they lack."""
+    """Each array has the batch's axes and then two more, with a size of 1 where it repeats."""
 
     operands: dict[str, np.ndarray]
     indices: dict[str, np.ndarray]
 
 
 def pieces(scratch: Scratch, views: Mapping[str, Sequence[np.ndarray]]) -> Iterator[Piece]:
-    """Each is many small problems, or some rows of a large one."""
+    """Each piece is many small problems, or some rows of a large one."""
     batch = scratch.problem.spec["d"].batch_axes or "p"
     for whole in () if scratch.problem.is_empty else _problems(scratch, views):
         *outer, rows, columns = _cut(scratch.regions["d"], views["d"], whole, batch).shape
@@ -58,5 +59,6 @@ def _problems(scratch: Scratch, views: Mapping[str, Sequence[np.ndarray]]) -> It
 
 def _cut(region: Region, views: Sequence[np.ndarray], cuts: Cuts, batch: str) -> np.ndarray:
     view = views[cuts["p"].start if len(views) > 1 else 0]
-    axes = batch + {"a": "mk", "b": "kn"}.get(region.operand.name, "mn")
+    role = region.operand.role
+    axes = batch + (role.axes if role.place == Place.FACTOR else "mn")
     return view[tuple(cuts.get(x, slice(None)) if x in region.axes else None for x in axes)]

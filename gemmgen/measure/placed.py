@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from gemmgen.arrays.array import Array, Device, Library
+from gemmgen.arrays.columns import host_column
 from gemmgen.arrays.driver_library import DeviceCopy, DriverLibrary
 from gemmgen.arrays.numpy_library import NumpyLibrary
-from gemmgen.arrays.table import Table, host_column
+from gemmgen.arrays.table import Table
 from gemmgen.calls.launch import launch
 from gemmgen.calls.operands import Value
 from gemmgen.calls.prepared import Prepared

@@ -9,7 +9,8 @@ import numpy as np
 from gemmgen.arrays.numpy_library import NUMPY_DTYPES
 from gemmgen.model.dtypes import FP8, DType
 from gemmgen.model.formula import ARGUMENT, CONSTANT, FUNCTIONS, Formula, Kind
-from gemmgen.model.spec import Spec, numbered
+from gemmgen.model.roles import numbered
+from gemmgen.model.spec import Spec
 from gemmgen.tracing.activations import ACTIVATIONS
 from gemmgen.tracing.tracer import trace
 
@@ -112,7 +113,7 @@ def _moved(value: np.ndarray, error: Any) -> list[np.ndarray]:
 
 
 def _rounded(values: np.ndarray, working: np.dtype) -> np.ndarray:
-    """So that what overflows in the kernel does here."""
+    """Rounds to the kernel's type, so that what overflows there does here."""
     if values.dtype.kind not in "fc":
         return values
     narrow = working if values.dtype.kind == "c" else np.finfo(working).dtype

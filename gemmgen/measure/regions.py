@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gemmgen.arrays.array import Array
+from gemmgen.arrays.columns import host_column
 from gemmgen.arrays.numpy_library import NUMPY_DTYPES
-from gemmgen.arrays.table import Table, host_column
+from gemmgen.arrays.table import Table
 from gemmgen.model.problem import WIDEST_ACCESS, Problem
 from gemmgen.model.spec import Operand
 

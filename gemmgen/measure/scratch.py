@@ -8,7 +8,6 @@ import numpy as np
 
 from gemmgen.arrays.array import Array
 from gemmgen.arrays.numpy_library import NUMPY_DTYPES
-from gemmgen.calls.names import SCALES
 from gemmgen.measure.regions import Region, aligned_bytes, array_region, table_region
 from gemmgen.model.dtypes import INTEGERS, DType
 from gemmgen.model.errors import OutOfMemoryError
@@ -67,7 +66,7 @@ class Scratch:
             self.memory["d"] = self.memory["c"]
 
     def _entry_sizes(self) -> dict[str, np.ndarray]:
-        """Those that only the device would know are drawn around the average that was assumed."""
+        """Each problem's sizes. Unknown ones are drawn around the average that was assumed."""
         problem, found = self.problem, {}
         for axis in "mnk":
             found[axis] = np.full(problem.count, problem.size(axis))
@@ -84,7 +83,7 @@ class Scratch:
     def _filled(self, region: Region) -> np.ndarray:
         memory, operand = aligned_bytes(region.size), region.operand
         memory[...] = _UNSET
-        if operand.role == "d":
+        if operand.is_output:
             return memory
         pool = self._ends() if operand.name == "offsets" else self._values(operand, region.size)
         for number, view in enumerate(region.views(memory)):
@@ -96,7 +95,7 @@ class Scratch:
 
     def _values(self, operand: Operand, size: int) -> np.ndarray:
         count, name = min(size // operand.dtype.size + 1, _PERIOD), self.filling.distribution
-        if operand.role in SCALES:
+        if operand.role.types.is_real:
             return self._random.choice(np.array([0.5, 1, 2], np.float32), count)
         if operand.dtype == DType.BOOL:
             return self._random.random(count) < 0.5
@@ -106,7 +105,7 @@ class Scratch:
         return values.astype(NUMPY_DTYPES[operand.dtype])
 
     def _ends(self) -> np.ndarray:
-        """Unless they are given, groups are uneven, as a router's are."""
+        """The offsets. Unless their sizes are given, groups are uneven, as a router's are."""
         problem, split = self.problem, self.problem.spec.split
         if self.filling.groups is not None or not problem.count:
             return np.cumsum(self.filling.groups or [0])

@@ -7,12 +7,12 @@ import ml_dtypes
 import numpy as np
 
 from gemmgen.arrays.numpy_library import NUMPY_DTYPES
-from gemmgen.calls.names import argument_name
 from gemmgen.measure.pieces import pieces
 from gemmgen.measure.placed import Results
 from gemmgen.measure.reference import Bounded, expected, widened
 from gemmgen.measure.scratch import Scratch
 from gemmgen.model.dtypes import INTEGERS, DType
+from gemmgen.model.roles import argument_name
 
 _TOLERANCES = [10.0**exponent for exponent in range(-6, 0)]
 
@@ -79,7 +79,7 @@ def verify(scratch: Scratch, results: Results) -> Verdict:
 
 
 def differs_from(scratch: Scratch, results: Results, right: Results) -> str | None:
-    """How, if by more than a few roundings."""
+    """Says how results differ from the right ones, if by more than a few roundings."""
     spec = scratch.problem.spec
     for name in (x for x in results if not np.array_equal(results[x], right[x])):
         region, epsilon = (

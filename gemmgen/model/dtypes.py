@@ -44,6 +44,15 @@ class DType(StrEnum):
         return next((pair for pair in (OCP_FP8, FNUZ_FP8) if self in pair), (self,))
 
     @property
+    def outputs(self) -> tuple["DType", ...]:
+        """The types that its products can be written in, the default first."""
+        if self == DType.INT8:
+            return (DType.INT32, DType.INT8, *HALVES, DType.FLOAT32)
+        if self in FP8:
+            return (DType.BFLOAT16, DType.FLOAT16, DType.FLOAT32, *FP8)
+        return (self, DType.FLOAT32, *FP8) if self in HALVES else (self,)
+
+    @property
     def real(self) -> "DType":
         """The type of each of an element's `parts`."""
         return COMPLEX.get(self, self)

@@ -112,6 +112,9 @@ class Formula(Struct, frozen=True, cache_hash=True):
     steps: tuple[Step, ...]
     results: tuple[int, ...]
 
+    def __str__(self) -> str:
+        return f"a function of {', '.join(x.text or x.function for x in self.steps)}"
+
     def kinds(self, arguments: Sequence[Kind]) -> list[Kind]:
         """Each step's."""
         kinds: list[Kind] = []

@@ -2,23 +2,12 @@
 
 import re
 
-from gemmgen.model.dtypes import FACTORS, DType
+from gemmgen.model.dtypes import DType
+from gemmgen.model.roles import ROLES
 
-_OF_INDICES = "convert it to int32 or int64"
-_OF_OUTPUTS = "leave out both out and out_dtype to get the default type, and convert the result"
-# The other arguments are unknown here, so each names only what is right whatever they are.
-_ADVICE = {
-    "a": f"convert a and b to one of {', '.join(FACTORS)}",
-    "b": "convert it to a's type",
-    "c": "convert it to the output's type",
-    "bias": "convert it to a's type, or to the type of a's sums",
-    "extras": "convert it to int64 if it holds integers, and otherwise to a's type",
-    "addresses": "convert it to int64",
-    **dict.fromkeys(("alpha", "beta"), "pass a number, or convert it to the type of a's sums"),
-    **dict.fromkeys(("scale_a", "scale_b", "scale_d"), "convert it to float32"),
-    **dict.fromkeys(("offsets", "shape", "strides", "offset"), _OF_INDICES),
-    **dict.fromkeys(("out", "out_dtype"), _OF_OUTPUTS),
-}
+_ADVICE = {role.argument: role.types.advice for role in ROLES.values()}
+_ADVICE |= {"out_dtype": _ADVICE["out"], "addresses": "convert it to int64"}
+_ADVICE |= dict.fromkeys(("shape", "strides", "offset"), _ADVICE["offsets"])
 
 
 def refusal(argument: str, dtype: str) -> str:

@@ -7,23 +7,13 @@ from msgspec import Struct
 from gemmgen.model.dtypes import DType
 from gemmgen.model.forks import cached_property
 from gemmgen.model.formula import Formula
+from gemmgen.model.roles import Mode, Place, Role, Storage, role_of
 
-Mode = Literal["strided", "array", "grouped", "ragged"]
-Storage = Literal["number", "array", "table"]
 Compute = Literal["strict", "tf32"]
 Gate = Literal["halves", "interleaved"]
 
 BATCH_AXES = "pqrstuvw"
 """From the outermost in. Only a batch that no single stride steps through has more than p."""
-
-
-def role(operand: str) -> str:
-    """Outputs are d, d1, d2 and so on. Their scales and the extras are numbered too."""
-    return operand.rstrip("0123456789")
-
-
-def numbered(role: str, number: int) -> str:
-    return f"{role}{number or ''}"
 
 
 class Operand(Struct, frozen=True):
@@ -42,8 +32,12 @@ class Operand(Struct, frozen=True):
     gate: Gate | None = None
 
     @property
-    def role(self) -> str:
-        return role(self.name)
+    def role(self) -> Role:
+        return role_of(self.name)
+
+    @property
+    def is_output(self) -> bool:
+        return self.role.place == Place.OUTPUT
 
     @property
     def has_halved_rows(self) -> bool:
@@ -75,13 +69,13 @@ class Spec(Struct, frozen=True, cache_hash=True, dict=True):
 
     @cached_property
     def outputs(self) -> list[Operand]:
-        return [x for x in self.operands if x.role == "d"]
+        return [x for x in self.operands if x.is_output]
 
     @cached_property
     def inputs(self) -> list[Operand]:
         """What the epilogue reads that differs from element to element."""
-        others = ("a", "b", "d")
-        return [x for x in self.operands if x.role not in others and x.axes != x.batch_axes]
+        read = (Place.TERM, Place.EXTRA)
+        return [x for x in self.operands if x.role.place in read and x.axes != x.batch_axes]
 
     @property
     def has_uniform_tiles(self) -> bool:

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 
 from gemmgen import records
-from gemmgen.calls.names import argument_name
 from gemmgen.calls.prepared import Prepared
 from gemmgen.model.problem import Problem
+from gemmgen.model.roles import argument_name
 from gemmgen.model.selection import Selection
-from gemmgen.plans.outline import Outline
+from gemmgen.plans.planned import PlannedCall
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.heuristics.choose import rank
 
 
-def explanation(planned: Outline, prepared: Prepared, held: Sequence[Selection]) -> str:
+def explanation(planned: PlannedCall, prepared: Prepared, held: Sequence[Selection]) -> str:
     problem, spec = planned.problem, planned.problem.spec
     average = " on average" * (spec.mode in ("grouped", "ragged"))
     lines = [
@@ -22,7 +22,7 @@ def explanation(planned: Outline, prepared: Prepared, held: Sequence[Selection])
         *choice_lines(planned, prepared),
         "Estimated cycles:",
     ]
-    for candidate in rank(problem, planned.machine, planned.sketch.max_workspace):
+    for candidate in rank(problem, planned.machine, planned.max_workspace):
         note = "" if candidate.is_eager else " (only if pinned or tuned, to spare compiles)"
         lines.append(f"{candidate.cycles:14,.0f}  {candidate.config}{note}")
     for selection in held:
@@ -33,7 +33,7 @@ def explanation(planned: Outline, prepared: Prepared, held: Sequence[Selection])
     return "\n".join(lines)
 
 
-def choice_lines(planned: Outline, prepared: Prepared) -> list[str]:
+def choice_lines(planned: PlannedCall, prepared: Prepared) -> list[str]:
     """The configuration and its reason, the launches and the workspace."""
     chip, workers = planned.machine.chip, planned.machine.capacity.processors
     on_host = isinstance(chip, CpuChip)
@@ -50,11 +50,11 @@ def choice_lines(planned: Outline, prepared: Prepared) -> list[str]:
     return [*lines, f"  workspace: {prepared.workspace_bytes} bytes"]
 
 
-def _reason(planned: Outline) -> str:
-    problem, limit = planned.problem, planned.sketch.max_workspace
-    if planned.sketch.config:
+def _reason(planned: PlannedCall) -> str:
+    problem, limit = planned.problem, planned.max_workspace
+    if planned.sketch.settings.config:
         return "was pinned"
-    if str(planned.config) == records.winner(problem, planned.machine.chip.name, limit):
+    if str(planned.config) == records.winner(problem, planned.machine, limit):
         return "was the fastest when tuned"
     best = rank(problem, planned.machine, limit)[0].config
     return "has the lowest estimate" if planned.config == best else "was chosen earlier"

@@ -15,18 +15,16 @@ from gemmgen.arrays.torch_private import hidden_from_dynamo
 from gemmgen.calls.launch import launch
 from gemmgen.calls.lookup import usable_among
 from gemmgen.calls.machines import machine_of, targets_of
-from gemmgen.calls.names import array_names
 from gemmgen.calls.prepared import Prepared, first_to_fit, prepare
 from gemmgen.calls.replay import Replays
 from gemmgen.compiler import client
 from gemmgen.model.config import Config
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.problem import Problem
+from gemmgen.model.roles import positional_names
 from gemmgen.model.selection import Selection
 from gemmgen.plans.explain import explanation
-from gemmgen.plans.kept_options import kept_options, with_given
-from gemmgen.plans.likeness import Likeness
-from gemmgen.plans.outline import Outline, bind_in_order, outline
+from gemmgen.plans.planned import PlannedCall, planned_call
 from gemmgen.plans.selecting import wanted_for
 from gemmgen.plans.tuning import tuned
 from gemmgen.targets.chip import chip_named
@@ -56,7 +54,7 @@ def plan(
         >>> float(doubled(a, a)[0, 0])
         8.0
     """
-    return Plan(outline(function, arrays, target, options))
+    return Plan(planned_call(function, arrays, target, options))
 
 
 class Plan:
@@ -73,7 +71,7 @@ class Plan:
         6.0
     """
 
-    def __init__(self, planned: Outline, bundled: Sequence[Selection] = ()) -> None:
+    def __init__(self, planned: PlannedCall, bundled: Sequence[Selection] = ()) -> None:
         self._planned, self._bundled, self._held = planned, bundled, bundled
         if planned.sketch.ranges and not bundled:
             wanted = wanted_for(planned)
@@ -81,8 +79,7 @@ class Plan:
             self._held = [x.held(compiled) for x in wanted]
         self._first = self._fitted(self._held[:1], planned.problem, planned.machine)
         self._prepared = lru_cache(maxsize=64)(self._prepare)
-        self._options, self._likeness = kept_options(planned), Likeness(planned)
-        self._replays = Replays(array_names(planned.sketch.mode))
+        self._replays = Replays(positional_names(planned.sketch.mode))
 
     @hidden_from_dynamo
     def __call__(self, *arrays: Any, **options: Any) -> Any:
@@ -94,15 +91,13 @@ class Plan:
         """
         if (result := self._replays.run(arrays, options)) is not None:
             return result
-        given = with_given(self._options, options)
-        call = bind_in_order(self._planned.sketch.mode, arrays, given, dry=False)
-        self._likeness.check(call)
+        call = self._planned.bind(arrays, options)
         if self._planned.edited_ir is None:
             log.note(call)
         if not call.problem.is_empty:
             prepared = self._prepared(call.problem, call.device, machine_of(call.device))
             if prepared.unchecked:
-                prepared.unchecked.check(call.operands, may_wait=call.settings.check)
+                prepared.unchecked.check(call.operands, call.may_wait)
             launch(prepared, call.operands, call.device, call.library, call.stream)
             # The host's offsets may differ at the next call, and must then be checked again.
             if call.device.is_card or not prepared.unchecked:
@@ -122,7 +117,7 @@ class Plan:
     def candidates(self) -> list[Config]:
         """The values that `config=` may take for this problem, the likely fastest first."""
         planned = self._planned
-        return candidates(planned.problem, planned.machine, planned.sketch.max_workspace)
+        return candidates(planned.problem, planned.machine, planned.max_workspace)
 
     def explain(self) -> str:
         """The problem, the launches, and each candidate's estimate. The wording may change."""
@@ -181,11 +176,12 @@ class Plan:
         return self._fitted(usable_among(self._held, problem, device), problem, machine)
 
     def _fitted(self, held: Sequence[Selection], problem: Problem, machine: Machine) -> Prepared:
-        """Another alignment may rule out the planned configuration. Its nearest is then taken.
+        """The first held kernel that fits, or else the candidate nearest to the planned one.
 
-        A fraction in place of an integer may call for another Spec.
+        Another alignment may rule that out, and a fraction in place of an integer may call for
+        another Spec.
         """
-        planned, limit = self.config, self._planned.sketch.max_workspace
+        planned, limit = self.config, self._planned.max_workspace
         kernels = (x.kernel for selection in held for x in selection.in_order(problem))
         if found := first_to_fit(kernels, problem, machine.capacity, limit):
             return found

@@ -14,7 +14,7 @@ from gemmgen.model.kernel import Kernel
 from gemmgen.model.problem import Problem
 from gemmgen.model.selection import Held, Route, Routing, Selection, Sizes
 from gemmgen.model.spec import Spec
-from gemmgen.plans.outline import Outline
+from gemmgen.plans.planned import PlannedCall
 from gemmgen.sketches.samples import Cell, cells
 from gemmgen.targets.heuristics.choose import exact_axes, general, rank
 
@@ -38,13 +38,13 @@ class Wanted(NamedTuple):
 
 
 class _Sample(NamedTuple):
-    """`ranked` are all that can run a problem, and `good` those that will do."""
+    """`ranked` are all configurations that can run a problem, and `good` those near the best."""
 
     ranked: list[Config]
     good: list[Config]
 
 
-def wanted_for(planned: Outline) -> list[Wanted]:
+def wanted_for(planned: PlannedCall) -> list[Wanted]:
     """One for each Spec that the ranges hold, that of the largest sizes first."""
     by_spec: dict[Spec, dict[Sizes, list[Problem]]] = {planned.problem.spec: defaultdict(list)}
     for cell in cells(planned.sketch.ranges):
@@ -57,13 +57,13 @@ def wanted_for(planned: Outline) -> list[Wanted]:
     return [_wanted(planned, problems) for problems in found]
 
 
-def problems_in(cell: Cell, planned: Outline) -> list[Problem]:
-    """The most aligned first."""
+def problems_in(cell: Cell, planned: PlannedCall) -> list[Problem]:
+    """The problems that stand for a cell, the most aligned first."""
     found = [planned.sketch.problem(sizes) for sizes in (cell.aligned, cell.corner, cell.odd)]
     return list(dict.fromkeys(found))
 
 
-def _wanted(planned: Outline, problems: Mapping[Sizes, Sequence[Problem]]) -> Wanted:
+def _wanted(planned: PlannedCall, problems: Mapping[Sizes, Sequence[Problem]]) -> Wanted:
     samples = {
         corner: [_sample(planned, x) for problem in each for x in _with_ends_unknown(problem)]
         for corner, each in sorted(problems.items())
@@ -98,13 +98,11 @@ def _with_ends_unknown(problem: Problem) -> list[Problem]:
     return [problem, msgspec.structs.replace(problem, alignments=alignments)]
 
 
-def _sample(planned: Outline, problem: Problem) -> _Sample:
-    sketch, limit = planned.sketch, planned.sketch.max_workspace
+def _sample(planned: PlannedCall, problem: Problem) -> _Sample:
+    sketch, limit = planned.sketch, planned.max_workspace
     ranked = rank(problem, planned.machine, limit)
     named = {str(x.config): x.config for x in ranked}
-    asked = named.get(
-        sketch.config or records.winner(problem, planned.machine.chip.name, limit) or ""
-    )
+    asked = named.get(sketch.settings.config or records.winner(problem, planned.machine, limit))
     asked = planned.config if problem == planned.problem else asked
     # An exact shape would take a kernel for each size in a range.
     usable = [x for x in ranked if not set(exact_axes(x.config, problem.spec)) & set(sketch.ranges)]
@@ -116,7 +114,7 @@ def _sample(planned: Outline, problem: Problem) -> _Sample:
 
 
 def _cover(choices: list[list[Config]], given: Config) -> list[Config]:
-    """Takes whichever serves the most that are still unserved, until each has one."""
+    """A greedy set cover: few configurations, among which each list of choices has one."""
     chosen = [given]
     while choices := [each for each in choices if chosen[-1] not in each]:
         chosen.append(Counter(x for each in choices for x in each).most_common(1)[0][0])

@@ -10,7 +10,7 @@ import msgspec
 from gemmgen import cache, records
 from gemmgen.arrays.array import Device
 from gemmgen.calls.lookup import forget_choices
-from gemmgen.calls.machines import device_for, machine_of, name_of
+from gemmgen.calls.machines import device_for, machine_of
 from gemmgen.calls.prepared import prepare
 from gemmgen.measure.placed import copies_of
 from gemmgen.measure.scratch import Filling, Scratch
@@ -19,7 +19,7 @@ from gemmgen.measure.verify import differs_from, verify
 from gemmgen.model.config import Config
 from gemmgen.model.errors import Error
 from gemmgen.model.problem import Problem
-from gemmgen.plans.outline import Outline
+from gemmgen.plans.planned import PlannedCall
 from gemmgen.sketches.extents import Values
 from gemmgen.sketches.samples import cells
 from gemmgen.targets.heuristics.choose import candidates
@@ -45,11 +45,13 @@ Report = Callable[[Problem, Sequence[Trial]], None]
 
 
 def tuned(
-    planned: Outline, report: Report = lambda problem, trials: None, device: Device | None = None
-) -> Outline:
+    planned: PlannedCall,
+    report: Report = lambda problem, trials: None,
+    device: Device | None = None,
+) -> PlannedCall:
     """Ranges are tuned at the sizes that their kernels are chosen at. `report` hears of each."""
     device = device or device_for(planned.machine.chip)
-    sketch = msgspec.structs.replace(planned.sketch, config=None)
+    sketch = planned.sketch.unpinned
     machine = machine_of(device)._replace(chip=planned.machine.chip)
     planned, config = replace(planned, sketch=sketch, machine=machine), planned.config
     samples = {sketch.problem(x): x for cell in cells(sketch.ranges) for x in cell}
@@ -63,14 +65,13 @@ def tuned(
             raise Error(f"every candidate was rejected; {best.config}: {best.fault}")
         config = best.config if problem == planned.problem else config
         if planned.edited_ir is None:
-            result = str(best.config), name_of(device), best.seconds
-            records.store(problem, machine.chip.name, sketch.max_workspace, *result)
+            records.store(problem, machine, planned.max_workspace, str(best.config), best.seconds)
             forget_choices()
     return replace(planned, config=config)
 
 
-def _trials(planned: Outline, sizes: Values, device: Device) -> list[Trial]:
-    problem, limit = planned.sketch.problem(sizes), planned.sketch.max_workspace
+def _trials(planned: PlannedCall, sizes: Values, device: Device) -> list[Trial]:
+    problem, limit = planned.sketch.problem(sizes), planned.max_workspace
     # The plan's own goes first: no other statement of an edited kernel's result exists.
     configs = sorted(candidates(problem, planned.machine, limit), key=lambda x: x != planned.config)
     scratch = Scratch(planned.sketch, sizes, Filling("rand_int"))

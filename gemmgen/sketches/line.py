@@ -18,7 +18,7 @@ def line_of(sketch: Sketch) -> str:
 
 
 def _words(sketch: Sketch) -> Iterator[str]:
-    arithmetic = sketch.arithmetic
+    settings = sketch.settings
     yield from ("--mode", sketch.mode)
     for letter in (x for x in "mnk" if x in sketch.sizes):
         given = sketch.sizes[letter]
@@ -33,19 +33,16 @@ def _words(sketch: Sketch) -> Iterator[str]:
             yield from ("--number", f"{operand.name}={operand.text.strip('()')}")
             continue
         yield from (f"--{operand.storage}", _matrices(operand))
-        asked = dict(zip("ab", arithmetic.conjugates, strict=True)).get(operand.name, False)
-        if operand.conjugate != asked:
+        if operand.conjugate != settings.conjugates(operand.name):
             yield from ("--conjugate", operand.name)
     options = {
-        "--activation_type": ACTIVATION_FLAGS.get(
-            arithmetic.activation or "", arithmetic.activation
-        ),
-        "--gate": arithmetic.gate,
-        "--epilogue": arithmetic.epilogue and _formula(arithmetic.epilogue, sketch.returns_tuple),
-        "--extras": ",".join(arithmetic.extras) or None,
-        "--compute_type": "xf32_r" if arithmetic.compute == "tf32" else None,
-        "--config": sketch.config,
-        "--workspace": sketch.max_workspace,
+        "--activation_type": ACTIVATION_FLAGS.get(settings.activation or "", settings.activation),
+        "--gate": settings.gate,
+        "--epilogue": settings.epilogue and _formula(settings.epilogue, settings.returns_tuple),
+        "--extras": ",".join(settings.extras) or None,
+        "--compute_type": "xf32_r" if settings.compute == "tf32" else None,
+        "--config": settings.config,
+        "--workspace": settings.max_workspace,
     }
     for flag, value in options.items():
         yield from () if value is None else (flag, str(value))

@@ -5,15 +5,13 @@ from collections.abc import Mapping
 import numpy as np
 
 from gemmgen.arrays.array import Array
+from gemmgen.arrays.columns import Column
 from gemmgen.arrays.placeholder import Ranges, has_fixed_strides, ranges_of
-from gemmgen.arrays.table import Column, Table
+from gemmgen.arrays.table import Table
 from gemmgen.calls.bind import Call
-from gemmgen.calls.names import BEFORE_THE_GATE, SCALES, argument_name
 from gemmgen.calls.operands import Scalar
-from gemmgen.calls.shapes import RAGGED_AXES
-from gemmgen.calls.table_shapes import table_axes
 from gemmgen.model.errors import ArgumentError
-from gemmgen.model.spec import BATCH_AXES, role
+from gemmgen.model.roles import argument_name, role_of
 from gemmgen.sketches.extents import UNKNOWN, stride_of, times, value_of
 from gemmgen.sketches.sketch import Matrices, Number, Sketch, Span
 
@@ -22,7 +20,7 @@ Sizes = dict[str, int | tuple[int, ...]]
 
 def sketch_of(call: Call) -> Sketch:
     given = {name: x for name, x in call.operands.items() if not isinstance(x, Scalar)}
-    letters = {name: _letters(call, name, x) for name, x in given.items()}
+    letters = {name: role_of(name).halved(x, call.settings.gate) for name, x in call.labels.items()}
     sizes = _sizes(given, letters)
     described = {
         name: _array(name, x, letters[name], sizes)
@@ -30,7 +28,6 @@ def sketch_of(call: Call) -> Sketch:
         else _table(name, x, letters[name])
         for name, x in given.items()
     }
-    settings = call.settings
     return Sketch(
         call.problem.spec.mode,
         {**sizes, **_spans(call, given, described)},
@@ -38,47 +35,12 @@ def sketch_of(call: Call) -> Sketch:
             Number(name, repr(x.value)) if isinstance(x, Scalar) else described[name]
             for name, x in call.operands.items()
         ),
-        call.arithmetic,
-        bool(settings.epilogue and settings.epilogue.returns_tuple),
-        settings.batch_axis,
-        settings.config,
-        settings.max_workspace,
+        call.settings,
     )
-
-
-def _letters(call: Call, name: str, operand: Array | Table) -> str:
-    """What each dimension would be, if it is not broadcast."""
-    if isinstance(operand, Table):
-        letters = table_axes(name, operand.layout)
-    else:
-        letters, rank = _full_letters(call, name, operand.layout.shape), len(operand.layout.shape)
-        letters = letters.rjust(rank, "-")[-rank:] if rank else ""
-    return (
-        letters.replace("n", "h") if call.settings.gate and name not in BEFORE_THE_GATE else letters
-    )
-
-
-def _full_letters(call: Call, name: str, shape: tuple[int, ...]) -> str:
-    mode, kind = call.problem.spec.mode, role(name)
-    a, b, d = (call.operands[x] for x in "abd")
-    if mode == "strided" and isinstance(a, Array) and isinstance(b, Array) and isinstance(d, Array):
-        ranks = len(a.layout.shape), len(b.layout.shape)
-        batch = BATCH_AXES[: max(0, max(ranks) - 2)]
-        if kind in ("a", "b"):
-            return batch + ({"a": "mk", "b": "kn"}[name] if len(shape) > 1 else "k")
-        if kind in ("alpha", "beta") or (kind in SCALES and shape == d.layout.shape[: len(batch)]):
-            return batch
-        return batch + ("mn" if kind in SCALES else "m" * (ranks[0] > 1) + "n" * (ranks[1] > 1))
-    if isinstance(a, Array) and isinstance(b, Array) and kind in ("a", "b", "c", "d"):
-        _, in_a, in_b, in_result = RAGGED_AXES[len(a.layout.shape), len(b.layout.shape)]
-        return {"a": in_a, "b": in_b}.get(kind, in_result)
-    if kind in ("offsets", "alpha", "beta") or (kind in SCALES and len(shape) == 1):
-        return "p"
-    return "pn" if kind == "bias" else "pmn"
 
 
 def _sizes(given: Mapping[str, Array | Table], letters: Mapping[str, str]) -> Sizes:
-    """From the operands that are never broadcast. Of a and b, only the batch may be."""
+    """Each letter's size. The output comes first, since the factors' batches may be broadcast."""
     sizes: Sizes = {}
     for name in ("d", "offsets", *given):
         operand = given.get(name)
@@ -154,7 +116,7 @@ def _table(name: str, table: Table, letters: str) -> Matrices:
 def _spans(
     call: Call, given: Mapping[str, Array | Table], described: Mapping[str, Matrices]
 ) -> dict[str, Span]:
-    """Every dimension with one letter must have the same range, or none."""
+    """The letters that are ranges. Every dimension with one letter must have the same, or none."""
     found: dict[str, tuple[str, range | None]] = {}
     for name, operand in given.items():
         ranges = _ranges(call, name, operand)
@@ -179,14 +141,14 @@ def _spans(
 
 
 def _ranges(call: Call, name: str, operand: Array | Table) -> Ranges | None:
-    """A table's start with that of its length. A new result follows the other operands."""
+    """Each dimension's range, after that of a table's length. A new result has none of its own."""
     if name in call.made:
         return None
     if isinstance(operand, Table):
         count = ranges_of(operand.addresses) if isinstance(operand.addresses, Array) else (None,)
         return count + (operand.ranges or (None,) * len(operand.shape))
     ranges = ranges_of(operand)
-    if call.settings.batch_axis and role(name) in ("a", "b", "c", "d", "extra"):
+    if call.settings.batch_axis and role_of(name).follows_batch_axis:
         ranges = (None,) * (3 - len(ranges)) + ranges
         return ranges[-1:] + ranges[:-1]
     return ranges

@@ -1,24 +1,25 @@
 """The Sketch, and the layouts that it stands for at given sizes."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gemmgen.arrays.array import NOWHERE, Layout
+from gemmgen.arrays.columns import Column, host_column
 from gemmgen.arrays.placeholder import PLACEHOLDERS, Placeholder
-from gemmgen.arrays.table import Column, Table, host_column
+from gemmgen.arrays.table import Table
 from gemmgen.arrays.table_layout import TableLayout
 from gemmgen.calls.describe import Layouts, describe
-from gemmgen.calls.names import BROADCAST
 from gemmgen.calls.operands import Scalar, number_of
-from gemmgen.calls.types import Arithmetic
+from gemmgen.calls.options import Settings
 from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.formula import parse_number
 from gemmgen.model.problem import WIDEST_ACCESS, Problem
-from gemmgen.model.spec import Mode, role
+from gemmgen.model.roles import Mode, role_of, slots
 from gemmgen.sketches.extents import Values, value_of
 
 
@@ -32,15 +33,18 @@ class Span(Struct, frozen=True):
         return range(self.first, self.last + 1, self.step)
 
 
-def largest_of(
-    sizes: Mapping[str, int | Span | tuple[int, ...]],
-) -> dict[str, int | tuple[int, ...]]:
+Sizes = dict[str, int | Span | tuple[int, ...]]
+"""By letter: a size, a range, or a size for each problem."""
+
+
+def largest_of(sizes: Sizes) -> dict[str, int | tuple[int, ...]]:
     return {letter: x.last if isinstance(x, Span) else x for letter, x in sizes.items()}
 
 
 class Number(Struct, frozen=True, tag="number"):
     name: str
     text: str
+    storage: ClassVar = "number"
 
     @property
     def scalar(self) -> Scalar:
@@ -70,7 +74,7 @@ class Matrices(Struct, frozen=True, tag="matrices"):
         return Layout(self.dtype, shape, strides, self.alignment, self.conjugate)
 
     def table(self, sizes: Values) -> Table:
-        """What is unknown is a Placeholder in it."""
+        """A table with a Placeholder for its addresses, and for each column that is unknown."""
         count = self._one("p", sizes, None)
         unknown = PLACEHOLDERS.view(self.name, Placeholder((count,), DType.INT64))
 
@@ -82,9 +86,7 @@ class Matrices(Struct, frozen=True, tag="matrices"):
 
         shape = tuple(column(x, None) for x in self.shape)
         strides = tuple(column(x, self.dtype.size) for x in self.strides)
-        axes = (
-            "".join(self.shape).lower().replace("h", "n") if role(self.name) in BROADCAST else None
-        )
+        axes = "".join(self.shape).lower().replace("h", "n") if role_of(self.name).repeats else None
         promises = self.alignment, self.max_shape
         return Table(
             self.dtype,
@@ -107,19 +109,37 @@ class Matrices(Struct, frozen=True, tag="matrices"):
 
 
 class Sketch(Struct, frozen=True):
-    """`sizes` has, by letter, a size, a range, or a size for each problem.
+    """A call with no arrays, whose shapes and strides are written in letters.
 
     `operands` are in the kernel's order, with the batch first even if `batch_axis` is not.
     """
 
     mode: Mode
-    sizes: dict[str, int | Span | tuple[int, ...]]
+    sizes: Sizes
     operands: tuple[Matrices | Number, ...]
-    arithmetic: Arithmetic
-    returns_tuple: bool = False
-    batch_axis: int = 0
-    config: str | None = None
-    max_workspace: int | None = None
+    settings: Settings
+
+    @staticmethod
+    def of(
+        mode: Mode, sizes: Sizes, given: Mapping[str, Matrices | Number], settings: Settings
+    ) -> "Sketch":
+        """Puts operands in order, with the defaults, and refuses those that make no call."""
+        operands: dict[str, Matrices | Number] = {}
+        for name, role, _, storages in slots(mode, settings.outputs, settings.extras):
+            if role.needs and role.needs not in given:
+                continue
+            if name in given:
+                operands[name] = given[name]
+                if given[name].storage not in storages:
+                    flags = " or ".join(f"--{x}" for x in storages)
+                    raise ArgumentError(f"in the {mode} mode, {name} must be given by {flags}")
+            elif role.default is not None:
+                operands[name] = Number(name, repr(role.default))
+            elif role.is_required:
+                raise ArgumentError(f"the operand {name} is missing")
+        for name in given.keys() - operands:
+            raise ArgumentError(f"the operand {name} has no part in this call")
+        return Sketch(mode, sizes, tuple(operands.values()), settings)
 
     @property
     def ranges(self) -> dict[str, range]:
@@ -130,11 +150,15 @@ class Sketch(Struct, frozen=True):
         return largest_of(self.sizes)
 
     @property
+    def unpinned(self) -> "Sketch":
+        return replace(self, settings=replace(self.settings, config=None))
+
+    @property
     def numbers(self) -> dict[str, Scalar]:
         return {x.name: x.scalar for x in self.operands if isinstance(x, Number)}
 
     def layouts(self, chosen: Values) -> Layouts:
-        """A range that is not `chosen` from is at its largest."""
+        """The operands' layouts at the `chosen` sizes. Any other range is at its largest."""
         sizes = {**self.largest, **chosen}
         return tuple(
             (x.name, x.scalar.layout if isinstance(x, Number) else x.layout(sizes))
@@ -142,4 +166,4 @@ class Sketch(Struct, frozen=True):
         )
 
     def problem(self, chosen: Values) -> Problem:
-        return describe(self.mode, self.layouts(chosen), self.arithmetic)
+        return describe(self.mode, self.layouts(chosen), self.settings).problem

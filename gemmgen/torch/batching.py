@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmgen.calls.shapes import RAGGED_AXES
+from gemmgen.calls.shapes import ragged_split
+from gemmgen.model.roles import ROLES
 from gemmgen.torch import operators
 from gemmgen.torch.activations import without_tail
 from gemmgen.torch.product import Product
@@ -51,7 +52,8 @@ def _product(
         call, mapped = _mapping(call, mapped, info.batch_size, "b"), {**mapped, "b": None}
     if call.offsets is None:
         return _strided(call, mapped), 0
-    split, *letters = RAGGED_AXES[len(shapes[0] or ()), len(shapes[1] or ())]
+    split = ragged_split(*(tuple(x or ()) for x in shapes[:2]))
+    letters = [ROLES[name].ragged_axes(split) for name in "abd"]
     if "offsets" in mapped or mapped.keys() >= {"a", "b"}:
         call = _mapping(call, mapped, info.batch_size, *_TENSORS)
         return _as_more_groups(call, split, letters), 0

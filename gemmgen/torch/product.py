@@ -13,7 +13,6 @@ from gemmgen.arrays.placeholder import Placeholder
 from gemmgen.calls import shapes
 from gemmgen.calls.bind import bind
 from gemmgen.calls.options import settings_of
-from gemmgen.calls.types import output_types
 from gemmgen.model.errors import ArgumentError
 from gemmgen.tracing.activations import GATED
 
@@ -112,8 +111,8 @@ def _is_even(b: Sequence[Any]) -> bool:
 def _check_described(*described: Any) -> None:
     a, b, offsets, bias = (x and Placeholder(*x) for x in described[:4])
     options = dict(zip(Product._fields[3:], (bias, *described[4:]), strict=True))
-    arrays = {"a": a, "b": b, "offsets": offsets, "c": None}
-    bind("strided" if offsets is None else "ragged", arrays, None, options, dry=True)
+    arrays = {"a": a, "b": b, "offsets": offsets}
+    bind("strided" if offsets is None else "ragged", arrays, options, dry=True)
 
 
 @cache
@@ -123,4 +122,4 @@ def _gate(activation: str | None, gate: str | None) -> str | None:
 
 @cache
 def _default_type(factors: torch.dtype) -> torch.dtype:
-    return getattr(torch, output_types(parse_dtype("a", factors))[0].value)
+    return getattr(torch, parse_dtype("a", factors).outputs[0].value)

@@ -28,11 +28,7 @@ _MOST_RECORDED_STEPS = 4 * MOST_STEPS
 
 class Trace(NamedTuple):
     formula: Formula
-    arguments: int
     returns_tuple: bool
-
-    def __repr__(self) -> str:
-        return f"a function of {', '.join(x.text or x.function for x in self.formula.steps)}"
 
 
 def trace(function: Callable[..., Any], arguments: int) -> Trace:
@@ -52,7 +48,7 @@ def trace(function: Callable[..., Any], arguments: int) -> Trace:
         )
     formula = tape.formula([tape.place_of(x) for x in results])
     formula.check_size()
-    return Trace(formula, arguments, isinstance(returned, tuple))
+    return Trace(formula, isinstance(returned, tuple))
 
 
 class _Tape:

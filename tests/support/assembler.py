@@ -5,12 +5,12 @@ import subprocess
 
 from gemmgen.cache import kernel_for
 from gemmgen.cli.registers import ptxas
-from gemmgen.plans.outline import outline
+from gemmgen.plans.planned import planned_call
 
 
 def assemble(folder, target, function, arrays, **options):
     """The PTX, and a report that holds no warning."""
-    ptx = kernel_for(outline(function, arrays, target, options).recipe).binary.decode()
+    ptx = kernel_for(planned_call(function, arrays, target, options).recipe).binary.decode()
     assert ".local" not in ptx
     (folder / "kernel.ptx").write_text(ptx)
     command = [ptxas(), "-v", f"-arch={target}", "kernel.ptx"]

@@ -14,7 +14,7 @@ import pytest
 from gemmgen.arrays.array import Array
 from gemmgen.arrays.table import Table
 from gemmgen.model.spec import BATCH_AXES
-from gemmgen.plans.outline import MODES, bind_in_order
+from gemmgen.plans.planned import MODES, bind_in_order
 
 STRICT = ["-std=c11", "-O1", "-Wall", "-Wextra", "-Wshadow", "-Werror", "-pthread"]
 _TYPES = {"size_t": ctypes.c_size_t, "int64_t": ctypes.c_int64, "double": ctypes.c_double}

@@ -7,7 +7,7 @@ import pytest
 import gemmgen
 from gemmgen.model.facts import facts_of
 from gemmgen.model.terms import evaluate, evaluate_in_turn
-from gemmgen.plans.outline import outline
+from gemmgen.plans.planned import planned_call
 from gemmgen.runtime.cards import present_cards
 from gemmgen.targets.heuristics.choose import candidates
 from gemmgen.targets.sizing import sizing
@@ -15,7 +15,7 @@ from gemmgen.targets.sizing import sizing
 
 def configs(pattern, function, *arrays, target=None, **options):
     """The candidates whose printed form matches, without compiling any."""
-    planned = outline(function, arrays, target, options)
+    planned = planned_call(function, arrays, target, options)
     found = candidates(planned.problem, planned.machine, options.get("max_workspace"))
     matching = [config for config in found if re.search(pattern, str(config))]
     if not matching and pattern == "hopper" and planned.machine.chip.name != "sm_90a":
@@ -26,8 +26,8 @@ def configs(pattern, function, *arrays, target=None, **options):
 
 def derived_fields(planned):
     """The grids, which need no compiling either."""
-    problem, (chip, capacity) = planned.problem, planned.machine
-    facts = facts_of(problem, capacity, planned.sketch.max_workspace)
+    problem, (chip, capacity, _) = planned.problem, planned.machine
+    facts = facts_of(problem, capacity, planned.max_workspace)
     conditions, derived = sizing(problem.spec, planned.config, chip)
     assert all(evaluate(x, facts) for x in conditions)
     return evaluate_in_turn(derived.items(), facts)

@@ -35,7 +35,7 @@ def c_files(plans: Plans, binaries: Mapping[str, bytes]) -> dict[str, bytes]:
 
 
 def linked_under(object_file: bytes, owner: str) -> bytes:
-    """With a symbol of its own, so that one program can link several kernels and bundles."""
+    """The object file with a symbol of its own, so that a program can link several bundles."""
     symbol = f"gemmgen_{checksum(owner.encode())}"[: len(LIBRARY_NAME)]
     return _SYMBOL.sub(symbol.encode(), object_file)
 
@@ -126,9 +126,8 @@ class _Source:
 
     def _functions(self, name: str, targets: list[Chip]) -> Iterator[str]:
         sketch, spec = self._plans[name].sketch, self._plans[name].selections[0].routing.spec
-        limit = (
-            "GG_NO_LIMIT" if sketch.max_workspace is None else min(sketch.max_workspace, NO_LIMIT)
-        )
+        most = sketch.settings.max_workspace
+        limit = "GG_NO_LIMIT" if most is None else min(most, NO_LIMIT)
         yield f"\nstatic const gg_choice gg_choices_{name}[] = {{"
         for chip in targets:
             if selection := self._selection(name, chip):

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from gemmgen.calls.names import argument_name
 from gemmgen.model.dtypes import INTEGERS
+from gemmgen.model.roles import Place, argument_name
 from gemmgen.model.spec import Operand, Spec
 
 
@@ -17,8 +17,8 @@ def batch_member(spec: Spec, name: str, axis: str) -> str:
 
 
 def stride_member(spec: Spec, operand: Operand, axis: str) -> str | None:
-    """None where the stride is 1."""
-    if axis == operand.unit_axis or operand.name == "offsets":
+    """The member that holds a stride, or None where the stride is 1."""
+    if axis == operand.unit_axis or operand.role.place == Place.INDEX:
         return None
     if axis in operand.batch_axes:
         return batch_member(spec, f"stride_{operand.name}", axis)
@@ -67,14 +67,14 @@ def _of_operand(spec: Spec, operand: Operand, dimension: str) -> Iterator[tuple[
         kind = "int64_t" if operand.dtype in INTEGERS else "double"
         yield f"{kind} {name}{imaginary}", ""
         return
-    if name == "offsets":
-        yield f"const {operand.dtype}_t *offsets", "each group's end, on the device"
+    if operand.role.place == Place.INDEX:
+        yield f"const {operand.dtype}_t *{name}", "each group's end, on the device"
         return
     matrix = " x ".join(operand.axes.removeprefix(operand.batch_axes)) or "one value"
     dtype = "conjugated " * (name in spec.conjugated) + operand.dtype
     said = f"{argument_name(name)}: {dtype}, {matrix}"
     said += f", contiguous along {operand.unit_axis}" * bool(operand.unit_axis)
-    pointer = "void *" if operand.role == "d" else "const void *"
+    pointer = "void *" if operand.is_output else "const void *"
     if operand.storage == "table":
         yield f"{pointer}const *{name}", f"{said}; a table on the device"
         yield f"int64_t offset_{name}", "added to every address"

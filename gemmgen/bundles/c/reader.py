@@ -7,6 +7,7 @@ from gemmgen.bundles.c.names import identifier
 from gemmgen.model import facts, fields
 from gemmgen.model.dtypes import INTEGERS
 from gemmgen.model.problem import Problem
+from gemmgen.model.roles import Place, multiplier_of
 from gemmgen.model.spec import Operand, Spec
 
 MEMORY, WORKSPACE_BYTES = "memory", "workspace_bytes"
@@ -62,8 +63,11 @@ def _slots_of(operand: Operand) -> Iterator[str]:
 
 
 def reader(name: str, spec: Spec, planned: Problem, slots: Slots) -> Iterator[str]:
-    """A query for the workspace may come before the operands are placed or their tables filled, so
-    only one that `is_a_call` has those checked."""
+    """The function that reads a plan's struct into slots.
+
+    A query for the workspace may come before the operands are placed or their tables filled, so
+    only one that `is_a_call` has those checked.
+    """
     yield f"static int gg_read_{name}(const {name}_args *args, int64_t *v, int is_a_call) {{"
     yield "  if (!args || args->size != sizeof *args) return GEMMGEN_WRONG_STRUCT;"
     if spec.mode == "grouped" and spec.has_exact_sums:
@@ -136,6 +140,8 @@ def _described(spec: Spec, operand: Operand) -> dict[str, str | int]:
     name = operand.name
     is_table, unit = operand.storage == "table", operand.unit_axis
     strides = [stride_member(spec, operand, axis) for axis in operand.axes]
+    # The command line's --scaleC makes C an extra.
+    may_be_c = operand.role.may_be_the_output or operand.role.place == Place.EXTRA
     described: dict[str, str | int] = {
         "address": f"args->{name}",
         "element": operand.dtype.size,
@@ -143,9 +149,8 @@ def _described(spec: Spec, operand: Operand) -> dict[str, str | int]:
         "unit": operand.axes.index(unit) if unit else -1,
         "is_table": int(is_table),
         "is_ignored": _is_ignored(spec, operand),
-        # The command line's --scaleC makes C an extra.
-        "may_be_the_output": int(operand.role in ("c", "extra") and operand.axes == spec["d"].axes),
-        "is_output": int(operand.role == "d"),
+        "may_be_the_output": int(may_be_c and operand.axes == spec["d"].axes),
+        "is_output": int(operand.is_output),
         "is_halved": int(operand.has_halved_rows),
         "is_cut": int(bool(unit) and unit == spec.split),
     }
@@ -168,8 +173,8 @@ def _described(spec: Spec, operand: Operand) -> dict[str, str | int]:
 
 
 def _is_ignored(spec: Spec, operand: Operand) -> str:
-    scalar = {"a": "alpha", "b": "alpha", "c": "beta"}.get(operand.name)
-    if scalar is None or spec[scalar].storage != "number":
+    scalar = multiplier_of(operand.name)
+    if not scalar or spec[scalar].storage != "number":
         return ""
     return f"!args->{scalar}" + f" && !args->{scalar}_imaginary" * (spec[scalar].dtype.parts > 1)
 

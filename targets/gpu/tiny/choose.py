@@ -94,7 +94,7 @@ def _cycles(problem: Problem, call: Mapping[str, int], config: TinyConfig, chip:
             units
             / threads
             * _SHARE_OF_LOADS_WAITED_FOR
-            * (run.width <= 2 and spec[run.operand].role != "d")
+            * (run.width <= 2 and not spec[run.operand].is_output)
         )
     alone = _LATENCY_OF_A_BLOCK * waits + work * max(1, shapes.THREADS / threads)
     waves = ceil(known(grid.grid(call, config)[fields.WORKERS]) / multiprocessors)

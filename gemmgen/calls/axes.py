@@ -1,0 +1,181 @@
+"""Labels each dimension of an array with the axis that it runs along, by its role's rules.
+
+p to w are the batch's axes, and m, n and k the product's.
+"""
+
+from collections.abc import Mapping, Sequence
+from math import prod
+from typing import NamedTuple
+
+from gemmgen.arrays.array import Layout
+from gemmgen.calls.shapes import (
+    Shape,
+    after_gate,
+    padded,
+    ragged_result,
+    ragged_split,
+    strided_result,
+)
+from gemmgen.model.errors import ArgumentError
+from gemmgen.model.roles import Broadcasting, Mode, Role, argument_name, role_of
+from gemmgen.model.spec import BATCH_AXES
+
+
+class Dimension(NamedTuple):
+    size: int
+    stride: int
+
+
+Axes = dict[str, Dimension]
+"""An operand's dimensions as the kernel takes them, by letter and in order."""
+
+
+class Frame(NamedTuple):
+    """The sizes that a call's arrays are measured against. Those of a table's matrices are unknown.
+
+    `matrix` has those of m and n that the result has, since a 1-D factor leaves one out. n counts
+    the product's columns, of which a gate leaves half.
+    """
+
+    mode: Mode
+    sizes: Mapping[str, int]
+    batch: str = "p"
+    matrix: str = "mn"
+    split: str = ""
+    is_gated: bool = False
+
+    def labels(self, role: Role, shape: Shape) -> str:
+        """The axes that a shape is aligned with, from the right."""
+        match role.broadcasting, self.mode:
+            case Broadcasting.MATMUL, "strided":
+                return self.batch + (role.axes if len(shape) > 1 else "k")
+            case Broadcasting.MATMUL | Broadcasting.STRIDED | Broadcasting.NONE, "ragged":
+                return role.ragged_axes(self.split)
+            case Broadcasting.VECTOR, "array" | "grouped" | "ragged":
+                return self.batch + role.axes
+            case Broadcasting.PROBLEMS, _:
+                return self.batch
+            case Broadcasting.LINES, "array" | "grouped" | "ragged" if len(shape) == 1:
+                return self.batch
+            case Broadcasting.LINES, _:
+                return self.batch + "mn" * (shape != self.shape(role, self.batch))
+        return self.batch + self.matrix
+
+    def shape(self, role: Role, labels: str, given: Shape = ()) -> Shape:
+        """The full shape along those axes. Where a size is unknown, the `given` one stands."""
+        own = dict(zip(reversed(labels), reversed(given), strict=False))
+        sizes = own | dict(self.sizes)
+        if self.is_gated and not role.is_before_the_gate:
+            sizes["n"] //= 2
+        return tuple(sizes.get(axis, 1) for axis in labels)
+
+
+def frame_of(mode: Mode, layouts: Mapping[str, Layout], is_gated: bool) -> Frame:
+    """For a strided or ragged call. It refuses factors that do not fit each other."""
+    a, b = layouts["a"].shape, layouts["b"].shape
+    if mode == "ragged":
+        offsets, split = layouts["offsets"].shape, ragged_split(a, b)
+        product, batch, matrix = offsets + ragged_result(a, b, offsets)[-2:], "p", "mn"
+        if is_gated and split == "n":
+            raise ArgumentError(f"b has shape {b}; a gate cannot pair columns that offsets cut")
+    else:
+        product, split, matrix = strided_result(a, b), "", "m" * (len(a) > 1) + "n" * (len(b) > 1)
+        batch = BATCH_AXES[: len(product) - len(matrix)]
+    if is_gated:
+        after_gate(product, b)
+    sizes = {"m": 1, "n": 1, "k": a[-1]} | dict(zip(batch + matrix, product, strict=True))
+    return Frame(mode, sizes, batch, matrix, split, is_gated)
+
+
+def axes_of(layouts: Mapping[str, Layout], frame: Frame) -> dict[str, Axes]:
+    """Every array, broadcast. A strided batch gets as few batch axes as all of them allow."""
+    axes = {name: _axes(name, layout, frame) for name, layout in layouts.items()}
+    if frame.mode != "strided":
+        return axes
+    batch = _joined([[own.pop(axis) for own in axes.values()] for axis in frame.batch])
+    batch = batch or [[Dimension(1, 0)] * len(axes)]
+    return {
+        name: {letter: axis[i] for letter, axis in zip(BATCH_AXES, batch, strict=False)} | matrix
+        for i, (name, matrix) in enumerate(axes.items())
+    }
+
+
+def _axes(name: str, layout: Layout, frame: Frame) -> Axes:
+    role, given, is_strided = role_of(name), layout.shape, frame.mode == "strided"
+    rule, labels = role.broadcasting, frame.labels(role, given)
+    if rule == Broadcasting.LINES:
+        layout, labels = _as_lines(name, layout, frame), frame.batch + "mn"
+    full = frame.shape(role, labels, layout.shape)
+    _check_exact(name, given, full, frame)
+    axes = dict(zip(labels, _broadcast(name, layout, full), strict=True))
+    if is_strided and rule in (Broadcasting.MATMUL, Broadcasting.NONE):
+        return {x: axes.get(x, Dimension(1, 0)) for x in frame.batch + role.axes}
+    # A kernel loads a row or a column just once if it knows that it repeats.
+    own = dict(zip(reversed(labels), reversed(layout.shape), strict=False))
+    if is_strided:
+        return {x: y for x, y in axes.items() if x in frame.batch or own.get(x) == y.size}
+    if not role.repeats:
+        return {x: y for x, y in axes.items() if x in own or rule == Broadcasting.PROBLEMS}
+    axes = {x: y for x, y in axes.items() if x == "p" or own.get(x, 1) != 1}
+    if len(given) == 3 and {"m", frame.split} <= axes.keys():
+        raise ArgumentError(
+            f"{argument_name(name)} has shape {given}, but the result has shape"
+            f" {frame.shape(role_of('d'), 'mn')}; one row for each group is {(full[0], 1, full[2])}"
+        )
+    return axes
+
+
+def _check_exact(name: str, given: Shape, full: Shape, frame: Frame) -> None:
+    """Refuses a shape that would broadcast, where the role allows that only in part."""
+    match role_of(name).broadcasting, frame.mode:
+        case (Broadcasting.NONE, _) | (Broadcasting.STRIDED, "ragged") if given != full:
+            reason = f", but the product has shape {full}"
+        case Broadcasting.PROBLEMS, _ if given not in ((), full):
+            reason = f", but the batch has shape {full}"
+        case Broadcasting.VECTOR, mode if mode != "strided" and given not in (full[1:], full):
+            reason = f"; it must have shape {full[1:]} or {full}"
+        case _:
+            return
+    raise ArgumentError(f"{argument_name(name)} has shape {given}{reason}")
+
+
+def _as_lines(name: str, layout: Layout, frame: Frame) -> Layout:
+    """The same values, in a layout that broadcasts against (batch..., m, n)."""
+    role, shape = role_of(name), layout.shape
+    batch = frame.shape(role, frame.batch)
+    if prod(shape) == 1:
+        return layout._replace(shape=(), strides=())
+    if shape == batch:
+        return layout._replace(shape=(*batch, 1, 1), strides=(*layout.strides, 0, 0))
+    varying = "".join(x for x, size in zip("mn", shape[-2:], strict=False) if size != 1)
+    if len(shape) < 2 or varying not in ("", *role.axes):
+        lines = {"m": "a row (..., m, 1)", "n": "a column (..., 1, n)"}
+        raise ArgumentError(
+            f"{argument_name(name)} has shape {shape}; it must have one value, the batch's"
+            f" shape {batch}, one value {' or one '.join(lines[x] for x in role.axes)}"
+        )
+    return layout
+
+
+def _broadcast(name: str, layout: Layout, full: Shape) -> list[Dimension]:
+    shape = padded(layout.shape, len(full))
+    if len(shape) > len(full) or any(x not in (1, y) for x, y in zip(shape, full, strict=True)):
+        raise ArgumentError(
+            f"{argument_name(name)} has shape {layout.shape},"
+            f" which does not broadcast to the product's {full}"
+        )
+    return list(map(Dimension, full, (0,) * (len(full) - len(layout.shape)) + layout.steps))
+
+
+def _joined(axes: Sequence[Sequence[Dimension]]) -> list[Sequence[Dimension]]:
+    """Each axis has every operand's dimension. Neighbours join if one stride steps through both."""
+    joined: list[Sequence[Dimension]] = []
+    for axis in (axis for axis in axes if axis[0].size != 1):
+        pairs = list(zip(joined[-1], axis, strict=True)) if joined else []
+        if pairs and all(outer.stride == inner.stride * inner.size for outer, inner in pairs):
+            joined[-1] = [
+                Dimension(outer.size * inner.size, inner.stride) for outer, inner in pairs
+            ]
+        else:
+            joined.append(axis)
+    return joined

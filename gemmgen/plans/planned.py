@@ -1,0 +1,200 @@
+"""What a plan remembers of its call, and how later calls are held to that."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from gemmgen import api
+from gemmgen.arrays.array import CPU, NOWHERE, Layout
+from gemmgen.arrays.table_layout import TableLayout
+from gemmgen.calls.bind import Call, bind
+from gemmgen.calls.describe import Layouts
+from gemmgen.calls.lookup import choose
+from gemmgen.calls.machines import machine_like, machine_of
+from gemmgen.calls.options import DEFAULTS, Settings
+from gemmgen.compiler.messages import Recipe
+from gemmgen.model.config import Config
+from gemmgen.model.dtypes import DType
+from gemmgen.model.errors import ArgumentError, ArgumentTypeError
+from gemmgen.model.forks import cached_property
+from gemmgen.model.formula import Formula, Index
+from gemmgen.model.problem import Problem
+from gemmgen.model.roles import ROLES, Mode, argument_name, numbered, positional_names
+from gemmgen.sketches.extents import Values
+from gemmgen.sketches.of_call import sketch_of
+from gemmgen.sketches.sketch import Matrices, Sketch
+from gemmgen.targets.chip import chip_named
+from gemmgen.targets.heuristics.choose import Machine
+
+MODES: dict[Callable[..., Any], Mode] = {
+    api.gemm: "strided",
+    api.gemm_array: "array",
+    api.gemm_grouped: "grouped",
+    api.gemm_ragged: "ragged",
+}
+
+Described = Layout | TableLayout | DType
+
+
+@dataclass(frozen=True)
+class PlannedCall:
+    """It holds no array. Where sizes are ranges, `config` and `problem` are for the largest."""
+
+    sketch: Sketch
+    machine: Machine
+    config: Config
+    edited_ir: str | None = None
+    stream: Any = None
+    """The caller's own object, whose handle would otherwise outlive it."""
+    check: bool = False
+
+    @staticmethod
+    def of(sketch: Sketch, machine: Machine, **rest: Any) -> "PlannedCall":
+        pinned, limit = sketch.settings.config, sketch.settings.max_workspace
+        return PlannedCall(
+            sketch, machine, choose(sketch.problem({}), machine, pinned, limit), **rest
+        )
+
+    @cached_property
+    def problem(self) -> Problem:
+        return self.sketch.problem({})
+
+    @property
+    def max_workspace(self) -> int | None:
+        return self.sketch.settings.max_workspace
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(self.problem.spec, self.config, self.machine.chip.name, self.edited_ir)
+
+    def bind(self, arrays: Sequence[Any], options: Mapping[str, Any]) -> Call:
+        """A later call, with what it leaves out as planned. One that differs more is refused."""
+        kept, planned = self._changeable, self.sketch.settings
+        given = {**kept, **{name: _like(kept.get(name), x) for name, x in options.items()}}
+        call = bind_in_order(self.sketch.mode, arrays, given, False, planned)
+        for name in planned.__struct_fields__ if call.settings != planned else ():
+            if (now := getattr(call.settings, name)) != (before := getattr(planned, name)):
+                now, before = (x if isinstance(x, Formula) else repr(x) for x in (now, before))
+                raise ArgumentError(f"{name} is {now}, but was planned as {before}")
+        self._check_layouts(call.layouts)
+        return call
+
+    @cached_property
+    def _changeable(self) -> dict[str, Any]:
+        """The planned values of the options that hold no array, and that a call may change."""
+        settings, numbers = (
+            self.sketch.settings,
+            {x: y.value for x, y in self.sketch.numbers.items()},
+        )
+
+        def by_output(values: Sequence[Any]) -> Any:
+            return tuple(values) if settings.returns_tuple else values[0]
+
+        options = {"stream": self.stream, "check": self.check}
+        options["out_dtype"] = by_output([x.dtype for x in self.problem.spec.outputs])
+        extras = [Index.__members__.get(name, numbers.get(name)) for name in settings.extras]
+        options["extras"] = None if None in extras else tuple(extras)
+        for name, role in ROLES.items():
+            if role.one_for_each == "output":
+                each = [numbers.get(numbered(name, i)) for i in range(settings.outputs)]
+                options[role.argument] = by_output(each)
+            elif role.one_for_each == "call" and name in numbers:
+                options[role.argument] = numbers[name]
+        return options
+
+    @cached_property
+    def _check_layouts(self) -> Callable[[Layouts], None]:
+        return lru_cache(maxsize=64)(partial(_check_layouts, self.sketch))
+
+
+def planned_call(
+    function: Callable[..., Any],
+    arrays: Sequence[Any],
+    target: str | None,
+    options: Mapping[str, Any],
+) -> PlannedCall:
+    if not callable(function) or function not in MODES:
+        names = ", ".join(f"gemmgen.{known.__name__}" for known in MODES)
+        raise ArgumentTypeError(f"the function to plan is {function!r}; it must be one of {names}")
+    call = bind_in_order(MODES[function], arrays, options, dry=True)
+    if target is None:
+        machine = machine_of(CPU if call.device == NOWHERE else call.device)
+    else:
+        machine = machine_like(chip_named(target))
+    stream = options.get("stream")
+    return PlannedCall.of(sketch_of(call), machine, stream=stream, check=call.may_wait)
+
+
+def bind_in_order(
+    mode: Mode,
+    arrays: Sequence[Any],
+    options: Mapping[str, Any],
+    dry: bool,
+    kept: Settings = DEFAULTS,
+) -> Call:
+    """Binds arguments as Python would, so the later arrays may be among the options."""
+    names = positional_names(mode)
+    if len(arrays) > len(names):
+        raise ArgumentTypeError(
+            f"{len(arrays)} arrays were given; the call takes {', '.join(names)}"
+        )
+    rest = dict(options)
+    named = dict(zip(names, arrays, strict=False))
+    named |= {name: rest.pop(name, None) for name in (*names[len(arrays) :], "out")}
+    return bind(mode, named, rest, dry, kept)
+
+
+def _like(kept: Any, given: Any) -> Any:
+    """An integer in place of a float, or a bool in place of either, needs no other kernel."""
+    if type(kept) is type(given) is tuple and len(kept) == len(given):
+        return tuple(map(_like, kept, given))
+    if type(kept) is int and type(given) is bool:
+        return int(given)
+    is_small_integer = isinstance(given, int) and abs(given) < 2**63
+    return float(given) if isinstance(kept, float) and is_small_integer else given
+
+
+def _check_layouts(sketch: Sketch, layouts: Layouts) -> None:
+    given = dict(layouts)
+    planned = dict(sketch.layouts(_ranged_sizes(sketch, given)))
+    for name in {**planned, **given}:
+        before, now = planned.get(name), given.get(name)
+        if before is None or isinstance(before, DType):
+            is_alike = type(now) is type(before)
+        else:
+            is_alike = before == now or before.matches(now)
+        if not is_alike:
+            raise ArgumentError(
+                f"{argument_name(name)} is {_shown(now)}, but was planned as {_shown(before)}"
+            )
+
+
+def _ranged_sizes(sketch: Sketch, given: Mapping[str, Described]) -> Values:
+    """The size in each range. Those that differ within a table are checked, and left open."""
+    ranges, chosen = sketch.ranges, dict[str, int | None]()
+    for operand in (x for x in sketch.operands if isinstance(x, Matrices)):
+        layout = given.get(operand.name)
+        if isinstance(layout, TableLayout):
+            sizes = [layout.problems, *map(layout.sizes, range(len(layout.shape)))]
+        else:
+            sizes = [None, *layout.shape] if isinstance(layout, Layout) else []
+        for letter, size in zip(("p", *operand.shape), sizes, strict=False):
+            if letter not in ranges or (size is None and isinstance(layout, Layout)):
+                continue
+            values = [] if size is None else np.unique(size).tolist()
+            for value in (x for x in values if x not in ranges[letter]):
+                raise ArgumentError(
+                    f"{argument_name(operand.name)} is {_shown(layout)}, but {value} is not"
+                    f" in the planned {ranges[letter]}"
+                )
+            chosen.setdefault(letter, values[0] if len(values) == 1 else None)
+    return chosen
+
+
+def _shown(layout: Described | None) -> str:
+    if layout is None:
+        return "None"
+    return "a number" if isinstance(layout, DType) else layout.outline()
