@@ -11,7 +11,7 @@ today's code, since those will change while the old format does not."""
 
 
 class Version(Struct):
-    """All that every format has."""
+    """The one field that every format has."""
 
     format: Annotated[int, Meta(ge=1)]
 

@@ -79,7 +79,7 @@ def _key(problem: Problem, machine: Machine, limit: int | None) -> Key:
 
 @cache
 def _records(place: Path) -> dict[Key, dict[str, Record]]:
-    """By key and card. One that is damaged, or of a newer format, costs only its speed."""
+    """A folder's records by key and card. A damaged or newer one costs only its speed."""
     records = []
     with suppress(OSError):
         # Reading a pipe would never end.

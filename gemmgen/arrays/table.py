@@ -29,9 +29,10 @@ _STREAM_OF_EACH_THREAD = 2
 
 @dataclass
 class Table(Columns):
-    """Where entries repeat along some of the result's axes, `axes` holds the others.
+    """An operand with a matrix or a vector for each problem.
 
-    Its `home` is the stream that it was made on. Freed memory is reused only after that one's work.
+    Where entries repeat along some of the result's axes, `axes` holds the others. Its `home` is the
+    stream that it was made on, since freed memory is reused only after that one's work.
     """
 
     max_shape: tuple[int, ...] | None = None
@@ -44,7 +45,7 @@ class Table(Columns):
 
     @staticmethod
     def of(name: str, arrays: Any, rank: int | None) -> "Table":
-        """With no `rank`, the entries may have any one up to 2."""
+        """The table of a list of arrays. With no `rank`, they may have any one up to 2."""
         return Table.of_entries(name, entries_of(name, arrays, rank), rank)
 
     @staticmethod
@@ -142,7 +143,7 @@ class Table(Columns):
 
     @cached_property
     def device_columns(self) -> dict[str, Array]:
-        """By their arguments' names in `Pointers`."""
+        """The columns that only the device reads, by their arguments' names in `Pointers`."""
         named = {"addresses": self.addresses, "offset": self.offset}
         for name, columns in (("shape", self.shape), ("strides", self.strides)):
             named |= {f"{name}[{i}]": x for i, x in enumerate(columns)}

@@ -32,7 +32,7 @@ class SelectionEntry(Struct, frozen=True):
 
 
 class PlanEntry(Struct, frozen=True):
-    """Of each target's selections, the first has the Spec of the largest sizes."""
+    """A stored plan. Of each target's selections, the first has the Spec of the largest sizes."""
 
     sketch: Sketch
     edited_ir: str | None

@@ -47,7 +47,7 @@ def standalone_recipe(name: str, planned: PlannedCall) -> Recipe:
 
 
 def _buffer(problem: Problem, operand: Operand) -> Buffer:
-    """Its axes are in the order of memory, with any padding. If they do not nest, it is flat."""
+    """An operand as a padded buffer, with its axes in the order of memory if they nest."""
     element, sizes = operand.dtype.size, problem.shape(operand.name)
     moving = sorted((y, sizes[x]) for x, y in problem.strides(operand.name).items() if y)
     if any(stride < 0 or stride % element for stride, _ in moving):

@@ -6,8 +6,10 @@ from gemmgen.formats import Upgrade
 
 
 def _from_format_1(contents: Any) -> None:
-    """Its int8 kernels all sum in 32 bits, and do not say so. The bound is on the average k, so
-    that no call is lost whose sums were all short enough."""
+    """Bounds k for int8 kernels, which all summed in 32 bits and did not say so.
+
+    The bound is on the average k, so that no call is lost whose sums were all short enough.
+    """
     for selection in (x for plan in contents["plans"].values() for x in plan["selections"]):
         spec = selection["routing"]["spec"]
         types = {x["name"]: x["dtype"] for x in spec["operands"]}
@@ -17,7 +19,7 @@ def _from_format_1(contents: Any) -> None:
 
 
 def _from_format_2(contents: Any) -> None:
-    """A sketch's settings were partly its own fields, and partly an array."""
+    """Gathers a sketch's settings, which were partly its own fields and partly an array."""
     for sketch in (plan["sketch"] for plan in contents["plans"].values()):
         activation, gate, epilogue, extras, (conj_a, conj_b), compute = sketch.pop("arithmetic")
         own = ("returns_tuple", "batch_axis", "config", "max_workspace")

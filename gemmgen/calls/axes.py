@@ -71,7 +71,7 @@ class Frame(NamedTuple):
 
 
 def frame_of(mode: Mode, layouts: Mapping[str, Layout], is_gated: bool) -> Frame:
-    """For a strided or ragged call. It refuses factors that do not fit each other."""
+    """The Frame of a strided or ragged call. It refuses factors that do not fit each other."""
     a, b = layouts["a"].shape, layouts["b"].shape
     if mode == "ragged":
         offsets, split = layouts["offsets"].shape, ragged_split(a, b)
@@ -168,7 +168,7 @@ def _broadcast(name: str, layout: Layout, full: Shape) -> list[Dimension]:
 
 
 def _joined(axes: Sequence[Sequence[Dimension]]) -> list[Sequence[Dimension]]:
-    """Each axis has every operand's dimension. Neighbours join if one stride steps through both."""
+    """Joins neighbouring batch axes where, in every operand, one stride steps through both."""
     joined: list[Sequence[Dimension]] = []
     for axis in (axis for axis in axes if axis[0].size != 1):
         pairs = list(zip(joined[-1], axis, strict=True)) if joined else []

@@ -81,7 +81,7 @@ def _checked_download(problem: Problem, operands: Operands) -> Operands:
 
 
 def _check_nulls(problem: Problem, operands: Operands) -> None:
-    """As in BLAS, a null address is legal for a matrix that is never read."""
+    """Refuses a null address, unless its matrix is never read, as BLAS allows."""
     tables = {name: x for name, x in operands.items() if isinstance(x, Table)}
     for name, table in ((x, y) for x, y in tables.items() if y.null_entries.size):
         if isinstance(x := operands.get(multiplier_of(name)), Scalar) and x.value == 0:

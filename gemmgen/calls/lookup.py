@@ -79,7 +79,7 @@ def prepared_for(
 def usable_among(
     selections: Sequence[Selection], problem: Problem, device: Device
 ) -> list[Selection]:
-    """Those of the newest target first."""
+    """The selections for this problem that the device runs, those of the newest target first."""
     alike = [x for x in selections if x.routing.spec == problem.spec]
     targets = targets_of(device) if alike else []
     return [x for target in targets for x in alike if x.routing.target == target]

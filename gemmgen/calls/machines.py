@@ -29,7 +29,7 @@ def machine_of(device: Device) -> Machine:
 
 
 def machine_like(chip: Chip) -> Machine:
-    """For planning with no device."""
+    """A typical machine with this chip, for planning with no device."""
     if isinstance(chip, CpuChip):
         return Machine(chip, Capacity(cpu.thread_count(), 0))
     clusters = chip.clusters_of_four if isinstance(chip, CudaChip) else 0

@@ -27,7 +27,7 @@ Value = Array | Table | Scalar
 
 
 def operands_of(mode: Mode, arguments: Mapping[str, Any], settings: Settings) -> dict[str, Value]:
-    """Those that were given or have a default, in the kernel's order."""
+    """The operands that were given or have a default, in the kernel's order."""
     operands: dict[str, Value] = {}
     for slot in slots(mode, settings.outputs, settings.extras):
         name, role, number, _ = slot

@@ -110,7 +110,7 @@ DEFAULTS = Settings()
 
 
 def settings_of(options: Mapping[str, Any], kept: Settings = DEFAULTS) -> Settings:
-    """What the options leave out stays as it is `kept`."""
+    """Checks the options. A setting that they leave out stays as it is in `kept`."""
     if not options:
         return kept
     for name in options.keys() - Options.__optional_keys__:

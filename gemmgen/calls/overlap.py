@@ -79,7 +79,7 @@ def _check_table(own: str, out: Table, others: Mapping[str, Array | Table]) -> N
 
 
 def _check_on_the_device(own: str, out: Table, others: Mapping[str, Array | Table]) -> None:
-    """What shows without the addresses."""
+    """Refuses the overlaps that show even though only the device has the addresses."""
     shape, steps = (
         tuple(x for x in each if isinstance(x, int)) for each in (out.shape, out.strides)
     )

@@ -41,7 +41,7 @@ def tune(problems: Problems, target: str | None) -> None:
 
 
 def build(problems: Problems, targets: Sequence[str], folder: str, with_vmfb: bool) -> None:
-    """With any faulty line, nothing is written."""
+    """Writes the problems as a bundle, unless any line is faulty."""
     chips = dict.fromkeys(chip_named(name) for given in targets for name in given.split(","))
     if with_vmfb and not any(isinstance(chip, CpuChip) for chip in chips):
         raise ArgumentError("--vmfb needs a CPU target")

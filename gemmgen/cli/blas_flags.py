@@ -24,7 +24,7 @@ Operand = Matrices | Number
 def operands_of(
     flags: Flags, shape: LineShape, types: Mapping[str, DType], stored: Mapping[str, Stored]
 ) -> dict[str, Operand]:
-    """`e` is the auxiliary output, and `scale_c` is no operand of a kernel's."""
+    """The operands by name. `e` is the auxiliary output, and `scale_c` will become an extra."""
     one_of("--function", flags.function, ("matmul",))
     has_c = bool(flags.beta or (flags.betai and types["a"].parts > 1))
     letters = "ab" + "c" * has_c + "d" + "e" * flags.use_e
@@ -43,7 +43,7 @@ def operands_of(
 def with_epilogue(
     flags: Flags, shape: LineShape, operands: Mapping[str, Operand], settings: Settings
 ) -> tuple[dict[str, Operand], Settings]:
-    """What a call has no option for is traced as an epilogue, which takes over the activation.
+    """Traces what a call has no option for as an epilogue, which takes over the activation.
 
     Only a strided call's bias can run along m.
     """

@@ -17,7 +17,7 @@ _LARGEST_PITCH = 2**40
 
 
 class Stored(NamedTuple):
-    """As extents: the `matrix` as it enters the product, its pitch, and the batch's stride."""
+    """A BLAS operand in extents: its shape as it enters the product, its pitch and its stride."""
 
     matrix: tuple[str, str]
     transpose: str
@@ -26,7 +26,7 @@ class Stored(NamedTuple):
 
 
 def stored(flags: Flags, shape: LineShape, letter: str, is_gated: bool) -> Stored:
-    """Where groups have pitches of their own, those join the sizes under the operand's letter."""
+    """One operand's layout. Pitches that differ by group join the sizes, under its letter."""
     transpose = {"a": flags.trans_a, "b": flags.trans_b}.get(letter, "N").upper()
     one_of(f"--trans{letter.upper()}", transpose, ("N", "T", "C"))
     role = ROLES.get(letter, ROLES["d"])

@@ -11,7 +11,7 @@ _ROUNDED_TO = {"f32_f16_r": DType.FLOAT16, "f32_bf16_r": DType.BFLOAT16}
 
 
 def types_of(flags: Flags) -> dict[str, DType]:
-    """Of a, b, c, d, e and the bias."""
+    """The types of a, b, c, d, e and the bias, checked against each other."""
     precision = type_of("--precision", flags.precision)
     given = {x: getattr(flags, f"{x}_type") for x in "abcd"}
     types = {x: type_of(f"--{x}_type", text) if text else precision for x, text in given.items()}

@@ -80,7 +80,7 @@ class Placed:
             launch(prepared, self._operands, self.device, self._library, stream)
 
     def results(self, prepared: Prepared) -> Results:
-        """Of one launch on fresh outputs."""
+        """The outputs after one launch, from their initial bytes."""
         outputs = {x.name: self._buffers[x.name] for x in self._scratch.problem.spec.outputs}
         if prepared.unchecked:
             prepared.unchecked.check(self._operands)

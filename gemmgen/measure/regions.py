@@ -86,7 +86,7 @@ def table_region(table: Table, operand: Operand, sizes: Mapping[str, np.ndarray]
 
 
 def _end_to_end(operand: Operand, axes: str, windows: Sequence[Window], alignment: int) -> Region:
-    """Each starts on a multiple of the `alignment`, and of nothing greater that matters."""
+    """Lays windows in a row, each on a multiple of the `alignment` and of nothing greater."""
     placed, size = [], 0
     for window in windows:
         low, high = window.reach(operand.dtype.size)

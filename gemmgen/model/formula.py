@@ -116,7 +116,7 @@ class Formula(Struct, frozen=True, cache_hash=True):
         return f"a function of {', '.join(x.text or x.function for x in self.steps)}"
 
     def kinds(self, arguments: Sequence[Kind]) -> list[Kind]:
-        """Each step's."""
+        """The kind of each step's value, given the arguments'."""
         kinds: list[Kind] = []
         for step in self.steps:
             if step.function == ARGUMENT:

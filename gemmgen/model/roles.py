@@ -151,7 +151,7 @@ class Role:
         return axes.replace("n", "h") if gate and not self.is_before_the_gate else axes
 
     def ragged_axes(self, split: str) -> str:
-        """Its matrices are packed along the axis that offsets cut, or else stacked."""
+        """Its axes in a ragged call: packed along the axis that offsets cut, or else stacked."""
         return "p" * (split not in self.axes) + self.axes
 
 
@@ -228,7 +228,7 @@ class Slot(NamedTuple):
 
 @cache
 def slots(mode: Mode, outputs: int, extras: tuple[str, ...]) -> tuple[Slot, ...]:
-    """In the kernel's order. The `extras` that are indices, such as ROW, are no operands."""
+    """A call's possible operands, in the kernel's order. An index such as ROW is none."""
     counts = {"call": 1, "output": outputs, "extra": len(extras)}
     return tuple(
         Slot(numbered(role.name, i), role, i, role.storages_in(mode))

@@ -73,7 +73,7 @@ class Spec(Struct, frozen=True, cache_hash=True, dict=True):
 
     @cached_property
     def inputs(self) -> list[Operand]:
-        """What the epilogue reads that differs from element to element."""
+        """The epilogue's operands that differ from element to element."""
         read = (Place.TERM, Place.EXTRA)
         return [x for x in self.operands if x.role.place in read and x.axes != x.batch_axes]
 

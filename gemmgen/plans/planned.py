@@ -41,7 +41,10 @@ Described = Layout | TableLayout | DType
 
 @dataclass(frozen=True)
 class PlannedCall:
-    """It holds no array. Where sizes are ranges, `config` and `problem` are for the largest."""
+    """A call with no arrays, and the configuration chosen for it on a machine.
+
+    Where sizes are ranges, `config` and `problem` are for the largest.
+    """
 
     sketch: Sketch
     machine: Machine

@@ -45,7 +45,7 @@ class _Sample(NamedTuple):
 
 
 def wanted_for(planned: PlannedCall) -> list[Wanted]:
-    """One for each Spec that the ranges hold, that of the largest sizes first."""
+    """The kernels to hold for each Spec in the plan's ranges, the largest sizes' Spec first."""
     by_spec: dict[Spec, dict[Sizes, list[Problem]]] = {planned.problem.spec: defaultdict(list)}
     for cell in cells(planned.sketch.ranges):
         corner = Sizes.of(planned.sketch.problem(cell.corner))

@@ -100,7 +100,7 @@ def _trials(planned: PlannedCall, sizes: Values, device: Device) -> list[Trial]:
 
 
 def _race(timers: dict[Config, Timer]) -> list[Trial]:
-    """In turns, so that a change of clock speed falls on all alike."""
+    """Times the candidates in turns, so that a change of clock speed falls on all alike."""
     times: dict[Config, list[float]] = {config: [] for config in timers}
     for turn in range(_ROUNDS if timers else 0):
         for config, timer in timers.items():

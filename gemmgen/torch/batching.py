@@ -67,7 +67,7 @@ def _repeated(x: Tensor, count: int) -> Tensor:
 
 
 def _mapping(call: Product, mapped: dict[str, Any], count: int, *names: str) -> Product:
-    """With those tensors mapped too."""
+    """The call with the named tensors repeated along the mapped axis too."""
     others = {x: y for x in names if x not in mapped and (y := getattr(call, x)) is not None}
     return call._replace(**{name: _repeated(x, count) for name, x in others.items()})
 
@@ -91,7 +91,7 @@ def _strided(call: Product, mapped: dict[str, Any]) -> Tensor:
 
 
 def _as_more_rows(call: Product, split: str) -> Tensor:
-    """Each row of A is followed by its counterparts, so a group's rows stay together."""
+    """Maps A by following each row with its counterparts, so a group's rows stay together."""
     count, rows = call.a.shape[0], call.a.shape[-2]
     offsets = _scaled(call, count) if split == "m" else call.offsets
     result = call._replace(a=call.a.movedim(0, -2).flatten(-3, -2), offsets=offsets).dispatch()
@@ -99,7 +99,7 @@ def _as_more_rows(call: Product, split: str) -> Tensor:
 
 
 def _as_more_columns(call: Product, split: str) -> Tensor:
-    """Likewise, but an interleaved gate must stay beside its up."""
+    """Maps B by following each column with its counterparts. A gate stays beside its up."""
     count, columns = call.b.shape[0], call.b.shape[-1] // (2 if call.activation in GATED else 1)
     axis = -2 if call.gate == "interleaved" else -1
     b, bias = (x if x is None else x.movedim(0, axis).flatten(-2) for x in (call.b, call.bias))

@@ -39,7 +39,7 @@ class Product(NamedTuple):
 
     @property
     def arguments(self) -> tuple[Any, ...]:
-        """As its operator takes them."""
+        """Its fields, as its operator takes them."""
         return (self.a, self.b, *self[3:]) if self.offsets is None else self
 
     def dispatch(self) -> Tensor:
@@ -95,7 +95,7 @@ class Product(NamedTuple):
 
 
 def strided(a: Any, b: Any, *rest: Any) -> Product:
-    """From the arguments of `gemm`."""
+    """The Product that the arguments of `gemm` make."""
     return Product(a, b, None, *rest)
 
 

@@ -60,7 +60,7 @@ def _header(plans: Plans) -> Iterator[str]:
 
 
 class _Source:
-    """Each binary and each kernel is written once, however many plans have it."""
+    """One runtime's C file, with each binary and kernel once, however many plans have it."""
 
     def __init__(self, plans: Plans, binaries: Mapping[str, bytes]) -> None:
         self._plans, self._binaries = plans, binaries

@@ -26,7 +26,7 @@ def stride_member(spec: Spec, operand: Operand, axis: str) -> str | None:
 
 
 def members(spec: Spec) -> Iterator[tuple[str, str]]:
-    """Each declaration, and what to say of it."""
+    """Each member's declaration and comment."""
     rank = len(batch_axes(spec))
     dimension = f"[{rank}]" * (rank > 1)
     yield "size_t size", "sizeof this struct"
