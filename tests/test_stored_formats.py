@@ -25,6 +25,11 @@ def unpacked(number, folder):
     return folder / "bundle"
 
 
+def write_as_format_1(folder, contents):
+    stored = json.loads(manifest.encoded(contents)) | {"format": 1}
+    (folder / manifest.NAME).write_text(json.dumps(stored))
+
+
 def with_other_bytecode(folder):
     """As if a later IREE had changed the version of its bytecode, which its runtime compares."""
     text = (folder / manifest.NAME).read_text()
@@ -37,7 +42,7 @@ def with_other_bytecode(folder):
             iree.runtime.VmModule.copy_buffer(iree.runtime.VmInstance(), module)
         (folder / name).write_bytes(module)
         contents["files"][name] = manifest.checksum(module)
-    (folder / manifest.NAME).write_bytes(manifest.encoded(contents))
+    write_as_format_1(folder, contents)
     return folder
 
 
@@ -104,8 +109,7 @@ def test_a_format_1_record_keeps_its_card_and_yields_to_a_new_one(tmp_path, monk
 
 def test_contents_that_are_not_of_their_format_are_damaged(tmp_path):
     folder = unpacked(manifest.FORMAT, tmp_path)
-    stored = json.loads((folder / manifest.NAME).read_text()) | {"format": 1}
-    (folder / manifest.NAME).write_text(json.dumps(stored))
+    write_as_format_1(folder, json.loads((folder / manifest.NAME).read_text())["contents"])
     with pytest.raises(gemmgen.Error, match=r"damaged: manifest\.json: it is not in format 1"):
         gemmgen.load(folder)
 
@@ -137,8 +141,7 @@ def test_a_format_1_kernel_is_not_given_a_sum_that_it_would_wrap(tmp_path, no_bu
     del sketch["settings"]
     sketch["arithmetic"] = [None, None, None, [], [False, False], "strict"]
     sketch |= {"returns_tuple": False, "batch_axis": 0, "config": None, "max_workspace": None}
-    stored = json.loads(manifest.encoded(contents)) | {"format": 1}
-    (tmp_path / manifest.NAME).write_text(json.dumps(stored))
+    write_as_format_1(tmp_path, contents)
 
     plan, left = gemmgen.load(tmp_path)["gemm_0"], np.full((2, 131073), -128, np.int8)
     for function in (plan, partial(gemmgen.gemm, out_dtype="float32")):

@@ -78,9 +78,8 @@ def _contents(path: Path) -> Contents:
         whole = msgspec.json.decode(text, type=manifest.Manifest)
         if not whole.is_intact:
             raise _damaged(path, manifest.NAME, "its checksum is wrong")
-        return msgspec.convert(
-            upgraded(msgspec.json.decode(whole.contents), found, UPGRADES), Contents
-        )
+        stored = msgspec.json.decode(whole.contents)
+        return msgspec.convert(upgraded(stored, found, UPGRADES), Contents)
     except ValueError as error:
         raise _damaged(path, manifest.NAME, str(error)) from error
 
