@@ -11,7 +11,7 @@ from collections import Counter
 import msgspec
 import numpy as np
 
-from tests.support.lanes.runner import intrinsics
+from tests.support.lanes.library import library
 
 _ACCESS = re.compile(
     r"(?m)^.*\b(load|store) (?:<(\d+) x )?(\w+)\b.*, (ptr addrspace\(3\) %[\w.]+),.*$"
@@ -46,8 +46,8 @@ def worst_conflicts(lanes, run):
         )
         return msgspec.structs.replace(kernel, binary=text.encode())
 
-    counts = np.ctypeslib.as_array((ctypes.c_int64 * _SITES).in_dll(intrinsics(), "noted_counts"))
-    table = (ctypes.c_int64 * 64 * _SITES).in_dll(intrinsics(), "noted_addresses")
+    counts = np.ctypeslib.as_array((ctypes.c_int64 * _SITES).in_dll(library(), "noted_counts"))
+    table = (ctypes.c_int64 * 64 * _SITES).in_dll(library(), "noted_addresses")
     lanes.edit, seen = edit, []
     for k in (128, 256):
         counts[:] = 0

@@ -3,7 +3,8 @@
 #include <math.h>
 #include <string.h>
 
-#include "lanes.h"
+#include "formats.h"
+#include "shared_memory.h"
 
 enum { WARP = 32, MOST_COPIES = 512 };
 
@@ -11,12 +12,8 @@ enum { WARP = 32, MOST_COPIES = 512 };
 
 INTRINSIC(nvvm_read_ptx_sreg_tid_x) { out->word = thread_number; }
 INTRINSIC(nvvm_read_ptx_sreg_ctaid_x) { out->word = block_number; }
-INTRINSIC(nvvm_barrier_cta_sync_aligned_all) { join_block(); }
-INTRINSIC(nvvm_barrier_cta_sync_count) { join_block(); }
+INTRINSIC(nvvm_read_ptx_sreg_nctaid_x) { out->word = grid_size; }
 COLLECTIVE(nvvm_bar_warp_sync) {}
-/* Launches run one after the other. */
-INTRINSIC(nvvm_griddepcontrol_wait) {}
-INTRINSIC(nvvm_griddepcontrol_launch_dependents) {}
 
 COLLECTIVE(nvvm_shfl_sync_idx_i32) {
   EACH_LANE lanes[lane].out->word = lanes[lanes[lane].in[2].word % WARP].in[1].word;
@@ -26,6 +23,13 @@ COLLECTIVE(nvvm_vote_ballot_sync) {
   uint32_t votes = 0;
   EACH_LANE votes |= (lanes[lane].in[1].word & 1) << lane;
   EACH_LANE lanes[lane].out->word = votes;
+}
+
+/* The ISA promises only the same lane every time. This one runs neither first nor last. */
+COLLECTIVE(nvvm_elect_sync) {
+  enum { LEADER = 13 };
+  if (lanes->in->word != UINT32_MAX) fail("the lane runner elects only among a whole warp");
+  EACH_LANE lanes[lane].out[0].word = LEADER, lanes[lane].out[1].word = lane == LEADER;
 }
 
 /* To nearest, and ties away from zero. */
@@ -39,14 +43,14 @@ INTRINSIC(nvvm_rcp_approx_ftz_f) { out->single = flushed(1 / flushed(in->single)
 
 /* Rounded down. A double holds the product exactly, and the sum nearly so. */
 INTRINSIC(nvvm_fma_f32) {
-  if (in[3].word != 3) return fail("fma has another rounding than down");
+  if (in[3].word != 3) fail("fma has another rounding than down");
   double exact = (double)in[0].single * in[1].single + in[2].single;
   out->single = (float)exact > exact ? nextafterf(exact, -INFINITY) : exact;
 }
 
 INTRINSIC(nvvm_prmt) {
   uint64_t bytes = (uint64_t)in[1].word << 32 | in[0].word;
-  if (in[2].word & 0x8888) return fail("prmt would replicate a sign");
+  if (in[2].word & 0x8888) fail("prmt would replicate a sign");
   out->word = 0;
   for (int i = 0; i < 4; i++) out->word |= (bytes >> 8 * (in[2].word >> 4 * i & 7) & 255) << 8 * i;
 }
@@ -61,10 +65,10 @@ static struct {
 } pending[MOST_THREADS];
 
 static void start_copy(const Slot *in, int width, uint32_t valid) {
-  __auto_type own = pending + thread_number;
-  if ((in[0].bits | in[1].bits) % width) return fail("cp.async has a misaligned address");
-  if (valid > width) return fail("cp.async has a source larger than its copy");
-  if (own->count == MOST_COPIES) return fail("too many copies are in flight");
+  __auto_type own = pending + thread_rank;
+  if ((in[0].bits | in[1].bits) % width) fail("cp.async has a misaligned address");
+  if (valid > width) fail("cp.async has a source larger than its copy");
+  if (own->count == MOST_COPIES) fail("too many copies are in flight");
   __auto_type copy = own->copies + own->count++;
   copy->place = in[0].address, copy->width = width, copy->group = own->open_group;
   memcpy(memset(copy->bytes, 0, width), in[1].address, valid);
@@ -78,10 +82,10 @@ COPY(ca, 4)
 COPY(ca, 8)
 COPY(cg, 16)
 
-INTRINSIC(nvvm_cp_async_commit_group) { pending[thread_number].open_group++; }
+INTRINSIC(nvvm_cp_async_commit_group) { pending[thread_rank].open_group++; }
 
 INTRINSIC(nvvm_cp_async_wait_group) {
-  __auto_type own = pending + thread_number;
+  __auto_type own = pending + thread_rank;
   int kept = 0;
   for (__auto_type copy = own->copies; copy < own->copies + own->count; copy++)
     if (copy->group < own->open_group - (int)in->word)
@@ -91,14 +95,14 @@ INTRINSIC(nvvm_cp_async_wait_group) {
   own->count = kept;
 }
 
-/* Copies that a failed launch left would land in the next one's memory. */
-void forget_copies(void) {
-  for (int thread = 0; thread < MOST_THREADS; thread++) pending[thread].count = 0;
+/* Copies that an earlier block left would land in this one's memory. */
+ON(CLUSTER_START) {
+  for (int thread = 0; thread < cluster_size * block_size; thread++) pending[thread].count = 0;
 }
 
 /* Lanes 8i to 8i + 7 give the rows of matrix i. Four lanes in a row receive one row of each. */
 static void load_matrices(const Call *lanes, int is_transposed) {
-  EACH_LANE if (lanes[lane].in->bits % 16) return fail("ldmatrix has a misaligned row");
+  EACH_LANE if (lanes[lane].in->bits % 16) fail("ldmatrix has a misaligned row");
   EACH_LANE for (int matrix = 0; matrix < 4; matrix++) for (int i = 0; i < 2; i++) {
     int row = lane / 4, column = lane % 4 * 2 + i;
     const uint16_t *source = (uint16_t *)lanes[8 * matrix + (is_transposed ? column : row)].in->address;
@@ -108,18 +112,29 @@ static void load_matrices(const Call *lanes, int is_transposed) {
 COLLECTIVE(nvvm_ldmatrix_sync_aligned_m8n8_x4_b16) { load_matrices(lanes, 0); }
 COLLECTIVE(nvvm_ldmatrix_sync_aligned_m8n8_x4_trans_b16) { load_matrices(lanes, 1); }
 
-typedef enum { F16, BF16, TF32, F64, S8, E4M3, E5M2 } Type;
+/* The same layout, the other way. */
+static void store_matrices(const Call *lanes, int is_transposed) {
+  uint16_t *rows[WARP];
+  EACH_LANE {
+    uint32_t address = lanes[lane].in->word;
+    if (address % UNIT) fail("stmatrix has a misaligned row");
+    rows[lane] = (uint16_t *)shared_bytes_at(address, UNIT);
+    note_ordinary_write(address);
+  }
+  EACH_LANE for (int matrix = 0; matrix < 4; matrix++) for (int i = 0; i < 2; i++) {
+    int row = lane / 4, column = lane % 4 * 2 + i;
+    rows[8 * matrix + (is_transposed ? column : row)][is_transposed ? row : column] =
+        lanes[lane].in[1 + matrix].halves[i];
+  }
+}
+COLLECTIVE(nvvm_stmatrix_sync_aligned_m8n8_x4_b16) { store_matrices(lanes, 0); }
+COLLECTIVE(nvvm_stmatrix_sync_aligned_m8n8_x4_trans_b16) { store_matrices(lanes, 1); }
 
 /* Element i of the fragment that starts at these registers. */
 static double element(Type type, const Slot *registers, int i) {
   if (type == F64) return registers[i].real;
   if (type == TF32) return (Slot){.word = registers[i].word & ~0x1FFF}.single;
-  uint32_t bits = registers[i / 2].halves[i % 2], exponent = bits >> 10 & 31, rest = bits & 1023;
-  if (type == BF16) return (Slot){.word = bits << 16}.single;
-  double size = exponent == 31 ? (rest ? NAN : INFINITY)
-                : exponent     ? (1024 + rest) * 0x1p-25 * (1u << exponent)
-                               : rest * 0x1p-24;
-  return bits >> 15 ? -size : size;
+  return half_value(type, registers[i / 2].halves[i % 2]);
 }
 
 static void mma(const Call *lanes, Type type, int m, int k) {
@@ -152,14 +167,6 @@ COLLECTIVE(nvvm_mma_m16n8k8_row_col_tf32) { mma(lanes, TF32, 16, 8); }
 COLLECTIVE(nvvm_mma_m16n8k8_row_col_f64) { mma(lanes, F64, 16, 8); }
 COLLECTIVE(nvvm_mma_m8n8k4_row_col_f64) { mma(lanes, F64, 8, 4); }
 
-static double byte_value(Type type, uint8_t byte) {
-  if (type == S8) return (int8_t)byte;
-  if (type == E5M2) return element(F16, &(Slot){.word = byte << 8}, 0);
-  int exponent = byte >> 3 & 15, rest = byte & 7;
-  double size = (byte & 127) == 127 ? NAN : exponent ? (8 + rest) * 0x1p-10 * (1 << exponent) : rest * 0x1p-9;
-  return byte >> 7 ? -size : size;
-}
-
 static void byte_mma(const Call *lanes, Type of_a, Type of_b) {
   double a[16][32], b[32][8];
   EACH_LANE {
@@ -176,8 +183,7 @@ static void byte_mma(const Call *lanes, Type of_a, Type of_b) {
     Slot c = lanes[lane].in[6 + i];
     double sum = of_a == S8 ? (double)(int32_t)c.word : c.single;
     for (int step = 0; step < 32; step++) sum += a[row][step] * b[step][column];
-    /* fp8 sums keep about 14 bits, which the ISA leaves open. */
-    lanes[lane].out[i].word = of_a == S8 ? (int64_t)sum : (Slot){.single = sum}.word & ~0x3FF;
+    lanes[lane].out[i].word = of_a == S8 ? (int64_t)sum : truncated_sum(sum);
   }
 }
 COLLECTIVE(nvvm_mma_m16n8k32_row_col_s8) { byte_mma(lanes, S8, S8); }

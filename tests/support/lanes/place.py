@@ -13,11 +13,12 @@ from gemmgen.calls import check, launch, lookup, machines
 from gemmgen.calls.replay import Replays
 from gemmgen.compiler import client
 from gemmgen.runtime.holds import Work
-from gemmgen.targets.cuda.hopper import choose as hopper
 from tests.support.compiler import run_forked
+from tests.support.fences import fenced_on_host
 from tests.support.lanes.runner import Runner
 from tests.support.places import Host, strided
 
+_ALLOCATION_GRAIN = 256
 _kernels = {}
 
 
@@ -26,6 +27,9 @@ class LaneArray(np.ndarray):
 
 
 class LaneLibrary(NumpyLibrary):
+    workspace = np.empty(0, np.uint8)
+    """That of the latest call to take one."""
+
     def view(self, name, array):
         return super().view(name, array)._replace(device=Device("cuda"), library=self)
 
@@ -33,6 +37,11 @@ class LaneLibrary(NumpyLibrary):
         array = super().empty(shape, dtype, device, stream)
         array.reshape(-1).view(np.uint8)[...] = 0xFF
         return array.view(LaneArray)
+
+    def scratch(self, size, device, stream):
+        self.workspace = fenced_on_host(-(-size // _ALLOCATION_GRAIN) * _ALLOCATION_GRAIN)
+        self.workspace[...] = 0xFF
+        return self.workspace, self.workspace.ctypes.data
 
     def upload(self, values, device, stream):
         return values.copy().view(LaneArray)
@@ -48,16 +57,15 @@ class Lanes(Host):
 
     def __init__(self, patch, target):
         super().__init__()
-        self.target = target
+        self.target, self._library = target, LaneLibrary()
         library_of = libraries._library_of
         patch.setattr(
-            libraries, "_library_of", lambda x: LaneLibrary() if x is LaneArray else library_of(x)
+            libraries, "_library_of", lambda x: self._library if x is LaneArray else library_of(x)
         )
         for module in (table, check, launch, machines):
             patch.setattr(module, "card", lambda device: self)
         # The target may change between calls, which no real card does.
         patch.setattr(Replays, "remember", lambda *arguments: None)
-        patch.setattr(hopper, "candidates", lambda *arguments: ())
         patch.setattr(lookup, "prepared_for", lookup.prepared_for.__wrapped__)
         # These kernels are no use to a real card, so they have a compiler and a cache of their own.
         patch.setattr(client, "_run", partial(run_forked, for_lanes=True))
@@ -74,7 +82,8 @@ class Lanes(Host):
         return strided(memory, shape, strides, offset).view(LaneArray)
 
     def bound(self, kernel, values, stream):
-        return partial(_runner(self.edit(kernel) if self.edit else kernel).launch, values)
+        runner = _runner(self.edit(kernel) if self.edit else kernel)
+        return partial(runner.launch, values, self._library.workspace)
 
     def is_capturing(self, stream):
         return False

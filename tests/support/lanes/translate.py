@@ -4,16 +4,21 @@ import re
 
 import numpy as np
 
+from tests.support.lanes.accumulators import with_accumulators_in_memory
+from tests.support.lanes.inline_ptx import with_calls_for_instructions
+
 SHARED = "lanes_shared"
 _GPU_ONLY = (
     r"(?m)^(target|attributes) .*$"
     r"| addrspace\(\d\)| #\d+"
     r"| (ptx|amdgpu)_kernel| by(val|ref)\(.*?\) align \d+| \"nvvm\.\w+\"|/\*.*?\*/"
-    r"|^ *fence .*$"
+    r'|^ *fence .*$| syncscope\("\w+"\)'
     r"|^.* asm sideeffect \"prefetch\..*$"
     # LLVM declares its own intrinsics as they are used, with attributes that it knows.
     r"|^declare .*@llvm\.(?!nvvm|amdgcn).*$"
 )
+# Empty assembly, which only keeps a value in a register.
+_PIN = r'(tail )?call (\w+) asm sideeffect "", "=[svfr],0"\((.*?)\).*'
 _HIGH_PRODUCT = (
     r"%([\w.]+) = .*call .*@llvm\.([su])mulh\.\w+\(((?:<\d+ x )?i(\d+)>?) (.*), \3 (.*)\).*"
 )
@@ -21,11 +26,10 @@ _TYPE = r"<.*?>|\b(?:i\d+|float|double|ptr)\b"
 
 
 def for_host(text):
-    """The new IR, and the C functions that it calls."""
-    text = re.sub(r"@llvm\.(?=nvvm|amdgcn)", "@", re.sub(_GPU_ONLY, "", text))
-    text = re.sub(
-        r'(tail )?call (\w+) asm sideeffect "", "=[sv],0"\((.*?)\).*', r"bitcast \3 to \2", text
-    )
+    """Return the new IR, and the C functions that it calls."""
+    text = re.sub(_GPU_ONLY, "", with_accumulators_in_memory(text))
+    text = with_calls_for_instructions(re.sub(_PIN, r"bitcast \3 to \2", text))
+    text = re.sub(r"@llvm\.(?=nvvm|amdgcn)", "@", text)
     text = re.sub(r"@(__dynamic_shared_memory__|shared)\b", f"@{SHARED}", text)
     text = re.sub(r"[+-](inf|qnan)\b|\bf0x[0-9A-F]+", _as_double, text)
     text = re.sub(
@@ -41,7 +45,14 @@ def for_host(text):
         return _stand_in(name, function, _without_ranges(returned), _without_ranges(parameters))
 
     text = re.sub(r"(?m)^declare (.*) @((?:nvvm|amdgcn)\.[\w.]+)\((.*)\).*$", define, text)
-    return text + "".join(f"declare void @{name}(ptr, ptr)\n" for name in called), called
+    return text + "".join(f"declare void @{name}(ptr, ptr)\n" for name in sorted(called)), called
+
+
+def cluster_sizes(text):
+    """Return how many blocks are in a cluster, for each function."""
+    sizes = dict(re.findall(r'(?m)^attributes (#\d+) .*"nvvm\.cluster_dim"="(\d+),1,1"', text))
+    functions = re.findall(r"(?m)^define .*@(\w+)\(.* (#\d+)", text)
+    return {name: int(sizes.get(attributes, 1)) for name, attributes in functions}
 
 
 def _as_double(constant):
