@@ -69,6 +69,17 @@ def anywhere(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.fixture(params=["lanes", GPU])
+def hopper(request):
+    """The lane runner as an H100, and a real one."""
+    place = request.getfixturevalue(request.param)
+    if request.param == "lanes":
+        place.target = "sm_90a"
+    if place.architecture != "sm_90":
+        pytest.skip("not a Hopper card")
+    return place
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     """PyTorch's."""

@@ -1,4 +1,4 @@
-"""What only the hopper family has: elastic tiles, clusters, claims, bulk copies and its slices."""
+"""What only the hopper family has: wgmma, elastic tiles, clusters, claims and bulk copies."""
 
 import numpy as np
 import pytest
@@ -7,16 +7,10 @@ import gemmgen
 from gemmgen import COLUMN, ROW
 from gemmgen.targets.cuda.hopper import choose
 from tests.support import references
+from tests.support.places import Card, assert_near
 from tests.support.products import check_product, configs
 
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture
-def hopper(gpu):
-    if gpu.architecture != "sm_90":
-        pytest.skip("not a Hopper card")
-    return gpu
+E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 
 
 @pytest.fixture
@@ -27,6 +21,94 @@ def always_in_bulk(monkeypatch):
 
 def placed(x, row, column):
     return x + row % 7 - column % 5
+
+
+def layouts_of(transposed):
+    return [{"transposed": name in transposed} for name in "abd"]
+
+
+def by_place(place, on_a_card, on_lanes):
+    return on_a_card if isinstance(place, Card) else on_lanes
+
+
+def replaying(place, call):
+    """Return what makes the call again: on a card, as a graph."""
+    call()
+    if not isinstance(place, Card):
+        return call
+    with place.torch.cuda.graph(graph := place.torch.cuda.CUDAGraph()):
+        call()
+    return graph.replay
+
+
+@pytest.mark.parametrize("transposed", ["a", "b", "ab", "ad"])
+@pytest.mark.parametrize("pattern", ["128x128.*pingpong-tma$", "128x128.*elastic"])
+def test_transposed_factors(hopper, pattern, transposed):
+    check_product(hopper, pattern, "bfloat16", (2, 136, 200, 330), layouts_of(transposed))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "types"),
+    [
+        ("128x128.*cooperative", (E4M3, E4M3, "bfloat16")),
+        ("128x192", (E5M2, E5M2, "float32")),
+        ("128x256", (E4M3, E5M2, E4M3)),
+        ("256x128", (E5M2, E4M3, "float16")),
+        ("128x128.*pingpong", (E4M3, E4M3, E5M2)),
+        ("64x16", (E4M3, E4M3, "float32")),
+        ("128x192", ("int8", "int8", "int8")),
+        ("128x256.*2blocks-elastic", ("int8", "int8", "bfloat16")),
+    ],
+)
+def test_factors_of_eight_bits(hopper, pattern, types):
+    a, b = hopper.integers(2, 264, 700), hopper.integers(2, 700, 272)
+    arrays = hopper.input(a, types[0]), hopper.input(b, types[1], transposed=True)
+    d = hopper.output((2, 264, 272), types[2])
+    config = configs(f"hopper-{pattern}", gemmgen.gemm, *arrays, out=d.array)[0]
+    gemmgen.gemm(*arrays, out=d.array, config=config)
+    d.check(a @ b)
+
+
+def test_a_long_fp8_sum_is_promoted(hopper):
+    """With one sign, so that wgmma's truncated sums would drift."""
+    arrays = [
+        hopper.input(hopper.random.uniform(0.5, 2, shape), E4M3, transposed=shape[1] == 24)
+        for shape in [(16, 16384), (16384, 24)]
+    ]
+    a, b = (hopper.get(x).astype(np.float64) for x in arrays)
+    config = configs("hopper-64x16", gemmgen.gemm, *arrays, out_dtype="float32")[0]
+    d = gemmgen.gemm(*arrays, out_dtype="float32", config=config)
+    assert_near(hopper.get(d), a @ b, 2**-10 * (a @ b))
+
+
+@pytest.mark.parametrize(
+    ("gate", "pattern", "dtype", "transposed"),
+    [
+        *(
+            (gate, *rest)
+            for gate in ("halves", "interleaved")
+            for rest in [
+                ("pingpong-tma", "float16", ""),
+                ("cooperative.*2blocks$", "float16", "ab"),
+                ("cooperative", "int8", "b"),
+                ("cooperative", E4M3, "b"),
+            ]
+        ),
+        ("halves", "elastic", "float16", ""),
+        ("halves", "pingpong-tma", "float16", "d"),
+    ],
+)
+def test_a_gate(hopper, gate, pattern, dtype, transposed):
+    a, b, bias = hopper.integers(2, 136, 200), hopper.integers(2, 200, 336), hopper.integers(336)
+    of_a, of_b, of_d = layouts_of(transposed)
+    arrays = hopper.input(a, dtype, **of_a), hopper.input(b, dtype, **of_b)
+    d = hopper.output((2, 136, 168), "float16", **of_d)
+    options = {"gate": gate, "epilogue": lambda gate, up: 2 * gate - up, "out": d.array}
+    options["bias"] = hopper.input(bias, "float32")
+    config = configs(pattern, gemmgen.gemm, *arrays, **options)[0]
+    gemmgen.gemm(*arrays, config=config, **options)
+    first, second = references.columns(a @ b + bias, gate)
+    d.check(2 * first - second)
 
 
 @pytest.mark.parametrize(
@@ -40,13 +122,14 @@ def placed(x, row, column):
     ],
 )
 def test_a_group_of_every_height(hopper, pattern):
-    sizes = hopper.random.permutation(280)
-    a, b = hopper.integers(sizes.sum() + 9, 72), hopper.integers(280, 72, 136)
+    sizes = hopper.random.permutation(np.arange(0, 280, by_place(hopper, 1, 5)))
+    a, b = hopper.integers(sizes.sum() + 9, 72), hopper.integers(len(sizes), 72, 136)
     arrays = hopper.input(a), hopper.input(b), hopper.put(np.cumsum(sizes))
     d = hopper.output((len(a), 136))
     (config,) = configs(pattern, gemmgen.gemm_ragged, *arrays, out=d.array)
     gemmgen.gemm_ragged(*arrays, out=d.array, config=config)
-    d.check(np.vstack([references.ragged(a[:-9], b, sizes, "m")[0], np.zeros((9, 136))]))
+    groups = np.split(a, np.cumsum(sizes))[:-1]
+    d.check(np.vstack([*map(np.matmul, groups, b), np.zeros((9, 136))]))
 
 
 @pytest.mark.parametrize(
@@ -54,7 +137,13 @@ def test_a_group_of_every_height(hopper, pattern):
 )
 def test_the_pieces_of_a_last_wave_know_their_rows(hopper, pattern):
     options = {"epilogue": placed, "extras": (ROW, COLUMN)}
-    for count, m, n in [(1, 1, 8), (3, 17, 264), (67, 130, 200), (70, 100, 520), (2, 4300, 264)]:
+    # Each of these ends in a wave that is partly full.
+    larger = by_place(
+        hopper,
+        [(67, 130, 200), (70, 100, 520), (2, 4300, 264)],
+        [(3, 130, 200), (3, 100, 520), (1, 300, 200)],
+    )
+    for count, m, n in [(1, 1, 8), (3, 17, 264), *larger]:
         a, b, c = (hopper.integers(count, *x) for x in [(m, 80), (80, n), (m, n)])
         arrays, d = [hopper.input(x) for x in (a, b, c)], hopper.output(c.shape)
         (config,) = configs(pattern, gemmgen.gemm, *arrays, out=d.array, **options)
@@ -76,7 +165,7 @@ def test_an_elastic_tile_writes_two_outputs_of_ragged_groups(hopper):
 
 @pytest.mark.parametrize("transposed", ["", "ab", "d"])
 def test_a_cluster_at_every_edge(hopper, transposed):
-    layouts = [{"transposed": name in transposed} for name in "abd"]
+    layouts = layouts_of(transposed)
     for m, n in [(8, 8), (64, 72), (72, 136), (136, 200), (200, 264), (328, 64)]:
         check_product(
             hopper, "256x256.*2blocks|4blocks", "float16", (3, m, n, 200), layouts, most=None
@@ -86,22 +175,22 @@ def test_a_cluster_at_every_edge(hopper, transposed):
 @pytest.mark.parametrize("pattern", ["128x128.*claimed", "192x256.*claimed"])
 def test_every_replay_claims_its_tiles_anew(hopper, pattern):
     """Groups along k, so that some tiles have no steps."""
-    torch, a, b = hopper.torch, hopper.integers(264, 3000), hopper.integers(3000, 520)
-    arrays = hopper.input(a, transposed=True), hopper.input(b), hopper.put(np.zeros(60, np.int32))
-    d = hopper.output((60, 264, 520))
+    count, k = by_place(hopper, (60, 3000), (6, 400))
+    a, b, offsets = hopper.integers(264, k), hopper.integers(k, 520), np.zeros(count, np.int32)
+    arrays = hopper.input(a, transposed=True), hopper.input(b), hopper.put(offsets)
+    d = hopper.output((count, 264, 520))
     (config,) = configs(pattern, gemmgen.gemm_ragged, *arrays, out=d.array)
-    gemmgen.gemm_ragged(*arrays, out=d.array, config=config)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        gemmgen.gemm_ragged(*arrays, out=d.array, config=config)
-    for ends in (np.sort(hopper.random.integers(0, 31, 60)) * 97 for _ in range(3)):
-        arrays[2].copy_(hopper.put(ends))
-        graph.replay()
+    replay = replaying(hopper, lambda: gemmgen.gemm_ragged(*arrays, out=d.array, config=config))
+    for ends in (np.sort(hopper.random.integers(0, k // 97 + 1, count)) * 97 for _ in range(3)):
+        arrays[2][...] = hopper.put(ends)
+        replay()
         d.check([a[:, i:j] @ b[i:j] for i, j in zip([0, *ends], ends, strict=False)])
 
 
 @pytest.mark.parametrize("pitch", [None, 9003])
 def test_every_sliced_tile(hopper, pitch):
     layouts = [{"pitch": pitch}, {}, {}]
+    hopper.multiprocessors = 36  # A card keeps its own.
     check_product(hopper, "hopper.*sliced", "bfloat16", (2, 133, 70, 9001), layouts, most=None)
 
 
@@ -109,7 +198,8 @@ def test_every_sliced_tile(hopper, pitch):
 @pytest.mark.parametrize("out_dtype", ["float16", "float32", "float8_e4m3fn"])
 @pytest.mark.parametrize("pattern", ["64x256.*bulk", "128x128.*bulk"])
 def test_rows_of_every_length_and_alignment(hopper, pattern, out_dtype):
-    for n in [*range(2, 36), 63, 65, 127, 129, 197, 241, 255, 257, 271, 530]:
+    lengths = [*range(2, 36), 63, 65, 127, 129, 197, 241, 255, 257, 271, 530]
+    for n in lengths[:: by_place(hopper, 1, 3)]:
         for gap in (0, 3):
             layouts = [{}, {}, {"pitch": n + gap, "shift": 1 + 2 * (n % 19)}]
             shape = 2, 2 + 37 * n % 140, n, 24
@@ -130,7 +220,8 @@ def test_unaligned_ragged_groups_with_two_outputs_and_a_gate(hopper):
     }
     sums = references.ragged(a, b, sizes, "m")[0]
     gate, up = sums[:, ::2], sums[:, 1::2]
-    for config in configs("bulk", gemmgen.gemm_ragged, *arrays, **options):
+    pattern = by_place(hopper, "bulk", "-64x32.*bulk|cooperative-bulk.*2blocks")
+    for config in configs(pattern, gemmgen.gemm_ragged, *arrays, **options):
         for output in outputs:
             output.reset()
         gemmgen.gemm_ragged(*arrays, config=config, **options)

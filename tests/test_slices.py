@@ -34,6 +34,15 @@ def test_groups_along_k(anywhere):
     anywhere.check(d, [a[:, :3] @ b[:3], a[:, 3:11990] @ b[3:11990]])
 
 
+def test_hopper_slices_groups_along_k_and_applies_the_epilogue_once(hopper):
+    a, b, c = (hopper.integers(*x) for x in [(20, 6000), (6000, 24), (2, 20, 24)])
+    offsets = hopper.put(np.array([3, 5990]))
+    arrays = hopper.input(a, transposed=True), hopper.input(b), offsets, hopper.input(c)
+    config = configs("hopper.*sliced", gemmgen.gemm_ragged, *arrays)[0]
+    d = gemmgen.gemm_ragged(*arrays, config=config)
+    hopper.check(d, c + np.stack([a[:, :3] @ b[:3], a[:, 3:5990] @ b[3:5990]]))
+
+
 def test_the_sum_is_shared_with_the_same_bits_on_every_run(place):
     a, b = (place.random.standard_normal(x, np.float32) for x in [(33, 903168), (903168, 33)])
     arrays = place.put(a), place.put(b)

@@ -53,7 +53,8 @@ class Lanes(Host):
     dtype, other_dtype = "float16", "bfloat16"
     name = "lane runner"
     edit = None
-    multiprocessors, clusters_of_four = 4, 1
+    # Few, so that a block takes several tiles. Two clusters, since every other runs backward.
+    multiprocessors, clusters_of_four = 4, 2
 
     def __init__(self, patch, target):
         super().__init__()
