@@ -1,10 +1,13 @@
 """Each part of each family on a small call. `make sanitize` runs these under compute-sanitizer."""
 
 import re
+from typing import Literal, get_args, get_origin
 
+import msgspec
 import pytest
 
 import gemmgen
+from gemmgen.model.config import Config, CpuConfig, StagedConfig, TinyConfig
 from tests.support import calls
 from tests.support.products import configs
 
@@ -28,35 +31,132 @@ def small_groups(place):
     return calls.listed(place, gemmgen.gemm_grouped, [(40, 24, 56), (9, 64, 64)], "float64")
 
 
+def exact_long_sum(place):
+    a, b = place.integers(9, 131100), place.integers(131100, 8)
+    arrays, d = (place.input(a, "int8"), place.input(b, "int8")), place.output((9, 8), "float32")
+    return gemmgen.gemm, arrays, {"out": d.array}, [(d, a @ b)]
+
+
+def batch_last(place):
+    layouts = [{"strides": (1, 48 * columns, 48)} for columns in (64, 16, 16)]
+    arrays, d, expected = calls.strided(place, "float32", (48,), 14, 16, 64, layouts)
+    return gemmgen.gemm, arrays, {"out": d.array}, [(d, expected)]
+
+
+def many_vectors(place):
+    arrays, d, expected = calls.strided(place, "float32", (), 1100, 6, 5)
+    return gemmgen.gemm, arrays, {"out": d.array}, [(d, expected)]
+
+
 CALLS = [*calls.CALLS, long_sum_of_halves, odd_rows_that_adjoin, doubles, small_groups]
+CALLS += [exact_long_sum, batch_last, many_vectors]
 
-
-def one_of_each_kind(function, arrays, options, target=None):
-    """Two configurations are of one kind if only their numbers differ."""
-    found = configs("", function, *arrays, target=target, **options)
-    return {re.sub(r"\d", "", str(config)): config for config in reversed(found)}
-
-
-def test_the_calls_reach_every_part(host):
-    host.dtype = "float16"
-    kinds = {x for make in CALLS for x in one_of_each_kind(*make(host)[:3], "sm_90a")}
-    families = {
+_EVERY_GPU = {
+    "staged": "repacked sliced wide unaligned",
+    "tiny": "whole strips batch_last steps",
+}
+PARTS = {
+    "cpu": {"cpu": "sliced wide one_row", "cpu-tiny": "lanes strips"},
+    "gfx942": _EVERY_GPU,
+    "sm_90a": _EVERY_GPU
+    | {
+        "staged": _EVERY_GPU["staged"] + " prefetched pipelined thin",
         "hopper": "cooperative pingpong tma bulk rows paired repacked"
-        " blocks elastic claimed sliced",
-        "staged": "repacked sliced prefetched pipelined",
-        "tiny": "problems",
-    }
-    for family, parts in families.items():
-        for part in parts.split():
-            assert any(x.startswith(family) and part in x for x in kinds), (family, part)
+        " 2blocks 4blocks elastic claimed sliced",
+    },
+}
+"""By target and family."""
+_shares = {}
+
+
+@pytest.fixture(params=PARTS, ids=lambda x: x if x == "cpu" else f"lanes-{x}")
+def target(request):
+    return request.param
+
+
+@pytest.fixture
+def chip(request, target, monkeypatch):
+    """The CPU, or the lane runner as the target."""
+    monkeypatch.setenv("GEMMGEN_NUM_THREADS", "4")
+    place = request.getfixturevalue("host" if target == "cpu" else "lanes")
+    place.target = target
+    return place
+
+
+def described(config):
+    """Return its name, and words for the parts that its name shows only as numbers."""
+    match config:
+        case StagedConfig():
+            parts = {"thin": min(config.tile[:2]) == 4, "unaligned": min(config.alignments) <= 2}
+        case TinyConfig():
+            is_last = any(run.axes.startswith("p") for run in config.runs[:2])
+            words = {"mnk": "whole", "mn": "steps"}
+            parts = {words.get(config.exact, "strips"): True, "batch_last": is_last}
+        case CpuConfig():
+            parts = {"one_row": min(config.tile[:2]) == 1}
+        case _:
+            parts = {}
+    return "-".join([str(config), *(name for name, is_there in parts.items() if is_there)])
+
+
+def one_of_each_kind(function, arrays, options):
+    """Return the best of each kind, the best first. Those of a kind differ only in sizes."""
+    kinds = {}
+    for config in configs("", function, *arrays, **options):
+        kinds.setdefault(re.sub(r"\d+(?!blocks)", "", described(config)), config)
+    return kinds
+
+
+def shares_with_no_card(chip):
+    """Return the configurations that each call runs, since each costs a compile: the best of each
+    family, and every kind that no earlier call of the same function has had."""
+    if chip.architecture not in _shares:
+        shares, seen = {}, set()
+        for make in CALLS:
+            function, arrays, options, _ = make(chip)
+            kinds = one_of_each_kind(function, arrays, options)
+            best = {type(x): x for x in reversed(kinds.values())}.values()
+            shares[make] = [x for y, x in kinds.items() if (function, y) not in seen or x in best]
+            seen |= {(function, kind) for kind in kinds}
+        _shares[chip.architecture] = shares
+    return _shares[chip.architecture]
+
+
+def check_each(call, chosen):
+    function, arrays, options, outputs = call
+    for config in chosen:
+        for stored, _ in outputs:
+            stored.reset()
+        function(*arrays, **options, config=config)
+        calls.check(outputs)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("make", CALLS)
 def test_each_kind_of_configuration(gpu, make):
-    function, arrays, options, outputs = make(gpu)
-    for config in one_of_each_kind(function, arrays, options).values():
-        for stored, _ in outputs:
-            stored.reset()
-        function(*arrays, **options, config=config)
-        calls.check(outputs)
+    call = make(gpu)
+    check_each(call, one_of_each_kind(*call[:3]).values())
+
+
+@pytest.mark.parametrize("make", CALLS)
+def test_each_kind_with_no_card(chip, make):
+    check_each(make(chip), shares_with_no_card(chip)[make])
+
+
+def test_those_reach_every_part(target, chip):
+    ran = [x for share in shares_with_no_card(chip).values() for x in share]
+    for family, parts in PARTS[target].items():
+        names = " ".join(described(x) for x in ran if re.match(rf"{family}-\d", str(x)))
+        assert [x for x in parts.split() if x not in names] == [], family
+
+
+def test_the_parts_are_all_that_a_configuration_can_name():
+    """So a new flag or choice fails here until some call reaches it."""
+    for family in get_args(Config):
+        tag = family.__struct_config__.tag
+        listed = " ".join(x.get(tag, "") for x in PARTS.values()).split()
+        for field in msgspec.structs.fields(family):
+            if get_origin(field.type) is Literal:
+                assert set(get_args(field.type)) <= set(listed), (tag, field.name)
+            elif field.type is bool:
+                assert any(x[:4] in field.name for x in listed), (tag, field.name)
