@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from gemmgen.calls import machines
 from gemmgen.targets.chip import CpuChip, chips, runs_on_host
-from tests.support.drawn.cases import MODES, TYPES, cases, size_lists
+from tests.support.drawn.cases import MODES, TYPES, cases, cases_for_hopper, size_lists
 from tests.support.drawn.operands import DrawnCall
 from tests.support.places import Card
 from tests.support.products import configs
@@ -43,17 +43,45 @@ def test_every_element_is_right(request, anywhere, monkeypatch, mode, kind):
     check()
 
 
-def _run(calls, random):
-    chosen = None
+@pytest.mark.timeout(0)
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    [*((x, "halves") for x in MODES), *((x, "bytes") for x in MODES if x != "ragged-k")],
+)
+def test_every_element_is_right_on_hopper(request, hopper, mode, kind):
+    """Few of the other test's draws are calls that this family takes."""
+    ran = []
+
+    @seed(f"{request.node.name} {request.config.getoption('hypothesis_seed')}")
+    @given(
+        cases_for_hopper(mode, kind),
+        size_lists(512 if isinstance(hopper, Card) else 256),
+        st.integers(0, 2**32),
+    )
+    def check(case, sizes, values):
+        hopper.random = np.random.default_rng(values)
+        ran.extend(_run([DrawnCall(hopper, case, x) for x in sizes], hopper.random, "hopper"))
+
+    check()
+    assert ran
+
+
+def _run(calls, random, family=""):
+    """Return the configurations that ran."""
+    chosen, ran = None, []
     for call in calls:
         if call.is_empty:
             call.run_and_check()
             continue
         legal = configs("", call.function, *call.arrays, **call.options)
+        if not (legal := [x for x in legal if str(x).startswith(family)]):
+            continue
         chosen = chosen or _some_of(legal, random)
         for config in (x for x in legal if x in chosen):
             note(str(config))
             call.run_and_check(config=config)
+            ran.append(config)
+    return ran
 
 
 def _some_of(legal, random):

@@ -112,6 +112,27 @@ def cases(draw, mode, kind):
     )
 
 
+def cases_for_hopper(mode, kind):
+    """Its factors have aligned rows, which no offset cuts. Rows of bytes must run along k."""
+    is_transposed = {"ragged-m": {"a": False}, "ragged-n": {"b": True}}.get(mode, {})
+    if mode == "ragged-k":
+        is_transposed = {"a": True, "b": False}
+    elif kind == "bytes":
+        is_transposed = {"a": False, "b": True}
+
+    def suited(case):
+        layouts = case.layouts | {
+            x: Layout(is_transposed.get(x, case.layouts[x].transposed), "aligned", 0, None)
+            for x in "ab"
+        }
+        if case.gate == "interleaved":
+            layouts["d"] = layouts["d"]._replace(transposed=False)
+        types = tuple({E4U: E4, E5U: E5}.get(x, x) for x in case.types)
+        return case._replace(layouts=layouts, types=types)
+
+    return cases(mode, kind).map(suited)
+
+
 def _near_edges(largest):
     """Tiles end at multiples of 8, and most often at powers of two."""
     edges = [x for x in (8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512) if x <= largest]
