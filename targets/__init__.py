@@ -1,4 +1,1 @@
-"""Maps the `vector` stage onto a chip.
-
-`chip` and the `choose` modules run in the caller's process, so they must not import MLIR.
-"""
+"""Maps the `vector` stage onto a chip. `families.py` lists the ways in which that is done."""

@@ -4,7 +4,7 @@ from typing import Protocol
 
 from iree.compiler import ir
 
-from gemmgen.model.config import Config, GpuConfig
+from gemmgen.model.config import Config
 from gemmgen.model.forms import Form
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.chip import CpuChip, RocmChip, chip_named
@@ -26,9 +26,7 @@ def backend_for(target: str, config: Config, form: Form = "module") -> Backend:
     if isinstance(chip, CpuChip):
         from gemmgen.targets.cpu.backend import CpuBackend
 
-        assert not isinstance(config, GpuConfig)
         return CpuBackend(chip, config, form)
-    assert isinstance(config, GpuConfig)
     if isinstance(chip, RocmChip):
         from gemmgen.targets.rocm.backend import RocmBackend
 

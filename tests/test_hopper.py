@@ -5,7 +5,7 @@ import pytest
 
 import gemmgen
 from gemmgen import COLUMN, ROW
-from gemmgen.targets.cuda.hopper import choose
+from gemmgen.targets.heuristics import hopper as choose
 from tests.support import references
 from tests.support.places import Card, assert_near
 from tests.support.products import check_product, configs

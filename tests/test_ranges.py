@@ -12,8 +12,8 @@ from gemmgen.model.selection import Sizes
 from gemmgen.plans.planned import planned_call
 from gemmgen.plans.selecting import wanted_for
 from gemmgen.targets.chip import card_chip
+from gemmgen.targets.families import sizing
 from gemmgen.targets.heuristics.choose import rank
-from gemmgen.targets.sizing import sizing
 
 
 def planned(place, function, *arrays, **options):

@@ -20,10 +20,10 @@ from gemmgen.passes.plain_ops import make_plain
 from gemmgen.passes.read_program import read_program
 from gemmgen.passes.simplify_sums import simplify_sums
 from gemmgen.passes.tile_program import TileProgram
-from gemmgen.targets import wide_sums
 from gemmgen.targets.backend import backend_for
 from gemmgen.targets.chip import chip_named
-from gemmgen.targets.sizing import sizing
+from gemmgen.targets.families import sizing
+from gemmgen.targets.parts import wide_sums
 
 
 def compile_kernel(recipe: Recipe) -> Kernel:

@@ -1,10 +1,12 @@
-"""A configuration: the kernel family, its tile and the parts it is made of."""
+"""A configuration: the kernel family, its tile and the parts it is made of.
 
-from typing import Literal, NamedTuple
+Each says whether it is `sliced` or `wide`, and which factors are `repacked`. A family that lacks
+such a part says so in a class variable, which is not stored.
+"""
+
+from typing import ClassVar, Literal, NamedTuple
 
 from msgspec import Struct
-
-from gemmgen.model.spec import Spec
 
 
 class Tile(NamedTuple):
@@ -32,6 +34,8 @@ class CpuConfig(Struct, frozen=True, tag="cpu"):
     sliced: bool = False
     wide: bool = False
 
+    repacked: ClassVar[str] = ""
+
     def __str__(self) -> str:
         return f"cpu-{self.tile}" + "-sliced" * self.sliced + "-wide" * self.wide
 
@@ -48,8 +52,9 @@ class TinyCpuConfig(Struct, frozen=True, tag="cpu-tiny"):
     adjacent: tuple[str, ...] = ()
     in_strips: bool = False
 
-    def exact_axes(self, spec: Spec) -> str:
-        return spec.across + "k" if self.in_strips else "mnk"
+    sliced: ClassVar[bool] = False
+    wide: ClassVar[bool] = False
+    repacked: ClassVar[str] = ""
 
     def __str__(self) -> str:
         lanes = f"-{self.lanes}lanes" * (self.lanes > 1)
@@ -78,6 +83,8 @@ class HopperConfig(Struct, frozen=True, tag="hopper"):
     elastic: bool = False
     claims: bool = False
     sliced: bool = False
+
+    wide: ClassVar[bool] = False
 
     def __str__(self) -> str:
         return (
@@ -148,16 +155,15 @@ class TinyConfig(Struct, frozen=True, tag="tiny"):
     thread_tile: tuple[int, int]
     runs: tuple[Run, ...]
 
+    sliced: ClassVar[bool] = False
+    wide: ClassVar[bool] = False
+    repacked: ClassVar[str] = ""
+
     def __str__(self) -> str:
         return f"tiny-{self.tile}-{self.problems}problems-{'x'.join(map(str, self.thread_tile))}"
 
 
-GpuConfig = HopperConfig | StagedConfig | TinyConfig
-Config = CpuConfig | TinyCpuConfig | GpuConfig
-
-
-def is_wide(config: Config) -> bool:
-    return isinstance(config, CpuConfig | StagedConfig) and config.wide
+Config = CpuConfig | TinyCpuConfig | HopperConfig | StagedConfig | TinyConfig
 
 
 def _repacking(factors: str) -> str:

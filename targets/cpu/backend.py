@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from iree.compiler import ir
 
-from gemmgen.model.config import CpuConfig, TinyCpuConfig
+from gemmgen.model.config import Config
 from gemmgen.model.forms import Form, Standalone
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.chip import CpuChip
@@ -27,7 +27,7 @@ _AS_AN_OBJECT = (
 @dataclass(frozen=True)
 class CpuBackend:
     chip: CpuChip
-    config: CpuConfig | TinyCpuConfig
+    config: Config
     form: Form
 
     def lower(self, program: TileProgram) -> Lowered:

@@ -12,7 +12,7 @@ from gemmgen.dialects.control import IntVariable, loop, on_stack
 from gemmgen.dialects.numbers import Number
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.passes.tile_program import Access, TileProgram
-from gemmgen.targets.cpu.blocking import CACHE_LINE, LISTED_AT_ONCE
+from gemmgen.targets.cpu.geometry import CACHE_LINE, LISTED_AT_ONCE
 from gemmgen.targets.parts.scope import Scope
 
 _WORD = 8

@@ -10,7 +10,7 @@ from gemmgen.dialects import types
 from gemmgen.dialects.control import on_stack
 from gemmgen.dialects.values import Int, i32
 from gemmgen.model import fields
-from gemmgen.model.config import CpuConfig, TinyCpuConfig
+from gemmgen.model.config import Config
 from gemmgen.model.kernel import Field, Interface, Launch
 from gemmgen.passes.legalize import convert_fp8, expand_elementary, use_intrinsics
 from gemmgen.passes.tile_program import TileProgram
@@ -18,32 +18,27 @@ from gemmgen.passes.traversal import find, run_passes
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu import workers
 from gemmgen.targets.cpu.shells import Shell
+from gemmgen.targets.families import family_of, load
 from gemmgen.targets.iree import Lowered
 from gemmgen.targets.parts.scope import Scope
 
 _X86_IEEE_MODE = 0x1F80
 
 
-def lower(
-    program: TileProgram, chip: CpuChip, config: CpuConfig | TinyCpuConfig, shell: Shell
-) -> Lowered:
+def lower(program: TileProgram, chip: CpuChip, config: Config, shell: Shell) -> Lowered:
     module = ir.Module.parse(shell.text())
     (function,) = find(module.operation, "func.func")
-    body, layout, launches = function.regions[0].blocks[0], list[Field](), [Launch("run")]
+    body, layout = function.regions[0].blocks[0], list[Field]()
     with ir.InsertionPoint.at_block_terminator(body), _keeping_subnormals(chip):
         scope = Scope(program, shell.arguments(function, layout))
         worker = workers.claim(scope, fields.NEXT_WORKER, Int.of(1))
-        if isinstance(config, TinyCpuConfig):
-            workspace = workers.claim_problems(scope, chip, config, worker)
-        elif config.sliced:
-            workspace, launches = workers.take_a_slice(scope, chip, worker), launches * 2
-        else:
-            workspace = workers.claim_tiles(scope, chip, worker)
+        workspace = load(family_of(config).lowering)(scope, chip, config, worker)
     convert_fp8(module)
     expand_elementary(module)
     use_intrinsics(module)
     run_passes(module, "cse")
-    return Lowered(module, Interface(tuple(launches), tuple(layout), workspace=workspace))
+    launches = (Launch("run"),) * (2 if config.sliced else 1)
+    return Lowered(module, Interface(launches, tuple(layout), workspace=workspace))
 
 
 @contextmanager

@@ -7,9 +7,9 @@ from gemmgen.dialects.control import Variable, loop, on_stack
 from gemmgen.dialects.numbers import Number
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.targets.chip import CpuChip
-from gemmgen.targets.cpu.blocking import CACHE_LINE
 from gemmgen.targets.cpu.factor import Factor
 from gemmgen.targets.cpu.finishing import finish_row
+from gemmgen.targets.cpu.geometry import CACHE_LINE
 from gemmgen.targets.parts.outputs import Outputs
 from gemmgen.targets.parts.scope import Scope
 from gemmgen.targets.parts.slices import initial_sums

@@ -7,8 +7,8 @@ from iree.compiler import ir
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import loop
 from gemmgen.dialects.values import Int, Pointer
-from gemmgen.targets.cpu.blocking import Panels
 from gemmgen.targets.cpu.factor import Factor
+from gemmgen.targets.cpu.geometry import Panels
 
 _ROWS_IN_A_BAND = 8
 

@@ -2,8 +2,8 @@
 
 from gemmgen.dialects.control import loop
 from gemmgen.dialects.values import Int
-from gemmgen.targets.cpu.blocking import CACHE_LINE, Blocking
 from gemmgen.targets.cpu.factor import Factor
+from gemmgen.targets.cpu.geometry import CACHE_LINE, Blocking
 from gemmgen.targets.parts.arguments import View
 
 

@@ -11,7 +11,7 @@ from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import Variable, loop, when
 from gemmgen.dialects.numbers import Number
 from gemmgen.dialects.values import Int, Pointer
-from gemmgen.targets.cpu.blocking import Blocking
+from gemmgen.targets.cpu.geometry import Blocking
 from gemmgen.targets.parts.epilogue import Fragment
 
 TURN = 4

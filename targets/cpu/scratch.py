@@ -3,7 +3,7 @@
 from gemmgen.model.dtypes import INTEGERS, DType
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.chip import CpuChip
-from gemmgen.targets.cpu.blocking import CACHE_LINE, Blocking
+from gemmgen.targets.cpu.geometry import CACHE_LINE, Blocking
 
 
 class Scratch:

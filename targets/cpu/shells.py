@@ -17,7 +17,7 @@ from gemmgen.model.dtypes import DType
 from gemmgen.model.forms import LIBRARY_NAME, Buffer, Standalone
 from gemmgen.model.kernel import Field
 from gemmgen.passes.traversal import find
-from gemmgen.targets.cpu.blocking import CACHE_LINE
+from gemmgen.targets.cpu.geometry import CACHE_LINE
 from gemmgen.targets.parts.arguments import Arguments, Memory
 
 # NumPy's arrays may start at any byte.

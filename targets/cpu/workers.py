@@ -9,11 +9,11 @@ from gemmgen.dialects import types
 from gemmgen.dialects.control import IntVariable, either, loop, on_stack, repeat_while, when
 from gemmgen.dialects.values import Int
 from gemmgen.model import fields
-from gemmgen.model.config import TinyCpuConfig
+from gemmgen.model.config import CpuConfig, TinyCpuConfig
 from gemmgen.model.errors import UnsupportedError
 from gemmgen.model.kernel import Field, Workspace
 from gemmgen.targets.chip import CpuChip
-from gemmgen.targets.cpu.blocking import CACHE_LINE, STACK_BUDGET
+from gemmgen.targets.cpu.geometry import CACHE_LINE, STACK_BUDGET
 from gemmgen.targets.cpu.one_row import OneRow
 from gemmgen.targets.cpu.scratch import Scratch
 from gemmgen.targets.cpu.tile import TileEmitter
@@ -78,7 +78,9 @@ def claim(scope: Scope, counter: str, count: Int) -> Int:
     )
 
 
-def claim_tiles(scope: Scope, chip: CpuChip, worker: Int) -> Workspace:
+def claim_tiles(scope: Scope, chip: CpuChip, config: CpuConfig, worker: Int) -> Workspace:
+    if config.sliced:
+        return _take_a_slice(scope, chip, worker)
     walker, workspace = make_walker(scope, _Solo(), Order()), Workspace()
     if scope.program.tile[scope.program.down] == 1:
         with _Claims(scope).each(walker.seek) as number:
@@ -110,7 +112,7 @@ def _claim_packed_tiles(scope: Scope, chip: CpuChip, worker: Int, walker: Walker
     return workspace
 
 
-def take_a_slice(scope: Scope, chip: CpuChip, worker: Int) -> Workspace:
+def _take_a_slice(scope: Scope, chip: CpuChip, worker: Int) -> Workspace:
     """The first launch leaves each slice's sums in its worker's scratch. The second adds them."""
     scratch, arguments = Scratch(scope.program, chip), scope.arguments
     memory = arguments.pointer(fields.WORKSPACE) + worker * scratch.size

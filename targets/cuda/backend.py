@@ -4,14 +4,12 @@ import re
 
 from iree.compiler import ir
 
-from gemmgen.model.config import GpuConfig, HopperConfig
-from gemmgen.passes.tile_program import TileProgram
+from gemmgen.model.config import Config
 from gemmgen.targets.chip import CudaChip
 from gemmgen.targets.cuda.hardware import CudaHardware
-from gemmgen.targets.cuda.hopper.kernel import hopper_entries
 from gemmgen.targets.cuda.legalize import legalize
 from gemmgen.targets.gpu.backend import GpuBackend
-from gemmgen.targets.gpu.hardware import Entries, Entry
+from gemmgen.targets.gpu.hardware import Entry
 
 _PACKED = re.compile(rb"\b(\w+\.[su]16)x2\s+([^,]+), ([^,]+), ([^,;]+);")
 _UNPACKED = (
@@ -26,7 +24,7 @@ class CudaBackend(GpuBackend):
     flags = ("--iree-hal-target-device=cuda",)
     binary_suffix = assembly_suffix = ".ptx"
 
-    def __init__(self, chip: CudaChip, config: GpuConfig) -> None:
+    def __init__(self, chip: CudaChip, config: Config) -> None:
         super().__init__(CudaHardware(chip), config)
         self._chip = chip
         self.architecture = f'arch = "{chip.name}", features = "+{chip.ptx}"'
@@ -46,8 +44,3 @@ class CudaBackend(GpuBackend):
 
     def _legalize(self, module: ir.Module) -> None:
         legalize(module, self._chip)
-
-    def _family(self, program: TileProgram) -> Entries:
-        if isinstance(self._config, HopperConfig):
-            return hopper_entries(program, self._config, CudaHardware(self._chip))
-        return super()._family(program)

@@ -11,7 +11,7 @@ from gemmgen.targets.cuda.byte_mma import ByteMma
 from gemmgen.targets.cuda.mma import HalfMma, WideMma
 from gemmgen.targets.gpu.fma_atom import FmaAtom
 from gemmgen.targets.gpu.hardware import Atom
-from gemmgen.targets.gpu.staged.shapes import THIN_ROWS
+from gemmgen.targets.gpu.staged.geometry import THIN_ROWS
 from gemmgen.targets.gpu.thin_atom import ThinAtom
 from gemmgen.targets.parts.scope import Scope
 

@@ -9,16 +9,15 @@ from iree.compiler.dialects import llvm
 from gemmgen.dialects import types
 from gemmgen.dialects.values import Pointer
 from gemmgen.model import facts, fields
-from gemmgen.model.config import GpuConfig, StagedConfig, TinyConfig
+from gemmgen.model.config import Config
 from gemmgen.model.kernel import TENSOR_MAP_BYTES, Field, Interface
 from gemmgen.model.terms import divides, fact
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.passes.traversal import find, run_passes
 from gemmgen.passes.weave import weave
+from gemmgen.targets.families import family_of, load
 from gemmgen.targets.gpu.hardware import GLOBAL_SPACE, SHARED_SPACE, Entries, Entry, Hardware
 from gemmgen.targets.gpu.repack import repack
-from gemmgen.targets.gpu.staged.kernel import Staged
-from gemmgen.targets.gpu.tiny.kernel import Tiny
 from gemmgen.targets.iree import Lowered, Outputs, run_iree
 from gemmgen.targets.parts.arguments import Arguments, Memory
 from gemmgen.targets.parts.scope import Scope
@@ -60,16 +59,15 @@ class GpuBackend(ABC):
     binary_suffix: str
     assembly_suffix: str
 
-    def __init__(self, hardware: Hardware, config: GpuConfig) -> None:
+    def __init__(self, hardware: Hardware, config: Config) -> None:
         self._hardware, self._config = hardware, config
 
     def lower(self, program: TileProgram) -> Lowered:
-        repacked = ""
-        if not isinstance(self._config, TinyConfig):
-            program, repacked = weave(program), self._config.repacked
-        program, repacking = repack(program, repacked, self._hardware)
-        family = self._family(program)
-        entries, maps_bytes = repacking + family.entries, len(family.tensor_maps) * TENSOR_MAP_BYTES
+        config, family = self._config, family_of(self._config)
+        program = weave(program) if family.weaves_gates else program
+        program, repacking = repack(program, config.repacked, self._hardware)
+        own: Entries = load(family.lowering)(program, config, self._hardware)
+        entries, maps_bytes = repacking + own.entries, len(own.tensor_maps) * TENSOR_MAP_BYTES
         module, layout = self._shell(entries), list[Field]()
         functions = find(module.operation, "llvm.func")
         for function, entry in zip(functions, entries, strict=True):
@@ -84,20 +82,16 @@ class GpuBackend(ABC):
         self._legalize(module)
         run_passes(module, _IN_VARIANT.format("canonicalize,cse"))
 
-        copies = tuple(map(fields.repacked, repacked))
-        needs = [
+        copies = tuple(map(fields.repacked, config.repacked))
+        needs = tuple(
             divides(multiple, fact(place(x.operand)))
-            for x in dict.fromkeys(family.preconditions)
+            for x in dict.fromkeys(own.preconditions)
             for place, multiple in ((facts.start, x.start), (facts.end, x.end))
             if x.operand not in copies and multiple > 1
-        ]
-        launches = tuple(entry.launch for entry in entries)
-        return Lowered(
-            module,
-            Interface(
-                launches, tuple(layout), family.tensor_maps, family.workspace, copies, tuple(needs)
-            ),
         )
+        launches = tuple(entry.launch for entry in entries)
+        made = Interface(launches, tuple(layout), own.tensor_maps, own.workspace, copies, needs)
+        return Lowered(module, made)
 
     def binary(self, module: ir.Module) -> bytes:
         return self._compile(module, "binaries").ending(self.binary_suffix)
@@ -118,12 +112,6 @@ class GpuBackend(ABC):
 
     @abstractmethod
     def _legalize(self, module: ir.Module) -> None: ...
-
-    def _family(self, program: TileProgram) -> Entries:
-        if isinstance(self._config, TinyConfig):
-            return Tiny(program, self._config, self._hardware).entries()
-        assert isinstance(self._config, StagedConfig)
-        return Staged(program, self._config, self._hardware).entries()
 
     def _shell(self, entries: list[Entry]) -> ir.Module:
         chip = self._hardware.chip

@@ -7,9 +7,9 @@ from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model import fields
 from gemmgen.model.kernel import Launch
 from gemmgen.passes.tile_program import TileProgram
+from gemmgen.targets.gpu.geometry import FINISHING_THREADS
 from gemmgen.targets.gpu.hardware import Entry, Hardware
 from gemmgen.targets.gpu.row_storer import SumsBuffer
-from gemmgen.targets.gpu.slice_sizes import FINISHING_THREADS
 from gemmgen.targets.parts.epilogue import Fragment
 from gemmgen.targets.parts.order import Order
 from gemmgen.targets.parts.outputs import Outputs

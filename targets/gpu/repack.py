@@ -12,9 +12,9 @@ from gemmgen.model.kernel import Launch
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.model.spec import Operand
 from gemmgen.passes.tile_program import Access, TileProgram
+from gemmgen.targets.gpu.geometry import REPACKING_THREADS, UNITS_IN_A_THREAD
 from gemmgen.targets.gpu.hardware import Entry, Hardware
 from gemmgen.targets.gpu.realign import load_realigned
-from gemmgen.targets.gpu.repack_sizes import THREADS, UNITS_IN_A_THREAD
 from gemmgen.targets.parts.scope import Scope
 
 
@@ -30,7 +30,7 @@ def repack(program: TileProgram, names: str, hardware: Hardware) -> tuple[TilePr
         for left, right in [product.factors]
     )
     operands = list(dict.fromkeys(access.operand for access in accesses))
-    launch = Launch("repack", fields.SET_UP_BLOCKS, THREADS)
+    launch = Launch("repack", fields.SET_UP_BLOCKS, REPACKING_THREADS)
     return replace(program, products=products), [Entry(launch, partial(_copy, hardware, operands))]
 
 
@@ -40,7 +40,7 @@ def _copy_of(operand: Operand) -> Operand:
 
 def _copy(hardware: Hardware, operands: list[Operand], scope: Scope, shared: Pointer) -> None:
     """The copy is dense, so a unit's number gives its place there."""
-    arguments, share = scope.arguments, THREADS * UNITS_IN_A_THREAD
+    arguments, share = scope.arguments, REPACKING_THREADS * UNITS_IN_A_THREAD
     hardware.let_next_launch_start()
     for operand in operands:
         source, copy = arguments.array(operand), _copy_of(operand)
@@ -55,7 +55,7 @@ def _copy(hardware: Hardware, operands: list[Operand], scope: Scope, shared: Poi
         }
         start = hardware.block().to(64) * share + hardware.thread()
         with loop(start, total, arguments.integer(fields.SET_UP_BLOCKS) * share) as first:
-            numbers = [first + i * THREADS for i in range(UNITS_IN_A_THREAD)]
+            numbers = [first + i * REPACKING_THREADS for i in range(UNITS_IN_A_THREAD)]
             units = []
             for number in numbers:
                 rest, column = number // pitch, number % pitch * WIDEST_ACCESS

@@ -12,7 +12,7 @@ from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.gpu.hardware import Atom, Registers
 from gemmgen.targets.gpu.panel import Panel
-from gemmgen.targets.gpu.staged.shapes import THIN_ROWS
+from gemmgen.targets.gpu.staged.geometry import THIN_ROWS
 
 
 class ThinAtom(Atom):

@@ -1,31 +1,26 @@
 """Choosing a configuration: a pure function of the problem and the machine."""
 
-from collections.abc import Mapping
 from functools import lru_cache
 from math import sqrt
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
-from gemmgen.model.config import (
-    Config,
-    CpuConfig,
-    HopperConfig,
-    StagedConfig,
-    TinyConfig,
-    TinyCpuConfig,
-)
+from gemmgen.model.config import Config
 from gemmgen.model.facts import Capacity, facts_of
 from gemmgen.model.problem import Alignment, Problem
 from gemmgen.model.spec import Spec
-from gemmgen.targets import wide_sums
-from gemmgen.targets.chip import Chip, CpuChip, GpuChip
-from gemmgen.targets.cpu import choose as cpu
-from gemmgen.targets.cuda.hopper import choose as hopper
-from gemmgen.targets.gpu.staged import choose as staged
-from gemmgen.targets.gpu.tiny import choose as tiny
+from gemmgen.targets.chip import Chip
+from gemmgen.targets.costs import Costs, costs_for
+from gemmgen.targets.families import FAMILIES, family_of, load
 from gemmgen.targets.heuristics import shortlist
-from gemmgen.targets.heuristics.ranking import Candidate
+from gemmgen.targets.heuristics.estimates import Case
+from gemmgen.targets.parts.wide_sums import LONGEST_NARROW_SUM
+
+# An exact shape is a compile for each shape, so only batches this large get one unasked.
+_LEAST_PROBLEMS, _LEAST_VECTORS = 1024, 2**16
+# Loaded now, since a fork in the middle of a later import would leave its lock held.
+_HEURISTICS = {kind: load(family.heuristic) for kind, family in FAMILIES.items()}
 
 
 class Machine(NamedTuple):
@@ -36,77 +31,78 @@ class Machine(NamedTuple):
     card: str = ""
 
 
-def rank(problem: Problem, machine: Machine, max_workspace: int | None) -> list[Candidate]:
-    """Every configuration that can run the problem, the default first."""
-    found = _found(problem, machine, max_workspace)
+class Candidate(NamedTuple):
+    """`cycles` estimates the busiest worker's. One that is not `is_eager` must be pinned."""
+
+    config: Config
+    cycles: float
+    is_eager: bool
+
+
+def rank(
+    problem: Problem, machine: Machine, max_workspace: int | None, costs: Costs | None = None
+) -> list[Candidate]:
+    """Every configuration that can run the problem, the default first. A fit gives `costs`."""
+    setting = machine, max_workspace, costs or costs_for(machine.chip, machine.card)
+    found = _estimates(case_of(problem, *setting))
     if problem.guessed:
         # The guess is half of the bound, but all problems may as well reach it.
         sizes = {axis: max(1, 2 * problem.size(axis) - 2) for axis in problem.guessed}
-        others = _found(msgspec.structs.replace(problem, **sizes), machine, max_workspace)
-        found = [
-            x._replace(cycles=sqrt(x.cycles * y.cycles)) for x, y in zip(found, others, strict=True)
-        ]
-    if not isinstance(machine.chip, CpuChip):
-        few = _shortlist(shortlist.typical(problem), machine, max_workspace)
-        if any(_shortlisted_as(x.config) in few for x in found):
-            found = [
-                x
-                if isinstance(x.config, TinyConfig)
-                else x._replace(is_eager=_shortlisted_as(x.config) in few)
-                for x in found
-            ]
-    return sorted(found, key=lambda candidate: (not candidate.is_eager, candidate.cycles))
-
-
-def _shortlisted_as(config: Config) -> Config:
-    """The storer for unaligned rows depends on their exact pitch, which a typical problem lacks."""
-    is_bulk = isinstance(config, HopperConfig) and config.storer == "bulk"
-    return msgspec.structs.replace(config, storer="rows") if is_bulk else config
-
-
-@lru_cache(maxsize=1024)
-def _shortlist(typical: Problem, machine: Machine, max_workspace: int | None) -> frozenset[Config]:
-    assert not isinstance(machine.chip, CpuChip)
-    estimates = []
-    for sample in shortlist.samples(typical):
-        call = facts_of(sample, machine.capacity, max_workspace)
-        estimates.append({x.config: x.cycles for x in _for_any_shape(sample, call, machine.chip)})
-    return frozenset(map(_shortlisted_as, shortlist.shortlist(estimates)))
-
-
-def _found(problem: Problem, machine: Machine, max_workspace: int | None) -> list[Candidate]:
-    chip, call = machine.chip, facts_of(problem, machine.capacity, max_workspace)
-    if isinstance(chip, CpuChip):
-        return list(cpu.candidates(problem, call, chip))
-    return [*tiny.candidates(problem, call, chip), *_for_any_shape(problem, call, chip)]
-
-
-def _for_any_shape(problem: Problem, call: Mapping[str, int], chip: GpuChip) -> list[Candidate]:
-    narrow = () if wide_sums.are_needed(problem) else hopper.candidates(problem, call, chip)
-    return [*narrow, *staged.candidates(problem, call, chip)]
-
-
-def general(problem: Problem, machine: Machine) -> Config:
-    """One that runs any problem of this Spec, at any alignment and with no workspace."""
-    hardest = msgspec.structs.replace(
-        problem,
-        alignments=(Alignment(1, 1),) * len(problem.alignments),
-        largest_k=wide_sums.LONGEST_NARROW_SUM + 1,
-    )
-    return next(
-        config
-        for config in candidates(hardest, machine, 0)
-        if isinstance(config, CpuConfig)
-        or (isinstance(config, StagedConfig) and not config.repacked)
-    )
-
-
-def exact_axes(config: Config, spec: Spec) -> str:
-    """Those along which its kernel takes only one size."""
-    if isinstance(config, TinyCpuConfig):
-        return config.exact_axes(spec)
-    return config.exact if isinstance(config, TinyConfig) else ""
+        others = _estimates(case_of(msgspec.structs.replace(problem, **sizes), *setting))
+        found = [(x, sqrt(own * y)) for (x, own), (_, y) in zip(found, others, strict=True)]
+    eager = {x: _repays_its_exact_axes(problem, x) for x, _ in found}
+    if entries := {x: listed(x) for x in eager if (listed := family_of(x).shortlisted_as)}:
+        few = _shortlist(shortlist.typical(problem), *setting)
+        if not few.isdisjoint(entries.values()):
+            eager |= {config: entry in few for config, entry in entries.items()}
+    ranked = (Candidate(config, cycles, eager[config]) for config, cycles in found)
+    return sorted(ranked, key=lambda candidate: (not candidate.is_eager, candidate.cycles))
 
 
 def candidates(problem: Problem, machine: Machine, max_workspace: int | None) -> list[Config]:
     return [candidate.config for candidate in rank(problem, machine, max_workspace)]
+
+
+def general(problem: Problem, machine: Machine) -> Config:
+    """A configuration that runs any problem of this Spec, at any alignment, with no workspace."""
+    unaligned = (Alignment(1, 1),) * len(problem.alignments)
+    worst = msgspec.structs.replace(problem, alignments=unaligned, largest_k=LONGEST_NARROW_SUM + 1)
+    found = candidates(worst, machine, 0)
+    return next(x for x in found if family_of(x).is_general and not x.repacked)
+
+
+def exact_axes(config: Config, spec: Spec) -> str:
+    """The axes along which a configuration's kernel takes only one size."""
+    return family_of(config).exact_axes(config, spec)
+
+
+def case_of(problem: Problem, machine: Machine, limit: int | None, costs: Costs) -> Case[Any, Any]:
+    return Case(problem, facts_of(problem, machine.capacity, limit), machine.chip, costs)
+
+
+def cycles_of(case: Case[Any, Any], config: Config) -> float:
+    return float(_HEURISTICS[type(config)].cycles(case, config))
+
+
+def _estimates(case: Case[Any, Any], for_a_shortlist: bool = False) -> list[tuple[Config, float]]:
+    return [
+        (config, cycles_of(case, config))
+        for kind, family in FAMILIES.items()
+        if family.runs_on(case.chip) and (family.shortlisted_as or not for_a_shortlist)
+        for config in _HEURISTICS[kind].candidates(case)
+    ]
+
+
+def _repays_its_exact_axes(problem: Problem, config: Config) -> bool:
+    exact = exact_axes(config, problem.spec)
+    # Where m or n is free the batch is one of vectors, which are much less work.
+    if exact and (free := [axis for axis in "mn" if axis not in exact]):
+        return problem.count * problem.size(free[0]) >= _LEAST_VECTORS
+    return not exact or problem.count >= _LEAST_PROBLEMS
+
+
+@lru_cache(maxsize=1024)
+def _shortlist(typical: Problem, machine: Machine, limit: int | None, costs: Costs) -> set[Config]:
+    cases = (case_of(x, machine, limit, costs) for x in shortlist.samples(typical))
+    chosen = shortlist.shortlist([dict(_estimates(x, for_a_shortlist=True)) for x in cases])
+    return {listed(x) for x in chosen if (listed := family_of(x).shortlisted_as)}

@@ -13,35 +13,26 @@ from gemmgen.model import fields
 from gemmgen.model.config import Config
 from gemmgen.model.problem import Placement, Problem
 from gemmgen.model.spec import Operand
-from gemmgen.targets import wide_sums
+from gemmgen.targets.gpu.geometry import LINE
+from gemmgen.targets.heuristics.estimates import needs_wide_sums
+from gemmgen.targets.parts.wide_sums import LONGEST_NARROW_SUM
 
 _MOST_KERNELS = 8
 _ROWS = (2, 24, 64, 100, 150, 200, 256, 300, 370, 512, 700, 1024, 1500, 2048, 4000, 12000)
-_LINE = 128
 # An estimate that is this many times the best is as bad as none.
 _WORST = 10.0
 
 
 def typical(problem: Problem) -> Problem:
-    """Stands for all that differ from it only in m, or a little in the other sizes."""
+    """The problem that stands for all that differ from this in m, or a little in other sizes."""
     count, n, k = _rounded(problem.count, 2), _rounded(problem.n, 4), _rounded(problem.k, 2)
     placements = (
         Placement(x.base, tuple(map(partial(_typical_stride, operand), operand.axes, x.strides)))
         for operand, x in zip(problem.spec.operands, problem.placements, strict=True)
     )
-    return Problem(
-        problem.spec,
-        count,
-        0,
-        n,
-        k,
-        (0, n),
-        problem.alignments,
-        tuple(placements),
-        (),
-        False,
-        largest_k=(wide_sums.LONGEST_NARROW_SUM + 1) * wide_sums.are_needed(problem),
-    )
+    longest = (LONGEST_NARROW_SUM + 1) * needs_wide_sums(problem)
+    layout = problem.alignments, tuple(placements)
+    return Problem(problem.spec, count, 0, n, k, (0, n), *layout, (), False, largest_k=longest)
 
 
 def samples(typical: Problem) -> list[Problem]:
@@ -49,7 +40,7 @@ def samples(typical: Problem) -> list[Problem]:
 
 
 def shortlist(estimates: Sequence[Mapping[Config, float]]) -> frozenset[Config]:
-    """Takes whichever does the most for the samples, until there are enough."""
+    """A few configurations, each picked for doing the most for the samples' estimates."""
     offered = dict.fromkeys(config for each in estimates for config in each)
     slowdowns = {
         config: [min(each.get(config, inf) / min(each.values()), _WORST) for each in estimates]
@@ -67,15 +58,15 @@ def shortlist(estimates: Sequence[Mapping[Config, float]]) -> frozenset[Config]:
 
 
 def _rounded(size: int, bits: int) -> int:
-    """Up, to so many significant bits."""
+    """The size, rounded up to so many significant bits."""
     unit = 1 << max(size.bit_length() - bits, 0)
     return max(1, -(-size // unit) * unit)
 
 
 def _typical_stride(operand: Operand, axis: str, stride: int | None) -> int | None:
-    """All that matters is whether it is 0, and how it aligns rows that do not run along m."""
+    """All that matters of a stride: whether it is 0, and how it aligns rows that are not m long."""
     is_a_pitch = axis not in operand.batch_axes and operand.unit_axis != "m"
-    return stride and (gcd(stride, _LINE) if is_a_pitch else None)
+    return stride and (gcd(stride, LINE) if is_a_pitch else None)
 
 
 def _with_rows(problem: Problem, m: int) -> Problem:

@@ -3,7 +3,7 @@
 from iree.compiler import ir
 
 from gemmgen.dialects import types
-from gemmgen.model.config import GpuConfig
+from gemmgen.model.config import Config
 from gemmgen.passes import legalize
 from gemmgen.passes.traversal import find, producer
 from gemmgen.targets.chip import RocmChip
@@ -20,7 +20,7 @@ class RocmBackend(GpuBackend):
     conversion = "iree-convert-to-rocdl"
     binary_suffix, assembly_suffix = ".hsaco", ".rocmasm"
 
-    def __init__(self, chip: RocmChip, config: GpuConfig) -> None:
+    def __init__(self, chip: RocmChip, config: Config) -> None:
         super().__init__(RocmHardware(chip), config)
         self.architecture = f'arch = "{chip.name}", features = ""'
         self.flags = (

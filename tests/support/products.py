@@ -9,8 +9,8 @@ from gemmgen.model.facts import facts_of
 from gemmgen.model.terms import evaluate, evaluate_in_turn
 from gemmgen.plans.planned import planned_call
 from gemmgen.runtime.cards import present_cards
+from gemmgen.targets.families import sizing
 from gemmgen.targets.heuristics.choose import candidates
-from gemmgen.targets.sizing import sizing
 
 
 def configs(pattern, function, *arrays, target=None, **options):

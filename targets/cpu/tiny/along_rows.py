@@ -10,7 +10,7 @@ from gemmgen.dialects.control import IntVariable, at_function_entry, loop, on_st
 from gemmgen.dialects.values import Int
 from gemmgen.passes.tile_program import Access
 from gemmgen.targets.chip import CpuChip
-from gemmgen.targets.cpu.blocking import CACHE_LINE, LISTED_AT_ONCE
+from gemmgen.targets.cpu.geometry import CACHE_LINE, LISTED_AT_ONCE
 from gemmgen.targets.cpu.lookahead import Lookahead
 from gemmgen.targets.cpu.tiny.emitter import UNROLL, Emitter, in_blocks
 from gemmgen.targets.parts.arguments import View

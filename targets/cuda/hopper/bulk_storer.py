@@ -15,7 +15,7 @@ from gemmgen.dialects.control import loop, when
 from gemmgen.dialects.values import Int, Pointer, i32
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import Access
-from gemmgen.targets.cuda.hopper.bulk_sizes import Images
+from gemmgen.targets.cuda.hopper.geometry import ImageSize
 from gemmgen.targets.cuda.hopper.tensor_maps import leaving_first
 from gemmgen.targets.cuda.threads import WARP, Warp
 from gemmgen.targets.parts.epilogue import Epilogue, Fragment
@@ -28,7 +28,7 @@ _PIECE = WARP // 2
 class BulkStorer:
     """One warp's. Its buffer has an image for each output, of this `shape`."""
 
-    def __init__(self, tile: Scope, warp: Warp, buffer: Pointer, shape: Images) -> None:
+    def __init__(self, tile: Scope, warp: Warp, buffer: Pointer, shape: ImageSize) -> None:
         self._tile, self._warp, self._buffer, self._shape = tile, warp, buffer, shape
         self._epilogue, self._last = Epilogue(tile, reads_runs=False), tile.last()
 
@@ -64,7 +64,7 @@ class _Image:
         tile: Scope,
         access: Access,
         corner: tuple[Int, int],
-        shape: Images,
+        shape: ImageSize,
         buffer: Pointer,
     ) -> None:
         (top, left), (height, width), (last_row, last_column) = corner, shape, tile.last()

@@ -8,10 +8,10 @@ from gemmgen.dialects.control import IntVariable, either, loop, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.config import HopperConfig
 from gemmgen.targets.cuda import threads
+from gemmgen.targets.cuda.hopper.geometry import TMA_ALIGNMENT, heights
 from gemmgen.targets.cuda.hopper.group_tile import GroupTile
 from gemmgen.targets.cuda.hopper.layout import CONSUMER_WARPS, Layout
 from gemmgen.targets.cuda.hopper.ring import Cursor
-from gemmgen.targets.cuda.hopper.shapes import TMA_ALIGNMENT, heights
 from gemmgen.targets.cuda.hopper.slabs import Slabs
 from gemmgen.targets.cuda.hopper.tile_queue import Receiver
 from gemmgen.targets.cuda.hopper.transposing_storer import TransposingStorer

@@ -7,8 +7,8 @@ from iree.compiler.dialects import llvm, nvvm
 
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.targets.cuda.hopper import wgmma
+from gemmgen.targets.cuda.hopper.geometry import BLOCK_ROWS, ROW_BYTES
 from gemmgen.targets.cuda.hopper.layout import Layout
-from gemmgen.targets.cuda.hopper.shapes import BLOCK_ROWS, ROW_BYTES
 from gemmgen.targets.cuda.hopper.wgmma import SharedFactor, Sums
 from gemmgen.targets.parts.epilogue import Fragment
 from gemmgen.targets.parts.scope import Scope

@@ -17,16 +17,13 @@ from gemmgen.model.kernel import TENSOR_MAP_BYTES, Launch, Workspace
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.cuda import threads
 from gemmgen.targets.cuda.hardware import CudaHardware
+from gemmgen.targets.cuda.hopper import geometry
 from gemmgen.targets.cuda.hopper.claims import Claims, reset_counter
 from gemmgen.targets.cuda.hopper.consumer import Consumer
-from gemmgen.targets.cuda.hopper.grid import PROBLEMS_IN_A_SET_UP_BLOCK
-from gemmgen.targets.cuda.hopper.layout import CONSUMER_GROUPS, CONSUMER_WARPS, Layout
+from gemmgen.targets.cuda.hopper.geometry import CONSUMER_GROUPS, COUNTER_BYTES, TMA_ALIGNMENT
+from gemmgen.targets.cuda.hopper.layout import CONSUMER_WARPS, Layout
 from gemmgen.targets.cuda.hopper.producer import FIRST_PRODUCER_WARP, Producer
 from gemmgen.targets.cuda.hopper.scheduler import Scheduler
-from gemmgen.targets.cuda.hopper.shapes import (
-    COUNTER_BYTES,
-    TMA_ALIGNMENT,
-)
 from gemmgen.targets.cuda.hopper.wgmma import RUN
 from gemmgen.targets.cuda.threads import WARP, WARPGROUP, WARPS_IN_GROUP, Warp
 from gemmgen.targets.gpu.finishing import finishing, tile_sums
@@ -40,7 +37,7 @@ _HELPER_REGISTERS, _CONSUMER_REGISTERS = 56, 224
 _SCHEDULER_WARP, _PREFETCHING_WARP = 0, WARPS_IN_GROUP - 1
 
 
-def hopper_entries(program: TileProgram, config: HopperConfig, hardware: CudaHardware) -> Entries:
+def entries(program: TileProgram, config: HopperConfig, hardware: CudaHardware) -> Entries:
     layout = Layout(program, config, hardware.chip)
 
     def entry(launch: Launch, body: Callable[[Hopper], None], cluster: int = 1) -> Entry:
@@ -49,23 +46,21 @@ def hopper_entries(program: TileProgram, config: HopperConfig, hardware: CudaHar
 
         return Entry(launch, build, cluster=cluster)
 
-    entries, workspace = [], Workspace()
+    found, workspace = [], Workspace()
     maps_bytes = len(layout.table_maps) * TENSOR_MAP_BYTES
     if maps_bytes or config.claims:
-        size, drafts = (
-            WARP * max(len(layout.table_maps), 1),
-            PROBLEMS_IN_A_SET_UP_BLOCK * maps_bytes,
-        )
-        entries.append(entry(Launch("set_up", fields.SET_UP_BLOCKS, size, drafts), Hopper.set_up))
+        size = WARP * max(len(layout.table_maps), 1)
+        drafts = geometry.PROBLEMS_IN_A_SET_UP_BLOCK * maps_bytes
+        found.append(entry(Launch("set_up", fields.SET_UP_BLOCKS, size, drafts), Hopper.set_up))
         workspace = Workspace(per_problem=maps_bytes, fixed=COUNTER_BYTES)
-    is_second = bool(entries or config.repacked)
+    is_second = bool(found or config.repacked)
     launch = Launch("multiply", fields.WORKERS, THREADS, layout.shared_bytes, is_second)
-    entries.append(entry(launch, Hopper.multiply, config.cluster))
+    found.append(entry(launch, Hopper.multiply, config.cluster))
     if config.sliced:
-        entries.append(finishing(hardware, layout.order))
+        found.append(finishing(hardware, layout.order))
         workspace = Workspace(per_worker=tile_sums(program).size)
     maps = tuple(x.description(program.split) for x in layout.array_maps)
-    return Entries(entries, _preconditions(program, config, layout), workspace, maps)
+    return Entries(found, _preconditions(program, config, layout), workspace, maps)
 
 
 def _preconditions(
@@ -127,7 +122,7 @@ class Hopper:
 
     def _describe(self) -> None:
         """Write tensor maps, with a lane for each problem and a warp for each map."""
-        gather, count = self.scope.program.gather, PROBLEMS_IN_A_SET_UP_BLOCK
+        gather, count = self.scope.program.gather, geometry.PROBLEMS_IN_A_SET_UP_BLOCK
         warp, lane = threads.thread() // WARP, threads.thread() % WARP
         index = threads.block() * count + lane
         assert gather

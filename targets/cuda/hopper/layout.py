@@ -10,16 +10,10 @@ from gemmgen.model.errors import UnsupportedError
 from gemmgen.passes.tile_program import Access, Product, TileProgram
 from gemmgen.targets.chip import CudaChip
 from gemmgen.targets.cuda import threads
-from gemmgen.targets.cuda.hopper.bulk_sizes import images
+from gemmgen.targets.cuda.hopper import geometry
 from gemmgen.targets.cuda.hopper.claims import CLAIMS_BYTES
+from gemmgen.targets.cuda.hopper.geometry import BLOCK_ROWS, CONSUMER_GROUPS, GRAIN, ROW_BYTES
 from gemmgen.targets.cuda.hopper.ring import BARRIER_BYTES, Barrier, Ring
-from gemmgen.targets.cuda.hopper.shapes import (
-    BLOCK_ROWS,
-    GRAIN,
-    MOST_SUMS_IN_A_THREAD,
-    ROW_BYTES,
-    column_box,
-)
 from gemmgen.targets.cuda.hopper.tensor_maps import ArrayMap, TableMap, box_maps
 from gemmgen.targets.cuda.hopper.tile_queue import QUEUE_SLOTS, RECORD_BYTES
 from gemmgen.targets.cuda.hopper.wgmma import TYPE_NAMES, WARP_ROWS
@@ -27,7 +21,6 @@ from gemmgen.targets.cuda.threads import WARPS_IN_GROUP
 from gemmgen.targets.gpu.row_storer import slab_buffer
 from gemmgen.targets.parts.order import Order
 
-CONSUMER_GROUPS = 2
 CONSUMER_WARPS = CONSUMER_GROUPS * WARPS_IN_GROUP
 # In sums. One warp cannot ask for such a tile's steps as fast as they are multiplied. A smaller
 # tile waits for memory instead, and was slower with more producers.
@@ -35,6 +28,7 @@ _SMALL_TILES = range(64 * 64, 64 * 128 + 1)
 _MOST_PRODUCERS = WARPS_IN_GROUP - 1
 _BOOKKEEPING_BYTES = 1024
 _LONGEST_STORED_ROW = 256
+_MOST_SUMS_IN_A_THREAD = 192
 _WIDEST_SLAB = 64
 _WIDEST_WGMMA = 256
 _TRANSPOSED_SLAB = 32
@@ -55,8 +49,7 @@ class Part(NamedTuple):
 
 
 class Layout:
-    """wgmma's rows run along `row_axis`, and its columns along `column_axis`. Only the columns can
-    be any multiple of 16, so in an elastic tile those run down the output.
+    """One program's shares of a tile, and its offsets in shared memory.
 
     Blocks of 64 rows are dealt to the cluster's blocks, and then to the warpgroups of a team: the
     consumers that work on one tile. Each gets `row_blocks`. One wgmma takes all the products that
@@ -66,11 +59,11 @@ class Layout:
 
     def __init__(self, program: TileProgram, config: HopperConfig, chip: CudaChip) -> None:
         _check_types(program)
-        self.cluster, axes = config.cluster, (program.down, program.across)
-        self.row_axis, self.column_axis = axes[::-1] if config.elastic else axes
+        self.config, self.cluster = config, config.cluster
+        self.row_axis, self.column_axis = geometry.wgmma_axes(config, program.down, program.across)
         self.order = Order(_ROWS_IN_A_BAND // program.tile[program.down], GRAIN * config.elastic)
-        self.teams = CONSUMER_GROUPS if config.consumers == "pingpong" else 1
-        self.groups_in_team = CONSUMER_GROUPS // self.teams
+        self.groups_in_team = geometry.groups_in_team(config)
+        self.teams = CONSUMER_GROUPS // self.groups_in_team
         self.rows = program.tile[self.row_axis] // self.cluster
         self.columns = program.tile[self.column_axis]
         self.producers = _MOST_PRODUCERS if self.rows * self.columns in _SMALL_TILES else 1
@@ -79,9 +72,9 @@ class Layout:
         self.product_columns = self.columns * program.width(self.column_axis)
         self.side_by_side = self._side_by_side(program, config)
         self.promoted_columns = self._promoted_columns(program, config)
-        stores_boxes = config.storer == "tma" and not config.sliced
-        stored = [write.access for write in program.writes if stores_boxes]
-        self.images = images(self.columns, sum(x.access.dtype.size for x in program.writes))
+        written = [write.access for write in program.writes]
+        stored = written if config.storer == "tma" and not config.sliced else []
+        self.images = geometry.image_size(self.columns, sum(x.dtype.size for x in written))
         self.slab_width = self._slab_width(program, config, stored)
 
         boxes: list[tuple[Access, int, int]] = []
@@ -106,7 +99,7 @@ class Layout:
         sizes = (WARP_ROWS * self.slab_width * x.dtype.size for x in stored)
         self.buffer_bytes = max(sizes, default=self.slab.size)
         if config.storer == "bulk":
-            self.buffer_bytes = sum(self.images.bytes(x.access.dtype) for x in program.writes)
+            self.buffer_bytes = sum(self.images.bytes(x.dtype) for x in written)
         one_each = CONSUMER_WARPS * self.buffer_bytes
         room = chip.shared_bytes - _BOOKKEEPING_BYTES
         self.stages = min(config.stages, (room - least * one_each) // self.stage_bytes)
@@ -134,7 +127,7 @@ class Layout:
     def _part(self, access: Access, axis: str, config: HopperConfig) -> Part:
         extent, box = self.rows if axis == self.row_axis else self.product_columns, BLOCK_ROWS
         if axis == self.column_axis and access.unit_axis == "k":
-            box = column_box(config, extent)
+            box = geometry.column_box(config, extent)
         return Part(access, axis, self.stage_bytes, box, -(-extent // box))
 
     def _slab_width(self, program: TileProgram, config: HopperConfig, stored: list[Access]) -> int:
@@ -167,7 +160,7 @@ class Layout:
 
     def _promoted_columns(self, program: TileProgram, config: HopperConfig) -> int:
         """As many as the registers hold beside the sums. A thread has one for every two."""
-        room = 2 * MOST_SUMS_IN_A_THREAD - self.row_blocks * self.columns * program.sums_count
+        room = 2 * _MOST_SUMS_IN_A_THREAD - self.row_blocks * self.columns * program.sums_count
         whole = self.product_columns * len(self.side_by_side[0])
         is_fp8 = program.products[0].factors[0].dtype in FP8
         for columns in (whole, whole // 2) if is_fp8 else (0,):

@@ -4,9 +4,9 @@ from gemmgen.dialects.control import either, loop, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.config import HopperConfig
 from gemmgen.targets.cuda.hopper.claims import Claims
+from gemmgen.targets.cuda.hopper.geometry import ROW_BYTES
 from gemmgen.targets.cuda.hopper.layout import Layout, Part
 from gemmgen.targets.cuda.hopper.ring import Cursor
-from gemmgen.targets.cuda.hopper.shapes import ROW_BYTES
 from gemmgen.targets.cuda.hopper.tensor_maps import Shift
 from gemmgen.targets.cuda.hopper.tile_queue import Receiver, own_steps
 from gemmgen.targets.cuda.threads import Warp

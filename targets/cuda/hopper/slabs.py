@@ -7,9 +7,9 @@ from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.config import HopperConfig
 from gemmgen.targets.cuda import threads
 from gemmgen.targets.cuda.hopper.bulk_storer import BulkStorer
+from gemmgen.targets.cuda.hopper.geometry import BLOCK_ROWS
 from gemmgen.targets.cuda.hopper.group_tile import GroupTile
 from gemmgen.targets.cuda.hopper.layout import Layout
-from gemmgen.targets.cuda.hopper.shapes import BLOCK_ROWS
 from gemmgen.targets.cuda.hopper.tma_storer import TmaStorer
 from gemmgen.targets.cuda.hopper.wgmma import WARP_ROWS
 from gemmgen.targets.cuda.threads import Warp

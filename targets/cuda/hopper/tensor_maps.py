@@ -16,8 +16,8 @@ from gemmgen.model import fields
 from gemmgen.model.errors import UnsupportedError
 from gemmgen.model.kernel import TENSOR_MAP_BYTES, TensorMap
 from gemmgen.passes.tile_program import Access
+from gemmgen.targets.cuda.hopper.geometry import COUNTER_BYTES
 from gemmgen.targets.cuda.hopper.ring import Barrier
-from gemmgen.targets.cuda.hopper.shapes import COUNTER_BYTES
 from gemmgen.targets.cuda.threads import CLUSTER_SPACE
 from gemmgen.targets.parts.scope import Box, Scope
 

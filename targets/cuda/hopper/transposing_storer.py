@@ -11,8 +11,8 @@ from iree.compiler.dialects import nvvm, vector
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import IntVariable, when
 from gemmgen.dialects.values import Int, Pointer, i32
+from gemmgen.targets.cuda.hopper.geometry import GRAIN
 from gemmgen.targets.cuda.hopper.layout import Layout
-from gemmgen.targets.cuda.hopper.shapes import GRAIN
 from gemmgen.targets.cuda.hopper.tensor_maps import BoxMap
 from gemmgen.targets.cuda.hopper.tma_storer import boxes_of, store_matrices, swizzled
 from gemmgen.targets.cuda.hopper.wgmma import RUN, WARP_ROWS, Sums

@@ -11,7 +11,7 @@ from gemmgen.dialects.control import Variable
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.dtypes import HALVES, DType
 from gemmgen.targets.cuda.fp8 import NAMES
-from gemmgen.targets.cuda.hopper.shapes import BLOCK_ROWS, ROW_BYTES
+from gemmgen.targets.cuda.hopper.geometry import BLOCK_ROWS, ROW_BYTES
 
 WARP_ROWS = 16
 RUN = 2

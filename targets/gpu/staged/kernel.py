@@ -3,6 +3,8 @@
 Blocks are short-lived, so the chip's own scheduler balances tiles of unequal cost.
 """
 
+from typing import NamedTuple
+
 from gemmgen.dialects.control import repeat_while, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model import fields
@@ -27,32 +29,34 @@ _SCRAMBLER = 40503
 """2^16 over the golden ratio."""
 
 
-class Staged:
-    def __init__(self, program: TileProgram, config: StagedConfig, hardware: Hardware) -> None:
-        self._program, self._config, self._hardware = program, config, hardware
-        self._layout = Layout(program, config, hardware)
-        self._order = Order(_ROWS_IN_A_BAND // program.tile[program.down])
+def entries(program: TileProgram, config: StagedConfig, hardware: Hardware) -> Entries:
+    layout = Layout(program, config, hardware)
+    order = Order(_ROWS_IN_A_BAND // program.tile[program.down])
+    launch = Launch("multiply", fields.WORKERS, layout.threads, layout.shared_bytes)
+    multiply = Entry(launch, Staged(config, layout, order, hardware).multiply, layout.residents)
+    needs = tuple(
+        Precondition(access.operand.name, layout.alignment(access))
+        for access in layout.panels
+        if layout.alignment(access) > access.dtype.size
+    )
+    if not config.sliced:
+        return Entries([multiply], needs)
+    workspace = Workspace(per_worker=layout.sums.size)
+    return Entries([multiply, finishing(hardware, order)], needs, workspace)
 
-    def entries(self) -> Entries:
-        layout = self._layout
-        launch = Launch("multiply", fields.WORKERS, layout.threads, layout.shared_bytes)
-        multiply = Entry(launch, self._multiply, layout.residents)
-        needs = tuple(
-            Precondition(access.operand.name, layout.alignment(access))
-            for access in layout.panels
-            if layout.alignment(access) > access.dtype.size
-        )
-        if not self._config.sliced:
-            return Entries([multiply], needs)
-        finish = finishing(self._hardware, self._order)
-        return Entries([multiply, finish], needs, Workspace(per_worker=layout.sums.size))
 
-    def _multiply(self, scope: Scope, shared: Pointer) -> None:
-        hardware, gather = self._hardware, self._program.gather
+class Staged(NamedTuple):
+    config: StagedConfig
+    layout: Layout
+    order: Order
+    hardware: Hardware
+
+    def multiply(self, scope: Scope, shared: Pointer) -> None:
+        hardware, gather = self.hardware, scope.program.gather
         warp, block = hardware.warp(), hardware.block()
         blocks = scope.arguments.integer(fields.WORKERS).to(32)
         first, step, team = block, blocks, None
-        if self._config.sliced:
+        if self.config.sliced:
             hardware.let_next_launch_start()
             slices = scope.arguments.integer(fields.SLICES).to(32)
             first, step = block // slices, blocks // slices
@@ -62,13 +66,13 @@ class Staged:
             first, team = block % step, block // step
             is_wanted = first.equals(0) & warp.number.equals(0)
             prefetch_later_rows(hardware, scope, team * warp.size + warp.lane(), is_wanted)
-        walker = make_walker(scope, warp, self._order, team, hardware.afresh)
+        walker = make_walker(scope, warp, self.order, team, hardware.afresh)
         number, stride = warp.variable(first), warp.variable(step, 32)
         with repeat_while(lambda: walker.seek(number.get())):
             self._compute(hardware.afresh(walker.tile(number.get())), warp, shared)
             hardware.barrier()
             number.set(number.get() + stride.get())
-        warps = self._layout.warps
+        warps = self.layout.warps
         rows = Share(block.to(64) * warps + warp.number, blocks.to(64) * warps)
         fill_tails(
             hardware.afresh(scope),
@@ -79,13 +83,13 @@ class Staged:
         )
 
     def _compute(self, tile: Scope, warp: Warp, shared: Pointer) -> None:
-        hardware, layout, sliced = self._hardware, self._layout, self._config.sliced
-        down, across = self._program.down, self._program.across
+        hardware, layout, sliced = self.hardware, self.layout, self.config.sliced
+        down, across = tile.program.down, tile.program.across
         # Each warp has a scheduler of its own, and at an edge the last shares are the idle ones.
         # So blocks deal the shares out differently.
         role = (warp.number + hardware.block() * _SCRAMBLER // 2**16) % layout.warps
-        top = role // self._config.warps[1] * layout.share[down]
-        left = role % self._config.warps[1] * layout.share[across]
+        top = role // self.config.warps[1] * layout.share[down]
+        left = role % self.config.warps[1] * layout.share[across]
         last_row, last_column = tile.last()
         initial = initial_sums(tile, hardware.block() if sliced else None)
         sums = WarpTile(
@@ -111,7 +115,7 @@ class Staged:
             (top <= last_row) & (left <= last_column),
         )
         if hardware.chip.copies_ahead:
-            feed.by_copies(self._config.prefetches, self._config.pipelined)
+            feed.by_copies(self.config.prefetches, self.config.pipelined)
         else:
             feed.through_registers()
         if sliced:
@@ -125,6 +129,6 @@ class Staged:
 
     def _own_steps(self, tile: Scope) -> tuple[Int, Int]:
         """This block's first step along k, and how many it takes."""
-        if self._config.sliced:
-            return slice_steps(tile, self._hardware.block())
-        return Int.of(0, 32), tile.stop("k").divided_up(self._program.tile["k"]).to(32)
+        if self.config.sliced:
+            return slice_steps(tile, self.hardware.block())
+        return Int.of(0, 32), tile.stop("k").divided_up(tile.program.tile["k"]).to(32)

@@ -13,7 +13,7 @@ from gemmgen.targets.gpu.panel import Panel
 from gemmgen.targets.gpu.row_storer import slab_buffer
 from gemmgen.targets.gpu.staged.banks import spread_over_banks
 from gemmgen.targets.gpu.staged.fetcher import first_write
-from gemmgen.targets.gpu.staged.grid import blocks_in_registers
+from gemmgen.targets.gpu.staged.geometry import occupancy, threads
 
 _MOST_BYTES_SUMMED_APART = 64
 
@@ -34,7 +34,7 @@ class Layout:
             raise UnsupportedError(f"no atom sums {' by '.join(every)} in {program.sums_dtype}")
         self.atom, chip = hardware.atom(program, dtype), hardware.chip
         self.warps = config.warps[0] * config.warps[1]
-        self.threads = self.warps * chip.warp_size
+        self.threads = threads(config, chip)
         self.share = {axis: tile[axis] // x for axis, x in zip(axes, config.warps, strict=True)}
 
         self.panels: dict[Access, tuple[Panel, int]] = {}
@@ -69,8 +69,7 @@ class Layout:
             and isinstance(self.atom, FmaAtom)
             and self.sums.size <= self.threads * _MOST_BYTES_SUMMED_APART
         )
-        in_shared = chip.shared_bytes // self.shared_bytes
-        self.residents = min(blocks_in_registers(chip, config, self.sums.size), in_shared)
+        self.residents = occupancy(config, chip, self.sums.size, self.shared_bytes)
 
     def alignment(self, access: Access) -> int:
         """An edit may make a factor of another operand, or start its rows anywhere."""

@@ -12,7 +12,7 @@ from gemmgen.passes.tile_program import Access
 from gemmgen.targets.gpu.hardware import Hardware
 from gemmgen.targets.gpu.panel import Panel
 from gemmgen.targets.gpu.realign import load_realigned
-from gemmgen.targets.gpu.staged.choose import PREFETCHED_DEPTH
+from gemmgen.targets.gpu.staged.geometry import PREFETCHED_DEPTH
 from gemmgen.targets.parts.scope import Scope
 
 _NARROWEST_COPY = 4

@@ -9,7 +9,7 @@ from gemmgen.dialects.values import Int
 from gemmgen.model.config import Run
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import Access
-from gemmgen.targets.gpu.tiny.shapes import PADDING_ALLOWANCE
+from gemmgen.targets.gpu.tiny.geometry import PADDING_ALLOWANCE
 from gemmgen.targets.gpu.tiny.threads import ThreadMap
 
 _BANKS, _BANK_BYTES = 32, 4

@@ -19,9 +19,9 @@ from gemmgen.model.kernel import Launch
 from gemmgen.passes.tile_program import Access, TileProgram
 from gemmgen.targets.gpu.hardware import Entries, Entry, Hardware
 from gemmgen.targets.gpu.pipeline import run_steps
+from gemmgen.targets.gpu.tiny import geometry
 from gemmgen.targets.gpu.tiny.image import Image
 from gemmgen.targets.gpu.tiny.mover import Mover
-from gemmgen.targets.gpu.tiny.shapes import STAGES
 from gemmgen.targets.gpu.tiny.thread_tile import ThreadTile
 from gemmgen.targets.gpu.tiny.threads import ThreadMap
 from gemmgen.targets.parts.arguments import View
@@ -33,34 +33,34 @@ from gemmgen.targets.parts.walkers import with_uniform_sizes
 _THREADS_WITH_128_REGISTERS = 512
 
 
+def entries(program: TileProgram, config: TinyConfig, hardware: Hardware) -> Entries:
+    tiny = Tiny(program, config, hardware)
+    launch = Launch("multiply", fields.WORKERS, tiny.threads, tiny.shared_bytes)
+    return Entries([Entry(launch, tiny.multiply, _THREADS_WITH_128_REGISTERS // tiny.threads)])
+
+
 class Tiny:
     """Shared memory holds the epilogue's inputs, and then the factors' stages or the results."""
 
     def __init__(self, program: TileProgram, config: TinyConfig, hardware: Hardware) -> None:
         self._program, self._config, self._hardware = program, config, hardware
         self._map = ThreadMap(program, config)
-        self._threads = -(-self._map.count // hardware.chip.warp_size) * hardware.chip.warp_size
+        self.threads = -(-self._map.count // hardware.chip.warp_size) * hardware.chip.warp_size
         if program.writes[0].access.operand.storage == "table":
-            self._threads = 1 << (self._threads - 1).bit_length()
+            self.threads = 1 << (self.threads - 1).bit_length()
         self._runs = {run.operand: run for run in config.runs}
         factors = [x.pair or x for axis in "mn" for x in program.stored_factors(axis)]
         if not all(map(self._fits, factors)):
             raise UnsupportedError(
                 f"{config} cannot slice or transpose a factor; pin another family with config="
             )
-        self._stages = 1 if "k" in config.exact else STAGES
+        self._stages = geometry.stages(config)
         self._factors, self._stage_bytes = self._images(factors)
         self._inputs, self._input_bytes = self._images(
             filter(self._is_staged, (x.stored for x in program.reads))
         )
         self._outputs, output_bytes = self._images(filter(self._is_staged, program.outputs()))
-        self._shared_bytes = self._input_bytes + max(self._stages * self._stage_bytes, output_bytes)
-
-    def entries(self) -> Entries:
-        launch = Launch("multiply", fields.WORKERS, self._threads, self._shared_bytes)
-        return Entries(
-            [Entry(launch, self._multiply, _THREADS_WITH_128_REGISTERS // self._threads)]
-        )
+        self.shared_bytes = self._input_bytes + max(self._stages * self._stage_bytes, output_bytes)
 
     def _fits(self, access: Access) -> bool:
         return access.operand.name in self._runs and access.is_plain
@@ -79,10 +79,10 @@ class Tiny:
         *offsets, size = accumulate((image.size for image in images), initial=0)
         return dict(zip(images, offsets, strict=True)), size
 
-    def _multiply(self, scope: Scope, shared: Pointer) -> None:
+    def multiply(self, scope: Scope, shared: Pointer) -> None:
         hardware, threads, depth = self._hardware, self._map, self._program.tile["k"]
         first, extents = self._first_problem(with_uniform_sizes(scope).at({"k": Int.of(0)}))
-        mover = Mover(hardware, self._threads, first, extents, threads.inner_batch)
+        mover = Mover(hardware, self.threads, first, extents, threads.inner_batch)
         if self._stages == 1:
             mover = mover.looked_up([*self._factors, *self._inputs, *self._outputs])
         corner = threads.corner(hardware.thread().at_most(threads.count - 1))

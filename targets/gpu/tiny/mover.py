@@ -9,9 +9,9 @@ from typing import NamedTuple
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import either, loop, when
 from gemmgen.dialects.values import Int, Pointer
+from gemmgen.targets.gpu.geometry import NARROWEST_COPY
 from gemmgen.targets.gpu.hardware import Hardware
 from gemmgen.targets.gpu.tiny.image import Image
-from gemmgen.targets.gpu.tiny.shapes import NARROWEST_COPY
 from gemmgen.targets.parts.arguments import View
 from gemmgen.targets.parts.scope import Scope
 

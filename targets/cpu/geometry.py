@@ -1,0 +1,164 @@
+"""The cpu family's tiles, their register tiles and scratch memory, and the threads of a call."""
+
+from dataclasses import dataclass
+from math import prod
+
+from gemmgen.model import facts, fields
+from gemmgen.model.config import CpuConfig, Tile
+from gemmgen.model.dtypes import DType
+from gemmgen.model.facts import Facts
+from gemmgen.model.spec import Spec
+from gemmgen.model.terms import Size, divided_up, is_at_most, least, most
+from gemmgen.targets.chip import CpuChip
+from gemmgen.targets.parts.geometry import slices_among, tile_count
+
+# Rows down, columns across, and one part's bytes along k. The widest packed factor, 256 KiB, stays
+# in L2. The first tile's buffers fit on the stack, so it needs no workspace.
+TILES = ((48, 64, 512), (132, 128, 1024), (264, 256, 1024), (528, 256, 1024))
+STACK_BUDGET = 104 * 1024  # IREE's worker threads have stacks of 128 KiB.
+CACHE_LINE = 64
+LISTED_AT_ONCE = 8  # The addresses of cache lines that the lookahead writes as one vector.
+_LINES_PAST_THE_ACROSS_FACTOR = 768
+# Few enough that the shared counter stays quiet, and enough that threads finish together.
+_CLAIMS_FOR_EACH_WORKER = 64
+# A kernel carries its rule for how many threads to wake, so these are round figures, not costs.
+_CYCLES_FOR_A_THREAD, _CYCLES_FOR_A_TILE, _CYCLES_FOR_A_VECTOR = 100_000, 200, 3
+_FMAS_IN_A_CYCLE, _PACKED_IN_A_CYCLE, _STREAMED_IN_A_CYCLE = 2, 8, 16
+
+
+@dataclass(frozen=True)
+class Panels:
+    """A factor's packed form: panels of `width` rows or columns, each k by `pitch` elements."""
+
+    width: int
+    pitch: int
+    depth: int
+    dtype: DType
+
+    @property
+    def step_bytes(self) -> int:
+        return self.pitch * self.dtype.size
+
+    @property
+    def panel_bytes(self) -> int:
+        # Packing writes to every panel in turn. A spare line keeps them out of one cache set.
+        return self.depth * self.step_bytes + CACHE_LINE
+
+    def bytes_for(self, extent: int) -> int:
+        return -(-extent // self.width) * self.panel_bytes
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """A register tile is `rows` down and `vectors` across, and holds sums of `dtype`.
+
+    Between steps, those that are `wide` are kept in twice as many bytes.
+    """
+
+    chip: CpuChip
+    dtype: DType
+    depth: int
+    wide: bool = False
+
+    @property
+    def lanes(self) -> int:
+        return self.chip.vector_bytes // self.dtype.size
+
+    @property
+    def rows(self) -> int:
+        return self.chip.register_rows
+
+    @property
+    def vectors(self) -> int:
+        return self.chip.register_vectors
+
+    @property
+    def columns(self) -> int:
+        return self.lanes * self.vectors
+
+    @property
+    def down_panels(self) -> Panels:
+        # A power of two, so that packing moves whole vectors.
+        return Panels(self.rows, 1 << (self.rows - 1).bit_length(), self.depth, self.dtype)
+
+    @property
+    def across_panels(self) -> Panels:
+        return Panels(self.columns, self.columns, self.depth, self.dtype)
+
+    @property
+    def sum_bytes(self) -> int:
+        return self.dtype.size * (2 if self.wide else 1)
+
+    @property
+    def register_bytes(self) -> int:
+        """The bytes in which one register's sums are kept between steps."""
+        return self.lanes * self.sum_bytes
+
+    @property
+    def register_tile_bytes(self) -> int:
+        return self.rows * self.columns * self.sum_bytes
+
+    def sums_bytes(self, down: int, across: int) -> int:
+        return -(-down // self.rows) * -(-across // self.columns) * self.register_tile_bytes
+
+    def lines_ahead(self, across: int) -> int:
+        """How many prefetched lines stay in L2 until the next step, beside this step's own."""
+        return across * self.depth * self.dtype.size // CACHE_LINE + _LINES_PAST_THE_ACROSS_FACTOR
+
+    def list_bytes(self, across: int) -> int:
+        return 8 * (self.lines_ahead(across) + LISTED_AT_ONCE)
+
+    def scratch_bytes(self, down: int, across: int, factors: tuple[int, int]) -> int:
+        """A bound on a worker's scratch, for a tile with so many `factors` down and across."""
+        packed = factors[0] * self.down_panels.bytes_for(down)
+        packed += factors[1] * self.across_panels.bytes_for(across)
+        sums = prod(factors) * (self.sums_bytes(down, across) + self.register_tile_bytes)
+        return packed + sums + self.list_bytes(factors[1] * across)
+
+
+def blocking_for(spec: Spec, chip: CpuChip, depth: int = 1, wide: bool = False) -> Blocking:
+    return Blocking(chip, spec["a"].dtype.floating.real, depth, wide)
+
+
+def grid(call: Facts, spec: Spec, config: CpuConfig, chip: CpuChip) -> dict[str, Size]:
+    if config.sliced:
+        workers = tile_count(call, config.tile) * call[fields.SLICES]
+        return {fields.SLICES: slices(call, spec, config.tile, chip), fields.WORKERS: workers}
+    threads = useful_threads(call, spec, chip, config.tile.size(spec.down) == 1)
+    return claiming_grid(call, threads, call[fields.COUNT])
+
+
+def claiming_grid(call: Facts, threads: Size, items: Size) -> dict[str, Size]:
+    """The fields of a launch whose threads claim runs of items from a counter."""
+    each = items // (call[fields.WORKERS] * _CLAIMS_FOR_EACH_WORKER) + 1
+    return {fields.WORKERS: threads, fields.TILES_PER_CLAIM: each}
+
+
+def conditions(call: Facts, spec: Spec, config: CpuConfig, chip: CpuChip) -> list[Size]:
+    return [is_at_most(2, slices(call, spec, config.tile, chip))] if config.sliced else []
+
+
+def slices(call: Facts, spec: Spec, tile: Tile, chip: CpuChip) -> Size:
+    threads = useful_threads(call, spec, chip)
+    return slices_among(call, tile, threads) if spec.has_uniform_tiles else 1
+
+
+def useful_threads(call: Facts, spec: Spec, chip: CpuChip, by_rows: bool = False) -> Size:
+    """How many threads get enough work to repay waking them. `by_rows`, a tile is one row."""
+    blocking, m, n, k = blocking_for(spec, chip), call["m"], call["n"], call["k"]
+    if by_rows:
+        items = call[fields.COUNT] * call[spec.down]
+        each = streamed_bytes(call, spec, chip) // _STREAMED_IN_A_CYCLE
+    else:
+        items, vectors = call[fields.COUNT], most(m, blocking.rows) * divided_up(n, blocking.lanes)
+        each = vectors * (k // _FMAS_IN_A_CYCLE + _CYCLES_FOR_A_VECTOR)
+        each += (m + n) * k * blocking.dtype.size // _PACKED_IN_A_CYCLE
+    cycles = items * (each + _CYCLES_FOR_A_TILE)
+    return most(1, least(call[facts.PROCESSORS], cycles // _CYCLES_FOR_A_THREAD))
+
+
+def streamed_bytes(call: Facts, spec: Spec, chip: CpuChip) -> Size:
+    """What one row of the output reads of the across factor, in whole vectors."""
+    blocking, products = blocking_for(spec, chip), spec["a"].dtype.parts ** 2 * spec.width("n")
+    elements = (call[spec.across] + blocking.lanes) * (call["k"] + blocking.lanes)
+    return elements * (products * blocking.dtype.size)

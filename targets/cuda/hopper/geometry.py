@@ -1,0 +1,172 @@
+"""The hopper family's tiles, the boxes and images in which they move, and its grid."""
+
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from gemmgen.model import facts, fields
+from gemmgen.model.config import HopperConfig
+from gemmgen.model.dtypes import DType
+from gemmgen.model.facts import Facts
+from gemmgen.model.problem import LONGEST_MAPPED_STRIDE, WIDEST_ACCESS
+from gemmgen.model.spec import Spec
+from gemmgen.model.terms import Size, divided_up, is_at_most, least, most
+from gemmgen.targets.chip import GpuChip
+from gemmgen.targets.gpu.geometry import filling_slices, sliced_grid
+
+TMA_ALIGNMENT = 16
+BLOCK_ROWS = 64  # The rows of one wgmma.
+ROW_BYTES = 128  # A row of the widest swizzle, which one k step fills.
+GRAIN = 16  # An elastic tile's height is a multiple of this.
+COUNTER_BYTES = 128  # The workspace starts with the counter of tiles, and any tensor maps follow.
+CONSUMER_GROUPS = 2
+ROWS_AT_ONCE, COLUMNS_AT_ONCE = 8, 8  # The results that a warp writes with one pair in each lane.
+# A warp's tensor maps all lie in the same banks, so few of its lanes can write one at a time.
+PROBLEMS_IN_A_SET_UP_BLOCK = 2
+# Of all outputs' images. Eight such rows for each warp leave room for the stages of any tile.
+_MOST_BYTES_IN_A_ROW = 512
+
+
+class Tiling(NamedTuple):
+    """A tile of the product as the kernel sees it: across runs along the output's unit stride."""
+
+    down: int
+    across: int
+    stages: int
+    consumers: Literal["cooperative", "pingpong"]
+    cluster: int = 1
+    elastic: bool = False
+    claims: bool = False
+    sliced: bool = False
+
+
+_FEW_ROWS = (
+    Tiling(64, 128, 8, "pingpong"),
+    Tiling(64, 64, 12, "pingpong"),
+    Tiling(64, 16, 16, "pingpong"),
+)
+TILINGS = (
+    Tiling(128, 128, 5, "pingpong"),
+    Tiling(128, 192, 4, "pingpong"),
+    Tiling(128, 256, 4, "cooperative"),
+    Tiling(64, 256, 4, "pingpong"),
+    *_FEW_ROWS,
+    Tiling(128, 128, 8, "pingpong", cluster=2),
+    Tiling(256, 64, 12, "pingpong", cluster=4),
+    Tiling(256, 128, 5, "pingpong", cluster=2),
+    Tiling(256, 192, 5, "pingpong", cluster=2),
+    Tiling(256, 256, 4, "cooperative", cluster=2),
+    Tiling(192, 256, 5, "pingpong", cluster=2, elastic=True),
+    Tiling(128, 256, 6, "pingpong", cluster=2, elastic=True),
+    Tiling(256, 256, 4, "cooperative", cluster=2, elastic=True),
+    Tiling(128, 256, 8, "pingpong", cluster=4, elastic=True),
+    Tiling(192, 128, 5, "pingpong", elastic=True),
+    Tiling(128, 128, 6, "cooperative", elastic=True),
+    Tiling(64, 128, 8, "pingpong", elastic=True),
+    Tiling(32, 64, 16, "pingpong", elastic=True),
+    Tiling(128, 128, 5, "pingpong", claims=True),
+    Tiling(192, 256, 5, "pingpong", cluster=2, elastic=True, claims=True),
+    Tiling(128, 256, 6, "pingpong", cluster=2, elastic=True, claims=True),
+    Tiling(128, 128, 6, "cooperative", sliced=True),
+    Tiling(128, 256, 4, "cooperative", sliced=True),
+    Tiling(64, 64, 12, "pingpong", sliced=True),
+)
+# While one warpgroup promotes its sums, only a cooperating one keeps the tensor cores busy.
+FP8_TILINGS = (
+    Tiling(128, 128, 6, "cooperative"),
+    Tiling(128, 192, 4, "cooperative"),
+    Tiling(128, 256, 4, "cooperative"),
+    Tiling(256, 128, 4, "cooperative"),
+    Tiling(128, 128, 5, "pingpong"),
+    *_FEW_ROWS,
+)
+
+
+def groups_in_team(config: HopperConfig) -> int:
+    """How many of a block's warpgroups work on one tile."""
+    return 1 if config.consumers == "pingpong" else CONSUMER_GROUPS
+
+
+def wgmma_axes(config: HopperConfig, down: str, across: str) -> tuple[str, str]:
+    """The axes of wgmma's rows and of its columns. Only the columns can be any multiple of 16, so
+    in an elastic tile those run down the output."""
+    return (across, down) if config.elastic else (down, across)
+
+
+def column_box(config: HopperConfig, columns: int) -> int:
+    """How many of wgmma's columns one copy takes, of a factor that is contiguous along k. Short
+    boxes follow an edge closely, but each takes the producer some time."""
+    if not config.elastic and columns % BLOCK_ROWS == 0:
+        return BLOCK_ROWS
+    return BLOCK_ROWS // 2 if columns > BLOCK_ROWS else GRAIN if config.elastic else columns
+
+
+def heights(columns: int) -> range:
+    """The heights for which an elastic tile has a loop. Below 64 the loads are the limit, so more
+    loops would only be more to compile."""
+    return range(GRAIN if columns <= BLOCK_ROWS else BLOCK_ROWS, columns + 1, GRAIN)
+
+
+class ImageSize(NamedTuple):
+    """The rows and columns of each output that a warp's buffer holds for the bulk storer."""
+
+    rows: int
+    width: int
+
+    def bytes(self, dtype: DType) -> int:
+        return self.rows * (self.least_pitch(dtype) + WIDEST_ACCESS)
+
+    def least_pitch(self, dtype: DType) -> int:
+        """The pitch of rows that do not adjoin. The spare unit puts them in different banks."""
+        return (-(-self.width * dtype.size // WIDEST_ACCESS) + 1) * WIDEST_ACCESS
+
+
+def image_size(columns: int, result_bytes: int) -> ImageSize:
+    widths = range(COLUMNS_AT_ONCE, _MOST_BYTES_IN_A_ROW // result_bytes + 1, COLUMNS_AT_ONCE)
+    width = max((x for x in widths if columns % x == 0), default=COLUMNS_AT_ONCE)
+    is_short = 2 * width * result_bytes <= _MOST_BYTES_IN_A_ROW
+    return ImageSize(ROWS_AT_ONCE * (2 if is_short else 1), width)
+
+
+def for_any_pitch(config: HopperConfig) -> HopperConfig:
+    """The configuration less the bulk storer, which only an output's exact pitch can earn."""
+    return msgspec.structs.replace(config, storer="rows") if config.storer == "bulk" else config
+
+
+def grid(call: Facts, spec: Spec, config: HopperConfig, chip: GpuChip) -> dict[str, Size]:
+    problems = call[fields.COUNT] if spec["a"].storage == "table" else 1
+    values = {fields.SET_UP_BLOCKS: divided_up(problems, PROBLEMS_IN_A_SET_UP_BLOCK)}
+    if config.sliced:
+        return values | sliced_grid(call, config.tile, filling_slices(call, spec, config))
+    values[fields.WORKERS] = clusters(call, config) * config.cluster
+    if config.elastic:
+        values[fields.TILE_HEIGHT] = tile_height(call, spec, config)
+    return values
+
+
+def conditions(call: Facts, spec: Spec, config: HopperConfig, chip: GpuChip) -> list[Size]:
+    mapped = spec["a"], spec["b"], *spec.outputs
+    strides = [call[facts.stride(x, y)] for x in mapped for y in x.axes if y != x.unit_axis]
+    needs = [is_at_most(most(0, *strides), LONGEST_MAPPED_STRIDE)]
+    needs += [is_at_most(2, filling_slices(call, spec, config))] * config.sliced
+    return needs + [is_at_most(1, clusters(call, config))] * (config.cluster > 1)
+
+
+def clusters(call: Facts, config: HopperConfig) -> Size:
+    """How many clusters run at once. Each lies in one group of multiprocessors. Those groups have
+    even sizes that differ from card to card, so only the driver knows the number for four."""
+    if config.cluster == 4:
+        return call[facts.CLUSTERS_OF_FOUR]
+    return call[facts.PROCESSORS] // config.cluster
+
+
+def tile_height(call: Facts, spec: Spec, config: HopperConfig) -> Size:
+    """The least height of elastic tiles that takes no more waves than the highest would."""
+    highest, rows = config.tile.size(spec.down), most(call[spec.down], 1)
+    if not spec.has_uniform_tiles:
+        return highest
+    columns = divided_up(call[spec.across], config.tile.size(spec.across))
+    in_a_row = most(call[fields.COUNT] * columns, 1)
+    waves = divided_up(in_a_row * divided_up(rows, highest), clusters(call, config))
+    height = divided_up(rows, waves * clusters(call, config) // in_a_row)
+    return least(divided_up(height, GRAIN) * GRAIN, highest)

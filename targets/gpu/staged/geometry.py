@@ -1,0 +1,183 @@
+"""The staged family's tiles, their occupancy, and its grid."""
+
+from math import prod
+from typing import NamedTuple
+
+from gemmgen.model import facts, fields
+from gemmgen.model.config import StagedConfig, Tile
+from gemmgen.model.dtypes import DType
+from gemmgen.model.facts import Facts
+from gemmgen.model.spec import Spec
+from gemmgen.model.terms import Size, divided_up, is_at_most, least, most, select
+from gemmgen.targets.chip import CudaChip, GpuChip
+from gemmgen.targets.gpu.geometry import filling_slices, sliced_grid, sums_bytes
+
+THIN_ROWS = 4
+PREFETCHED_DEPTH = 64
+_SMALL_SHARE = 32
+_REGISTERS_BESIDE_SUMS, _REGISTERS_TO_PIPELINE = 64, 32
+_MOST_SLICED_RESIDENTS = 6
+# Every block scans ragged offsets from the first. With more groups, blocks stay for many tiles.
+_GROUPS_THAT_A_BLOCK_MAY_SCAN = 256
+_WAVES_IN_A_LONG_LAUNCH = 100
+
+
+class Tiling(NamedTuple):
+    """A tile as the kernel sees it: across runs along the output's unit stride."""
+
+    down: int
+    across: int
+    depth: int
+    warps: tuple[int, int]
+    stages: int = 2
+    pipelined: bool = False
+
+    def tile(self, spec: Spec) -> Tile:
+        """The tile by m, n and k. A gate doubles the sums, the panels along n and the slabs across.
+        So those sides are halved, or else the other, unless a warp's share of them is small."""
+        sizes = {spec.down: self.down, spec.across: self.across}
+        if spec["b"].gate:
+            warps = dict(zip(sizes, self.warps, strict=True))
+            large = [axis for axis in sizes if sizes[axis] // warps[axis] > _SMALL_SHARE]
+            for axis in [x for x in large if x in ("n", spec.across)] or large:
+                sizes[axis] //= 2
+        return Tile(k=self.depth, **sizes)
+
+
+_NVIDIA = {
+    DType.INT8: (
+        Tiling(128, 128, 64, (2, 2), 4),
+        Tiling(64, 64, 128, (2, 2), 3),
+        Tiling(64, 64, 64, (2, 2), 3),
+        Tiling(32, 32, 64, (1, 1), 2),
+    ),
+    DType.FLOAT16: (
+        Tiling(128, 128, 32, (2, 2), 4),
+        Tiling(64, 64, 64, (2, 2), 3),
+        Tiling(64, 64, 32, (2, 2), 3),
+        Tiling(32, 32, 32, (1, 1), 2),
+    ),
+    # A loop of over 1024 FMA instructions runs slower, so the larger shares take shorter steps.
+    DType.FLOAT32: (
+        Tiling(128, 256, 8, (2, 4), 4, True),
+        Tiling(128, 128, 8, (2, 2), 4, True),
+        Tiling(64, 128, 16, (2, 2), 3, True),
+        Tiling(64, 64, 16, (2, 1), 3, True),
+        Tiling(64, 64, 16, (2, 2), 2),
+        Tiling(32, 32, 32, (2, 1), 3),
+        Tiling(32, 32, 16, (1, 1), 2),
+        Tiling(THIN_ROWS, 32, 64, (1, 1), 3),
+    ),
+    DType.FLOAT64: (
+        Tiling(128, 64, 16, (2, 2), 3, True),
+        Tiling(64, 64, 16, (2, 2), 3, True),
+        Tiling(32, 64, 16, (1, 2), 2),
+        Tiling(32, 32, 16, (2, 1), 3),
+        Tiling(32, 32, 8, (1, 1), 2),
+        Tiling(THIN_ROWS, 32, 32, (1, 1), 3),
+    ),
+    DType.COMPLEX64: (
+        Tiling(64, 64, 8, (2, 2), 4, True),
+        Tiling(32, 64, 16, (2, 2), 3, True),
+        Tiling(32, 32, 16, (2, 2), 3, True),
+        Tiling(16, 16, 16, (1, 1), 2),
+        Tiling(THIN_ROWS, 32, 32, (1, 1), 3),
+    ),
+    DType.COMPLEX128: (
+        Tiling(32, 32, 8, (2, 2), 4, True),
+        Tiling(32, 32, 16, (2, 2), 2),
+        Tiling(16, 16, 16, (1, 2), 3),
+        Tiling(THIN_ROWS, 32, 16, (1, 1), 3),
+    ),
+}
+# AMD's, by the lanes in a wave. Two stages, and the row storer's slabs, must fit in 64 KiB.
+_WAVES_OF_64 = {
+    DType.INT8: [(128, 128, 64, (2, 2)), (64, 64, 64, (2, 2)), (32, 32, 64, (1, 1))],
+    DType.FLOAT16: [(128, 128, 32, (2, 2)), (64, 64, 64, (2, 2)), (32, 32, 32, (1, 1))],
+    DType.FLOAT32: [(128, 128, 16, (2, 2)), (64, 64, 16, (2, 2)), (32, 32, 16, (1, 1))],
+    DType.FLOAT64: [(128, 64, 16, (2, 2)), (64, 64, 16, (2, 2)), (32, 32, 8, (1, 1))],
+    DType.COMPLEX64: [(64, 64, 16, (2, 2)), (16, 16, 8, (1, 1))],
+    DType.COMPLEX128: [(32, 32, 16, (2, 2)), (16, 16, 8, (1, 1))],
+}
+_WAVES_OF_32 = {
+    DType.INT8: [(128, 64, 32, (2, 2)), (64, 64, 32, (2, 2)), (32, 32, 32, (1, 1))],
+    DType.FLOAT16: [(128, 64, 32, (2, 2)), (64, 64, 32, (2, 2)), (32, 32, 16, (1, 1))],
+    DType.FLOAT32: [(128, 128, 16, (4, 2)), (64, 64, 16, (2, 2)), (32, 32, 8, (1, 1))],
+    DType.FLOAT64: [(64, 32, 8, (2, 2)), (16, 16, 8, (1, 1))],
+    DType.COMPLEX64: [(64, 32, 8, (2, 2)), (16, 16, 8, (1, 1))],
+    DType.COMPLEX128: [(32, 32, 8, (2, 2)), (16, 16, 4, (1, 1))],
+}
+
+
+def tilings(chip: GpuChip, dtype: DType, wide: bool) -> list[Tiling]:
+    amd = _WAVES_OF_64 if chip.warp_size == 64 else _WAVES_OF_32
+    like = {1: DType.INT8, 2: DType.FLOAT16}.get(dtype.size, dtype)
+    every = _NVIDIA[like] if isinstance(chip, CudaChip) else [Tiling(*x) for x in amd[like]]
+    # A wide sum takes two registers, and its step's a third.
+    return [x for x in every if not wide or x.down // x.warps[0] <= _SMALL_SHARE]
+
+
+def threads(config: StagedConfig, chip: GpuChip) -> int:
+    return prod(config.warps) * chip.warp_size
+
+
+def occupancy(config: StagedConfig, chip: GpuChip, sums: int, shared: int) -> int:
+    """How many blocks fit on a multiprocessor, given each one's bytes of sums and shared memory."""
+    registers = _REGISTERS_BESIDE_SUMS + _REGISTERS_TO_PIPELINE * config.pipelined
+    in_registers = chip.register_bytes // (sums + 4 * registers * threads(config, chip))
+    return max(1, min(in_registers, chip.shared_bytes // shared))
+
+
+def residents(spec: Spec, config: StagedConfig, chip: GpuChip) -> int:
+    """The occupancy to expect before lowering, which alone knows how the atom pads its panels."""
+    tile, dtype = config.tile, spec["a"].dtype
+    padded_stage = (tile.m + tile.n * spec.width("n")) * (tile.k + 2) * dtype.size
+    return occupancy(config, chip, sums_bytes(spec, config), config.stages * padded_stage)
+
+
+def slices(call: Facts, spec: Spec, config: StagedConfig, chip: GpuChip) -> Size:
+    room = min(residents(spec, config, chip), _MOST_SLICED_RESIDENTS)
+    return filling_slices(call, spec, config, room)
+
+
+def conditions(call: Facts, spec: Spec, config: StagedConfig, chip: GpuChip) -> list[Size]:
+    return [is_at_most(2, slices(call, spec, config, chip))] if config.sliced else []
+
+
+def grid(call: Facts, spec: Spec, config: StagedConfig, chip: GpuChip) -> dict[str, Size]:
+    tile, count = config.tile, call[fields.COUNT]
+    m, n = (divided_up(call[facts.largest(axis)], tile.size(axis)) for axis in "mn")
+    if spec.mode == "grouped":
+        return _teams(call, config, chip, m, n)
+    if config.sliced:
+        return sliced_grid(call, tile, slices(call, spec, config, chip))
+    tiles = count * m * n
+    if not spec.has_uniform_tiles:
+        # Each group may end in a part of a tile.
+        tiles = m * n + count * (n if spec.split == "m" else m)
+    blocks = least(tiles, chip.largest_grid(threads(config, chip)))
+    if spec.split:
+        lasting = least(blocks, call[facts.PROCESSORS] * residents(spec, config, chip))
+        blocks = select(is_at_most(count, _GROUPS_THAT_A_BLOCK_MAY_SCAN), blocks, lasting)
+    return {fields.WORKERS: blocks}
+
+
+def _teams(
+    call: Facts, config: StagedConfig, chip: GpuChip, most_m: Size, most_n: Size
+) -> dict[str, Size]:
+    """A table's grid: a team of blocks for each warp's worth of problems. Any size is correct."""
+    count, processors, (m, n, _) = call[fields.COUNT], call[facts.PROCESSORS], config.tile
+    problems, teams = least(count, chip.warp_size), divided_up(count, chip.warp_size)
+    # An average problem's last tile is half empty.
+    rows = most(m, least(call["m"] + m // 2, most_m * m))
+    columns = most(n, least(call["n"] + n // 2, most_n * n))
+    likely = divided_up(problems * rows * columns, m * n)
+    # A block for each tile ends the launch evenly. In a long launch that matters less than sharing
+    # each search of the table among tiles.
+    is_short = is_at_most(teams * likely, _WAVES_IN_A_LONG_LAUNCH * processors)
+    likely = divided_up(likely * select(is_short, 5, 2), 4)
+    # One outsized problem must be able to fill the chip.
+    size = most(likely, least(most_m * most_n, 2 * processors), problems)
+    largest = chip.largest_grid(threads(config, chip))
+    size = least(size, problems * most_m * most_n, largest // most(teams, 1))
+    return {fields.TEAM_SIZE: most(size, 1), fields.WORKERS: teams * call[fields.TEAM_SIZE]}

@@ -1,0 +1,145 @@
+"""The cycles that each part of an average hopper tile takes."""
+
+from math import gcd, prod
+
+from gemmgen.model.config import HopperConfig
+from gemmgen.model.dtypes import OCP_FP8
+from gemmgen.model.spec import Spec
+from gemmgen.model.terms import known
+from gemmgen.targets.cuda.hopper import geometry
+from gemmgen.targets.cuda.hopper.geometry import BLOCK_ROWS, GRAIN, ROW_BYTES
+from gemmgen.targets.gpu.geometry import SECTOR
+from gemmgen.targets.heuristics import estimates
+from gemmgen.targets.heuristics.estimates import GpuCase, average_tiles
+
+_SUMS_IN_A_CYCLE = 32  # The tensor cores' rate for one step, of any type.
+_OPERATIONS_IN = dict.fromkeys(("divide", "sqrt", "exp", "log", "tanh", "erf", "erfc"), 4)
+_OPERATIONS_IN_A_CURVE = 13
+
+
+def _operations(spec: Spec) -> int:
+    """How many operations the activation and the formula take for one result."""
+    steps = spec.epilogue.steps if spec.epilogue else ()
+    total = sum(_OPERATIONS_IN.get(x.function, 1) for x in steps if x.inputs)
+    return total + _OPERATIONS_IN_A_CURVE * (spec.activation not in (None, "relu", "clamp"))
+
+
+class AverageTile:
+    """A tile of an average problem. Its sizes count the product's rows and columns, so both halves
+    of a gate."""
+
+    def __init__(self, case: GpuCase, config: HopperConfig) -> None:
+        problem, spec = case.problem, case.problem.spec
+        self._case, self._problem, self._config = case, problem, config
+        self._costs = case.costs.hopper
+        self._rows, self._columns = geometry.wgmma_axes(config, spec.down, spec.across)
+        self._sizes = {axis: config.tile.size(axis) for axis in "mn"}
+        if config.elastic:
+            self._sizes[spec.down] = known(geometry.tile_height(case.call, spec, config))
+        self.counts = {x: average_tiles(problem, x, size) for x, size in self._sizes.items()}
+        self.steps = average_tiles(problem, "k", config.tile.k)
+        box = BLOCK_ROWS
+        if self._is_along_k(self._columns):
+            box = geometry.column_box(config, config.tile.size(self._columns))
+        self._loading = self._load(self._rows, BLOCK_ROWS) + self._load(self._columns, box)
+        self._loading /= config.cluster
+
+    def step(self) -> float:
+        config, spec, costs = self._config, self._problem.spec, self._costs
+        # A block of rows past the output is left out, but a warpgroup gains nothing by another's.
+        unit = BLOCK_ROWS * config.cluster * geometry.groups_in_team(config)
+        rows = self._covered(self._rows, self._sizes[self._rows] if config.elastic else unit)
+        rows /= config.cluster
+        columns = self._covered(self._columns, self._sizes[self._columns])
+        if config.elastic:
+            least = geometry.heights(config.tile.size(self._columns)).start
+            columns = max(self._covered(self._columns, GRAIN), least)
+        multiplying = rows * columns / _SUMS_IN_A_CYCLE
+        receiving = (rows + columns) * costs.received_row
+        if spec["a"].dtype in OCP_FP8 and config.consumers == "pingpong":
+            multiplying *= costs.promoting_alone
+        waiting = costs.load_latency / (config.stages - 1)
+        step = estimates.slowest(multiplying, self._loading, receiving, waiting, norm=costs.norm)
+        return step + costs.hidden_loads * self._loading
+
+    def epilogue(self) -> float:
+        config, spec, costs = self._config, self._problem.spec, self._costs
+        rows = self._covered(spec.down, 1) / spec.width(spec.down)
+        elements = self._covered(self._rows, BLOCK_ROWS) * self._covered(self._columns, BLOCK_ROWS)
+        if config.sliced:
+            total = elements * costs.sliced_sum
+        elif config.storer == "bulk":
+            total = rows * (self._sizes[spec.across] * costs.bulk_result + costs.bulk_row_start)
+        elif config.storer == "rows":
+            total = rows * (self._covered(spec.across, 1) * costs.row_result + costs.row_start)
+        else:
+            transposed = sum(x.axes.endswith("mn") for x in spec.inputs) * config.elastic
+            total = elements * (costs.tma_result + costs.transposed_input * transposed)
+        if not config.sliced:
+            total += elements / spec.width("n") * _operations(spec) * costs.operation
+        sharing = 1 if config.consumers == "pingpong" else costs.storing_together
+        return total / config.cluster * sharing
+
+    def fullest(self) -> float:
+        """The size of a tile at no edge, over the average. Elastic tiles are evenly high."""
+        problem, axes = self._problem, self._rows if self._config.elastic else "mn"
+        return prod(
+            max(1, min(self._sizes[x] / max(problem.size(x), 1), 1) * self.counts[x]) for x in axes
+        )
+
+    def traffic(self) -> float:
+        """The time of the tile's loads and stores, which take the same way to L2."""
+        stored = self._covered("m", 1) * self._covered("n", 1) / self._problem.spec.width("n")
+        lines = stored * estimates.bytes_for_a_result(self._problem.spec) / ROW_BYTES
+        return self.steps * self._loading + lines / self._config.cluster * self._costs.stored_line
+
+    def memory(self) -> float:
+        """Memory's time for the whole call. It takes long rows best, and some of what tiles share
+        is read from it again."""
+        problem, spec, config, costs = self._problem, self._problem.spec, self._config, self._costs
+        start = costs.write_start + costs.cut_row * (self._pitch("d") < SECTOR)
+        start += costs.cut_line * (self._pitch("d") < ROW_BYTES)
+        if config.elastic:
+            # Its rows leave in boxes that are far apart in time, and each may cut two sectors.
+            cuts = (self._pitch("d") < SECTOR) * self._sizes[spec.across] / BLOCK_ROWS
+            start += costs.transposed_row + costs.cut_box * cuts
+        row = self._sizes[spec.across] * spec["d"].dtype.size
+        start += costs.odd_width * (row.bit_count() > 1 and self.counts[spec.across] > 1)
+        extra = problem.size(spec.down) * self.counts[spec.across] * start
+        for axis, other in ("mn", "nm"):
+            size = problem.size(axis) * spec.width(axis) * problem.k * spec["a"].dtype.size
+            extra += size * (self.counts[other] - 1) * costs.rereading
+            if not self._is_along_k(axis):
+                extra += problem.k * self.counts[axis] * costs.read_start
+        least = estimates.memory_cycles(self._case)
+        total = least * (costs.memory + costs.pausing_memory * (config.consumers != "pingpong"))
+        total += estimates.moving_cycles(self._case, extra * problem.count)
+        return total + min(least / 2, costs.most_eviction)
+
+    def _load(self, axis: str, box: int) -> float:
+        """The time to load a step of one factor. Past a ragged group, a box reads the next."""
+        problem, costs, name = self._problem, self._costs, "a" if axis == "m" else "b"
+        pitch, rows = self._pitch(name), self._covered(axis, box)
+        cost = costs.loaded_sectors if pitch >= SECTOR else costs.loaded_cut_sectors
+        cost = costs.loaded_line if pitch == ROW_BYTES else cost
+        inside = rows if axis == problem.spec.split else min(rows, self._covered(axis, 1))
+        if not self._is_along_k(axis):
+            inside = rows * min(1, problem.k / (self.steps * self._config.tile.k))
+        return inside * cost + (rows - inside) * costs.loaded_zeros
+
+    def _covered(self, axis: str, unit: int) -> float:
+        """The tile's extent along an axis, in a problem that is rounded up to whole units."""
+        problem, size = self._problem, self._problem.size(axis)
+        whole = max(1, size) if unit == 1 else average_tiles(problem, axis, unit) * unit
+        return min(whole / self.counts[axis], self._sizes[axis]) * problem.spec.width(axis)
+
+    def _pitch(self, name: str) -> int:
+        """The alignment of an operand's rows, up to a line."""
+        if name in self._config.repacked:
+            return SECTOR
+        operand, strides = self._problem.spec[name], self._problem.strides(name)
+        pitch = next((strides[x] for x in operand.axes[-2:] if x != operand.unit_axis), None)
+        return gcd(ROW_BYTES, 1 if pitch is None else pitch)
+
+    def _is_along_k(self, axis: str) -> bool:
+        return self._problem.spec["a" if axis == "m" else "b"].unit_axis == "k"

@@ -1,0 +1,64 @@
+"""The cpu family's configurations, and an estimate of their cycles."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import ceil, prod
+
+from gemmgen.model import facts
+from gemmgen.model.config import CpuConfig, Tile
+from gemmgen.model.terms import known
+from gemmgen.targets.cpu import geometry
+from gemmgen.targets.heuristics.estimates import CpuCase, average_tiles, needs_wide_sums
+from gemmgen.targets.parts.geometry import tile_count
+
+_RUNS_IN_A_ROW_TILE, _BYTES_IN_A_RUN = 64, 4096
+
+
+def candidates(case: CpuCase) -> Iterator[CpuConfig]:
+    problem, call, chip, _ = case
+    spec, dtype, wide = problem.spec, problem.spec["a"].dtype, needs_wide_sums(problem)
+    factor = spec["a" if spec.across == "m" else "b"]
+    is_dense = factor.unit_axis and (factor.gate, factor.unit_axis) != ("interleaved", "n")
+    if is_dense and problem.size(spec.down) <= chip.register_rows:
+        # Long runs along the unit stride, and few enough of them to stay in L2 for another product.
+        sizes = dict.fromkeys((spec.across, "k"), _RUNS_IN_A_ROW_TILE)
+        sizes[factor.unit_axis] = _BYTES_IN_A_RUN // factor.dtype.sums.size
+        yield CpuConfig(Tile(**{spec.down: 1}, **sizes), wide=wide)
+    threads = known(geometry.useful_threads(call, spec, chip))
+    # A complex tile has two packed parts of each factor, and a gated one two halves of B.
+    factors = dtype.parts * spec.width(spec.down), dtype.parts * spec.width(spec.across)
+    for number, (down, across, depth) in enumerate(geometry.TILES):
+        down, across = down // factors[0], across // factors[1]
+        blocking = geometry.blocking_for(spec, chip, depth * dtype.parts // dtype.sums.size, wide)
+        # Halves that are narrower than a register tile are each padded to one.
+        while not number and blocking.scratch_bytes(down, across, factors) > geometry.STACK_BUDGET:
+            blocking = replace(blocking, depth=blocking.depth // 2)
+        scratch = blocking.scratch_bytes(down, across, factors)
+        is_allowed = scratch * threads <= call[facts.LIMIT]
+        tile = Tile(k=blocking.depth, **{spec.down: down, spec.across: across})
+        if is_allowed or scratch <= geometry.STACK_BUDGET:
+            yield CpuConfig(tile, wide=wide)
+        if is_allowed and known(geometry.slices(call, spec, tile, chip)) > 1:
+            yield CpuConfig(tile, sliced=True, wide=wide)
+
+
+def cycles(case: CpuCase, config: CpuConfig) -> float:
+    problem, call, chip, costs = case
+    spec, tile, k = problem.spec, config.tile, problem.k
+    by_rows = tile.size(spec.down) == 1
+    threads = known(geometry.useful_threads(call, spec, chip, by_rows))
+    if by_rows:
+        each = known(geometry.streamed_bytes(call, spec, chip)) // costs.streamed_bytes
+        total = problem.count * problem.size(spec.down) * (each + costs.tile_start)
+        return total / max(min(threads, known(tile_count(call, tile))), 1)
+    blocking = geometry.blocking_for(spec, chip)
+    tiles = {x: average_tiles(problem, x, tile.size(x)) for x in (spec.down, spec.across)}
+    down, across = (problem.size(axis) / count for axis, count in tiles.items())
+    vectors = max(down, blocking.rows) * ceil(across / blocking.lanes)
+    arithmetic = vectors * (k / costs.vector_fmas + 2 * ceil(k / tile.k) + 1)
+    packing = (down + across) * k * blocking.dtype.size / costs.packed_bytes
+    each = spec["a"].dtype.parts ** 2 * spec.width("n") * (arithmetic + packing + costs.tile_start)
+    if config.sliced:
+        return each / known(geometry.slices(call, spec, tile, chip)) + costs.second_launch
+    # Threads claim tiles as they go, so the last one ends about half a tile late.
+    return max(1, problem.count * prod(tiles.values()) / threads + 0.5 * (threads > 1)) * each

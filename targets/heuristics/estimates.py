@@ -1,0 +1,101 @@
+"""What the families' heuristics share. Estimates count one core's or multiprocessor's cycles."""
+
+from collections.abc import Mapping
+from math import ceil
+from typing import Generic, NamedTuple, TypeVar
+
+from gemmgen.model import facts
+from gemmgen.model.problem import WIDEST_ACCESS, Problem
+from gemmgen.model.spec import Spec
+from gemmgen.model.terms import known
+from gemmgen.targets.chip import CpuChip, GpuChip
+from gemmgen.targets.costs import CpuCosts, GpuCosts
+from gemmgen.targets.gpu.geometry import copied_bytes
+from gemmgen.targets.parts.wide_sums import LONGEST_NARROW_SUM
+
+_MOST_BYTES_REPACKED_UNASKED = 2**31
+
+SomeChip = TypeVar("SomeChip")
+SomeCosts = TypeVar("SomeCosts")
+
+
+class Case(NamedTuple, Generic[SomeChip, SomeCosts]):
+    """A problem on a machine, with the facts of that `call`. Only estimates may read the `costs`:
+    a pinned or tuned configuration must stay a candidate after a new fit."""
+
+    problem: Problem
+    call: Mapping[str, int]
+    chip: SomeChip
+    costs: SomeCosts
+
+
+CpuCase = Case[CpuChip, CpuCosts]
+GpuCase = Case[GpuChip, GpuCosts]
+
+
+def needs_wide_sums(problem: Problem) -> bool:
+    return problem.spec.has_exact_sums and problem.largest_k > LONGEST_NARROW_SUM
+
+
+def average_tiles(problem: Problem, axis: str, tile: int) -> float:
+    """How many tiles of this size an average problem has along an axis."""
+    count = problem.size(axis) / tile
+    if problem.spec.split == axis:
+        return max(1, count + 0.5)
+    if problem.spec.mode != "grouped":
+        return max(1, ceil(count))
+    most = ceil(problem.largest["mn".index(axis)] / tile) if axis != "k" else count + 1
+    return max(1, min(count + 0.5, most))
+
+
+def slowest(*cycles: float, norm: float) -> float:
+    """The time of things that overlap. Those that nearly match the slowest still get in its way."""
+    most = max(*cycles, 1)
+    return float(most * sum([(x / most) ** norm for x in cycles]) ** (1 / norm))
+
+
+def bytes_for_a_result(spec: Spec) -> int:
+    """What the epilogue reads and writes for each element."""
+    matrices = [x for x in spec.inputs if x.axes.endswith("mn")]
+    return sum(x.dtype.size * (2 if x.gate else 1) for x in (*matrices, *spec.outputs))
+
+
+def moving_cycles(case: GpuCase, size: float) -> float:
+    """The time in which the whole GPU moves so many bytes to or from memory."""
+    return size / (case.chip.memory_bytes * case.costs.memory_speed) / case.call[facts.PROCESSORS]
+
+
+def memory_cycles(case: GpuCase) -> float:
+    """The time to move each operand once."""
+    problem, spec = case.problem, case.problem.spec
+    factors = (problem.m + problem.n * spec.width("n")) * problem.k * spec["a"].dtype.size
+    results = problem.m * problem.n * bytes_for_a_result(spec)
+    return moving_cycles(case, problem.count * (factors + results))
+
+
+def repackable(call: Mapping[str, int], spec: Spec) -> str:
+    """The factors that repacking aligns. Wider types lose little to narrow copies."""
+    names = "".join(
+        factor.name
+        for factor in (spec["a"], spec["b"])
+        if factor.dtype.size <= 2
+        and not factor.has_halved_rows
+        and factor.storage == "array"
+        and factor.unit_axis not in ("", spec.split)
+        and call[facts.start(factor.name)] < WIDEST_ACCESS
+    )
+    limit = call[facts.LIMIT]
+    limit = _MOST_BYTES_REPACKED_UNASKED if limit == facts.NO_LIMIT else limit
+    return names if known(copied_bytes(call, spec, names)) <= limit else ""
+
+
+def repacking_cycles(case: GpuCase, names: str) -> float:
+    problem, call, _, costs = case
+    moved = 2 * known(copied_bytes(call, problem.spec, names)) / costs.repacking_speed
+    return costs.repacking_start + moving_cycles(case, moved) if names else 0
+
+
+def finishing_cycles(case: GpuCase, slices: int) -> float:
+    problem, call, _, costs = case
+    sums = problem.count * problem.m * problem.n / call[facts.PROCESSORS]
+    return costs.finishing_start + slices * costs.slice_latency + sums / costs.finished_sums

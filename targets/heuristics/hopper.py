@@ -1,0 +1,161 @@
+"""The hopper family's configurations, and an estimate of their cycles."""
+
+from collections.abc import Iterator
+from itertools import product
+from math import ceil, prod, sqrt
+
+from gemmgen.model.config import HopperConfig, Tile
+from gemmgen.model.dtypes import HALVES, OCP_FP8, DType
+from gemmgen.model.facts import LIMIT, PROCESSORS
+from gemmgen.model.kernel import TENSOR_MAP_BYTES
+from gemmgen.model.problem import Problem
+from gemmgen.model.spec import Spec
+from gemmgen.model.terms import known
+from gemmgen.targets.cuda.hopper import geometry
+from gemmgen.targets.cuda.hopper.geometry import BLOCK_ROWS, COUNTER_BYTES, ROW_BYTES, TMA_ALIGNMENT
+from gemmgen.targets.gpu.geometry import BANK_BYTES, bank_cycles, copied_bytes, filling_slices
+from gemmgen.targets.heuristics import estimates
+from gemmgen.targets.heuristics.average_tile import AverageTile
+from gemmgen.targets.heuristics.estimates import GpuCase, slowest
+
+_MOST_BATCH_AXES = 3  # A tensor map has five axes.
+_NARROWEST_SWIZZLE = 32
+_MOST_BANK_CYCLES_IN_BULK = 3
+# A warpgroup's. With more, an epilogue that reads inputs, or the row storer, spills.
+_MOST_SUMS_BESIDE_A_LONG_EPILOGUE = 128 * 128
+# The share of a wave that ragged groups surely fit in: they may have more tiles than the average.
+_SURE_TO_FIT = 0.85
+
+
+def candidates(case: GpuCase) -> Iterator[HopperConfig]:
+    problem, call, chip, _ = case
+    spec, repacked = problem.spec, estimates.repackable(call, problem.spec)
+    if not _is_supported(case, repacked):
+        return
+    can_claim = spec.mode in ("grouped", "ragged") and not repacked and call[LIMIT] >= COUNTER_BYTES
+    for tiling in geometry.FP8_TILINGS if spec["a"].dtype in OCP_FP8 else geometry.TILINGS:
+        config = _config(problem, tiling, repacked)
+        is_allowed = (can_claim or not config.claims) and _fits(spec, config)
+        if is_allowed and all(geometry.conditions(call, spec, config, chip)):
+            yield config
+
+
+def _is_supported(case: GpuCase, repacked: str) -> bool:
+    problem, spec = case.problem, case.problem.spec
+    dtype, gate = spec["a"].dtype, spec["b"].gate
+    workspace = known(copied_bytes(case.call, spec, repacked))
+    if spec["a"].storage == "table":
+        maps = 2 + (gate == "halves") + len(spec.outputs)
+        workspace += COUNTER_BYTES + maps * TENSOR_MAP_BYTES * problem.count
+    runs_along_k = spec["a"].unit_axis == spec["b"].unit_axis == "k"
+    return (
+        (dtype in HALVES or (dtype in (*OCP_FP8, DType.INT8) and runs_along_k))
+        and not estimates.needs_wide_sums(problem)
+        and all(x in repacked or problem.alignment(x).start >= TMA_ALIGNMENT for x in "ab")
+        and (gate != "interleaved" or spec.across == "n")
+        and len(spec["d"].batch_axes) <= _MOST_BATCH_AXES
+        and workspace <= case.call[LIMIT]
+    )
+
+
+def _config(problem: Problem, tiling: geometry.Tiling, repacked: str) -> HopperConfig:
+    spec, parts = problem.spec, tiling._asdict()
+    down = parts.pop("down") // spec.width(spec.down)
+    across = parts.pop("across") // spec.width(spec.across)
+    # A TMA store writes whole 16-byte units, so it would overwrite padding after an odd row.
+    by_tma = not tiling.sliced and all(
+        x.unit_axis == spec.across
+        and min(problem.alignment(x.name)) >= TMA_ALIGNMENT
+        and across * x.dtype.size >= _NARROWEST_SWIZZLE
+        for x in spec.outputs
+    )
+    in_bulk = not tiling.sliced and repays_bulk_copies(problem, across)
+    runs = [x for x in spec.inputs if x.unit_axis == spec.across and x.gate != "interleaved"]
+    pairs = bool(runs) and all(problem.alignment(x.name).start >= 2 * x.dtype.size for x in runs)
+    return HopperConfig(
+        Tile(k=ROW_BYTES // spec["a"].dtype.size, **{spec.down: down, spec.across: across}),
+        storer="tma" if by_tma else "bulk" if in_bulk else "rows",
+        paired_reads=pairs and by_tma and not tiling.elastic,
+        repacked=repacked,
+        **parts,
+    )
+
+
+def repays_bulk_copies(problem: Problem, columns: int) -> bool:
+    """Whether the bulk storer beats the row storer: rows must adjoin, for one copy to take all."""
+    spec, n = problem.spec, problem.n
+    return (
+        spec.across == "n"
+        and spec.mode != "grouped"
+        and all(
+            x.unit_axis == "n" and problem.strides(x.name)["m"] == n * x.dtype.size
+            for x in spec.outputs
+        )
+        and n <= geometry.image_size(columns, sum(x.dtype.size for x in spec.outputs)).width
+        and all(_filling_cycles(n, x.dtype.size) <= _MOST_BANK_CYCLES_IN_BULK for x in spec.outputs)
+    )
+
+
+def _filling_cycles(pitch: int, size: int) -> int:
+    """The time in which each lane writes the first of its pair of results to an image."""
+    places = product(range(geometry.ROWS_AT_ONCE), range(0, geometry.COLUMNS_AT_ONCE, 2))
+    return bank_cycles(((row * pitch + column) * size for row, column in places), BANK_BYTES)
+
+
+def _fits(spec: Spec, config: HopperConfig) -> bool:
+    tile, groups = config.tile, config.cluster * geometry.groups_in_team(config)
+    rows, columns = geometry.wgmma_axes(config, spec.down, spec.across)
+    factor, by_tma = spec["a" if columns == "m" else "b"], config.storer == "tma"
+    width = tile.size(columns) * (2 if factor.gate == "interleaved" else 1)
+    is_plain = by_tma and not spec.inputs and not spec.epilogue
+    transposes = by_tma and all(x.dtype.size == 2 for x in spec.outputs)
+    transposes &= spec["b"].gate in (None, "halves") and spec.width(spec.down) == 1
+    sums = tile.m * tile.n * spec.width("n") // groups
+    return (
+        tile.size(rows) >= groups * BLOCK_ROWS
+        # wgmma reads a factor that is not contiguous along k in blocks of 64.
+        and (width % BLOCK_ROWS == 0 or factor.unit_axis == "k")
+        and (is_plain or sums <= _MOST_SUMS_BESIDE_A_LONG_EPILOGUE)
+        and (transposes or not config.elastic)
+        and not (config.sliced and spec["a"].storage == "table")
+    )
+
+
+def cycles(case: GpuCase, config: HopperConfig) -> float:
+    """The busiest multiprocessor's time, or the memory's."""
+    problem, call, costs = case.problem, case.call, case.costs.hopper
+    tile, slices = AverageTile(case, config), known(filling_slices(call, problem.spec, config))
+    main_loop = max(1, tile.steps / slices) * tile.step() + costs.tile_start
+    epilogue, traffic = tile.epilogue(), tile.traffic()
+    each = main_loop + epilogue
+    if config.consumers == "pingpong":
+        each = slowest(main_loop, each / 2, norm=4 * costs.norm) + costs.hidden_epilogue * epilogue
+    in_table = problem.spec["a"].storage == "table"
+    scheduling = costs.claim_latency * config.claims + costs.map_latency * in_table
+    each = slowest(each, scheduling, traffic / slices, norm=costs.norm)
+    count = problem.count * prod(tile.counts.values()) * slices
+    busy = (main_loop + epilogue) * tile.fullest() ** costs.fullest_weight
+    busy += (_waves(case, config, count) - 1) * each
+    l2 = count / slices * config.cluster * traffic / call[PROCESSORS]
+    total = slowest(busy, l2, tile.memory(), norm=costs.memory_norm)
+    total += costs.start + costs.cluster_start * (config.cluster > 1)
+    total += costs.elastic_start * config.elastic
+    total += costs.set_up * (in_table or config.claims)
+    total += costs.describing * problem.count * in_table
+    total += estimates.repacking_cycles(case, config.repacked)
+    return total + estimates.finishing_cycles(case, slices) * costs.finishing * config.sliced
+
+
+def _waves(case: GpuCase, config: HopperConfig, count: float) -> float:
+    """How many of `count` tiles the busiest cluster takes."""
+    clusters = known(geometry.clusters(case.call, config))
+    share, spec, costs = count / clusters, case.problem.spec, case.costs.hopper
+    if share <= (1 if spec.has_uniform_tiles or spec.mode == "grouped" else _SURE_TO_FIT):
+        return 1
+    if spec.mode in ("grouped", "ragged"):
+        spread = costs.uneven_rows if spec.split in ("m", "n") else costs.uneven_depths
+        return share + costs.tail + (0 if config.claims else spread * sqrt(share))
+    whole, left = divmod(count, clusters)
+    if config.elastic and left:
+        return whole + max(1 / (clusters // left), costs.shortest_piece)
+    return ceil(share)

@@ -1,0 +1,102 @@
+"""The staged family's configurations, and an estimate of their cycles."""
+
+from collections.abc import Iterator
+from math import ceil, prod
+
+from gemmgen.model.config import StagedConfig
+from gemmgen.model.dtypes import DType
+from gemmgen.model.facts import PROCESSORS
+from gemmgen.model.problem import WIDEST_ACCESS
+from gemmgen.model.terms import known
+from gemmgen.targets.gpu.staged import geometry
+from gemmgen.targets.heuristics import estimates
+from gemmgen.targets.heuristics.estimates import GpuCase, average_tiles, slowest
+
+_SCHEDULERS = 4
+
+
+def candidates(case: GpuCase) -> Iterator[StagedConfig]:
+    problem, call, chip, _ = case
+    spec, dtype, wide = problem.spec, problem.spec["a"].dtype, estimates.needs_wide_sums(problem)
+    may_prefetch = spec.mode == "grouped" and chip.copies_ahead
+    for repacked in dict.fromkeys(["", estimates.repackable(call, spec)]):
+        a, b = (
+            WIDEST_ACCESS if name in repacked else max(problem.alignment(name).start, dtype.size)
+            for name in "ab"
+        )
+        if not chip.copies_ahead:
+            # Its loader has one way with all rows that are not fully aligned.
+            a, b = (x if x == WIDEST_ACCESS else dtype.size for x in (a, b))
+        for tiling in geometry.tilings(chip, dtype, wide):
+            prefetches = may_prefetch and 2 * tiling.depth < problem.k <= geometry.PREFETCHED_DEPTH
+            common = tiling.tile(spec), tiling.warps, tiling.stages, (a, b), repacked
+            for sliced in (False, True):
+                config = StagedConfig(*common, sliced, prefetches, tiling.pipelined, wide)
+                if all(geometry.conditions(call, spec, config, chip)):
+                    yield config
+
+
+def cycles(case: GpuCase, config: StagedConfig) -> float:
+    """The time of whichever is the limit: instructions, a lone block's latency, L2 or memory."""
+    problem, call, chip, _ = case
+    spec, tile, warps, costs = problem.spec, config.tile, prod(config.warps), case.costs.staged
+    dtype, (down, across) = spec["a"].dtype, (spec.down, spec.across)
+    share = {down: tile.size(down) // config.warps[0], across: tile.size(across) // config.warps[1]}
+    tiles = {axis: average_tiles(problem, axis, tile.size(axis)) for axis in "mnk"}
+    busy = prod(average_tiles(problem, x, size) / tiles[x] for x, size in share.items())
+    busy += costs.idle_warp * (warps - busy)
+    slices = known(geometry.slices(call, spec, config, chip)) if config.sliced else 1
+    steps = tiles["k"] / slices
+    waves = ceil(problem.count * tiles["m"] * tiles["n"] * slices / call[PROCESSORS])
+    residents = geometry.residents(spec, config, chip)
+    # A multiprocessor's first blocks end together, so one takes two of the few that are left.
+    waves += spec.has_uniform_tiles and residents > 1 and waves == residents + 1
+
+    multiply_adds = prod(share.values()) * tile.k * dtype.parts**2 * spec.width("n")
+    step = busy * (multiply_adds / _atom_rate(case) * costs.multiplying) + _copying(case, config)
+    inside = {axis: problem.size(axis) / tiles[axis] for axis in "mn"}
+    is_aligned = min(problem.alignment("d")) >= WIDEST_ACCESS
+    stored = costs.stored_words / max(1, dtype.real.size / 4) if is_aligned else costs.stored_singly
+    storing = prod(inside.values()) * dtype.parts / stored
+    work = steps * step + storing + warps * costs.warp_start
+
+    wait = costs.copy_latency / (config.stages - 1) / (1 + config.prefetches)
+    realigned = sum(x <= 2 for x in config.alignments) / 2
+    wait += costs.realigned_latency * realigned * (tile.m + tile.n) * tile.k * dtype.size / warps
+    own_step = step * max(1, _SCHEDULERS / warps) * costs.running_alone
+    alone = costs.tile_latency + steps * slowest(own_step, wait, norm=costs.step_norm)
+    alone += storing * _SCHEDULERS / warps
+
+    loaded = sum(size * spec.width(axis) for axis, size in inside.items())
+    l2 = waves * loaded * problem.k / slices * dtype.size / costs.l2_bytes
+    memory = estimates.memory_cycles(case) * costs.memory
+    total = slowest(waves * work, max(1, waves / residents) * alone, l2, memory, norm=costs.norm)
+    if spec.mode == "grouped":
+        total += costs.tail * work * min(waves, residents)
+    total = costs.start + total + estimates.repacking_cycles(case, config.repacked)
+    return total + estimates.finishing_cycles(case, slices) * config.sliced
+
+
+def _atom_rate(case: GpuCase) -> int:
+    """The peak multiply-adds in a cycle, of the atom that the problem gets."""
+    spec, dtype, rates = case.problem.spec, case.problem.spec["a"].dtype, case.chip.multiply_adds
+    if dtype.size > 2:
+        return rates["tf32" if spec.compute == "tf32" and "tf32" in rates else dtype.real]
+    kind = "half" if dtype.size == 2 else "int8" if dtype == DType.INT8 else "fp8"
+    return rates.get(kind, rates["half"])
+
+
+def _copying(case: GpuCase, config: StagedConfig) -> float:
+    """The time to copy a step of both factors. FMA takes one that runs along k by elements."""
+    spec, chip, costs, total = case.problem.spec, case.chip, case.costs.staged, 0.0
+    dtype, is_thin = spec["a"].dtype, config.tile.size(spec.down) <= geometry.THIN_ROWS
+    uses_fma = dtype.real == DType.FLOAT32 and spec.compute == "strict" and not is_thin
+    for name, axis, width in zip("ab", "mn", config.alignments, strict=True):
+        warp_bytes = config.tile.size(axis) * config.tile.k * dtype.size / chip.warp_size
+        warp_bytes *= spec.width(axis)
+        if width <= 2 or (width < WIDEST_ACCESS and not chip.copies_ahead):
+            total += warp_bytes / WIDEST_ACCESS * costs.realigned_copy
+        else:
+            is_transposed = uses_fma and chip.copies_ahead and spec[name].unit_axis == "k"
+            total += warp_bytes / (dtype.size if is_transposed else width) * costs.copy
+    return total

@@ -1,0 +1,51 @@
+"""The tiny cpu family's configurations, and an estimate of their cycles."""
+
+from collections.abc import Iterator
+from math import ceil, gcd
+
+from gemmgen.model.config import Tile, TinyCpuConfig
+from gemmgen.model.terms import known
+from gemmgen.targets.cpu.geometry import blocking_for, useful_threads
+from gemmgen.targets.heuristics.estimates import CpuCase
+
+_LARGEST_SIDE = 64
+_ROWS_IN_A_STRIP = 480
+
+
+def candidates(case: CpuCase) -> Iterator[TinyCpuConfig]:
+    problem, spec = case.problem, case.problem.spec
+    tile, inner = Tile(problem.m, problem.n, problem.k), spec["d"].batch_axes[-1:]
+    is_small = max(tile.size(spec.across), tile.k) <= _LARGEST_SIDE
+    if spec.mode not in ("strided", "array") or 0 in tile or not is_small:
+        return
+    if tile.size(spec.down) > _LARGEST_SIDE:
+        yield TinyCpuConfig(tile._replace(**{spec.down: _ROWS_IN_A_STRIP}), in_strips=True)
+        return
+    yield TinyCpuConfig(tile)
+    reals = [x for x in spec.operands if x.dtype.parts == 1]
+    adjacent = tuple(x.name for x in reals if problem.strides(x.name).get(inner) == x.dtype.size)
+    lanes = blocking_for(spec, case.chip).lanes
+    # A vector of problems stays inside one inner batch.
+    lanes = lanes if inner in ("", "p") else gcd(lanes, problem.shape("d")[inner])
+    if adjacent and lanes > 1:
+        yield TinyCpuConfig(tile, lanes, adjacent)
+
+
+def cycles(case: CpuCase, config: TinyCpuConfig) -> float:
+    """The time of the arithmetic, and of gathering the elements that no vector load can take."""
+    problem, call, chip, costs = case
+    spec, (m, n, k) = problem.spec, config.tile
+    rows, columns, parts = problem.size(spec.down), problem.size(spec.across), spec["a"].dtype.parts
+    elements, inner = {"a": m * k, "b": k * n, "d": m * n}, spec["d"].batch_axes[-1:]
+    vectors: float = rows * ceil(columns / blocking_for(spec, chip).lanes)
+    if config.in_strips:
+        gathered = rows * columns / 2
+    elif config.lanes > 1:
+        vectors = rows * columns / config.lanes
+        gathered = 2 * sum(size for name, size in elements.items() if name not in config.adjacent)
+    else:
+        dense = [x for x in elements if parts == 1 and spec[x].unit_axis in ("k", spec.across)]
+        dense = [x for x in dense if problem.strides(x).get(inner) != spec[x].dtype.size]
+        gathered = sum(size for name, size in elements.items() if name not in dense) / 2
+    each = parts**2 * spec.width("n") * vectors * (k / costs.vector_fmas + 1) + parts * gathered
+    return problem.count * each / known(useful_threads(call, spec, chip))

@@ -1,0 +1,17 @@
+"""How many tiles a call has, and how many workers may share each one's sum along k."""
+
+from gemmgen.model import fields
+from gemmgen.model.config import Tile
+from gemmgen.model.facts import Facts
+from gemmgen.model.terms import Size, divided_up, least, most
+
+_LEAST_STEPS_IN_A_SLICE = 8
+
+
+def tile_count(call: Facts, tile: Tile) -> Size:
+    return call[fields.COUNT] * divided_up(call["m"], tile.m) * divided_up(call["n"], tile.n)
+
+
+def slices_among(call: Facts, tile: Tile, workers: Size) -> Size:
+    for_each_tile = workers // most(tile_count(call, tile), 1)
+    return least(for_each_tile, call["k"] // (tile.k * _LEAST_STEPS_IN_A_SLICE))
