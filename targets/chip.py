@@ -48,6 +48,9 @@ class GpuChip(msgspec.Struct, frozen=True, tag_field="kind"):
     memory_bytes: int
     multiply_adds: dict[str, int]
 
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     @property
     def overlaps_launches(self) -> bool:
         return False
@@ -66,9 +69,6 @@ class CudaChip(GpuChip, frozen=True, tag="cuda"):
     ptx: str
     float64_atom: tuple[int, int]
     clusters_of_four: int = 0
-
-    def __hash__(self) -> int:
-        return hash(self.name)
 
     @property
     def converts_fp8(self) -> bool:
@@ -110,9 +110,6 @@ class RocmChip(GpuChip, frozen=True, tag="rocm"):
     wide_read_phases: tuple[int, ...]
     instructions: dict[DType, Instruction]
     repeats_factors: bool = False
-
-    def __hash__(self) -> int:
-        return hash(self.name)
 
     def runs_on(self, architecture: str) -> bool:
         return architecture == self.name

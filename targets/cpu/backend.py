@@ -1,22 +1,29 @@
 """From the `vector` stage to an IREE module, or an object file."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from iree.compiler import ir
+from iree.compiler.dialects import llvm
 
+from gemmgen.dialects import types
+from gemmgen.dialects.control import on_stack
+from gemmgen.dialects.values import Int, i32
+from gemmgen.model import fields
 from gemmgen.model.config import Config
 from gemmgen.model.forms import Form, Standalone
+from gemmgen.model.kernel import Field, Interface, Launch
+from gemmgen.passes.legalize import convert_fp8, expand_elementary, use_intrinsics
 from gemmgen.passes.tile_program import TileProgram
+from gemmgen.passes.traversal import find, run_passes
 from gemmgen.targets.chip import CpuChip
-from gemmgen.targets.cpu.lower import lower
-from gemmgen.targets.cpu.shells import (
-    BlockShell,
-    TensorShell,
-    launcher_text,
-    with_the_indirect_call,
-)
+from gemmgen.targets.cpu import shells, workers
+from gemmgen.targets.families import family_of, load
 from gemmgen.targets.iree import Lowered, run_iree
+from gemmgen.targets.parts.scope import Scope
 
+_X86_IEEE_MODE = 0x1F80
 _AS_AN_OBJECT = (
     "--iree-llvmcpu-link-embedded=false",
     "--iree-llvmcpu-link-static",
@@ -31,8 +38,21 @@ class CpuBackend:
     form: Form
 
     def lower(self, program: TileProgram) -> Lowered:
-        shell = TensorShell(self.form) if isinstance(self.form, Standalone) else BlockShell()
-        return lower(program, self.chip, self.config, shell)
+        form = self.form
+        shell = shells.TensorShell(form) if isinstance(form, Standalone) else shells.BlockShell()
+        module = ir.Module.parse(shell.text())
+        (function,) = find(module.operation, "func.func")
+        body, layout = function.regions[0].blocks[0], list[Field]()
+        with ir.InsertionPoint.at_block_terminator(body), _keeping_subnormals(self.chip):
+            scope = Scope(program, shell.arguments(function, layout))
+            worker = workers.claim(scope, fields.NEXT_WORKER, Int.of(1))
+            workspace = load(family_of(self.config).lowering)(scope, self.chip, self.config, worker)
+        convert_fp8(module)
+        expand_elementary(module)
+        use_intrinsics(module)
+        run_passes(module, "cse")
+        launches = (Launch("run"),) * (2 if self.config.sliced else 1)
+        return Lowered(module, Interface(launches, tuple(layout), workspace=workspace))
 
     def binary(self, module: ir.Module) -> bytes:
         if self.form == "object":
@@ -51,8 +71,8 @@ def launcher(chip: CpuChip) -> bytes:
         with ir.Context():
             return run_iree(ir.Module.parse(text), [*_flags(chip), phases], None).ending(".vmfb")
 
-    lowered = compiled(launcher_text(), "--compile-to=executable-targets").decode()
-    return compiled(with_the_indirect_call(lowered), "--compile-from=executable-targets")
+    lowered = compiled(shells.launcher_text(), "--compile-to=executable-targets").decode()
+    return compiled(shells.with_the_indirect_call(lowered), "--compile-from=executable-targets")
 
 
 def _flags(chip: CpuChip) -> list[str]:
@@ -67,3 +87,24 @@ def _flags(chip: CpuChip) -> list[str]:
         # Earlier phases would demote float64 to float32.
         "--compile-from=flow",
     ]
+
+
+@contextmanager
+def _keeping_subnormals(chip: CpuChip) -> Iterator[None]:
+    """IREE's runtime flushes subnormal numbers to zero, which no BLAS does."""
+
+    def call(name: str, *operands: ir.Value, result: ir.Type | None = None) -> ir.Value:
+        return llvm.call_intrinsic(result, name, operands, [], [])
+
+    if chip.triple.startswith("x86"):
+        saved, wanted = on_stack(types.integer(32)), on_stack(types.integer(32))
+        wanted.store(i32(_X86_IEEE_MODE))
+        call("llvm.x86.sse.stmxcsr", saved.value)
+        call("llvm.x86.sse.ldmxcsr", wanted.value)
+        yield
+        call("llvm.x86.sse.ldmxcsr", saved.value)
+    else:
+        mode = call("llvm.aarch64.get.fpcr", result=types.integer(64))
+        call("llvm.aarch64.set.fpcr", Int.of(0).value)
+        yield
+        call("llvm.aarch64.set.fpcr", mode)

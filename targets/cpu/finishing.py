@@ -7,7 +7,7 @@ from gemmgen.dialects.control import loop, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.passes.tile_program import Elementwise, TileProgram
 from gemmgen.targets.parts.epilogue import Fragment
-from gemmgen.targets.parts.outputs import Outputs
+from gemmgen.targets.parts.outputs import TileOutputs
 from gemmgen.targets.parts.scope import Scope
 
 _MOST_OPERATIONS = 12
@@ -31,7 +31,7 @@ def is_short(program: TileProgram) -> bool:
 
 
 def finish_row(
-    outputs: Outputs,
+    outputs: TileOutputs,
     tile: Scope,
     corner: tuple[Int, Int],
     columns: Int,

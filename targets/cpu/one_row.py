@@ -10,7 +10,7 @@ from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu.factor import Factor
 from gemmgen.targets.cpu.finishing import finish_row
 from gemmgen.targets.cpu.geometry import CACHE_LINE
-from gemmgen.targets.parts.outputs import Outputs
+from gemmgen.targets.parts.outputs import TileOutputs
 from gemmgen.targets.parts.scope import Scope
 from gemmgen.targets.parts.slices import initial_sums
 
@@ -40,7 +40,9 @@ class OneRow:
                     values = left.run("k", Int.of(0), k, lanes, self._scalar, is_cut=True)
                     (row + k * self._size).store(values)
                 (self._add_dots if right.unit_axis == "k" else self._add_multiples)(row, right, own)
-        finish_row(Outputs(tile), tile, (Int.of(0), Int.of(0)), tile.extent(across), lanes, sums)
+        finish_row(
+            TileOutputs(tile), tile, (Int.of(0), Int.of(0)), tile.extent(across), lanes, sums
+        )
 
     def _buffer(self, axis: str) -> Pointer:
         return on_stack(self._scalar, self._program.tile[axis] + _STREAMS + self._lanes, CACHE_LINE)

@@ -30,10 +30,8 @@ class Scratch:
         # A register tile of each product's initial value, so that a first step is like any other.
         self.initial = [self._reserve(blocking.register_tile_bytes) for _ in program.products]
         columns = across * len(program.factors(program.across))
-        self.lines, self.capacity = (
-            self._reserve(blocking.list_bytes(columns)),
-            blocking.lines_ahead(columns),
-        )
+        self.lines = self._reserve(blocking.list_bytes(columns))
+        self.capacity = blocking.lines_ahead(columns)
 
     def _reserve(self, size: int) -> int:
         start = self.size

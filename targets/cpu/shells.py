@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from math import prod
-from typing import Protocol
 
 from iree.compiler import ir
 from iree.compiler.dialects import memref
@@ -78,12 +77,6 @@ _STAND_IN = re.compile(r'llvm\.inline_asm .*"r,r,r,r" (%\w+), (.*) : .*')
 _CALL = r"llvm.call \1(\2) : !llvm.ptr, (!llvm.ptr, !llvm.ptr, !llvm.ptr) -> i32"
 _BYTES = "memref<1xi8, strided<[1], offset: ?>>"
 _VIEW = "!hal.buffer_view"
-
-
-class Shell(Protocol):
-    def text(self) -> str: ...
-
-    def arguments(self, function: ir.Operation, layout: list[Field]) -> Arguments: ...
 
 
 class BlockShell:

@@ -10,16 +10,16 @@ from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import either, loop, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.passes.tile_program import Access
-from gemmgen.targets.cpu import prefetch
 from gemmgen.targets.cpu.factor import Factor
 from gemmgen.targets.cpu.finishing import finish_row, is_short
+from gemmgen.targets.cpu.geometry import CACHE_LINE
 from gemmgen.targets.cpu.lookahead import Lookahead
 from gemmgen.targets.cpu.packing import pack
 from gemmgen.targets.cpu.register_tile import TURN, RegisterTile, Rows
 from gemmgen.targets.cpu.scratch import Scratch
-from gemmgen.targets.parts.outputs import Outputs
+from gemmgen.targets.parts.outputs import TileOutputs
 from gemmgen.targets.parts.scope import Scope
-from gemmgen.targets.parts.slices import add_slices, initial_sums, slice_steps
+from gemmgen.targets.parts.slices import add_slices, initial_sums, own_steps
 
 NextTile = Callable[[], AbstractContextManager[Scope]]
 """Claims one, and enters a branch in which it exists."""
@@ -39,7 +39,7 @@ class TileEmitter:
         self._scratch, self._blocking, self._memory = scratch, scratch.blocking, memory
         self._rows = scope.extent(self._program.down)
         self._columns = scope.extent(self._program.across)
-        self._outputs, self._finishes_directly = Outputs(scope), is_short(self._program)
+        self._outputs, self._finishes_directly = TileOutputs(scope), is_short(self._program)
         self._ahead = Lookahead(self._program, memory + scratch.lines, scratch.capacity)
 
     def emit(self, next_tile: NextTile) -> None:
@@ -47,7 +47,7 @@ class TileEmitter:
 
     def emit_slice(self, worker: Int) -> None:
         """Leaves the sums in scratch."""
-        first, steps = (x.to(64) * self._blocking.depth for x in slice_steps(self._scope, worker))
+        first, steps = (x.to(64) * self._blocking.depth for x in own_steps(self._scope, worker))
         stop = (first + steps).at_most(self._scope.stop("k"))
         self._sum(first, stop, initial_sums(self._scope, worker), None)
 
@@ -94,15 +94,23 @@ class TileEmitter:
         count = self._rows.divided_up(blocking.rows) * self._columns.divided_up(blocking.columns)
         return count * len(self._program.products) * depth.divided_up(TURN)
 
-    def _prefetch(self, step: _Step, row: Int, column: Int) -> None:
+    def _prefetch(self, step: _Step, top: Int, left: Int) -> None:
+        """Ask for rows of the tile, which are too short for the hardware to get ahead of."""
         program, blocking = self._program, self._blocking
         in_place = {x.stored: y for x, y in step.factors.items() if x not in self._scratch.packed}
         for factor in in_place.values():
-            prefetch.next_rows(factor, blocking, row, column)
+            # Each register tile asks for one line of each of the rows below it.
+            k = left // blocking.columns * (CACHE_LINE // blocking.dtype.size)
+            for row in range(blocking.rows, 2 * blocking.rows):
+                factor.view.at({factor.axis: top + row, "k": k}).prefetch(level=2)
         with when(step.is_last):
-            corner = {program.down: row, program.across: column}
             for output in self._outputs.windows.values():
-                prefetch.results(output, blocking, corner, program.down, self._width(column))
+                # The lines that its results end in. The register tile before brought their first.
+                columns = self._width(left)
+                start = output.at({program.down: top, program.across: left}) + (CACHE_LINE - 1)
+                with loop(0, columns * output.dtype.size, CACHE_LINE) as byte:
+                    for row in range(blocking.rows):
+                        (start + byte + output.strides[program.down] * row).prefetch(level=1)
 
     def _width(self, left: Int) -> Int:
         return (self._columns - left).at_most(self._blocking.columns)

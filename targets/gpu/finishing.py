@@ -12,7 +12,7 @@ from gemmgen.targets.gpu.hardware import Entry, Hardware
 from gemmgen.targets.gpu.row_storer import SumsBuffer
 from gemmgen.targets.parts.epilogue import Fragment
 from gemmgen.targets.parts.order import Order
-from gemmgen.targets.parts.outputs import Outputs
+from gemmgen.targets.parts.outputs import TileOutputs
 from gemmgen.targets.parts.scope import Scope
 from gemmgen.targets.parts.slices import add_slices
 from gemmgen.targets.parts.walkers import make_walker
@@ -53,4 +53,4 @@ def _finish(hardware: Hardware, order: Order, scope: Scope, shared: Pointer) -> 
             sums = add_slices(
                 scope, lambda i: buffer.load([first + i * buffer.size], 1), _LOADS_IN_FLIGHT
             )
-            Outputs(tile).write(Fragment([row], column, [0], 1, sums))
+            TileOutputs(tile).write(Fragment([row], column, [0], 1, sums))

@@ -17,7 +17,7 @@ from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.gpu.hardware import Warp
 from gemmgen.targets.parts.epilogue import Fragment
-from gemmgen.targets.parts.outputs import Outputs
+from gemmgen.targets.parts.outputs import TileOutputs
 from gemmgen.targets.parts.scope import Scope
 
 # With this, the rows that a warp writes at once lie in different banks.
@@ -78,7 +78,7 @@ class RowStorer:
     def __init__(self, tile: Scope, warp: Warp, buffer: SumsBuffer, start: Pointer) -> None:
         self._program, self._warp, self._buffer, self._start = tile.program, warp, buffer, start
         self._columns = buffer.pitch - _PADDING
-        self._outputs = Outputs(tile)
+        self._outputs = TileOutputs(tile)
         self._last = tile.last()
         # Through a shuffle, so that nothing made from it is computed early, to sit in registers
         # all through the k loop.

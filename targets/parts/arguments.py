@@ -1,5 +1,6 @@
 """How a kernel reaches its operands: the argument block, arrays and tables."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from iree.compiler import ir
@@ -8,7 +9,7 @@ from iree.compiler.dialects import llvm
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import when
 from gemmgen.dialects.values import Int, Pointer
-from gemmgen.model import fields
+from gemmgen.model import facts, fields
 from gemmgen.model.dtypes import DType
 from gemmgen.model.kernel import Field
 from gemmgen.model.problem import WIDEST_ACCESS
@@ -66,10 +67,8 @@ class View:
         type_ = scalar if count is None else types.lanes(lanes, scalar)
         if inside is None:
             return pointer.load(type_, self.memory.alignment(self.dtype.size * (count or 1)))
-        mask, zeros = (
-            vectors.first_lanes(inside * self.dtype.parts, lanes),
-            vectors.zeros(lanes, scalar),
-        )
+        mask = vectors.first_lanes(inside * self.dtype.parts, lanes)
+        zeros = vectors.zeros(lanes, scalar)
         return llvm.intr_masked_load(type_, pointer.value, mask, pass_thru=zeros, alignment=1)
 
     def store_first(self, pointer: Pointer, value: ir.Value, inside: Int) -> None:
@@ -115,7 +114,7 @@ class Arguments:
 
     def size(self, operand: Operand, axis: str, problem: Int | None = None) -> Int:
         """With no `problem`, a table's sizes must be the same for all."""
-        name = fields.size(operand.name, operand.axes.index(axis))
+        name = facts.size(operand, axis)
         if operand.storage == "array":
             return self.integer(name)
         if problem is None:
@@ -128,22 +127,12 @@ class Arguments:
         return size.at_least(0) // 2 if operand.gate and axis == "n" else size
 
     def array(self, operand: Operand) -> View:
-        strides = {
-            axis: operand.dtype.size
-            if axis == operand.unit_axis
-            else self.integer(fields.stride(operand.name, dimension))
-            for dimension, axis in enumerate(operand.axes)
-        }
+        strides = _strides(operand, self.integer)
         return View(operand.dtype, self.pointer(fields.address(operand.name)), strides, self.memory)
 
     def table_entry(self, operand: Operand, problem: Int) -> View:
         unit = self.integer(fields.unit(operand.name))
-        strides = {
-            axis: operand.dtype.size
-            if axis == operand.unit_axis
-            else self._column(fields.stride(operand.name, dimension), problem) * unit
-            for dimension, axis in enumerate(operand.axes)
-        }
+        strides = _strides(operand, lambda name: self._column(name, problem) * unit)
         address = self._column(fields.address(operand.name), problem)
         address += self._column(fields.offset(operand.name), problem) * unit
         start = Pointer.at(address, self.memory.address_space)
@@ -179,3 +168,10 @@ class Arguments:
 
     def _load(self, field: Field, type_: ir.Type) -> ir.Value:
         return self.slot(field).load(type_, 8, is_invariant=True)
+
+
+def _strides(operand: Operand, load: Callable[[str], Int]) -> dict[str, Int | int]:
+    return {
+        axis: operand.dtype.size if axis == operand.unit_axis else load(facts.stride(operand, axis))
+        for axis in operand.axes
+    }

@@ -8,15 +8,7 @@ from iree.compiler import ir
 
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.values import Int, Pointer
-from gemmgen.passes.tile_program import (
-    Access,
-    Elementwise,
-    Expression,
-    Position,
-    Sums,
-    TileProgram,
-    Uniform,
-)
+from gemmgen.passes.tile_program import Access, Elementwise, Position, Sums, TileProgram, Uniform
 from gemmgen.targets.parts.arguments import View
 from gemmgen.targets.parts.scope import Scope, clone
 
@@ -32,7 +24,7 @@ def evaluate(
     """
 
     @cache
-    def compute(expression: Expression) -> ir.Value:
+    def compute(expression: Elementwise | Leaf) -> ir.Value:
         if not isinstance(expression, Elementwise):
             return value_of(expression)
         op = expression.op

@@ -21,7 +21,7 @@ def by_output(program: TileProgram, results: Sequence[ir.Value]) -> dict[Access,
     }
 
 
-class Outputs:
+class TileOutputs:
     """One tile's. A run moves as one vector in each operand whose elements are adjacent across."""
 
     def __init__(self, tile: Scope) -> None:

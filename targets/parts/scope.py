@@ -15,15 +15,9 @@ from gemmgen.dialects.vectors import convert
 from gemmgen.model import fields
 from gemmgen.model.errors import ArgumentError, UnsupportedError
 from gemmgen.model.spec import Operand
+from gemmgen.passes import views
 from gemmgen.passes.tile_program import Access, Index, TileProgram
 from gemmgen.passes.traversal import producer
-from gemmgen.passes.views import (
-    constant_of,
-    measures_pairs,
-    operand_behind,
-    viewed_memref,
-    whole_memref,
-)
 from gemmgen.targets.parts.arguments import Arguments, View
 
 
@@ -169,7 +163,9 @@ class Scope:
         if op.name == gemm.Start.NAME and self.group:
             return self.group.start.as_index()
         if op.name in ("memref.dim", "tensor.dim"):
-            return self._size(viewed_memref(op.operands[0]), constant_of(op.operands[1])).as_index()
+            return self._size(
+                views.viewed_memref(op.operands[0]), views.constant_of(op.operands[1])
+            ).as_index()
         if isinstance(value.type, ir.VectorType):
             return _splat_element(op)
         if op.name.startswith(("arith.", "math.")) and len(op.results) == 1:
@@ -181,7 +177,7 @@ class Scope:
         down, op = self.program.down, producer(value, "arith.muli")
         index = self.program.loops[down].variable
         if op and op.operands[0] == index:
-            times, rest = divmod(constant_of(op.operands[1]), self.program.tile[down])
+            times, rest = divmod(views.constant_of(op.operands[1]), self.program.tile[down])
             if not rest:
                 return times
         if value == index:
@@ -189,10 +185,10 @@ class Scope:
         return 0
 
     def _size(self, memref: ir.Value, dimension: int) -> Int:
-        operand = operand_behind(memref)
+        operand = views.operand_behind(memref)
         axis = operand.axes[dimension - memref.type.rank]
-        width = 2 if measures_pairs(memref, dimension) else 1
-        if self.group and producer(whole_memref(memref), gemm.Gather.NAME):
+        width = 2 if views.measures_pairs(memref, dimension) else 1
+        if self.group and producer(views.whole_memref(memref), gemm.Gather.NAME):
             return self.group.sizes[axis].to(64) * width
         return self.arguments.extent(operand, axis) * width
 

@@ -11,9 +11,12 @@ from gemmgen.model import fields
 from gemmgen.targets.parts.scope import Scope
 
 
-def slice_steps(tile: Scope, worker: Int) -> tuple[Int, Int]:
-    """A worker's first step along k, and how many it takes. A tile's workers are consecutive."""
+def own_steps(tile: Scope, worker: Int | None) -> tuple[Int, Int]:
+    """The first step along k, and the number of steps, of a whole tile or of a `worker`'s slice.
+    A tile's workers are consecutive."""
     steps = tile.stop("k").divided_up(tile.program.tile["k"]).to(32)
+    if worker is None:
+        return Int.of(0, 32), steps
     slices = tile.arguments.integer(fields.SLICES).to(32)
     each = steps.divided_up(slices)
     first = worker.to(32) % slices * each

@@ -15,7 +15,7 @@ from gemmgen.targets.cpu.lookahead import Lookahead
 from gemmgen.targets.cpu.tiny.emitter import UNROLL, Emitter, in_blocks
 from gemmgen.targets.parts.arguments import View
 from gemmgen.targets.parts.epilogue import Fragment
-from gemmgen.targets.parts.outputs import Outputs
+from gemmgen.targets.parts.outputs import TileOutputs
 from gemmgen.targets.parts.scope import Scope
 
 _SHARES_A_PAGE = 1024
@@ -25,7 +25,7 @@ class AlongRows(Emitter):
     def __init__(self, problem: Scope, chip: CpuChip) -> None:
         program, start = problem.program, problem.at({"k": Int.of(0)})
         super().__init__(problem, chip, chip.vector_bytes // program.sums_dtype.size)
-        self._outputs = Outputs(problem)
+        self._outputs = TileOutputs(problem)
         self._has_masks = all(
             x.dtype.size in chip.masked_sizes for x in program.factors(program.across)
         )

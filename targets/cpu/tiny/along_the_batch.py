@@ -46,10 +46,8 @@ class AlongTheBatch(Emitter):
         return vectors.concatenate([x.load(x.at(position), each) for x in views])
 
     def _finish(self, row: Int, column: Int, columns: int, sums: Sequence[ir.Value]) -> None:
-        position, lanes = (
-            {self._program.down: row, self._program.across: column},
-            len(self._problems),
-        )
+        position = {self._program.down: row, self._program.across: column}
+        lanes = len(self._problems)
 
         def value_of(leaf: Leaf) -> ir.Value:
             match leaf:

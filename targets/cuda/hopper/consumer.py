@@ -6,29 +6,25 @@ from iree.compiler.dialects import nvvm
 
 from gemmgen.dialects.control import IntVariable, either, loop, when
 from gemmgen.dialects.values import Int, Pointer
-from gemmgen.model.config import HopperConfig
 from gemmgen.targets.cuda import threads
 from gemmgen.targets.cuda.hopper.geometry import TMA_ALIGNMENT, heights
 from gemmgen.targets.cuda.hopper.group_tile import GroupTile
-from gemmgen.targets.cuda.hopper.layout import CONSUMER_WARPS, Layout
+from gemmgen.targets.cuda.hopper.layout import CONSUMER_WARPS, HopperLayout
 from gemmgen.targets.cuda.hopper.ring import Cursor
 from gemmgen.targets.cuda.hopper.slabs import Slabs
 from gemmgen.targets.cuda.hopper.tile_queue import Receiver
 from gemmgen.targets.cuda.hopper.transposing_storer import TransposingStorer
 from gemmgen.targets.cuda.hopper.wgmma import WARP_ROWS
 from gemmgen.targets.cuda.threads import WARP, WARPGROUP, WARPS_IN_GROUP, Warp
+from gemmgen.targets.gpu.geometry import LINE
 from gemmgen.targets.parts.scope import Scope
 from gemmgen.targets.parts.slices import initial_sums
 from gemmgen.targets.parts.tail import Share, fill_tails
 
-_CACHE_LINE = 128
-
 
 class Consumer:
-    def __init__(
-        self, scope: Scope, config: HopperConfig, layout: Layout, shared: Pointer, warp: Warp
-    ) -> None:
-        self._scope, self._program, self._config = scope, scope.program, config
+    def __init__(self, scope: Scope, layout: HopperLayout, shared: Pointer, warp: Warp) -> None:
+        self._scope, self._program, self._config = scope, scope.program, layout.config
         self._layout, self._shared, self._warp = layout, shared, warp
         self._ring = layout.ring(shared)
         self._number = warp.number - WARPS_IN_GROUP
@@ -40,17 +36,10 @@ class Consumer:
         self._turn_parity = IntVariable(self._team ^ 1, 32)
 
     def run(self) -> None:
-        layout = self._layout
-        queue = Receiver(
-            layout.queue(self._shared),
-            self._warp,
-            self._scope,
-            self._config,
-            self._team,
-            layout.teams,
-        )
-        storer = None
-        if self._config.elastic:
+        layout, is_elastic, storer = self._layout, self._config.elastic, None
+        tickets = layout.queue(self._shared)
+        queue = Receiver(tickets, self._warp, self._scope, is_elastic, self._team, layout.teams)
+        if is_elastic:
             storer = TransposingStorer(layout, self._warp, self._number, self._shared)
         with queue.each_ticket() as ticket:
             self._cursor.move_to(ticket.position)
@@ -69,7 +58,7 @@ class Consumer:
         team = self._layout.groups_in_team * WARPGROUP
         for access in self._program.reads:
             if access.unit_axis == across and down in access.axes:
-                window, run = tile.window(access), _CACHE_LINE // access.dtype.size
+                window, run = tile.window(access), LINE // access.dtype.size
                 lines = -(-self._program.tile[across] // run)
                 with loop(threads.thread() % team, tile.extent(down).to(32) * lines, team) as line:
                     column = (line % lines * run).at_most(tile.last()[1])
@@ -129,7 +118,7 @@ class Consumer:
         return self._layout.top(block, self._group) < tile.extent(self._layout.row_axis).to(32)
 
     def _initial(self, tile: Scope, blocks: int) -> GroupTile:
-        initial = initial_sums(tile, threads.block() if self._config.sliced else None)
+        initial = initial_sums(tile, self._layout.slicing_block())
         return GroupTile(tile, self._layout, self._shared, self._group, blocks, initial)
 
     def _multiply(self, sums: GroupTile, columns: int | None = None) -> None:
@@ -181,7 +170,7 @@ class Consumer:
         layout = self._layout
         buffers = layout.buffers_offset + self._number * (layout.buffers * layout.buffer_bytes)
         top = layout.top(0, self._group) + self._number % WARPS_IN_GROUP * WARP_ROWS
-        Slabs(tile, layout, self._warp, sums, top).store(self._config, self._shared + buffers)
+        Slabs(tile, layout, self._warp, sums, top).store(self._shared + buffers)
 
     def _fill_tails(self, covered: Int) -> None:
         rows = Share(

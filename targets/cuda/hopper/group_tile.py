@@ -8,20 +8,20 @@ from iree.compiler.dialects import llvm, nvvm
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.targets.cuda.hopper import wgmma
 from gemmgen.targets.cuda.hopper.geometry import BLOCK_ROWS, ROW_BYTES
-from gemmgen.targets.cuda.hopper.layout import Layout
-from gemmgen.targets.cuda.hopper.wgmma import SharedFactor, Sums
+from gemmgen.targets.cuda.hopper.layout import HopperLayout
+from gemmgen.targets.cuda.hopper.wgmma import Accumulator, SharedFactor
 from gemmgen.targets.parts.epilogue import Fragment
 from gemmgen.targets.parts.scope import Scope
 
 
 class GroupTile:
-    """The first `blocks` of a team's `group`th warpgroup. Each has Sums for each of the layout's
-    `side_by_side` sets of products."""
+    """The first `blocks` of a team's `group`th warpgroup. Each has an Accumulator for each of the
+    layout's `side_by_side` sets of products."""
 
     def __init__(
         self,
         tile: Scope,
-        layout: Layout,
+        layout: HopperLayout,
         shared: Pointer,
         group: Int,
         blocks: int,
@@ -34,10 +34,10 @@ class GroupTile:
             [starts[x] for x in products for _ in range(layout.product_columns // 2)]
             for products in layout.side_by_side
         ]
-        self.sums = [list(map(Sums, registers)) for _ in range(blocks)]
+        self.sums = [list(map(Accumulator, registers)) for _ in range(blocks)]
         unset = llvm.mlir_undef(initial[0].type)
         promoted = layout.promoted_columns // 2
-        self._partial = Sums([unset] * promoted) if promoted else None
+        self._partial = Accumulator([unset] * promoted) if promoted else None
 
     def start_step(self, stage: Int, columns: int | None) -> None:
         """In all columns, or the first so many."""
@@ -69,7 +69,7 @@ class GroupTile:
         own, first, columns = wgmma.places(lane, 0, 0, width * spread)
         return Fragment(own[: len(rows)], first, columns, wgmma.RUN, sums).unwoven(self._program)
 
-    def _multiplications(self, stage: Int) -> list[tuple[Sums, SharedFactor, SharedFactor]]:
+    def _multiplications(self, stage: Int) -> list[tuple[Accumulator, SharedFactor, SharedFactor]]:
         layout = self._layout
         whole = {
             access: SharedFactor.at(self._shared, access.dtype, access.unit_axis == "k").after(

@@ -21,7 +21,7 @@ from gemmgen.targets.cuda.hopper import geometry
 from gemmgen.targets.cuda.hopper.claims import Claims, reset_counter
 from gemmgen.targets.cuda.hopper.consumer import Consumer
 from gemmgen.targets.cuda.hopper.geometry import CONSUMER_GROUPS, COUNTER_BYTES, TMA_ALIGNMENT
-from gemmgen.targets.cuda.hopper.layout import CONSUMER_WARPS, Layout
+from gemmgen.targets.cuda.hopper.layout import CONSUMER_WARPS, HopperLayout
 from gemmgen.targets.cuda.hopper.producer import FIRST_PRODUCER_WARP, Producer
 from gemmgen.targets.cuda.hopper.scheduler import Scheduler
 from gemmgen.targets.cuda.hopper.wgmma import RUN
@@ -38,11 +38,11 @@ _SCHEDULER_WARP, _PREFETCHING_WARP = 0, WARPS_IN_GROUP - 1
 
 
 def entries(program: TileProgram, config: HopperConfig, hardware: CudaHardware) -> Entries:
-    layout = Layout(program, config, hardware.chip)
+    layout = HopperLayout(program, config, hardware.chip)
 
     def entry(launch: Launch, body: Callable[[Hopper], None], cluster: int = 1) -> Entry:
         def build(scope: Scope, shared: Pointer) -> None:
-            body(Hopper(scope, config, layout, hardware, shared))
+            body(Hopper(scope, layout, hardware, shared))
 
         return Entry(launch, build, cluster=cluster)
 
@@ -60,18 +60,16 @@ def entries(program: TileProgram, config: HopperConfig, hardware: CudaHardware) 
         found.append(finishing(hardware, layout.order))
         workspace = Workspace(per_worker=tile_sums(program).size)
     maps = tuple(x.description(program.split) for x in layout.array_maps)
-    return Entries(found, _preconditions(program, config, layout), workspace, maps)
+    return Entries(found, _preconditions(program, layout), workspace, maps)
 
 
-def _preconditions(
-    program: TileProgram, config: HopperConfig, layout: Layout
-) -> tuple[Precondition, ...]:
+def _preconditions(program: TileProgram, layout: HopperLayout) -> tuple[Precondition, ...]:
     stored = program.outputs()
     needs = [
         Precondition(x.operand.name, TMA_ALIGNMENT, TMA_ALIGNMENT if x in stored else 1)
         for x in layout.maps
     ]
-    for access in program.reads if config.paired_reads else ():
+    for access in program.reads if layout.config.paired_reads else ():
         if access.unit_axis == program.across:
             needs.append(Precondition(access.operand.name, RUN * access.dtype.size))
     return tuple(needs)
@@ -80,15 +78,14 @@ def _preconditions(
 @dataclass(frozen=True)
 class Hopper:
     scope: Scope
-    config: HopperConfig
-    layout: Layout
+    layout: HopperLayout
     hardware: CudaHardware
     shared: Pointer
 
     def multiply(self) -> None:
         warp = Warp()
-        role = self.scope, self.config, self.layout, self.shared, warp
-        if self.config.sliced:
+        role = self.scope, self.layout, self.shared, warp
+        if self.layout.config.sliced:
             self.hardware.let_next_launch_start()
         helpers, consumers = either(warp.number < WARPS_IN_GROUP)
         with helpers:
@@ -108,7 +105,7 @@ class Hopper:
             self._meet()
             nvvm.setmaxregister(_CONSUMER_REGISTERS, nvvm.SetMaxRegisterAction.increase)
             Consumer(*role).run()
-        if self.config.cluster > 1:
+        if self.layout.cluster > 1:
             # A block's barriers must outlast the other's arrivals.
             self._meet_the_cluster()
 

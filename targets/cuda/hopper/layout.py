@@ -38,7 +38,7 @@ _ROWS_IN_A_BAND = 1024
 Products = tuple[Product, ...]
 
 
-class Part(NamedTuple):
+class FactorBoxes(NamedTuple):
     """A factor in a stage: from `offset`, `boxes` boxes that each take `box` along its axis."""
 
     access: Access
@@ -48,7 +48,7 @@ class Part(NamedTuple):
     boxes: int
 
 
-class Layout:
+class HopperLayout:
     """One program's shares of a tile, and its offsets in shared memory.
 
     Blocks of 64 rows are dealt to the cluster's blocks, and then to the warpgroups of a team: the
@@ -70,19 +70,19 @@ class Layout:
         self.row_blocks = self.rows // self.groups_in_team // BLOCK_ROWS
         self.least_blocks = int(self.groups_in_team * self.cluster == 1)
         self.product_columns = self.columns * program.width(self.column_axis)
-        self.side_by_side = self._side_by_side(program, config)
-        self.promoted_columns = self._promoted_columns(program, config)
+        self.side_by_side = self._side_by_side(program)
+        self.promoted_columns = self._promoted_columns(program)
         written = [write.access for write in program.writes]
         stored = written if config.storer == "tma" and not config.sliced else []
         self.images = geometry.image_size(self.columns, sum(x.dtype.size for x in written))
-        self.slab_width = self._slab_width(program, config, stored)
+        self.slab_width = self._slab_width(program, stored)
 
         boxes: list[tuple[Access, int, int]] = []
-        self.parts: list[Part] = []
+        self.parts: list[FactorBoxes] = []
         self.stage_bytes = 0
         for axis in (self.row_axis, self.column_axis):
             for access in program.factors(axis):
-                part = self._part(access, axis, config)
+                part = self._part(access, axis)
                 rows = part.box if access.unit_axis == "k" else program.tile["k"]
                 boxes.append((access, ROW_BYTES // access.dtype.size, rows))
                 self.parts.append(part)
@@ -120,17 +120,22 @@ class Layout:
         """The tile's row at which one of a warpgroup's blocks starts."""
         return ((block * self.groups_in_team + group) * self.cluster + self.rank()) * BLOCK_ROWS
 
+    def slicing_block(self) -> Int | None:
+        """The running block's number, if blocks take slices of k."""
+        return threads.block() if self.config.sliced else None
+
     def rank(self) -> Int:
         """The running block's place in its cluster."""
         return threads.block() % self.cluster
 
-    def _part(self, access: Access, axis: str, config: HopperConfig) -> Part:
+    def _part(self, access: Access, axis: str) -> FactorBoxes:
         extent, box = self.rows if axis == self.row_axis else self.product_columns, BLOCK_ROWS
         if axis == self.column_axis and access.unit_axis == "k":
-            box = geometry.column_box(config, extent)
-        return Part(access, axis, self.stage_bytes, box, -(-extent // box))
+            box = geometry.column_box(self.config, extent)
+        return FactorBoxes(access, axis, self.stage_bytes, box, -(-extent // box))
 
-    def _slab_width(self, program: TileProgram, config: HopperConfig, stored: list[Access]) -> int:
+    def _slab_width(self, program: TileProgram, stored: list[Access]) -> int:
+        config = self.config
         if config.elastic:
             if len(stored) < len(program.writes) or any(x.dtype.size != 2 for x in stored):
                 raise UnsupportedError(f"{config} writes only 16-bit results")
@@ -145,7 +150,7 @@ class Layout:
             widest = min(_WIDEST_SLAB, *(ROW_BYTES // x.dtype.size for x in stored))
         return gcd(self.columns, widest)
 
-    def _side_by_side(self, program: TileProgram, config: HopperConfig) -> list[Products]:
+    def _side_by_side(self, program: TileProgram) -> list[Products]:
         """Like factors lie end to end in a stage. One wide wgmma reads their common factor once."""
         products, wide = program.products, program.factors(self.column_axis)
         if (
@@ -153,12 +158,12 @@ class Layout:
             and len(wide) == len(products)
             and len(program.factors(self.row_axis)) == 1
             and len(wide) * self.product_columns <= _WIDEST_WGMMA
-            and not config.elastic
+            and not self.config.elastic
         ):
             return [products]
         return [(product,) for product in products]
 
-    def _promoted_columns(self, program: TileProgram, config: HopperConfig) -> int:
+    def _promoted_columns(self, program: TileProgram) -> int:
         """As many as the registers hold beside the sums. A thread has one for every two."""
         room = 2 * _MOST_SUMS_IN_A_THREAD - self.row_blocks * self.columns * program.sums_count
         whole = self.product_columns * len(self.side_by_side[0])
@@ -167,7 +172,7 @@ class Layout:
             if columns <= room:
                 return columns
         raise UnsupportedError(
-            f"the sums of {program.sums_count} products do not fit in registers with {config};"
+            f"the sums of {program.sums_count} products do not fit in registers with {self.config};"
             " pin a smaller tile with config="
         )
 

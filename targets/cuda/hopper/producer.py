@@ -2,15 +2,15 @@
 
 from gemmgen.dialects.control import either, loop, when
 from gemmgen.dialects.values import Int, Pointer
-from gemmgen.model.config import HopperConfig
 from gemmgen.targets.cuda.hopper.claims import Claims
 from gemmgen.targets.cuda.hopper.geometry import ROW_BYTES
-from gemmgen.targets.cuda.hopper.layout import Layout, Part
+from gemmgen.targets.cuda.hopper.layout import FactorBoxes, HopperLayout
 from gemmgen.targets.cuda.hopper.ring import Cursor
 from gemmgen.targets.cuda.hopper.tensor_maps import Shift
-from gemmgen.targets.cuda.hopper.tile_queue import Receiver, own_steps
+from gemmgen.targets.cuda.hopper.tile_queue import Receiver
 from gemmgen.targets.cuda.threads import Warp
 from gemmgen.targets.parts.scope import Scope
+from gemmgen.targets.parts.slices import own_steps
 
 FIRST_PRODUCER_WARP = 1
 # A claim, and the search for its tile, take about as long as this many steps.
@@ -26,17 +26,15 @@ class Producer:
     lap's parity for its own.
     """
 
-    def __init__(
-        self, scope: Scope, config: HopperConfig, layout: Layout, shared: Pointer, warp: Warp
-    ) -> None:
-        self._config, self._layout, self._warp = config, layout, warp
+    def __init__(self, scope: Scope, layout: HopperLayout, shared: Pointer, warp: Warp) -> None:
+        self._layout, self._warp = layout, warp
         self._cursor, self._number = Cursor(layout.ring(shared)), warp.number - FIRST_PRODUCER_WARP
-        self._queue = Receiver(layout.queue(shared), warp, scope, config, 0, 1)
+        self._queue = Receiver(layout.queue(shared), warp, scope, layout.config.elastic, 0, 1)
         self._claims = Claims(layout.claims(shared), layout.cluster)
 
     def run(self) -> None:
         with self._queue.each_ticket() as ticket:
-            first, steps = own_steps(ticket.tile, self._config)[0], ticket.steps
+            first, steps = own_steps(ticket.tile, self._layout.slicing_block())[0], ticket.steps
             asking = (steps - _STEPS_TO_CLAIM_AHEAD).at_least(0)
             self._ask(asking.equals(0))
             with loop(0, steps) as step:
@@ -47,7 +45,7 @@ class Producer:
                 self._ask((step + 1).equals(asking))
 
     def _ask(self, is_time: Int) -> None:
-        if self._config.claims:
+        if self._layout.config.claims:
             with when(is_time & self._number.equals(0)), when(self._warp.is_leader()):
                 self._claims.ask()
 
@@ -66,7 +64,7 @@ class Producer:
                     with branch:
                         self._load(step, part, count, hint)
 
-    def _load(self, step: Scope, part: Part, count: Int, is_passing: bool) -> None:
+    def _load(self, step: Scope, part: FactorBoxes, count: Int, is_passing: bool) -> None:
         """A cluster's blocks have their own rows, and take turns to load the columns for all. Each
         step starts with the next of them, so that all have as many boxes to load."""
         layout, stage, arrival = self._layout, self._cursor.slot(), self._cursor.full()
@@ -80,7 +78,7 @@ class Producer:
             with when(in_stage < count):
                 layout.maps[part.access].load(step, shift, buffer, arrival, sharers, is_passing)
 
-    def _boxes_inside(self, tile: Scope, part: Part) -> Int:
+    def _boxes_inside(self, tile: Scope, part: FactorBoxes) -> Int:
         """Of those that arrive in this block's stage."""
         layout = self._layout
         boxes = (tile.extent(part.axis).to(32) * part.access.width(part.axis)).divided_up(part.box)
@@ -89,7 +87,7 @@ class Producer:
         return boxes
 
 
-def _is_passing(tile: Scope, part: Part) -> Int | None:
+def _is_passing(tile: Scope, part: FactorBoxes) -> Int | None:
     """Whether no other tile reads this factor, and it outweighs the results. In L2 it would only
     push out what is of more use."""
     other = "m" if part.axis == "n" else "n"

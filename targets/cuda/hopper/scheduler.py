@@ -7,14 +7,14 @@ from operator import or_
 from gemmgen.dialects.control import IntVariable, repeat_while, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model import fields
-from gemmgen.model.config import HopperConfig
 from gemmgen.targets.cuda import threads
 from gemmgen.targets.cuda.hardware import CudaHardware
 from gemmgen.targets.cuda.hopper.claims import Claims
-from gemmgen.targets.cuda.hopper.layout import Layout
-from gemmgen.targets.cuda.hopper.tile_queue import Sender, Ticket, own_steps
+from gemmgen.targets.cuda.hopper.layout import HopperLayout
+from gemmgen.targets.cuda.hopper.tile_queue import Sender, Ticket
 from gemmgen.targets.cuda.threads import Warp
 from gemmgen.targets.parts.scope import Scope
+from gemmgen.targets.parts.slices import own_steps
 from gemmgen.targets.parts.walkers import Walker, WaveFiller, make_walker
 
 _SMALL_PRIMES = (2, 3, 5, 7)
@@ -44,10 +44,8 @@ class _Rotation:
 
 
 class Scheduler:
-    def __init__(
-        self, scope: Scope, config: HopperConfig, layout: Layout, shared: Pointer, warp: Warp
-    ) -> None:
-        self._scope, self._config, self._layout, self._warp = scope, config, layout, warp
+    def __init__(self, scope: Scope, layout: HopperLayout, shared: Pointer, warp: Warp) -> None:
+        self._scope, self._layout, self._warp = scope, layout, warp
         self._ring, self._queue = layout.ring(shared), Sender(layout.queue(shared), warp)
         self._claims = Claims(layout.claims(shared), layout.cluster)
         self._position, self._parity = IntVariable(0, 32), IntVariable(0, 32)
@@ -56,7 +54,7 @@ class Scheduler:
     def run(self, hardware: CudaHardware, meet: Callable[[], None]) -> None:
         """It finds its first tile before it `meet`s the warps that are setting up the block, and
         before it waits for any launch that makes what that tile needs."""
-        config, sharers = self._config, Int.of(self._layout.cluster, 32)
+        config, sharers = self._layout.config, Int.of(self._layout.cluster, 32)
         if config.sliced:
             sharers = self._scope.arguments.integer(fields.SLICES).to(32)
         wave, first = threads.blocks() // sharers, threads.block() // sharers
@@ -89,7 +87,7 @@ class Scheduler:
 
     def _walker(self, wave: Int) -> Walker:
         gather = self._scope.program.gather
-        if self._config.elastic and (gather is None or gather.uniform):
+        if self._layout.config.elastic and (gather is None or gather.uniform):
             return WaveFiller(self._scope, self._layout.order, wave)
         return make_walker(self._scope, self._warp, self._layout.order)
 
@@ -100,6 +98,6 @@ class Scheduler:
             for box_map in self._layout.table_maps:
                 box_map.acquire(tile)
         self._acquired.set(tile.indices["p"])
-        _, steps = own_steps(tile, self._config)
+        _, steps = own_steps(tile, self._layout.slicing_block())
         self._queue.send(Ticket(tile, self._position.get(), steps))
         self._position.set(self._ring.advance(self._position.get(), steps))

@@ -4,12 +4,11 @@ from dataclasses import replace
 from math import gcd
 
 from gemmgen.dialects.values import Int, Pointer
-from gemmgen.model.config import HopperConfig
 from gemmgen.targets.cuda import threads
 from gemmgen.targets.cuda.hopper.bulk_storer import BulkStorer
 from gemmgen.targets.cuda.hopper.geometry import BLOCK_ROWS
 from gemmgen.targets.cuda.hopper.group_tile import GroupTile
-from gemmgen.targets.cuda.hopper.layout import Layout
+from gemmgen.targets.cuda.hopper.layout import HopperLayout
 from gemmgen.targets.cuda.hopper.tma_storer import TmaStorer
 from gemmgen.targets.cuda.hopper.wgmma import WARP_ROWS
 from gemmgen.targets.cuda.threads import Warp
@@ -27,14 +26,17 @@ class Slabs:
     """The warp's rows start at `top` in the first block. A slab is named by its block and its
     first column."""
 
-    def __init__(self, tile: Scope, layout: Layout, warp: Warp, sums: GroupTile, top: Int) -> None:
+    def __init__(
+        self, tile: Scope, layout: HopperLayout, warp: Warp, sums: GroupTile, top: Int
+    ) -> None:
         self._tile, self._layout, self._warp, self._sums, self._top = tile, layout, warp, sums, top
         self._width, self._lane = layout.slab_width, warp.lane()
         self._pitch = BLOCK_ROWS * layout.groups_in_team * layout.cluster
         lefts = range(0, layout.columns, self._width)
         self._slabs = [(block, left) for block in range(len(sums.sums)) for left in lefts]
 
-    def store(self, config: HopperConfig, buffers: Pointer) -> None:
+    def store(self, buffers: Pointer) -> None:
+        config = self._layout.config
         if config.sliced:
             self._leave_in_the_workspace()
         elif config.storer == "tma":

@@ -6,13 +6,14 @@ each problem, which a first launch writes into the workspace.
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import partial
 
 from iree.compiler import ir
 from iree.compiler.dialects import llvm, nvvm
 
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.values import Int, Pointer, i32
-from gemmgen.model import fields
+from gemmgen.model import facts, fields
 from gemmgen.model.errors import UnsupportedError
 from gemmgen.model.kernel import TENSOR_MAP_BYTES, TensorMap
 from gemmgen.passes.tile_program import Access
@@ -129,15 +130,8 @@ class ArrayMap(BoxMap):
         nvvm.prefetch(self.descriptor(scope).value, tensormap=True)
 
     def description(self, split: str) -> TensorMap:
-        operand = self.access.operand
-
-        def size(label: str) -> str:
-            return fields.size(operand.name, operand.axes.index(label))
-
-        def stride(label: str) -> str:
-            return fields.stride(operand.name, operand.axes.index(label))
-
-        rows = self._label(self.outer)
+        operand, rows = self.access.operand, self._label(self.outer)
+        size, stride = partial(facts.size, operand), partial(facts.stride, operand)
         extents: list[str | int] = [size(self._label(self.inner)), size(rows)]
         strides = [stride(rows)]
         if rows == split == "k":

@@ -7,27 +7,13 @@ from dataclasses import dataclass, replace
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import Variable, repeat_while, when
 from gemmgen.dialects.values import Int, i32
-from gemmgen.model.config import HopperConfig
-from gemmgen.targets.cuda import threads
 from gemmgen.targets.cuda.hopper.ring import Cursor, Ring
 from gemmgen.targets.cuda.threads import Warp
 from gemmgen.targets.parts.scope import Group, Scope, Span
-from gemmgen.targets.parts.slices import slice_steps
 
 QUEUE_SLOTS = 4
-_WORDS = (
-    "p",
-    "m",
-    "n",
-    "position",
-    "start",
-    "m size",
-    "n size",
-    "k size",
-    "top",
-    "height",
-    "steps",
-)
+_SIZES = {axis: f"{axis} size" for axis in "mnk"}
+_WORDS = ("p", "m", "n", "position", "start", *_SIZES.values(), "top", "height", "steps")
 _RECORD_WORDS = 12
 RECORD_BYTES = 4 * _RECORD_WORDS
 _ALIGNMENT = 16
@@ -43,13 +29,6 @@ class Ticket:
     steps: Int
 
 
-def own_steps(tile: Scope, config: HopperConfig) -> tuple[Int, Int]:
-    """This block's first step along k, and how many it takes."""
-    if config.sliced:
-        return slice_steps(tile, threads.block())
-    return Int.of(0, 32), tile.stop("k").divided_up(tile.program.tile["k"]).to(32)
-
-
 class Sender:
     def __init__(self, ring: Ring, warp: Warp) -> None:
         self._cursor, self._warp = Cursor(ring), warp
@@ -58,7 +37,7 @@ class Sender:
         tile = ticket.tile
         words = tile.indices | {"position": ticket.position, "steps": ticket.steps}
         if tile.group:
-            words |= {f"{axis} size": size for axis, size in tile.group.sizes.items()}
+            words |= {_SIZES[axis]: size for axis, size in tile.group.sizes.items()}
             words["start"] = tile.group.start
         if tile.span:
             words |= {"top": tile.span.top, "height": tile.span.height}
@@ -81,16 +60,10 @@ class Receiver:
     """A warp that takes every `step`th ticket, from the `first`."""
 
     def __init__(
-        self,
-        ring: Ring,
-        warp: Warp,
-        scope: Scope,
-        config: HopperConfig,
-        first: Int | int,
-        step: int,
+        self, ring: Ring, warp: Warp, scope: Scope, is_elastic: bool, first: Int | int, step: int
     ) -> None:
         self._warp, self._scope, self._step = warp, scope, step
-        self._is_elastic, self._cursor = config.elastic, Cursor(ring, first)
+        self._is_elastic, self._cursor = is_elastic, Cursor(ring, first)
         self._record = Variable(vectors.splat(i32(0), _RECORD_WORDS))
 
     @contextmanager
@@ -98,7 +71,7 @@ class Receiver:
         with repeat_while(self._receive):
             word, tile = self._word, self._scope.at({axis: self._word(axis) for axis in "pmn"})
             if tile.program.gather:
-                tile = tile.at({}, Group(word("start"), {x: word(f"{x} size") for x in "mnk"}))
+                tile = tile.at({}, Group(word("start"), {x: word(_SIZES[x]) for x in "mnk"}))
             if self._is_elastic:
                 tile = replace(tile, span=Span(word("top"), word("height")))
             yield Ticket(tile, word("position"), word("steps"))

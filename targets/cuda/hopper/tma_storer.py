@@ -8,7 +8,7 @@ from iree.compiler.dialects import nvvm, vector
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import loop, when
 from gemmgen.dialects.values import Int, Pointer
-from gemmgen.targets.cuda.hopper.layout import Layout
+from gemmgen.targets.cuda.hopper.layout import HopperLayout
 from gemmgen.targets.cuda.hopper.tensor_maps import BoxMap
 from gemmgen.targets.cuda.hopper.wgmma import WARP_ROWS
 from gemmgen.targets.cuda.threads import WARP, Warp
@@ -22,7 +22,7 @@ _WORDS_IN_A_UNIT = 4
 class TmaStorer:
     """No warp waits for another, only for the copy that last used the buffer it wants."""
 
-    def __init__(self, tile: Scope, layout: Layout, warp: Warp, buffers: Pointer) -> None:
+    def __init__(self, tile: Scope, layout: HopperLayout, warp: Warp, buffers: Pointer) -> None:
         self._layout, self._warp, self._buffers = layout, warp, buffers
         self._boxes, self._slabs = boxes_of(tile, layout, warp), 0
 
@@ -97,7 +97,7 @@ class Boxes:
             )
 
 
-def boxes_of(tile: Scope, layout: Layout, warp: Warp) -> list[Boxes]:
+def boxes_of(tile: Scope, layout: HopperLayout, warp: Warp) -> list[Boxes]:
     return [Boxes(tile, layout.maps[write.access], warp) for write in tile.program.writes]
 
 

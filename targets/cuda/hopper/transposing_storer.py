@@ -12,10 +12,10 @@ from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import IntVariable, when
 from gemmgen.dialects.values import Int, Pointer, i32
 from gemmgen.targets.cuda.hopper.geometry import GRAIN
-from gemmgen.targets.cuda.hopper.layout import Layout
+from gemmgen.targets.cuda.hopper.layout import HopperLayout
 from gemmgen.targets.cuda.hopper.tensor_maps import BoxMap
 from gemmgen.targets.cuda.hopper.tma_storer import boxes_of, store_matrices, swizzled
-from gemmgen.targets.cuda.hopper.wgmma import RUN, WARP_ROWS, Sums
+from gemmgen.targets.cuda.hopper.wgmma import RUN, WARP_ROWS, Accumulator
 from gemmgen.targets.cuda.threads import WARPGROUP, WARPS_IN_GROUP, Warp
 from gemmgen.targets.parts.epilogue import Epilogue, Fragment
 from gemmgen.targets.parts.scope import Scope
@@ -24,15 +24,15 @@ from gemmgen.targets.parts.scope import Scope
 class TransposingStorer:
     """It lasts from tile to tile, since their slabs are of any number."""
 
-    def __init__(self, layout: Layout, warp: Warp, consumer: Int, shared: Pointer) -> None:
+    def __init__(self, layout: HopperLayout, warp: Warp, consumer: Int, shared: Pointer) -> None:
         self._layout, self._warp = layout, warp
         self._group, self._member = consumer // WARPS_IN_GROUP, consumer % WARPS_IN_GROUP
         self._buffer_bytes = WARPS_IN_GROUP * layout.buffer_bytes
         own = self._group * (layout.buffers * self._buffer_bytes)
         self._buffers, self._number = shared + (layout.buffers_offset + own), IntVariable(0, 32)
 
-    def store(self, tile: Scope, left: Int, sums: Sequence[Sums]) -> None:
-        """64 columns of the tile, with the Sums of each product."""
+    def store(self, tile: Scope, left: Int, sums: Sequence[Accumulator]) -> None:
+        """64 columns of the tile, with the Accumulator of each product."""
         layout, lane, epilogue = self._layout, self._warp.lane(), Epilogue(tile, reads_runs=False)
         last, height, outputs = tile.last(), layout.slab_width, boxes_of(tile, layout, self._warp)
         column = left + self._member * WARP_ROWS + lane // 4

@@ -57,7 +57,7 @@ def places(lane: Int, top: Int | int, left: int, width: int) -> tuple[list[Int],
     return [row, row + 8], lane % 4 * RUN + left, range(0, width, 8)
 
 
-class Sums:
+class Accumulator:
     """One thread's share of 64 rows of sums.
 
     It holds rows lane // 4 and 8 below it of its warp's 16. Of every 8 columns it holds the
@@ -87,7 +87,11 @@ class Sums:
             register.set(llvm.extractvalue(self._scalar, results, [number]))
 
     def promote(
-        self, partial: "Sums", left: SharedFactor, right: SharedFactor, done: Callable[[], None]
+        self,
+        partial: "Accumulator",
+        left: SharedFactor,
+        right: SharedFactor,
+        done: Callable[[], None],
     ) -> None:
         """Add one step by way of `partial`, and call `done` once the factors have been read.
 

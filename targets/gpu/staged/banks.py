@@ -1,16 +1,16 @@
 """Finds the swizzle with which a panel's reads and writes meet in no bank."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from gemmgen.model.problem import WIDEST_ACCESS
+from gemmgen.passes.tile_program import Access
 from gemmgen.targets.chip import RocmChip
-from gemmgen.targets.gpu.hardware import Read
+from gemmgen.targets.gpu.geometry import BANK_BYTES, BANKS, bank_cycles
+from gemmgen.targets.gpu.hardware import Lane, Read
 from gemmgen.targets.gpu.panel import Flip, Panel, Swizzle, swizzled
 
-_BANK_BYTES = 4
-_BANKS_FOR_WRITES = 32
 _LANES_IN_A_QUAD, _QUADS = 4, 8
 _MOST_FLIPS = 3
 _FLIPS = [
@@ -21,22 +21,28 @@ _FLIPS = [
 ]
 
 
+def first_write(panel: Panel, access: Access, thread: Lane) -> Read[Lane]:
+    """Threads lie along the rows of memory, and each takes one widest load at a time."""
+    inner = access.unit_axis or panel.inner
+    run = WIDEST_ACCESS // access.dtype.size if access.unit_axis else 1
+    along = panel.sizes[inner] // run
+    place = {inner: thread % along * run, "k" if inner != "k" else panel.axis: thread // along}
+    is_dense = access.unit_axis == panel.inner
+    return Read(place, WIDEST_ACCESS if is_dense else panel.dtype.size)
+
+
 def spread_over_banks(
     panel: Panel, reads: Sequence[Read[int]], writes: Sequence[Read[int]], chip: RocmChip
 ) -> Panel:
     """With each lane's first read and write. The later ones only rename the banks."""
     panel = replace(panel, padding_bytes=0)
-    phases = _phases(panel, writes, _BANKS_FOR_WRITES, ())
+    phases = _phases(panel, writes, BANKS, ())
     phases += _phases(panel, reads, chip.banks, chip.wide_read_phases)
 
     def cycles(swizzle: Swizzle) -> int:
         return sum(
-            max(
-                Counter(
-                    x % slots for x in {swizzled(x, swizzle) // width for x in offsets}
-                ).values()
-            )
-            for offsets, width, slots in phases
+            bank_cycles((swizzled(x, swizzle) for x in offsets), width, banks)
+            for offsets, width, banks in phases
         )
 
     best: Swizzle = ()
@@ -48,18 +54,17 @@ def spread_over_banks(
 def _phases(
     panel: Panel, accesses: Sequence[Read[int]], banks: int, quads: Sequence[int]
 ) -> list[tuple[list[int], int, int]]:
-    """The offsets that are served together, their width, and how many such the banks hold.
+    """The offsets that are served together, their width, and the number of banks.
 
     They are those of adjacent lanes, but for the widest reads, which `quads` sorts.
     """
-    width = max(accesses[0].width, _BANK_BYTES)
-    slots = banks * _BANK_BYTES // width
+    width = max(accesses[0].width, BANK_BYTES)
+    slots = banks * BANK_BYTES // width
     phases: dict[Hashable, list[int]] = defaultdict(list)
     for lane, (place, _) in enumerate(accesses):
         half, quad = divmod(lane // _LANES_IN_A_QUAD, _QUADS)
         offset = panel.offset(place)
         assert isinstance(offset, int)
-        phases[(half, quads[quad]) if quads and width == WIDEST_ACCESS else lane // slots].append(
-            offset
-        )
-    return [(offsets, width, slots) for offsets in phases.values()]
+        phase = (half, quads[quad]) if quads and width == WIDEST_ACCESS else lane // slots
+        phases[phase].append(offset)
+    return [(offsets, width, banks) for offsets in phases.values()]

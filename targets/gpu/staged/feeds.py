@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from gemmgen.dialects.control import IntVariable, loop, when
 from gemmgen.dialects.values import Int, Pointer
-from gemmgen.targets.gpu.hardware import Hardware
 from gemmgen.targets.gpu.staged.fetcher import Fetcher
-from gemmgen.targets.gpu.staged.layout import Layout
+from gemmgen.targets.gpu.staged.layout import StagedLayout
 from gemmgen.targets.gpu.staged.loader import Loader
 from gemmgen.targets.gpu.staged.warp_tile import WarpTile
 from gemmgen.targets.parts.scope import Scope
@@ -16,8 +15,7 @@ from gemmgen.targets.parts.scope import Scope
 class Feed(NamedTuple):
     """Adds `steps` steps, from the `first`, to the `sums` of a warp that `is_busy`."""
 
-    hardware: Hardware
-    layout: Layout
+    layout: StagedLayout
     tile: Scope
     shared: Pointer
     first: Int
@@ -25,21 +23,18 @@ class Feed(NamedTuple):
     sums: WarpTile
     is_busy: Int
 
-    def by_copies(self, prefetches: bool, is_pipelined: bool) -> None:
+    def by_copies(self) -> None:
         """The last step, which k may not fill, goes first. So the loop that multiplies has no
         branch, and the assembler can spread its copies among the arithmetic."""
-        hardware, layout, tile, steps = self.hardware, self.layout, self.tile, self.steps
-        loaders = {
-            offset: Loader(hardware, layout.threads, tile, access, panel, layout.alignment(access))
-            for access, (panel, offset) in layout.panels.items()
-        }
+        hardware, layout, tile, steps = self.layout.hardware, self.layout, self.tile, self.steps
+        loaders = {offset: Loader(layout, tile, x) for x, (_, offset) in layout.panels.items()}
         depth, step_depth, ahead = tile.stop("k").to(32), tile.program.tile["k"], layout.stages - 1
         with when(steps > 0):
             k = (self.first + steps - 1) * step_depth
             for offset, loader in loaders.items():
                 loader.copy(k, depth - k, self.shared + offset)
         hardware.commit()
-        for loader in loaders.values() if prefetches else ():
+        for loader in loaders.values() if layout.config.prefetches else ():
             loader.prefetch(depth)
         filling = IntVariable(1, 32)
 
@@ -59,13 +54,11 @@ class Feed(NamedTuple):
             with when(step >= ahead - 1):
                 meet()
             copy(step)
-        pipeline = (
-            self.sums.pipelined(self.shared, layout.panels) if is_pipelined else nullcontext()
-        )
+        pipeline = self.sums.pipelined(self.shared) if layout.config.pipelined else nullcontext()
         with when(self.is_busy), pipeline, loop(0, steps) as step:
             meet()
             stage = self._stage(self._after(filling.get()))
-            self.sums.multiply_reading_ahead(stage, layout.panels, lambda: copy(step + (ahead - 1)))
+            self.sums.multiply_reading_ahead(stage, lambda: copy(step + (ahead - 1)))
         hardware.wait(0)
         hardware.barrier()
 
@@ -77,11 +70,8 @@ class Feed(NamedTuple):
 
     def through_registers(self) -> None:
         """With two stages, one barrier a step is enough: no warp can be two steps behind."""
-        hardware, layout, tile = self.hardware, self.layout, self.tile
-        fetchers = {
-            offset: Fetcher(hardware, layout.threads, tile, access, panel, layout.alignment(access))
-            for access, (panel, offset) in layout.panels.items()
-        }
+        hardware, layout, tile = self.layout.hardware, self.layout, self.tile
+        fetchers = {offset: Fetcher(layout, tile, x) for x, (_, offset) in layout.panels.items()}
         step_depth = tile.program.tile["k"]
         start = self.first * step_depth
         # Counted from the start, since the step after the last may not fit in 32 bits.
@@ -102,5 +92,5 @@ class Feed(NamedTuple):
                 hardware.barrier()
                 fetch(k + step_depth, left - step_depth)
                 with when(self.is_busy):
-                    self.sums.multiply(stage, layout.panels)
+                    self.sums.multiply(stage)
         hardware.barrier()

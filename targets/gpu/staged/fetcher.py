@@ -14,41 +14,24 @@ from gemmgen.model.dtypes import DType
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import Access
 from gemmgen.targets.gpu import realign
-from gemmgen.targets.gpu.hardware import Hardware, Lane, Read
-from gemmgen.targets.gpu.panel import Panel
+from gemmgen.targets.gpu.staged.banks import first_write
+from gemmgen.targets.gpu.staged.layout import StagedLayout
 from gemmgen.targets.parts.scope import Scope
-
-
-def first_write(panel: Panel, access: Access, thread: Lane) -> Read[Lane]:
-    """Threads lie along the rows of memory, and each takes one widest load at a time."""
-    inner = access.unit_axis or panel.inner
-    run = WIDEST_ACCESS // access.dtype.size if access.unit_axis else 1
-    along = panel.sizes[inner] // run
-    place = {inner: thread % along * run, "k" if inner != "k" else panel.axis: thread // along}
-    is_dense = access.unit_axis == panel.inner
-    return Read(place, WIDEST_ACCESS if is_dense else panel.dtype.size)
 
 
 class Fetcher:
     """`fetch` only loads: anything that used the values would have to wait for them."""
 
-    def __init__(
-        self,
-        hardware: Hardware,
-        threads: int,
-        tile: Scope,
-        access: Access,
-        panel: Panel,
-        alignment: int,
-    ) -> None:
-        self._thread, self._threads = hardware.thread(), threads
+    def __init__(self, layout: StagedLayout, tile: Scope, access: Access) -> None:
+        (panel, _), threads = layout.panels[access], layout.threads
+        self._thread, self._threads = layout.hardware.thread(), threads
         self._panel, self._dtype = panel, access.dtype
         self._window = tile.at({"k": Int.of(0)}).window(access)
         self._extent = tile.extent(panel.axis).to(32) * access.width(panel.axis)
         self._inner, self._run = access.unit_axis, WIDEST_ACCESS // access.dtype.size
         self._outer = "k" if self._inner != "k" else panel.axis
         self._own = first_write(panel, access, self._thread).place
-        self._is_aligned = alignment >= WIDEST_ACCESS or self._run == 1
+        self._is_aligned = layout.alignment(access) >= WIDEST_ACCESS or self._run == 1
         self._rows = range(0)
         if self._inner:
             self._rows = range(

@@ -3,7 +3,7 @@
 Blocks are short-lived, so the chip's own scheduler balances tiles of unequal cost.
 """
 
-from typing import NamedTuple
+from functools import partial
 
 from gemmgen.dialects.control import repeat_while, when
 from gemmgen.dialects.values import Int, Pointer
@@ -15,12 +15,12 @@ from gemmgen.targets.gpu.finishing import finishing, sums_of
 from gemmgen.targets.gpu.hardware import Entries, Entry, Hardware, Precondition, Warp
 from gemmgen.targets.gpu.row_storer import RowStorer
 from gemmgen.targets.gpu.staged.feeds import Feed
-from gemmgen.targets.gpu.staged.layout import Layout
+from gemmgen.targets.gpu.staged.layout import StagedLayout
 from gemmgen.targets.gpu.staged.lookahead import prefetch_later_rows
 from gemmgen.targets.gpu.staged.warp_tile import WarpTile
 from gemmgen.targets.parts.order import Order
 from gemmgen.targets.parts.scope import Scope
-from gemmgen.targets.parts.slices import initial_sums, slice_steps
+from gemmgen.targets.parts.slices import initial_sums, own_steps
 from gemmgen.targets.parts.tail import Share, fill_tails
 from gemmgen.targets.parts.walkers import make_walker
 
@@ -30,10 +30,10 @@ _SCRAMBLER = 40503
 
 
 def entries(program: TileProgram, config: StagedConfig, hardware: Hardware) -> Entries:
-    layout = Layout(program, config, hardware)
+    layout = StagedLayout(program, config, hardware)
     order = Order(_ROWS_IN_A_BAND // program.tile[program.down])
     launch = Launch("multiply", fields.WORKERS, layout.threads, layout.shared_bytes)
-    multiply = Entry(launch, Staged(config, layout, order, hardware).multiply, layout.residents)
+    multiply = Entry(launch, partial(_multiply, layout, order), layout.residents)
     needs = tuple(
         Precondition(access.operand.name, layout.alignment(access))
         for access in layout.panels
@@ -45,90 +45,59 @@ def entries(program: TileProgram, config: StagedConfig, hardware: Hardware) -> E
     return Entries([multiply, finishing(hardware, order)], needs, workspace)
 
 
-class Staged(NamedTuple):
-    config: StagedConfig
-    layout: Layout
-    order: Order
-    hardware: Hardware
+def _multiply(layout: StagedLayout, order: Order, scope: Scope, shared: Pointer) -> None:
+    hardware, gather = layout.hardware, scope.program.gather
+    warp, block = hardware.warp(), hardware.block()
+    blocks = scope.arguments.integer(fields.WORKERS).to(32)
+    first, step, team = block, blocks, None
+    if layout.config.sliced:
+        hardware.let_next_launch_start()
+        slices = scope.arguments.integer(fields.SLICES).to(32)
+        first, step = block // slices, blocks // slices
+    elif gather and not gather.uniform and not gather.split:
+        # Were every block to scan the whole table, a long one would take longer than its work.
+        step = scope.arguments.integer(fields.TEAM_SIZE).to(32)
+        first, team = block % step, block // step
+        is_wanted = first.equals(0) & warp.number.equals(0)
+        prefetch_later_rows(hardware, scope, team * warp.size + warp.lane(), is_wanted)
+    walker = make_walker(scope, warp, order, team, hardware.afresh)
+    number, stride = warp.variable(first), warp.variable(step, 32)
+    with repeat_while(lambda: walker.seek(number.get())):
+        _compute(layout, hardware.afresh(walker.tile(number.get())), warp, shared)
+        hardware.barrier()
+        number.set(number.get() + stride.get())
+    rows = Share(block.to(64) * layout.warps + warp.number, blocks.to(64) * layout.warps)
+    scope = hardware.afresh(scope)
+    fill_tails(scope, walker.covered(), rows, Share(warp.lane(), warp.size), run_bytes=0)
 
-    def multiply(self, scope: Scope, shared: Pointer) -> None:
-        hardware, gather = self.hardware, scope.program.gather
-        warp, block = hardware.warp(), hardware.block()
-        blocks = scope.arguments.integer(fields.WORKERS).to(32)
-        first, step, team = block, blocks, None
-        if self.config.sliced:
-            hardware.let_next_launch_start()
-            slices = scope.arguments.integer(fields.SLICES).to(32)
-            first, step = block // slices, blocks // slices
-        elif gather and not gather.uniform and not gather.split:
-            # Were every block to scan the whole table, a long one would take longer than its work.
-            step = scope.arguments.integer(fields.TEAM_SIZE).to(32)
-            first, team = block % step, block // step
-            is_wanted = first.equals(0) & warp.number.equals(0)
-            prefetch_later_rows(hardware, scope, team * warp.size + warp.lane(), is_wanted)
-        walker = make_walker(scope, warp, self.order, team, hardware.afresh)
-        number, stride = warp.variable(first), warp.variable(step, 32)
-        with repeat_while(lambda: walker.seek(number.get())):
-            self._compute(hardware.afresh(walker.tile(number.get())), warp, shared)
-            hardware.barrier()
-            number.set(number.get() + stride.get())
-        warps = self.layout.warps
-        rows = Share(block.to(64) * warps + warp.number, blocks.to(64) * warps)
-        fill_tails(
-            hardware.afresh(scope),
-            walker.covered(),
-            rows,
-            Share(warp.lane(), warp.size),
-            run_bytes=0,
-        )
 
-    def _compute(self, tile: Scope, warp: Warp, shared: Pointer) -> None:
-        hardware, layout, sliced = self.hardware, self.layout, self.config.sliced
-        down, across = tile.program.down, tile.program.across
-        # Each warp has a scheduler of its own, and at an edge the last shares are the idle ones.
-        # So blocks deal the shares out differently.
-        role = (warp.number + hardware.block() * _SCRAMBLER // 2**16) % layout.warps
-        top = role // self.config.warps[1] * layout.share[down]
-        left = role % self.config.warps[1] * layout.share[across]
-        last_row, last_column = tile.last()
-        initial = initial_sums(tile, hardware.block() if sliced else None)
-        sums = WarpTile(
-            tile,
-            layout.atom,
-            warp.lane(),
-            {down: top, across: left},
-            layout.share,
-            initial,
-            layout.sums_steps_apart,
-        )
+def _compute(layout: StagedLayout, tile: Scope, warp: Warp, shared: Pointer) -> None:
+    hardware, sliced = layout.hardware, layout.config.sliced
+    down, across = tile.program.down, tile.program.across
+    # Each warp has a scheduler of its own, and at an edge the last shares are the idle ones.
+    # So blocks deal the shares out differently.
+    role = (warp.number + hardware.block() * _SCRAMBLER // 2**16) % layout.warps
+    top = role // layout.config.warps[1] * layout.share[down]
+    left = role % layout.config.warps[1] * layout.share[across]
+    last_row, last_column = tile.last()
+    initial = initial_sums(tile, hardware.block() if sliced else None)
+    sums = WarpTile(tile, layout, warp.lane(), {down: top, across: left}, initial)
 
-        def corner(slab: Int | int) -> tuple[Int, Int]:
-            return top + slab * layout.slab.rows, left
+    def corner(slab: Int | int) -> tuple[Int, Int]:
+        return top + slab * layout.slab.rows, left
 
-        feed = Feed(
-            hardware,
-            layout,
-            tile,
-            shared,
-            *self._own_steps(tile),
-            sums,
-            (top <= last_row) & (left <= last_column),
-        )
-        if hardware.chip.copies_ahead:
-            feed.by_copies(self.config.prefetches, self.config.pipelined)
-        else:
-            feed.through_registers()
-        if sliced:
-            own = sums_of(tile, hardware.block())
-            with when((top <= last_row) & (left <= last_column)):
-                for number, slab in enumerate(sums.slabs()):
-                    layout.sums.fill(own + layout.sums.offset(*corner(number)), slab)
-        else:
-            buffer = shared + warp.number * layout.slab.size
-            RowStorer(hardware.afresh(tile), warp, layout.slab, buffer).store(sums.slabs(), corner)
-
-    def _own_steps(self, tile: Scope) -> tuple[Int, Int]:
-        """This block's first step along k, and how many it takes."""
-        if self.config.sliced:
-            return slice_steps(tile, self.hardware.block())
-        return Int.of(0, 32), tile.stop("k").divided_up(tile.program.tile["k"]).to(32)
+    steps = own_steps(tile, hardware.block() if sliced else None)
+    is_busy = (top <= last_row) & (left <= last_column)
+    feed = Feed(layout, tile, shared, *steps, sums, is_busy)
+    if hardware.chip.copies_ahead:
+        feed.by_copies()
+    else:
+        feed.through_registers()
+    if sliced:
+        own = sums_of(tile, hardware.block())
+        with when(is_busy):
+            for number, slab in enumerate(sums.slabs()):
+                layout.sums.fill(own + layout.sums.offset(*corner(number)), slab)
+    else:
+        buffer = shared + warp.number * layout.slab.size
+        RowStorer(hardware.afresh(tile), warp, layout.slab, buffer).store(sums.slabs(), corner)

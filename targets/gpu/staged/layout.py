@@ -11,21 +11,21 @@ from gemmgen.targets.gpu.fma_atom import FmaAtom
 from gemmgen.targets.gpu.hardware import Hardware, SwizzledAtom
 from gemmgen.targets.gpu.panel import Panel
 from gemmgen.targets.gpu.row_storer import slab_buffer
-from gemmgen.targets.gpu.staged.banks import spread_over_banks
-from gemmgen.targets.gpu.staged.fetcher import first_write
+from gemmgen.targets.gpu.staged.banks import first_write, spread_over_banks
 from gemmgen.targets.gpu.staged.geometry import occupancy, threads
 
 _MOST_BYTES_SUMMED_APART = 64
 
 
-class Layout:
+class StagedLayout:
     """A stage holds each factor's panel at an offset. After the k loop, slabs take their place.
 
     `share` is a warp's part of the tile by axis, and `sums` is the whole tile's.
     """
 
     def __init__(self, program: TileProgram, config: StagedConfig, hardware: Hardware) -> None:
-        self._config, tile, axes = config, program.tile, (program.down, program.across)
+        self.config, self.hardware = config, hardware
+        tile, axes = program.tile, (program.down, program.across)
         dtypes = [sorted({x.operand.dtype for x in program.factors(axis)}) for axis in axes]
         dtype, every = dtypes[0][0], sorted({*dtypes[0], *dtypes[1]})
         is_uniform = len(dtypes[0]) == len(dtypes[1]) == 1 and dtypes[1][0] in dtype.partners
@@ -47,9 +47,8 @@ class Layout:
                     assert isinstance(self.atom, SwizzledAtom)
                     lanes = range(chip.warp_size)
                     reads = [self.atom.first_read(panel, axis == program.down, x) for x in lanes]
-                    panel = spread_over_banks(
-                        panel, reads, [first_write(panel, access, x) for x in lanes], chip
-                    )
+                    writes = [first_write(panel, access, x) for x in lanes]
+                    panel = spread_over_banks(panel, reads, writes, chip)
                 self.panels[access] = panel, self.stage_bytes
                 self.stage_bytes += panel.size
         self.stages = min(config.stages, chip.shared_bytes // self.stage_bytes)
@@ -73,6 +72,6 @@ class Layout:
 
     def alignment(self, access: Access) -> int:
         """An edit may make a factor of another operand, or start its rows anywhere."""
-        known = dict(zip("ab", self._config.alignments, strict=True))
+        known = dict(zip("ab", self.config.alignments, strict=True))
         known |= {fields.repacked(name): x for name, x in known.items()}
         return 1 if access.unit_axis in access.trimmed else known.get(access.operand.name, 1)

@@ -9,14 +9,12 @@ from gemmgen.dialects.control import either, loop, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import Access
-from gemmgen.targets.gpu.hardware import Hardware
-from gemmgen.targets.gpu.panel import Panel
+from gemmgen.targets.gpu.geometry import LINE, NARROWEST_COPY
 from gemmgen.targets.gpu.realign import load_realigned
 from gemmgen.targets.gpu.staged.geometry import PREFETCHED_DEPTH
+from gemmgen.targets.gpu.staged.layout import StagedLayout
 from gemmgen.targets.parts.scope import Scope
 
-_NARROWEST_COPY = 4
-_CACHE_LINE = 128
 # In a copy that transposes, this many lanes take a sector, and the rest go to other banks.
 _LANES_ALONG_A_TRANSPOSED_ROW = 8
 
@@ -24,22 +22,15 @@ _LANES_ALONG_A_TRANSPOSED_ROW = 8
 class Loader:
     """Lanes lie along the factor's rows, and each takes one unit of `width` bytes at a time."""
 
-    def __init__(
-        self,
-        hardware: Hardware,
-        threads: int,
-        tile: Scope,
-        access: Access,
-        panel: Panel,
-        alignment: int,
-    ) -> None:
-        self._hardware, self._threads, self._panel = hardware, threads, panel
+    def __init__(self, layout: StagedLayout, tile: Scope, access: Access) -> None:
+        panel, _ = layout.panels[access]
+        self._hardware, self._threads, self._panel = layout.hardware, layout.threads, panel
         self._window = tile.at({"k": Int.of(0)}).window(access)
         self._extent = tile.extent(panel.axis).to(32) * access.width(panel.axis)
         self._inner = access.unit_axis or panel.inner
         self._outer = panel.axis if self._inner == "k" else "k"
         self._is_dense = access.unit_axis == panel.inner
-        self._width = max(alignment if self._is_dense else 0, panel.dtype.size)
+        self._width = max(layout.alignment(access) if self._is_dense else 0, panel.dtype.size)
         self._varies = access.operand.storage == "table"
 
     def copy_whole(self, k: Int, stage: Pointer, exists: Int) -> None:
@@ -49,14 +40,13 @@ class Loader:
         sums that are never stored.
         """
         panel, width, depth = self._panel, self._width, Int.of(self._panel.sizes["k"], 32)
-        if width < _NARROWEST_COPY:
+        if width < NARROWEST_COPY:
             with when(exists):
                 self.copy(k, depth, stage)
             return
         extents = {panel.axis: exists.select(self._extent, 0), "k": depth}
-        for origin, place, valid in self._units(
-            self._window.at({"k": k}), stage, width, extents, width
-        ):
+        source = self._window.at({"k": k})
+        for origin, place, valid in self._units(source, stage, width, extents, width):
             self._hardware.copy(place, origin, width, (valid > 0).select(Int.of(width, 32), 0))
 
     def copy(self, k: Int, depth: Int, stage: Pointer) -> None:
@@ -64,7 +54,7 @@ class Loader:
         panel, width = self._panel, self._width
         extents = {panel.axis: self._extent, "k": depth.at_most(panel.sizes["k"])}
         source = self._window.at({"k": k})
-        if width >= _NARROWEST_COPY:
+        if width >= NARROWEST_COPY:
             self._start_copies(source, stage, width, extents)
         elif not self._is_dense:
             self._move_elements(source, stage, extents)
@@ -82,7 +72,7 @@ class Loader:
         panel, thread = self._panel, self._hardware.thread()
         sizes = {panel.axis: panel.sizes[panel.axis], "k": PREFETCHED_DEPTH}
         extents = {panel.axis: self._extent, "k": depth.at_most(PREFETCHED_DEPTH)}
-        run = _CACHE_LINE // panel.dtype.size
+        run = LINE // panel.dtype.size
         along = min(max(1, sizes[self._inner] // run), self._threads)
         column = thread % along * run
         with (
@@ -111,12 +101,7 @@ class Loader:
             place.store(arith.select((valid > 0).value, element, zero), dtype.size)
 
     def _units(
-        self,
-        source: Pointer,
-        stage: Pointer,
-        width: int,
-        extents: dict[str, Int],
-        alignment: int,
+        self, source: Pointer, stage: Pointer, width: int, extents: dict[str, Int], alignment: int
     ) -> Iterator[tuple[Pointer, Pointer, Int]]:
         """Each of this thread's units: where it is, where it goes, and how many bytes exist."""
         panel, inner, outer, thread = self._panel, self._inner, self._outer, self._hardware.thread()

@@ -13,13 +13,10 @@ from gemmgen.dialects.numbers import Number
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.dtypes import DType
 from gemmgen.passes.tile_program import Access
-from gemmgen.targets.gpu.hardware import Atom
-from gemmgen.targets.gpu.panel import Panel
+from gemmgen.targets.gpu.staged.layout import StagedLayout
 from gemmgen.targets.parts.epilogue import Fragment
 from gemmgen.targets.parts.scope import Scope
 
-Panels = Mapping[Access, tuple[Panel, int]]
-"""Each with its offset in a stage."""
 Held = TypeVar("Held")
 Factors = Mapping[Access, Sequence[Sequence[Sequence[Held]]]]
 """For each atom along a panel, and each part of its elements, a lane's registers."""
@@ -31,21 +28,15 @@ class WarpTile:
     def __init__(
         self,
         tile: Scope,
-        atom: Atom,
+        layout: StagedLayout,
         lane: Int,
         corner: Mapping[str, Int],
-        sizes: Mapping[str, int],
         initial: Sequence[ir.Value],
-        sums_steps_apart: bool,
     ) -> None:
-        self._sums_steps_apart = sums_steps_apart
-        program = self._program = tile.program
+        program, atom, sizes = tile.program, layout.atom, layout.share
+        self._program, self._layout, self._atom, self._lane = program, layout, atom, lane
         self._is_wide = program.sums_dtype == DType.INT64
-        self._atom, self._lane, self._corner = (
-            atom,
-            lane,
-            {x: corner[x] * program.width(x) for x in corner},
-        )
+        self._corner = {x: corner[x] * program.width(x) for x in corner}
         self._counts = {
             program.down: sizes[program.down] // atom.rows,
             program.across: sizes[program.across] * program.width(program.across) // atom.columns,
@@ -58,18 +49,16 @@ class WarpTile:
             for _ in range(self._counts[program.down])
         ]
 
-    def multiply(self, stage: Pointer, panels: Panels) -> None:
+    def multiply(self, stage: Pointer) -> None:
         """Add one step's products, holding as few factors as can be."""
         with self._from_zero() if self._is_wide else nullcontext():
             for k in range(0, self._program.tile["k"], self._atom.depth):
-                self._add(self._load(stage, panels, k))
+                self._add(self._load(stage, k))
 
-    def multiply_reading_ahead(
-        self, stage: Pointer, panels: Panels, meanwhile: Callable[[], None]
-    ) -> None:
+    def multiply_reading_ahead(self, stage: Pointer, meanwhile: Callable[[], None]) -> None:
         """`meanwhile` starts what should follow the first reads."""
-        with self._from_zero() if self._sums_steps_apart or self._is_wide else nullcontext():
-            self._step(stage, panels, meanwhile)
+        with self._from_zero() if self._layout.sums_steps_apart or self._is_wide else nullcontext():
+            self._step(stage, meanwhile)
 
     @contextmanager
     def _from_zero(self) -> Iterator[None]:
@@ -85,10 +74,10 @@ class WarpTile:
             total.set((earlier + Number(step.get()).to(earlier.scalar)).value)
         self._sums = totals
 
-    def _step(self, stage: Pointer, panels: Panels, meanwhile: Callable[[], None]) -> None:
+    def _step(self, stage: Pointer, meanwhile: Callable[[], None]) -> None:
         waiting = _each(self._carried, Variable.get)
         for k in range(0, self._program.tile["k"], self._atom.depth):
-            following = self._load(stage, panels, k)
+            following = self._load(stage, k)
             if not k:
                 meanwhile()
             self._add(waiting)
@@ -100,15 +89,15 @@ class WarpTile:
             variable.set(value)
 
     @contextmanager
-    def pipelined(self, stage: Pointer, panels: Panels) -> Iterator[None]:
+    def pipelined(self, stage: Pointer) -> Iterator[None]:
         """Inside, each step leaves its last factors for the next to multiply. So the arithmetic
         does not stop at a barrier, or for the reads after it."""
-        like = self._load(stage, panels, 0)
+        like = self._load(stage, 0)
         self._carried = _each(like, lambda x: Variable(llvm.mlir_zero(x.type)))
         yield
         self._add(_each(self._carried, Variable.get))
 
-    def _load(self, stage: Pointer, panels: Panels, k: int) -> Factors[ir.Value]:
+    def _load(self, stage: Pointer, k: int) -> Factors[ir.Value]:
         return {
             access: self._atom.load(
                 panel,
@@ -119,7 +108,7 @@ class WarpTile:
                 self._counts[panel.axis],
                 self._lane,
             )
-            for access, (panel, offset) in panels.items()
+            for access, (panel, offset) in self._layout.panels.items()
         }
 
     def _add(self, loaded: Factors[ir.Value]) -> None:

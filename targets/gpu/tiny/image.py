@@ -1,6 +1,5 @@
 """The layout in shared memory of all that a tiny block takes of one operand."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import product
 from math import prod
@@ -9,10 +8,10 @@ from gemmgen.dialects.values import Int
 from gemmgen.model.config import Run
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import Access
+from gemmgen.targets.gpu.geometry import BANK_BYTES, BANKS, bank_cycles
 from gemmgen.targets.gpu.tiny.geometry import PADDING_ALLOWANCE
 from gemmgen.targets.gpu.tiny.threads import ThreadMap
 
-_BANKS, _BANK_BYTES = 32, 4
 _MOST_PADDING_UNITS = 4
 
 
@@ -76,10 +75,7 @@ class Image:
 
 
 def _cycles(addresses: Sequence[int], width: int) -> int:
-    """Lanes are served a bank row's worth at a time, and each bank gives one word a cycle."""
-    width = max(width, _BANK_BYTES)
-    lanes = _BANKS * _BANK_BYTES // width
-    groups = (
-        {x // width for x in addresses[i : i + lanes]} for i in range(0, len(addresses), lanes)
-    )
-    return sum(max(Counter(x % lanes for x in group).values()) for group in groups)
+    """The time of a warp's access, whose lanes are served a row of the banks at a time."""
+    width = max(width, BANK_BYTES)
+    lanes = BANKS * BANK_BYTES // width
+    return sum(bank_cycles(addresses[i:][:lanes], width) for i in range(0, len(addresses), lanes))

@@ -3,14 +3,14 @@
 Memory is the limit, and the other blocks on a multiprocessor keep it busy while one multiplies.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from itertools import accumulate
 
 from iree.compiler import ir
 
 from gemmgen.dialects import vectors
-from gemmgen.dialects.control import when
+from gemmgen.dialects.control import IntVariable, loop, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model import fields
 from gemmgen.model.config import TinyConfig
@@ -18,7 +18,6 @@ from gemmgen.model.errors import UnsupportedError
 from gemmgen.model.kernel import Launch
 from gemmgen.passes.tile_program import Access, TileProgram
 from gemmgen.targets.gpu.hardware import Entries, Entry, Hardware
-from gemmgen.targets.gpu.pipeline import run_steps
 from gemmgen.targets.gpu.tiny import geometry
 from gemmgen.targets.gpu.tiny.image import Image
 from gemmgen.targets.gpu.tiny.mover import Mover
@@ -28,6 +27,7 @@ from gemmgen.targets.parts.arguments import View
 from gemmgen.targets.parts.epilogue import Epilogue, Fragment
 from gemmgen.targets.parts.outputs import by_output
 from gemmgen.targets.parts.scope import Scope
+from gemmgen.targets.parts.slices import own_steps
 from gemmgen.targets.parts.walkers import with_uniform_sizes
 
 _THREADS_WITH_128_REGISTERS = 512
@@ -91,11 +91,9 @@ class Tiny:
         sums, stages = ThreadTile(own, threads, corner), shared + self._input_bytes
 
         def copy(step: Int, stage: Int) -> None:
-            left = (
-                {}
-                if self._stages == 1
-                else {"k": (first.stop("k").to(32) - step * depth).at_most(depth)}
-            )
+            left = {}
+            if self._stages > 1:
+                left["k"] = (first.stop("k").to(32) - step * depth).at_most(depth)
             at_step = replace(mover, first=first.at({"k": step * depth}), extents=extents | left)
             for image, offset in self._factors.items():
                 at_step.load(image, stages + (stage * self._stage_bytes + offset))
@@ -105,7 +103,7 @@ class Tiny:
 
         for image, offset in self._inputs.items():
             mover.load(image, shared + offset)
-        run_steps(hardware, first.stop("k").divided_up(depth).to(32), self._stages, copy, multiply)
+        _run_steps(hardware, own_steps(first, None)[1], self._stages, copy, multiply)
         with when(is_working):
             down, across = (
                 extents.get(x, Int.of(threads.box[x], 32)) - 1
@@ -165,3 +163,40 @@ def _views(
         )
         for image, offset in images.items()
     }
+
+
+def _run_steps(
+    hardware: Hardware,
+    steps: Int,
+    stages: int,
+    copy: Callable[[Int, Int], None],
+    multiply: Callable[[Int], None],
+) -> None:
+    """`copy` takes a step and its stage, and `multiply` a stage. One stage means one step.
+
+    Copies that the caller has started also arrive, even with no step. Afterwards the stages are
+    free for any use.
+    """
+    if stages == 1:
+        first = Int.of(0, 32)
+        with when(steps > 0):
+            copy(first, first)
+        hardware.commit()
+        hardware.wait(0)
+        hardware.barrier()
+        with when(steps > 0):
+            multiply(first)
+    else:
+        ahead, filling = stages - 1, IntVariable(0, 32)
+        # One loop both fills and drains the ring, so the copies are compiled just once.
+        with loop(0, (steps + ahead).at_least(ahead)) as step:
+            hardware.wait(ahead - 1)
+            hardware.barrier()
+            with when(step < steps):
+                copy(step, filling.get())
+            hardware.commit()
+            filling.set(filling.get().equals(ahead).select(0, filling.get() + 1))
+            with when(step >= ahead):
+                multiply(filling.get())
+        hardware.wait(0)
+    hardware.barrier()

@@ -9,13 +9,12 @@ from typing import NamedTuple
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import either, loop, when
 from gemmgen.dialects.values import Int, Pointer
-from gemmgen.targets.gpu.geometry import NARROWEST_COPY
+from gemmgen.targets.gpu.geometry import NARROWEST_COPY, SECTOR
 from gemmgen.targets.gpu.hardware import Hardware
 from gemmgen.targets.gpu.tiny.image import Image
 from gemmgen.targets.parts.arguments import View
 from gemmgen.targets.parts.scope import Scope
 
-_SECTOR = 32
 # So that even the smallest matrices at scattered addresses move a sector at a time.
 _LEAST_THREADS_IN_A_TEAM = 8
 _MOST_UNROLLED_PASSES = 40
@@ -127,17 +126,15 @@ class Mover:
         in_run = units // prod(rows.values())
 
         def move_unit(unit: Int) -> None:
-            row, byte = (
-                _unravel(unit // in_run, rows),
-                (unit % in_run if rows else unit) * run.width,
-            )
+            row = _unravel(unit // in_run, rows)
+            byte = (unit % in_run if rows else unit) * run.width
             offset = image.offset_in_run(byte) + image.offset(problem | row)
             move(window.at(row) + byte, offset, self._valid(image, row, byte))
 
         # With each pass on whole sectors, none is read twice or written in parts.
-        is_skewed = problem and not rows and units > 2 * team and run.width < _SECTOR
-        first = member - (window.start.address(32) % _SECTOR // run.width if is_skewed else 0)
-        stop = units + (_SECTOR // run.width - 1 if is_skewed else 0)
+        is_skewed = problem and not rows and units > 2 * team and run.width < SECTOR
+        first = member - (window.start.address(32) % SECTOR // run.width if is_skewed else 0)
+        stop = units + (SECTOR // run.width - 1 if is_skewed else 0)
         if rows or not problem or stop > _MOST_UNROLLED_PASSES * team:
             with loop(first, units, team) as unit, when(unit >= 0):
                 move_unit(unit)
