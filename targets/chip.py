@@ -15,7 +15,7 @@ _FOLDER = Path(__file__).with_name("chips")
 
 
 class CpuChip(msgspec.Struct, frozen=True, cache_hash=True, tag_field="kind", tag="cpu"):
-    """`host_flags` are the names by which /proc/cpuinfo shows that a host can run this code.
+    """A processor. /proc/cpuinfo shows its `host_flags` on a host that can run its code.
 
     One instruction loads part of a vector if its elements have one of the `masked_sizes`.
     """
@@ -31,7 +31,7 @@ class CpuChip(msgspec.Struct, frozen=True, cache_hash=True, tag_field="kind", ta
 
 
 class GpuChip(msgspec.Struct, frozen=True, tag_field="kind"):
-    """`multiprocessors` is for planning with no card. A launch asks the device.
+    """A GPU. `multiprocessors` is for planning with no card: a launch asks the device.
 
     The rest are one multiprocessor's, and its rates are for a cycle: from memory, and in the staged
     family's atoms. It has a rate for fp8 only if those multiply that itself. A chip that
@@ -60,8 +60,8 @@ class GpuChip(msgspec.Struct, frozen=True, tag_field="kind"):
 
 
 class CudaChip(GpuChip, frozen=True, tag="cuda"):
-    """`float64_atom` is the rows and depth of its fastest mma.sync. `clusters_of_four` is for
-    planning with no card, as `multiprocessors` is."""
+    """An NVIDIA GPU. `float64_atom` is the rows and depth of its fastest mma.sync. Like
+    `multiprocessors`, `clusters_of_four` is for planning with no card."""
 
     copies_ahead: ClassVar[bool] = True
 
@@ -79,7 +79,7 @@ class CudaChip(GpuChip, frozen=True, tag="cuda"):
         return self.capability >= (9, 0)
 
     def runs_on(self, architecture: str) -> bool:
-        """Newer cards assemble older PTX, unless its target's name ends in "a"."""
+        """Whether a card runs its code. Newer ones do, unless its name ends in "a"."""
         if not architecture.startswith("sm_"):
             return False
         capability = divmod(int(architecture.removeprefix("sm_")), 10)
@@ -101,8 +101,8 @@ class Instruction(msgspec.Struct, frozen=True):
 
 
 class RocmChip(GpuChip, frozen=True, tag="rocm"):
-    """A 16-byte read of shared memory is served in `wide_read_phases`, given for each four of 32
-    lanes. With `repeats_factors`, both halves of a wave must hold all of each factor."""
+    """An AMD GPU. A 16-byte read of shared memory is served in `wide_read_phases`, given for each
+    four of 32 lanes. With `repeats_factors`, both halves of a wave hold all of each factor."""
 
     copies_ahead: ClassVar[bool] = False
 
@@ -115,7 +115,7 @@ class RocmChip(GpuChip, frozen=True, tag="rocm"):
         return architecture == self.name
 
     def largest_grid(self, threads: int) -> int:
-        """HIP counts a launch's threads in 32 bits."""
+        """The most blocks in a launch, whose threads HIP counts in 32 bits."""
         return (2**32 - 1) // threads
 
 

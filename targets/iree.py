@@ -38,7 +38,7 @@ class Outputs:
 
 
 def run_iree(module: ir.Module, flags: Sequence[str], dump: str | None) -> Outputs:
-    """`dump` is "binaries" or "intermediates". The latter generates the machine code twice."""
+    """Compile a module. `dump` is "binaries", or "intermediates", which generates code twice."""
     if not version.VERSION.startswith(VERSION):
         raise CompileError(f"gemmgen needs iree-base-compiler {VERSION}, not {version.VERSION}")
     with tempfile.TemporaryDirectory(prefix="gemmgen-") as folder:

@@ -91,7 +91,7 @@ def _flags(chip: CpuChip) -> list[str]:
 
 @contextmanager
 def _keeping_subnormals(chip: CpuChip) -> Iterator[None]:
-    """IREE's runtime flushes subnormal numbers to zero, which no BLAS does."""
+    """Keep subnormal numbers, as BLAS does. IREE's runtime would flush them to zero."""
 
     def call(name: str, *operands: ir.Value, result: ir.Type | None = None) -> ir.Value:
         return llvm.call_intrinsic(result, name, operands, [], [])

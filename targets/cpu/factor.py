@@ -14,7 +14,7 @@ from gemmgen.targets.parts.scope import Scope
 
 @dataclass(frozen=True)
 class Factor:
-    """`sizes` has its extent along its output `axis`, and its depth along k."""
+    """One k step of a factor. `sizes` has its extent along its output `axis`, and along k."""
 
     access: Access
     axis: str
@@ -29,7 +29,7 @@ class Factor:
 
     @property
     def unit_axis(self) -> str:
-        """Along which its elements are adjacent, or the complex ones that they are parts of."""
+        """The axis along which its elements, or the complex ones they are parts of, adjoin."""
         return self.access.stored.unit_axis
 
     def at(self, position: Int, k: Int) -> Pointer:

@@ -38,7 +38,7 @@ def finish_row(
     lanes: int,
     sums: Sequence[Pointer],
 ) -> None:
-    """Masked stores are slow on some chips, so only a vector at the edge has a mask."""
+    """Write a row's results. Masked stores are slow on some chips, so only its edge has one."""
     (row, left), dtype, whole = corner, tile.program.sums_dtype, columns & -lanes
 
     def write(column: Int, inside: Int | None) -> None:

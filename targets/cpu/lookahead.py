@@ -17,13 +17,13 @@ from gemmgen.targets.parts.scope import Scope
 
 _WORD = 8
 _REGION = 4 * _WORD
-"""A start, a pitch, a number of rows, and the bytes in each."""
+"""The bytes that describe an operand: a start, a pitch, a number of rows, and the bytes in each."""
 # About the rate at which one core can read memory.
 _MOST_REQUESTS_IN_A_TURN = 6
 
 
 class Lookahead:
-    """`lines` has room for the addresses of `capacity` lines. The rest are left to the hardware."""
+    """A list, at `lines`, of up to `capacity` lines to prefetch. The hardware gets the rest."""
 
     def __init__(self, program: TileProgram, lines: Pointer, capacity: int) -> None:
         self._accesses, self.capacity = self.accesses(program), capacity
@@ -33,7 +33,7 @@ class Lookahead:
 
     @staticmethod
     def accesses(program: TileProgram) -> list[Access]:
-        """The most urgent first."""
+        """The operands that are worth prefetching, the most urgent first."""
         factors = (*program.stored_factors(program.across), *program.stored_factors(program.down))
         return [x for x in (*factors, *program.outputs()) if x.unit_axis]
 
@@ -42,7 +42,7 @@ class Lookahead:
             self._describe(number, [0] * 4)
 
     def expect(self, tile: Scope, k: Int) -> None:
-        """A tile's step, and if that is its last, the outputs too."""
+        """Note the operands of a tile's step, and if that is its last, the outputs too."""
         left, depth = (tile.stop("k") - k).at_least(0), tile.program.tile["k"]
         sizes = {"m": tile.extent("m"), "n": tile.extent("n"), "k": left.at_most(depth)}
         for number, access in enumerate(self._accesses):
@@ -78,7 +78,7 @@ class Lookahead:
         self._next.set(self._start)
 
     def request(self, count: int) -> None:
-        """For lines that are few and soon needed."""
+        """Prefetch the next `count` lines into L1, for when they are few and soon needed."""
         for batch in (min(LISTED_AT_ONCE, count - x) for x in range(0, count, LISTED_AT_ONCE)):
             first = self._next.get()
             for offset in range(0, batch * _WORD, _WORD):
@@ -86,8 +86,8 @@ class Lookahead:
             self._next.set((first + batch * _WORD).at_most(self._end.get()))
 
     def spread(self, turns: Int) -> Callable[[], None]:
-        """What to do in each of so many turns. Requests in a burst would fill the core's queue of
-        misses, and stall the loads that the arithmetic waits for."""
+        """A function that prefetches one turn's share. Requests in a burst would fill the core's
+        queue of misses, and stall the loads that the arithmetic waits for."""
         lines = (self._end.get() - self._start) // _WORD
         share = lines.divided_up(turns.at_least(1)).at_most(_MOST_REQUESTS_IN_A_TURN) * _WORD
 

@@ -46,7 +46,7 @@ class RegisterTile:
         earlier: Pointer,
         take_turn: Callable[[], None],
     ) -> None:
-        """To the `earlier` sums. It calls `take_turn` once for every `TURN` of its depth.
+        """Add a k step to the `earlier` sums, calling `take_turn` once in every `TURN` of depth.
 
         Summing each step from zero keeps rounding errors small. And one step's products of int8
         add up to less than 2^24, so float32 holds them exactly.

@@ -80,7 +80,7 @@ _VIEW = "!hal.buffer_view"
 
 
 class BlockShell:
-    """The kernel takes the address of its argument block."""
+    """The program around a kernel that takes the address of its argument block."""
 
     def text(self) -> str:
         return _taking_a_block("")
@@ -91,7 +91,7 @@ class BlockShell:
 
 
 class TensorShell:
-    """`gemm` takes a tensor for each input and returns the outputs, whose padding is zeros.
+    """A program whose `gemm` takes a tensor for each input, and returns zero-padded outputs.
 
     All that the kernel writes lies in one tensor, since IREE would give two that start out equal
     the same memory: the counter that hands out tiles, then the outputs, then the workspace.
@@ -153,7 +153,7 @@ class TensorShell:
 
 
 class _Constants(Arguments):
-    """Only the counter has a slot in memory."""
+    """Arguments that are built into the kernel. Only the counter has a slot in memory."""
 
     def __init__(self, counter: Pointer, form: Standalone, addresses: Mapping[str, Int]) -> None:
         super().__init__(counter, [], _MEMORY)

@@ -22,7 +22,7 @@ from gemmgen.targets.parts.scope import Scope
 from gemmgen.targets.parts.slices import add_slices, initial_sums, own_steps
 
 NextTile = Callable[[], AbstractContextManager[Scope]]
-"""Claims one, and enters a branch in which it exists."""
+"""Claims the next tile, and enters a branch in which it exists."""
 
 
 class _Step(NamedTuple):
@@ -46,13 +46,13 @@ class TileEmitter:
         self._sum(Int.of(0), self._scope.stop("k"), initial_sums(self._scope, None), next_tile)
 
     def emit_slice(self, worker: Int) -> None:
-        """Leaves the sums in scratch."""
+        """Sum the worker's slice of k, and leave the sums in scratch."""
         first, steps = (x.to(64) * self._blocking.depth for x in own_steps(self._scope, worker))
         stop = (first + steps).at_most(self._scope.stop("k"))
         self._sum(first, stop, initial_sums(self._scope, worker), None)
 
     def finish_slices(self) -> None:
-        """Each later slice's scratch follows the one before."""
+        """Add the slices' sums and finish the tile. Each slice's scratch follows the last's."""
         blocking, offsets = self._blocking, self._scratch.sums
         type_ = types.lanes(blocking.lanes, types.element(self._program.sums_dtype))
         with self._each_register_tile() as (row, column):
@@ -69,7 +69,7 @@ class TileEmitter:
     def _sum(
         self, start: Int, stop: Int, initial: list[ir.Value], next_tile: NextTile | None
     ) -> None:
-        """A slice has no next tile, and no epilogue."""
+        """Sum from `start` to `stop` along k. A slice has no next tile, and no epilogue."""
         blocking = self._blocking
         with loop(0, blocking.register_tile_bytes, blocking.register_bytes) as byte:
             for offset, value in zip(self._scratch.initial, initial, strict=True):

@@ -26,7 +26,7 @@ from gemmgen.targets.parts.walkers import Walker, make_walker, with_uniform_size
 
 
 class _Solo:
-    """A crew of one."""
+    """The crew of a CPU's walker: one thread."""
 
     size = 1
 
@@ -93,7 +93,7 @@ def claim_tiles(scope: Scope, chip: CpuChip, config: CpuConfig, worker: Int) -> 
 
 
 def _claim_packed_tiles(scope: Scope, chip: CpuChip, worker: Int, walker: Walker) -> Workspace:
-    """A tile claims the next before its last step, so as to ask for that one's operands."""
+    """Run packed tiles. Each claims the next before its last step, to prefetch its operands."""
     scratch, claims = Scratch(scope.program, chip), _Claims(scope)
     workspace = Workspace(per_worker=0 if scratch.size <= STACK_BUDGET else scratch.size)
     if workspace.per_worker:
@@ -113,7 +113,7 @@ def _claim_packed_tiles(scope: Scope, chip: CpuChip, worker: Int, walker: Walker
 
 
 def _take_a_slice(scope: Scope, chip: CpuChip, worker: Int) -> Workspace:
-    """The first launch leaves each slice's sums in its worker's scratch. The second adds them."""
+    """Run a slice of k. The first launch leaves its sums in scratch, and the second adds them."""
     scratch, arguments = Scratch(scope.program, chip), scope.arguments
     memory = arguments.pointer(fields.WORKSPACE) + worker * scratch.size
     slices, walker = arguments.integer(fields.SLICES), make_walker(scope, _Solo(), Order())

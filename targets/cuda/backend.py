@@ -30,8 +30,8 @@ class CudaBackend(GpuBackend):
         self.architecture = f'arch = "{chip.name}", features = "+{chip.ptx}"'
 
     def binary(self, module: ir.Module) -> bytes:
-        """LLVM pairs 16-bit integers on Hopper, and CUDA 13.0's ptxas can get that wrong: it made
-        an add.s16x2 of 127 add 0. So each such instruction is written as two."""
+        """The PTX, with each paired 16-bit integer instruction as two. LLVM pairs them on Hopper,
+        and CUDA 13.0's ptxas can get that wrong: it made an add.s16x2 of 127 add 0."""
         return _PACKED.sub(_UNPACKED, super().binary(module))
 
     def _function(self, entry: Entry) -> str:

@@ -19,8 +19,8 @@ _EVEN, _ODD, _OTHER_WORD_FIRST = 0x6420, 0x7531, 0x4444
 
 
 class ByteMma(Atom):
-    """ldmatrix transposes only pairs of bytes. So of a factor whose rows run along the output, a
-    lane gets two adjacent positions: its two rows down, or a column of two atoms across.
+    """The atom for bytes. ldmatrix transposes only pairs, so of a factor whose rows run along the
+    output a lane gets two adjacent positions: two rows down, or a column of two atoms across.
 
     fp8 that the chip cannot multiply becomes float16, which holds all of its values.
     """

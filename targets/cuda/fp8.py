@@ -9,7 +9,7 @@ from gemmgen.model.dtypes import DType
 from gemmgen.passes import fp8
 
 NAMES = {DType.E4M3: "e4m3", DType.E5M2: "e5m2"}
-"""As PTX has them."""
+"""The formats' names in PTX."""
 
 
 def widen(bytes_: Number, dtype: DType, scalar: ir.Type) -> Number:

@@ -28,7 +28,7 @@ class CudaHardware:
         return threads.Warp()
 
     def afresh(self, scope: Scope) -> Scope:
-        """Instructions take their arguments straight from the constant bank."""
+        """The scope as it is: instructions take arguments straight from the constant bank."""
         return scope
 
     def barrier(self) -> None:

@@ -68,7 +68,7 @@ class HalfMma(_Mma):
 
 
 class WideMma(_Mma):
-    """For tf32 and float64. Each lane loads its own elements: one of every four along k."""
+    """The atom for tf32 and float64. Each lane loads its own elements: every fourth along k."""
 
     def panel(self, axis: str, sizes: Mapping[str, int], dtype: DType, unit_axis: str) -> Panel:
         inner, padding = (axis, 32) if unit_axis == axis else ("k", 4 * dtype.size)
@@ -108,7 +108,7 @@ def multiply(name: str, down: Registers, across: Registers, sums: ir.Value) -> i
 
 
 def load_matrices(row: Pointer, is_transposed: bool) -> list[ir.Value]:
-    """Four blocks of 8 rows by 16 bytes, from the address of one of their rows in each lane."""
+    """Load four blocks of 8 rows by 16 bytes. Each lane gives the address of one row."""
     name = "ldmatrix.sync.aligned.m8n8.x4" + ".trans" * is_transposed + ".b16"
     return _call(name, [row.value], "i32", 4)
 

@@ -50,7 +50,7 @@ _SHARED_ALIGNMENT = 1024
 
 
 class GpuBackend(ABC):
-    """`backend` and `architecture` name the target to IREE, and `conversion` is its pass."""
+    """A vendor's backend. `backend`, `architecture` and its pass `conversion` are IREE's names."""
 
     backend: str
     architecture: str
@@ -108,7 +108,7 @@ class GpuBackend(ABC):
 
     @abstractmethod
     def _by_value(self, block_type: str) -> str:
-        """The attributes of that parameter."""
+        """The attributes that pass the argument block to a kernel by value."""
 
     @abstractmethod
     def _legalize(self, module: ir.Module) -> None: ...

@@ -21,7 +21,7 @@ _LOADS_IN_FLIGHT = 16
 
 
 def tile_sums(program: TileProgram) -> SumsBuffer:
-    """What one block leaves."""
+    """The layout of the sums that one block leaves in the workspace."""
     sizes = program.tile[program.down], program.tile[program.across]
     return SumsBuffer(program.sums_dtype, program.sums_count, *sizes)
 
@@ -37,7 +37,7 @@ def finishing(hardware: Hardware, order: Order) -> Entry:
 
 
 def _finish(hardware: Hardware, order: Order, scope: Scope, shared: Pointer) -> None:
-    """A thread for each element of each tile."""
+    """Add the slices and apply the epilogue, with a thread for each element of each tile."""
     buffer = tile_sums(scope.program)
     blocks_each = buffer.rows * buffer.pitch // FINISHING_THREADS
     number, slices = hardware.block() // blocks_each, scope.arguments.integer(fields.SLICES)

@@ -44,7 +44,7 @@ class Atom(Protocol):
     """Each step along k starts from zero. That rounds less, and takes twice the registers."""
 
     def panel(self, axis: str, sizes: Mapping[str, int], dtype: DType, unit_axis: str) -> Panel:
-        """How it wants a factor held."""
+        """The panel in which the atom wants a step of a factor held."""
 
     def places(self, lane: Int) -> tuple[list[Int], Int]:
         """The lane's rows and its first column."""
@@ -52,8 +52,8 @@ class Atom(Protocol):
     def load(
         self, panel: Panel, stage: Pointer, first: Int, k: int, is_down: bool, count: int, lane: Int
     ) -> list[list[Registers]]:
-        """For each of `count` atoms side by side from the `first` position, each part of the
-        factor's elements."""
+        """The lane's registers of a factor: for each of `count` atoms side by side from the `first`
+        position, and for each part of its elements."""
 
     def multiply(self, down: Registers, across: Registers, sums: ir.Value) -> ir.Value: ...
 
@@ -64,7 +64,7 @@ class Atom(Protocol):
 
 @runtime_checkable
 class SwizzledAtom(Atom, Protocol):
-    """One that can read a swizzled panel."""
+    """An atom that can read a swizzled panel."""
 
     def first_read(self, panel: Panel, is_down: bool, lane: Lane) -> Read[Lane]: ...
 
@@ -107,10 +107,10 @@ class Hardware(Protocol):
         """Close a group of this thread's copies or loads, which start before what follows."""
 
     def wait(self, pending: int) -> None:
-        """Until all but the last `pending` of this thread's groups have arrived."""
+        """Wait until all but the last `pending` of this thread's groups have arrived."""
 
     def let_next_launch_start(self) -> None:
-        """If that one `starts_early`, which it may on a chip that `overlaps_launches`."""
+        """Let a launch that `starts_early` begin, on a chip that `overlaps_launches`."""
 
     def wait_for_last_launch(self) -> None: ...
 
@@ -131,7 +131,7 @@ class Entry(NamedTuple):
 
 
 class Precondition(NamedTuple):
-    """The operand's rows must start and end on these multiples of bytes."""
+    """The multiples of bytes on which an operand's rows must start and end."""
 
     operand: str
     start: int
@@ -139,7 +139,7 @@ class Precondition(NamedTuple):
 
 
 class Entries(NamedTuple):
-    """What a family makes of a program."""
+    """The launches that a family makes of a program, and all that they need."""
 
     entries: list[Entry]
     preconditions: tuple[Precondition, ...] = ()

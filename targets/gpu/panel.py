@@ -30,7 +30,7 @@ def swizzled(offset: Offset, swizzle: Swizzle) -> Offset:
 
 @dataclass(frozen=True)
 class Panel:
-    """Rows run along `inner`. Padding after each, or a swizzle, spreads them over the banks."""
+    """A step of a factor, in rows along `inner` that padding or a swizzle spreads over banks."""
 
     axis: str
     sizes: Mapping[str, int]
@@ -52,12 +52,12 @@ class Panel:
         return self.sizes[self.outer] * self.pitch
 
     def offset(self, position: Mapping[str, Int | int]) -> Int | int:
-        """Before any swizzle."""
+        """A position's bytes from the start, before any swizzle."""
         inner, outer = position.get(self.inner, 0), position.get(self.outer, 0)
         return inner * self.dtype.size + outer * self.pitch
 
     def place(self, stage: Pointer, own: Mapping[str, Int], further: Mapping[str, int]) -> Pointer:
-        """Of the sum of two positions, which have no bit in common.
+        """The address of the sum of two positions, which have no bit in common.
 
         A swizzle is linear in the bits. So many accesses share few addresses, and differ in a
         constant.

@@ -23,7 +23,7 @@ def load_words(source: Pointer) -> ir.Value:
 
 
 def load_around(source: Pointer, valid: Int) -> list[ir.Value]:
-    """Two aligned loads. Each holds a wanted byte, so it stays in a mapped page."""
+    """The two aligned loads around `source`. Each holds a wanted byte, so its page is mapped."""
     shift = _shift(source)
     first = source + (0 - shift)
     second = first + (shift + valid > WIDEST_ACCESS).select(Int.of(WIDEST_ACCESS, 32), 0)
@@ -45,7 +45,7 @@ def realigned(around: Sequence[ir.Value], source: Pointer, element: int) -> ir.V
 
 
 def cut_words(words: ir.Value, valid: Int, element: int) -> ir.Value:
-    """With zeros past the first `valid` bytes."""
+    """The words, with zeros past their first `valid` bytes."""
     result = []
     for i in range(words.type.shape[0]):
         word = Int(vectors.lane(words, i))

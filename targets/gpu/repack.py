@@ -39,7 +39,7 @@ def _copy_of(operand: Operand) -> Operand:
 
 
 def _copy(hardware: Hardware, operands: list[Operand], scope: Scope, shared: Pointer) -> None:
-    """The copy is dense, so a unit's number gives its place there."""
+    """Repack the operands. A copy is dense, so a unit's number gives its place there."""
     arguments, share = scope.arguments, REPACKING_THREADS * UNITS_IN_A_THREAD
     hardware.let_next_launch_start()
     for operand in operands:

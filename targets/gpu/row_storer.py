@@ -22,8 +22,7 @@ from gemmgen.targets.parts.scope import Scope
 
 # With this, the rows that a warp writes at once lie in different banks.
 _PADDING = 8
-_SUMS_IN_FLIGHT = 512
-"""In all of a warp."""
+_SUMS_IN_FLIGHT = 512  # In all the lanes of a warp.
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ def slab_buffer(program: TileProgram, rows: int, columns: int) -> SumsBuffer:
 
 
 class RowStorer:
-    """One warp's. A slab is the part of its sums that its buffer holds at a time."""
+    """One warp's row storer. A slab is the part of its sums that its buffer holds at a time."""
 
     def __init__(self, tile: Scope, warp: Warp, buffer: SumsBuffer, start: Pointer) -> None:
         self._program, self._warp, self._buffer, self._start = tile.program, warp, buffer, start
@@ -85,7 +84,7 @@ class RowStorer:
         self._lane = warp.fetch(warp.lane(), warp.lane()) % warp.size
 
     def store(self, slabs: Sequence[Fragment], corner: Callable[[Int], tuple[Int, Int]]) -> None:
-        """Each fragment counts from its slab's corner, which `corner` finds from its number."""
+        """Store the slabs. Each counts from its corner, which `corner` finds from its number."""
         run = WIDEST_ACCESS // max(2, *(access.dtype.size for access in self._program.outputs()))
         run = min(run, _SUMS_IN_FLIGHT // self._warp.size // min(self._buffer.products, 2))
         takes_runs = self._outputs.takes_runs(run)
@@ -109,8 +108,8 @@ class RowStorer:
                 self._warp.sync()
 
     def _drain(self, top: Int, left: Int, run: int) -> None:
-        """The stores to a row follow one another, which lets the cache join the sectors that they
-        share. Were those to reach L2 in parts, they would take twice as long."""
+        """Write the buffer out. A row's stores follow one another, so the cache joins the sectors
+        that they share. Were those to reach L2 in parts, they would take twice as long."""
         buffer, lane = self._buffer, self._lane
         along = min(self._columns // run, self._warp.size)
         step, column = self._warp.size // along, lane % along * run

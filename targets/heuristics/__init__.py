@@ -1,1 +1,1 @@
-"""Choosing a configuration. Nothing here builds IR, and no lowering imports it."""
+"""Choosing a configuration. Nothing here builds IR, and no lowering or geometry imports it."""

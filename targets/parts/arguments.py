@@ -37,7 +37,7 @@ class View:
     memory: Memory
 
     def offset(self, position: dict[str, Int]) -> Int | int:
-        """Axes that the view lacks are broadcast."""
+        """A position's bytes from the start. Axes that the view lacks are broadcast."""
         return sum(
             position[axis].to(64) * x for axis, x in self.strides.items() if axis in position
         )
@@ -113,7 +113,7 @@ class Arguments:
         return Pointer.at(self.integer(name), self.memory.address_space)
 
     def size(self, operand: Operand, axis: str, problem: Int | None = None) -> Int:
-        """With no `problem`, a table's sizes must be the same for all."""
+        """An operand's size along an axis. With no `problem`, a table's must be uniform."""
         name = facts.size(operand, axis)
         if operand.storage == "array":
             return self.integer(name)
@@ -155,7 +155,7 @@ class Arguments:
         return self.pointer(column.entries) + problem.to(64) * self.integer(column.step)
 
     def _column(self, name: str, problem: Int) -> Int:
-        """With no branch, so that the loads of all columns are in flight together."""
+        """A problem's value in a table. It has no branch, so all columns' loads fly together."""
         column = fields.column(name)
         width = self.integer(column.width).to(32)
         entry = self._entry(name, problem)

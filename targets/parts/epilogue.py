@@ -66,7 +66,7 @@ class Fragment:
         return [(row, start + x) for start in self.columns for row in self.rows for x in steps]
 
     def unwoven(self, program: TileProgram) -> "Fragment":
-        """From the columns of the program's products to those of its tile."""
+        """The fragment in the tile's columns, with each half of a woven gate as a product."""
         if not program.woven:
             return self
         assert self.run % 2 == 0, "a gate and its up are in different threads"

@@ -22,7 +22,7 @@ def by_output(program: TileProgram, results: Sequence[ir.Value]) -> dict[Access,
 
 
 class TileOutputs:
-    """One tile's. A run moves as one vector in each operand whose elements are adjacent across."""
+    """Writes a tile's results. A run is one vector in each operand that is contiguous across."""
 
     def __init__(self, tile: Scope) -> None:
         self._tile, self._program = tile, tile.program
@@ -30,7 +30,7 @@ class TileOutputs:
         self.windows = {access: tile.window(access) for access in tile.program.outputs()}
 
     def takes_runs(self, run: int) -> Int:
-        """Whether every such vector would be aligned."""
+        """Whether a run of this length would be aligned in every operand that takes it whole."""
         across, is_aligned = self._program.across, Int.of(1, 1)
         for access in (*self.windows, *self._program.reads):
             if access.unit_axis == across:
@@ -39,7 +39,7 @@ class TileOutputs:
         return is_aligned
 
     def write(self, fragment: Fragment) -> None:
-        """Row by row. With `last`, whole runs may lie past the last column, but no row may."""
+        """Write each row. With `last`, whole runs may lie past the last column, but no row may."""
         down, across = self._program.down, self._program.across
         places = list(enumerate(fragment.places()))
         for access, results in by_output(self._program, self._epilogue.apply(fragment)).items():

@@ -65,7 +65,7 @@ class Scope:
         return Int.of(index) if isinstance(index, int) else Int(self.scalar(index))
 
     def size(self, axis: str) -> Int:
-        """Of this problem's output."""
+        """The size of this problem's output along an axis."""
         access = self.program.writes[0].access
         return self._size(access.memref, access.axes.index(axis))
 
@@ -173,7 +173,7 @@ class Scope:
         raise ArgumentError(f"cannot lower a scalar computed by {op.name}")
 
     def _multiple_of_the_top(self, value: ir.Value) -> int:
-        """How many times the tile's first row it is, or 0 if it is something else."""
+        """The multiple of the tile's first row that a value is, or 0 if it is something else."""
         down, op = self.program.down, producer(value, "arith.muli")
         index = self.program.loops[down].variable
         if op and op.operands[0] == index:

@@ -29,7 +29,7 @@ class Crew(Protocol):
         """As `fetch`, where all lanes name the same one."""
 
     def variable(self, initial: Int | int, bits: int = 64) -> IntVariable:
-        """For a value that all lanes share, and that is not needed while they work on a tile."""
+        """A variable that all lanes share, and that is not needed while they work on a tile."""
 
     def tally(self, condition: Int) -> Int:
         """In how many lanes the condition holds."""
@@ -53,8 +53,8 @@ def make_walker(
     team: Int | None = None,
     afresh: Callable[[Scope], Scope] = lambda scope: scope,
 ) -> Walker:
-    """A `team` numbers only the tiles of its own crew's worth of a table's problems. Each scan
-    passes its scope through `afresh`."""
+    """The walker that suits the program. A `team` numbers only the tiles of its own crew's worth of
+    a table's problems. Each scan passes its scope through `afresh`."""
     gather = scope.program.gather
     if gather is None or gather.uniform:
         return _UniformWalker(scope, order)

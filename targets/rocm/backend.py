@@ -32,7 +32,7 @@ class RocmBackend(GpuBackend):
         )
 
     def _function(self, entry: Entry) -> str:
-        """It gets no limit on registers: a spill costs more here than a lost resident."""
+        """An empty kernel with no limit on registers: a spill costs more than a lost resident."""
         threads = entry.launch.threads
         return f"""llvm.func @{entry.launch.function}(%block: !llvm.ptr<4>) attributes
         {{rocdl.kernel, rocdl.flat_work_group_size = "{threads},{threads}"}} {{ llvm.return }}"""
@@ -52,7 +52,7 @@ class RocmBackend(GpuBackend):
 
 
 def _load_coefficients_late(module: ir.Module) -> None:
-    """No instruction holds a float64, and a polynomial's would not all fit in scalar registers."""
+    """Load float64 coefficients late: no instruction holds one, and scalar registers are few."""
     for op in find(module.operation, "math.fma"):
         splat = producer(op.operands[2], "vector.broadcast")
         if (

@@ -36,7 +36,7 @@ class AlongRows(Emitter):
             self._views[access] = view if is_dense else self._packed(view, access)
 
     def look_ahead(self, following: Scope) -> None:
-        """The hardware foresees a strided batch only where several problems share a page."""
+        """Prefetch the next problem. The hardware foresees it only if problems share a page."""
         program = self._program
         sizes = [
             x.dtype.size * prod(program.tile.get(axis, 1) for axis in x.axes)
@@ -52,7 +52,7 @@ class AlongRows(Emitter):
         self._ahead.list_lines()
 
     def _packed(self, view: View, access: Access) -> View:
-        """A copy whose rows are dense. A factor that problems share is copied just once."""
+        """A copy of a factor with dense rows. One that problems share is copied just once."""
         axis, size, depth = self._program.across, view.dtype.size, self._problem.stop("k")
         columns = self._program.tile[axis]
         start = on_stack(types.integer(8), self._program.tile["k"] * columns * size, CACHE_LINE)
@@ -72,7 +72,7 @@ class AlongRows(Emitter):
         return copy
 
     def _lanes(self, columns: int) -> int:
-        """Where masks are cheap, an odd number of columns is loaded as one vector."""
+        """The lanes to load. Where masks are cheap, any number of columns is one vector."""
         return 1 << (columns - 1).bit_length() if self._has_masks else columns
 
     def _down(self, access: Access, row: Int, k: Int, lanes: int) -> ir.Value:

@@ -17,7 +17,7 @@ UNROLL = 4
 
 
 def in_blocks(size: int, block: int, emit: Callable[[Int, int], None]) -> None:
-    """Code for a whole block, in a loop, and for what is left. `emit` takes a start and a size."""
+    """Call `emit` with a start and a size: in a loop over whole blocks, and for what is left."""
     whole = size - size % block
     if whole:
         with loop(0, whole, block) as start:
@@ -27,7 +27,7 @@ def in_blocks(size: int, block: int, emit: Callable[[Int, int], None]) -> None:
 
 
 class Emitter(ABC):
-    """A register holds `run` columns of one row of sums."""
+    """Emits an exact shape in blocks of registers, each with `run` columns of a row of sums."""
 
     def __init__(self, problem: Scope, chip: CpuChip, run: int) -> None:
         self._problem, self._program, self._run = problem, problem.program, run

@@ -26,14 +26,14 @@ _PIECE = WARP // 2
 
 
 class BulkStorer:
-    """One warp's. Its buffer has an image for each output, of this `shape`."""
+    """One warp's bulk storer, whose buffer has an image of this `shape` for each output."""
 
     def __init__(self, tile: Scope, warp: Warp, buffer: Pointer, shape: ImageSize) -> None:
         self._tile, self._warp, self._buffer, self._shape = tile, warp, buffer, shape
         self._epilogue, self._last = Epilogue(tile, reads_runs=False), tile.last()
 
     def store(self, top: Int, left: int, fragments: Sequence[Fragment]) -> None:
-        """They count from the image's corner."""
+        """Write the results of fragments that count from the corner at `top` and `left`."""
         with when((top <= self._last[0]) & (self._last[1] >= left)):
             images, start = [], self._buffer
             for write in self._tile.program.writes:
@@ -54,7 +54,7 @@ class BulkStorer:
 
 
 class _Image:
-    """Its start and its pitch differ from the output's by multiples of 16 bytes.
+    """One output's rows in shared memory, with the output's own start and pitch modulo 16.
 
     It leaves in spans: one for each row, or one for all where they adjoin in the output.
     """
@@ -88,8 +88,8 @@ class _Image:
             self._output.store(own + column * self._size, value, room > column)
 
     def send(self, warp: Warp) -> None:
-        """Half of the warp takes what is left at the end of one span, and half at the start of the
-        next. Where those share a sector, one instruction then fills it."""
+        """Copy the spans out. Half of the warp takes what is left at the end of one, and half at
+        the start of the next. Where those share a sector, one instruction then fills it."""
         piece, length, lane = _PIECE * self._size, self._length, warp.lane()
         before = (lane < _PIECE).select(Int.of(1, 32), 0)
         # The piece to take is the one that holds this byte, just outside the span.

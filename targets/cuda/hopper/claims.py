@@ -27,7 +27,7 @@ def reset_counter(scope: Scope) -> None:
 
 @dataclass(frozen=True)
 class Claims:
-    """The first block of a cluster claims for all, once every producer has asked. A producer asks
+    """A cluster's claims, made by its first block once every producer has asked. A producer asks
     only when it has the tile before, so one place is enough to send the number to."""
 
     place: Pointer
@@ -37,14 +37,14 @@ class Claims:
         return {self._asked: self.cluster, self._sent: 1}
 
     def ask(self) -> None:
-        """From one thread of a producer."""
+        """Ask for the next tile. One thread of each block's producers calls this."""
         if self.cluster == 1:
             self._asked.arrive()
         else:
             self._asked.arrive_in(0)
 
     def next(self, scope: Scope, warp: Warp, parity: Int) -> Int:
-        """How many were claimed before. The `parity` is that of this block's claims so far."""
+        """Claim a tile, and return the count before it. `parity` is that of the block's claims."""
         number = IntVariable(0)
         first, other = either((threads.block() % self.cluster).equals(0))
         with first:

@@ -53,7 +53,7 @@ class Consumer:
         nvvm.cp_async_bulk_wait_group(0, read=True)
 
     def _prefetch_inputs(self, tile: Scope) -> None:
-        """The epilogue waits for its loads slab by slab, so the matrices had better be in L2."""
+        """Bring the epilogue's matrices into L2, since it waits for its loads slab by slab."""
         down, across = self._program.down, self._program.across
         team = self._layout.groups_in_team * WARPGROUP
         for access in self._program.reads:
@@ -87,7 +87,7 @@ class Consumer:
         self._finish(tile, sums)
 
     def _compute_elastic(self, tile: Scope, storer: TransposingStorer) -> None:
-        """A wgmma's width is part of the instruction, so each height has a loop of its own."""
+        """Compute an elastic tile. A wgmma's width is fixed, so each height has its own loop."""
         layout, height = self._layout, tile.extent(self._program.down).to(32)
         sums = self._initial(tile, layout.row_blocks)
 
@@ -146,7 +146,7 @@ class Consumer:
                 self._release(self._previous.get())
 
     def _release(self, stage: Int) -> None:
-        """Every block of a cluster writes into the stage, so all are told."""
+        """Free a stage. Every block of a cluster writes into it, so all are told."""
         empty, lane = self._ring.empty(stage), self._warp.lane()
         if self._layout.cluster == 1:
             with when(self._warp.is_leader()):
@@ -156,7 +156,7 @@ class Consumer:
                 empty.arrive_in(lane)
 
     def _await_turn(self) -> None:
-        """Teams multiply in turn: one that waited a lap early would take another's stage."""
+        """Wait for this team's turn: one that waited a lap early would take another's stage."""
         if self._layout.teams > 1:
             self._layout.turn(self._shared, self._team).wait(self._turn_parity.get())
             self._turn_parity.set(self._turn_parity.get() ^ 1)

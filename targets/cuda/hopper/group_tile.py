@@ -15,8 +15,8 @@ from gemmgen.targets.parts.scope import Scope
 
 
 class GroupTile:
-    """The first `blocks` of a team's `group`th warpgroup. Each has an Accumulator for each of the
-    layout's `side_by_side` sets of products."""
+    """The sums of the first `blocks` of rows of a team's `group`th warpgroup. Each block has an
+    Accumulator for each of the layout's `side_by_side` sets of products."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class GroupTile:
         self._partial = Accumulator([unset] * promoted) if promoted else None
 
     def start_step(self, stage: Int, columns: int | None) -> None:
-        """In all columns, or the first so many."""
+        """Start a stage's wgmmas, in all columns or the first so many."""
         nvvm.wgmma_fence_aligned()
         for sums, left, right in self._multiplications(stage) if columns != 0 else ():
             sums.accumulate(left, right, columns or 0)
@@ -58,8 +58,8 @@ class GroupTile:
     def fragment(
         self, block: int, left: int, width: int, rows: Sequence[int], lane: Int
     ) -> Fragment:
-        """Of a slab of the warp, in some of the thread's two `rows`. It counts from the corner of
-        what those rows hold."""
+        """The sums of a slab of the warp, in some of the thread's two `rows`. Its places count from
+        the corner of what those rows hold."""
         layout, spread = self._layout, self._program.width(self._program.across)
         sums: list[ir.Value] = [
             each.slab(number * layout.product_columns + left * spread, width * spread, rows)

@@ -110,7 +110,7 @@ class Hopper:
             self._meet_the_cluster()
 
     def set_up(self) -> None:
-        """A launch before `multiply`."""
+        """The launch before `multiply`, which zeroes the counter and writes a table's maps."""
         self.hardware.let_next_launch_start()
         with when((threads.block() | threads.thread()).equals(0)):
             reset_counter(self.scope)
@@ -132,7 +132,7 @@ class Hopper:
             nvvm.fence_proxy_release(nvvm.MemScopeKind.GPU)
 
     def _initialize(self, warp: Warp) -> None:
-        """A warp sets up one barrier at a time, so all the consumers take a share."""
+        """Set up the barriers. A warp does one at a time, so all the consumers take a share."""
         layout, shared, number = self.layout, self.shared, warp.number - WARPS_IN_GROUP
         warps_in_team = layout.groups_in_team * WARPS_IN_GROUP
         barriers = [
@@ -150,7 +150,7 @@ class Hopper:
         warp.sync()
 
     def _meet(self) -> None:
-        """Each role comes here from its own code."""
+        """Wait for the whole cluster, at a barrier that each role reaches in its own code."""
         self.hardware.meet(THREADS)
         if self.layout.cluster > 1:
             self._meet_the_cluster()

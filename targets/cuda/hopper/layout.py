@@ -151,7 +151,8 @@ class HopperLayout:
         return gcd(self.columns, widest)
 
     def _side_by_side(self, program: TileProgram) -> list[Products]:
-        """Like factors lie end to end in a stage. One wide wgmma reads their common factor once."""
+        """The sets of products that one wide wgmma takes, reading their common factor once. It
+        needs like factors, which lie end to end in a stage."""
         products, wide = program.products, program.factors(self.column_axis)
         if (
             len({(x.dtype, x.unit_axis) for x in wide}) == 1
@@ -164,7 +165,7 @@ class HopperLayout:
         return [(product,) for product in products]
 
     def _promoted_columns(self, program: TileProgram) -> int:
-        """As many as the registers hold beside the sums. A thread has one for every two."""
+        """How many columns of an fp8 step fit in registers beside the sums. Two take one."""
         room = 2 * _MOST_SUMS_IN_A_THREAD - self.row_blocks * self.columns * program.sums_count
         whole = self.product_columns * len(self.side_by_side[0])
         is_fp8 = program.products[0].factors[0].dtype in FP8

@@ -19,8 +19,8 @@ _WIDEST_BESIDE_A_PASSING_FACTOR = 128
 
 
 class Producer:
-    """Boxes that lie wholly past the output are left out. What the stage holds in their place
-    reaches only sums that are never stored.
+    """A producer warp. It leaves out boxes that lie wholly past the output: what the stage holds in
+    their place reaches only sums that are never stored.
 
     Each stage has one producer. One that came to a stage on only some laps could take an earlier
     lap's parity for its own.
@@ -65,8 +65,8 @@ class Producer:
                         self._load(step, part, count, hint)
 
     def _load(self, step: Scope, part: FactorBoxes, count: Int, is_passing: bool) -> None:
-        """A cluster's blocks have their own rows, and take turns to load the columns for all. Each
-        step starts with the next of them, so that all have as many boxes to load."""
+        """Load a factor's boxes. A cluster's blocks have their own rows, and take turns to load the
+        columns for all. Each step starts with the next block, so that all load as many."""
         layout, stage, arrival = self._layout, self._cursor.slot(), self._cursor.full()
         is_shared = part.axis == layout.column_axis
         sharers = layout.cluster if is_shared else 1
@@ -79,7 +79,7 @@ class Producer:
                 layout.maps[part.access].load(step, shift, buffer, arrival, sharers, is_passing)
 
     def _boxes_inside(self, tile: Scope, part: FactorBoxes) -> Int:
-        """Of those that arrive in this block's stage."""
+        """How many of the boxes that this block's stage takes lie inside the output."""
         layout = self._layout
         boxes = (tile.extent(part.axis).to(32) * part.access.width(part.axis)).divided_up(part.box)
         if part.axis == layout.row_axis:

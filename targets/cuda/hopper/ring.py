@@ -22,7 +22,7 @@ class Barrier:
         nvvm.mbarrier_arrive(self.place.value, results=[])
 
     def arrive_in(self, rank: Int | int) -> None:
-        """At the barrier that has this place in a block of the cluster."""
+        """Arrive at the barrier that has this place in a block of the cluster."""
         nvvm.mbarrier_arrive(
             Pointer.at(in_block(self.place, rank), CLUSTER_SPACE).value, results=[]
         )
@@ -31,14 +31,14 @@ class Barrier:
         nvvm.mbarrier_arrive_expect_tx(self.place.value, i32(copied_bytes), results=[])
 
     def wait(self, parity: Int) -> None:
-        """Until the phase of this parity has ended. A new barrier counts phase 1 as ended."""
+        """Wait until the phase of this parity has ended. A new barrier counts phase 1 as ended."""
         with repeat_while(lambda: ~Int(nvvm.mbarrier_try_wait(self.place.value, i32(parity)))):
             pass
 
 
 @dataclass(frozen=True)
 class Ring:
-    """A position counts through two laps, since a barrier knows only its phase's parity."""
+    """A ring of slots. A position counts two laps, as a barrier knows only its phase's parity."""
 
     slots: int
     slot_bytes: int

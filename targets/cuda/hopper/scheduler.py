@@ -29,8 +29,8 @@ class _Rotation:
         self._place, self._stride = IntVariable(first, 32), IntVariable(wave, 32)
 
     def after(self, number: Int) -> Int:
-        """Mostly, it is further by a stride that has no small factor. The second wave keeps the
-        first's places, since a short call would wait for the search."""
+        """The worker's next tile. Its place moves by a stride with no small factor, but the second
+        wave keeps the first's places, since a short call would wait for the search."""
         place, stride = self._place.get(), self._stride
 
         def has_a_small_factor() -> Int:
@@ -52,8 +52,8 @@ class Scheduler:
         self._acquired = IntVariable(-1)
 
     def run(self, hardware: CudaHardware, meet: Callable[[], None]) -> None:
-        """It finds its first tile before it `meet`s the warps that are setting up the block, and
-        before it waits for any launch that makes what that tile needs."""
+        """Queue all of the block's tiles. The first is found before this warp `meet`s those that
+        set up the block, and before it waits for any launch that makes what that tile needs."""
         config, sharers = self._layout.config, Int.of(self._layout.cluster, 32)
         if config.sliced:
             sharers = self._scope.arguments.integer(fields.SLICES).to(32)

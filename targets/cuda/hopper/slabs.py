@@ -23,8 +23,8 @@ _LARGEST_FRAGMENT = 512
 
 
 class Slabs:
-    """The warp's rows start at `top` in the first block. A slab is named by its block and its
-    first column."""
+    """A warp's sums, whose rows start at `top` in the first block. A slab is named by its block and
+    its first column."""
 
     def __init__(
         self, tile: Scope, layout: HopperLayout, warp: Warp, sums: GroupTile, top: Int

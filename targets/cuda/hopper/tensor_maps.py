@@ -80,7 +80,7 @@ class BoxMap(ABC):
         blocks: int,
         is_passing: bool,
     ) -> None:
-        """To the same place in so many `blocks`. Elements outside the problem arrive as zeros.
+        """Copy a box to the same place in so many `blocks`, with zeros outside the problem.
 
         What `is_passing` is the first to leave L2. Any hint, even for the usual policy, slows the
         loads that several blocks make of one box.
@@ -113,7 +113,7 @@ class BoxMap(ABC):
 
 
 class ArrayMap(BoxMap):
-    """One map for all problems.
+    """The one tensor map that serves all of an array's problems.
 
     Where offsets cut k, a group's last box must not take in its neighbour's values, which may be
     NaN. So the map has two axes that both step by a row. The second moves to the box's first row.
@@ -168,12 +168,12 @@ class TableMap(BoxMap):
         return maps + (scope.indices["p"].to(64) * self.total + self.number) * TENSOR_MAP_BYTES
 
     def acquire(self, problem: Scope) -> None:
-        """A block must do this before it uses a map that a kernel wrote."""
+        """Fence a map that a kernel wrote, as a block must before it uses it."""
         place = self.descriptor(problem).value
         nvvm.fence_proxy_acquire(nvvm.MemScopeKind.GPU, place, i32(TENSOR_MAP_BYTES))
 
     def write(self, problem: Scope, draft: Pointer) -> None:
-        """Each edit reads and writes the map, so they are made on a draft in shared memory."""
+        """Write a problem's map, by way of a `draft` in shared memory: each edit rewrites it."""
         assert problem.group
         field, view = nvvm.TensormapField, problem.whole(self.access)
         sizes = [

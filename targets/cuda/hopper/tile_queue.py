@@ -79,7 +79,7 @@ class Receiver:
             self._warp.sync()
 
     def covered(self) -> Int:
-        """What the sender closed with."""
+        """Where the last ragged group ends, once the sender has closed the queue."""
         return self._word("start")
 
     def _receive(self) -> Int:

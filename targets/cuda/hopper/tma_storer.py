@@ -20,14 +20,14 @@ _WORDS_IN_A_UNIT = 4
 
 
 class TmaStorer:
-    """No warp waits for another, only for the copy that last used the buffer it wants."""
+    """One warp's TMA storer. It waits for no other, only for the copy that last used a buffer."""
 
     def __init__(self, tile: Scope, layout: HopperLayout, warp: Warp, buffers: Pointer) -> None:
         self._layout, self._warp, self._buffers = layout, warp, buffers
         self._boxes, self._slabs = boxes_of(tile, layout, warp), 0
 
     def store(self, top: Int, left: int, slab: Fragment, results: Sequence[ir.Value]) -> None:
-        """The `slab` gives the places of the results, from its corner."""
+        """Send each output's results, whose places the `slab` gives from its corner."""
         layout, warp = self._layout, self._warp
         for boxes, values in zip(self._boxes, results, strict=True):
             box_map = boxes.map
@@ -50,7 +50,7 @@ class TmaStorer:
             nvvm.cp_async_bulk_commit_group()
 
     def _fill_matrices(self, buffer: Pointer, box_map: BoxMap, values: ir.Value) -> None:
-        """stmatrix writes 16 x 16 elements, and takes from each lane the place of 8 of them."""
+        """Fill a buffer by stmatrix, which writes 16 x 16 elements, 8 at each lane's place."""
         count, lane = values.type.shape[0] // 2, self._warp.lane()
         words = vector.bitcast(types.lanes(count, types.integer(32)), values)
         for first in range(0, count, _WORDS_IN_A_UNIT):
@@ -71,7 +71,7 @@ class Boxes:
         self._masks = tile.program.split == tile.program.down
 
     def send(self, buffer: Pointer, top: Int, left: Int | int) -> None:
-        """Commits one group of copies even where it has none, which keeps the buffers in step."""
+        """Send a box. Even with none it commits a group, which keeps the buffers in step."""
         is_inside = top + (WARP_ROWS if self._masks else 1) <= self._rows
         with when(self._warp.is_leader() & is_inside & (self._columns > left)):
             self.map.store(
@@ -80,7 +80,7 @@ class Boxes:
         nvvm.cp_async_bulk_commit_group()
 
     def send_cut(self, buffer: Pointer, top: Int, left: Int | int) -> None:
-        """A box in which a ragged group ends, and that `send` therefore left."""
+        """Store, without TMA, a box in which a ragged group ends, which `send` leaves."""
         if not self._masks:
             return
         box_map, lane, rows = self.map, self._warp.lane(), self._rows - top
@@ -102,7 +102,7 @@ def boxes_of(tile: Scope, layout: HopperLayout, warp: Warp) -> list[Boxes]:
 
 
 def store_matrices(row: Pointer, words: Sequence[ir.Value], is_transposed: bool) -> None:
-    """Four blocks of 8 x 8 halves, to the address of one of their rows in each lane."""
+    """Store four blocks of 8 x 8 halves. Each lane gives the address of one row."""
     nvvm.stmatrix(
         row.value,
         words,

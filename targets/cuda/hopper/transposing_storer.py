@@ -22,7 +22,7 @@ from gemmgen.targets.parts.scope import Scope
 
 
 class TransposingStorer:
-    """It lasts from tile to tile, since their slabs are of any number."""
+    """One warp's part of the storer. It lasts from tile to tile, whose slabs are of any number."""
 
     def __init__(self, layout: HopperLayout, warp: Warp, consumer: Int, shared: Pointer) -> None:
         self._layout, self._warp = layout, warp
@@ -32,7 +32,7 @@ class TransposingStorer:
         self._buffers, self._number = shared + (layout.buffers_offset + own), IntVariable(0, 32)
 
     def store(self, tile: Scope, left: Int, sums: Sequence[Accumulator]) -> None:
-        """64 columns of the tile, with the Accumulator of each product."""
+        """Store 64 columns of the tile, given the Accumulator of each product."""
         layout, lane, epilogue = self._layout, self._warp.lane(), Epilogue(tile, reads_runs=False)
         last, height, outputs = tile.last(), layout.slab_width, boxes_of(tile, layout, self._warp)
         column = left + self._member * WARP_ROWS + lane // 4
@@ -58,7 +58,7 @@ class TransposingStorer:
                 outputs[0].send_cut(own, (last[0] & -height) + self._member * GRAIN, left)
 
     def _fill(self, box_map: BoxMap, values: ir.Value) -> Pointer:
-        """The next buffer. Returns the box in it that this warp is to send, if there is one."""
+        """Fill the next buffer, and return the box in it that this warp is to send, if any."""
         layout, lane, number = self._layout, self._warp.lane(), self._number.get() + 1
         self._number.set(number.equals(layout.buffers).select(0, number))
         buffer, boxes = self._buffer(self._number.get()), layout.slab_width // GRAIN

@@ -65,7 +65,7 @@ class Accumulator:
     """
 
     def __init__(self, initial: Sequence[ir.Value]) -> None:
-        """With a value for each register."""
+        """`initial` has a value for each register."""
         self.columns, self._scalar = 2 * len(initial), initial[0].type
         self._registers = list(map(Variable, initial))
 
@@ -119,7 +119,7 @@ class Accumulator:
 
 
 def _step(left: SharedFactor, right: SharedFactor, registers: int, afresh: bool) -> str:
-    """The sums are its first operands, and the factors' starts follow."""
+    """The PTX of one k step. Its first operands are the sums, and the factors' starts follow."""
     depth, is_integer = _DEPTH_BYTES // left.dtype.size, left.dtype == DType.INT8
     types = ".".join(
         ["s32" if is_integer else "f32", *(TYPE_NAMES[x.dtype] for x in (left, right))]
@@ -137,6 +137,6 @@ def _step(left: SharedFactor, right: SharedFactor, registers: int, afresh: bool)
 
 
 def _pinned(value: ir.Value) -> ir.Value:
-    """LLVM does not know that wgmma runs on, and would move arithmetic past a wait."""
+    """The value, held in place: LLVM would move arithmetic past the wait for a running wgmma."""
     kind = "f" if isinstance(value.type, ir.FloatType) else "r"
     return llvm.inline_asm(value.type, [value], "", f"={kind},0", has_side_effects=True)

@@ -22,7 +22,7 @@ _FLIPS = [
 
 
 def first_write(panel: Panel, access: Access, thread: Lane) -> Read[Lane]:
-    """Threads lie along the rows of memory, and each takes one widest load at a time."""
+    """A thread's first write to a panel. Threads lie along memory's rows, a widest load apart."""
     inner = access.unit_axis or panel.inner
     run = WIDEST_ACCESS // access.dtype.size if access.unit_axis else 1
     along = panel.sizes[inner] // run
@@ -34,7 +34,7 @@ def first_write(panel: Panel, access: Access, thread: Lane) -> Read[Lane]:
 def spread_over_banks(
     panel: Panel, reads: Sequence[Read[int]], writes: Sequence[Read[int]], chip: RocmChip
 ) -> Panel:
-    """With each lane's first read and write. The later ones only rename the banks."""
+    """The panel, swizzled for each lane's first read and write. Later ones only rename banks."""
     panel = replace(panel, padding_bytes=0)
     phases = _phases(panel, writes, BANKS, ())
     phases += _phases(panel, reads, chip.banks, chip.wide_read_phases)

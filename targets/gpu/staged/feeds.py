@@ -24,8 +24,9 @@ class Feed(NamedTuple):
     is_busy: Int
 
     def by_copies(self) -> None:
-        """The last step, which k may not fill, goes first. So the loop that multiplies has no
-        branch, and the assembler can spread its copies among the arithmetic."""
+        """Run the steps with asynchronous copies. The last, which k may not fill, goes first. So
+        the main loop has no branch, and the assembler can spread its copies among the
+        arithmetic."""
         hardware, layout, tile, steps = self.layout.hardware, self.layout, self.tile, self.steps
         loaders = {offset: Loader(layout, tile, x) for x, (_, offset) in layout.panels.items()}
         depth, step_depth, ahead = tile.stop("k").to(32), tile.program.tile["k"], layout.stages - 1
@@ -69,7 +70,7 @@ class Feed(NamedTuple):
         return number.equals(self.layout.stages - 1).select(0, number + 1)
 
     def through_registers(self) -> None:
-        """With two stages, one barrier a step is enough: no warp can be two steps behind."""
+        """Run the steps through registers, with one barrier each: no warp can be two behind."""
         hardware, layout, tile = self.layout.hardware, self.layout, self.tile
         fetchers = {offset: Fetcher(layout, tile, x) for x, (_, offset) in layout.panels.items()}
         step_depth = tile.program.tile["k"]

@@ -20,7 +20,7 @@ from gemmgen.targets.parts.scope import Scope
 
 
 class Fetcher:
-    """`fetch` only loads: anything that used the values would have to wait for them."""
+    """One factor's loader. `fetch` only loads, since any use of the values would wait for them."""
 
     def __init__(self, layout: StagedLayout, tile: Scope, access: Access) -> None:
         (panel, _), threads = layout.panels[access], layout.threads
@@ -41,7 +41,7 @@ class Fetcher:
         self._held = [[Variable(blank) for _ in range(loads)] for _ in self._rows]
 
     def fetch(self, k: Int, depth: Int) -> None:
-        """`depth` is what is left of k, and may be nothing."""
+        """Start a step's loads. `depth` is what is left of k, and may be nothing."""
         for held, (source, valid) in zip(self._held, self._units(k, depth), strict=True):
             source = source.where(valid > 0, self._window.start)
             loaded = (
@@ -53,7 +53,7 @@ class Fetcher:
                 variable.set(words)
 
     def deposit(self, k: Int, depth: Int, stage: Pointer) -> None:
-        """Only the end of k needs zeros. Sums past the output's edges are never stored."""
+        """Write a step to its panel. Only k's end needs zeros: no sum past an edge is stored."""
         if not self._inner:
             self._move_elements(k, depth, stage)
             return
@@ -94,7 +94,7 @@ class Fetcher:
             place.store(piece, each * panel.dtype.size)
 
     def _move_elements(self, k: Int, depth: Int, stage: Pointer) -> None:
-        """A factor with no unit stride is not fetched ahead."""
+        """Copy a step of a factor with no unit stride, which is not fetched ahead."""
         panel, window, along = self._panel, self._window, self._panel.sizes[self._panel.inner]
         zero = vectors.zeros(self._dtype.parts, types.held(self._dtype))
         with loop(self._thread, along * panel.sizes[panel.outer], self._threads) as number:
@@ -105,7 +105,7 @@ class Fetcher:
             panel.place(stage, own, {}).store(self._converted(element), panel.dtype.size)
 
     def _converted(self, elements: ir.Value) -> ir.Value:
-        """bfloat16 holds every fp8 number, so it is the upper half of the float32."""
+        """The elements as the panel holds them. bfloat16, the top of a float32, holds any fp8."""
         if self._panel.dtype == self._dtype:
             return elements
         single = Number(vectors.widen(elements, self._dtype, types.element(DType.FLOAT32)))

@@ -18,7 +18,7 @@ _MOST_BYTES_SUMMED_APART = 64
 
 
 class StagedLayout:
-    """A stage holds each factor's panel at an offset. After the k loop, slabs take their place.
+    """A program's shared memory: stages with a panel for each factor, and after those, slabs.
 
     `share` is a warp's part of the tile by axis, and `sums` is the whole tile's.
     """
@@ -71,7 +71,7 @@ class StagedLayout:
         self.residents = occupancy(config, chip, self.sums.size, self.shared_bytes)
 
     def alignment(self, access: Access) -> int:
-        """An edit may make a factor of another operand, or start its rows anywhere."""
+        """The bytes on which a factor's rows start: 1 if an edit cuts them, or swaps operands."""
         known = dict(zip("ab", self.config.alignments, strict=True))
         known |= {fields.repacked(name): x for name, x in known.items()}
         return 1 if access.unit_axis in access.trimmed else known.get(access.operand.name, 1)

@@ -20,7 +20,7 @@ _LANES_ALONG_A_TRANSPOSED_ROW = 8
 
 
 class Loader:
-    """Lanes lie along the factor's rows, and each takes one unit of `width` bytes at a time."""
+    """One factor's loader. Lanes lie along its rows, and each takes `width` bytes at a time."""
 
     def __init__(self, layout: StagedLayout, tile: Scope, access: Access) -> None:
         panel, _ = layout.panels[access]
@@ -34,7 +34,7 @@ class Loader:
         self._varies = access.operand.storage == "table"
 
     def copy_whole(self, k: Int, stage: Pointer, exists: Int) -> None:
-        """A step that k fills, if it `exists`, with no branch where copies are asynchronous.
+        """Copy a step that k fills, if it `exists`, with no branch if copies are asynchronous.
 
         A unit that starts inside the factor stays in its page, and the rest of it reaches only
         sums that are never stored.
@@ -50,7 +50,7 @@ class Loader:
             self._hardware.copy(place, origin, width, (valid > 0).select(Int.of(width, 32), 0))
 
     def copy(self, k: Int, depth: Int, stage: Pointer) -> None:
-        """`depth` is what is left of k."""
+        """Copy the step at `k`, where `depth` is what is left of k."""
         panel, width = self._panel, self._width
         extents = {panel.axis: self._extent, "k": depth.at_most(panel.sizes["k"])}
         source = self._window.at({"k": k})
@@ -68,7 +68,7 @@ class Loader:
             self._realign(source, stage, extents)
 
     def prefetch(self, depth: Int) -> None:
-        """A short k ends before a ring can hide memory's latency, so ask for all of it at once."""
+        """Ask L2 for all of a short k, which ends before a ring can hide memory's latency."""
         panel, thread = self._panel, self._hardware.thread()
         sizes = {panel.axis: panel.sizes[panel.axis], "k": PREFETCHED_DEPTH}
         extents = {panel.axis: self._extent, "k": depth.at_most(PREFETCHED_DEPTH)}

@@ -1,4 +1,4 @@
-"""A block that is first to read a table's row waits for memory, once for each lookup."""
+"""Prefetches a table's rows: the first block to read one waits for memory at each lookup."""
 
 from gemmgen.dialects import gemm
 from gemmgen.dialects.control import when

@@ -23,7 +23,7 @@ Factors = Mapping[Access, Sequence[Sequence[Sequence[Held]]]]
 
 
 class WarpTile:
-    """`corner` is the warp's place in the tile and `sizes` its share, by axis."""
+    """The sums of a warp's share of a tile. `corner` is its place in the tile, by axis."""
 
     def __init__(
         self,
@@ -56,13 +56,13 @@ class WarpTile:
                 self._add(self._load(stage, k))
 
     def multiply_reading_ahead(self, stage: Pointer, meanwhile: Callable[[], None]) -> None:
-        """`meanwhile` starts what should follow the first reads."""
+        """Add one step's products, and call `meanwhile` once its first reads have started."""
         with self._from_zero() if self._layout.sums_steps_apart or self._is_wide else nullcontext():
             self._step(stage, meanwhile)
 
     @contextmanager
     def _from_zero(self) -> Iterator[None]:
-        """What is summed inside joins the totals afterwards. No atom sums in 64-bit integers."""
+        """Sum from zero inside, and add that to the totals. No atom sums in 64-bit integers."""
         totals = self._sums
         scalar = types.element(DType.INT32 if self._is_wide else self._program.sums_dtype)
         zeros = llvm.mlir_zero(types.shaped_like(totals[0][0][0].get().type, scalar))
@@ -112,7 +112,7 @@ class WarpTile:
         }
 
     def _add(self, loaded: Factors[ir.Value]) -> None:
-        """Back and forth along the rows, so that each atom shares a factor with the one before.
+        """Multiply, back and forth along the rows, so that each atom shares a factor with the last.
         That factor is not read again, which spares the banks of registers a conflict."""
         program = self._program
         downs, acrosses = (
@@ -128,7 +128,7 @@ class WarpTile:
                         sums.set(self._atom.multiply(left, right, sums.get()))
 
     def slabs(self) -> list[Fragment]:
-        """One for each row of atoms, or those that take turns, counted from its own corner."""
+        """A fragment for each row of atoms, or rows that take turns, counted from its corner."""
         atom, (down, across) = self._atom, self._atom.turns
         rows, left = atom.places(self._lane)
         rows = [row * down + turn for row in rows for turn in range(down)]
@@ -166,5 +166,5 @@ def _flat(factors: Factors[Held]) -> list[Held]:
 
 
 def _loaded_part(access: Access) -> int:
-    """A panel holds both parts of complex elements, but only one half of a gate."""
+    """A factor's part in its panel, which holds both complex parts but only one half of a gate."""
     return access.part if access.whole else 0

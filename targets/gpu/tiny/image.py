@@ -16,7 +16,7 @@ _MOST_PADDING_UNITS = 4
 
 
 class Image:
-    """Axes keep the order they have in memory, so that copies are full-width both ways.
+    """An operand in shared memory, with its axes in memory's order so that copies are wide.
 
     Each axis gets the padding that leaves the first warp's accesses the fewest bank conflicts.
     """
@@ -57,7 +57,7 @@ class Image:
         return offset
 
     def _paddings(self, unit: int) -> list[Sequence[int]]:
-        """The choices before each axis. Padding cannot cut a copy in two."""
+        """The paddings that may go before each axis. None may cut a copy in two."""
         choices: list[Sequence[int]] = []
         below = self.dtype.size
         for axis, size in self.sizes.items():

@@ -40,7 +40,7 @@ def entries(program: TileProgram, config: TinyConfig, hardware: Hardware) -> Ent
 
 
 class Tiny:
-    """Shared memory holds the epilogue's inputs, and then the factors' stages or the results."""
+    """A tiny kernel. Shared memory holds the epilogue's inputs, then the stages or the results."""
 
     def __init__(self, program: TileProgram, config: TinyConfig, hardware: Hardware) -> None:
         self._program, self._config, self._hardware = program, config, hardware
@@ -66,12 +66,12 @@ class Tiny:
         return access.operand.name in self._runs and access.is_plain
 
     def _is_staged(self, access: Access) -> bool:
-        """Lanes that run along the batch need no help to coalesce, nor does a row or a column."""
+        """Whether it has an image. Lanes along the batch, a row or a column coalesce unaided."""
         is_matrix = self._fits(access) and access.axes.endswith("mn")
         return is_matrix and not self._runs[access.operand.name].axes.startswith("p")
 
     def _images(self, accesses: Iterable[Access]) -> tuple[dict[Image, int], int]:
-        """Each one's offset when they lie end to end, and the size of all."""
+        """An image for each access, with its offset when they lie end to end, and their size."""
         images = [
             Image(x, self._runs[x.operand.name], self._map, self._hardware.chip.warp_size)
             for x in dict.fromkeys(accesses)
@@ -124,7 +124,7 @@ class Tiny:
             mover.store(image, stages + offset)
 
     def _first_problem(self, scope: Scope) -> tuple[Scope, dict[str, Int]]:
-        """The block's first, and how much of its box exists along each axis that is not exact."""
+        """The block's first problem, and how much of its box exists along each inexact axis."""
         number, config = self._hardware.block(), self._config
         indices = dict.fromkeys("mn", Int.of(0))
         long = [axis for axis in "mn" if axis not in config.exact]
@@ -138,7 +138,7 @@ class Tiny:
         }
 
     def _place(self, output: View, fragment: Fragment, values: ir.Value, is_dense: bool) -> None:
-        """LLVM drops the masks that an exact shape makes always true."""
+        """Store a thread's results. LLVM drops the masks that an exact shape makes always true."""
         assert fragment.last
         down, across, parts = self._program.down, self._program.across, output.dtype.parts
         width = fragment.run if is_dense else 1
@@ -172,7 +172,8 @@ def _run_steps(
     copy: Callable[[Int, Int], None],
     multiply: Callable[[Int], None],
 ) -> None:
-    """`copy` takes a step and its stage, and `multiply` a stage. One stage means one step.
+    """Run the k loop: `copy` takes a step and its stage, and `multiply` a stage. One stage means
+    one step.
 
     Copies that the caller has started also arrive, even with no step. Afterwards the stages are
     free for any use.

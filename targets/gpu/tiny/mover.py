@@ -24,7 +24,7 @@ Move = Callable[[Pointer, Int, Int | None], None]
 
 
 class Teams(NamedTuple):
-    """Problems that do not adjoin each have an address to look up, and a team of `size` threads.
+    """The teams of `size` threads, one for each problem that has its own address to look up.
 
     `apart` is the box of such problems, and `number` the running thread's team.
     """
@@ -37,8 +37,8 @@ class Teams(NamedTuple):
 
 @dataclass(frozen=True)
 class Mover:
-    """`first` is the block's first problem. `extents` cuts the box along inexact axes. `known` has
-    the running thread's matrix, for images that have been looked up."""
+    """The copies of a block whose `first` problem is given. `extents` cuts the box along inexact
+    axes. `known` has the running thread's matrix, for images that have been looked up."""
 
     hardware: Hardware
     threads: int
@@ -48,7 +48,7 @@ class Mover:
     known: Mapping[Image, View] = field(default_factory=dict)
 
     def looked_up(self, images: Iterable[Image]) -> "Mover":
-        """All at once, so that the block waits for the tables only once."""
+        """A Mover that knows these images' addresses, so that the block waits for tables once."""
         known = {}
         for image in (x for x in images if x.access.operand.storage == "table"):
             teams = self._teams(image)
@@ -59,7 +59,7 @@ class Mover:
         return replace(self, known=known)
 
     def load(self, image: Image, start: Pointer) -> None:
-        """What lies past the end of k becomes zeros."""
+        """Copy an operand into its image, with zeros past the end of k."""
         width, element = image.run.width, types.held(image.dtype)
 
         def move(place: Pointer, offset: Int, valid: Int | None) -> None:
@@ -156,13 +156,13 @@ class Mover:
 
 
 def _units(image: Image) -> int:
-    """Of one problem, or of all where they adjoin."""
+    """How many copies move one problem, or all of them where they adjoin."""
     sizes = (size for x, size in image.sizes.items() if x in "mnk" or x in image.run.axes)
     return prod(sizes) * image.dtype.size // image.run.width
 
 
 def _unravel(number: Int, sizes: Mapping[str, int]) -> dict[str, Int]:
-    """The first axis is the fastest."""
+    """The position that has this number, where the first axis is the fastest."""
     position = {}
     for count, (axis, size) in enumerate(sizes.items(), 1):
         position[axis] = number % size if count < len(sizes) else number

@@ -49,7 +49,7 @@ class ThreadMap:
         return place | {"p": problem // self.inner_batch, "q": problem % self.inner_batch}
 
     def run_starts(self, axis: str) -> range:
-        """From the thread's corner."""
+        """Where a thread's runs start along an axis, counted from its corner."""
         step = self.turns[axis] * self.runs[axis]
         return range(0, self.share[axis] * self.turns[axis], step)
 
