@@ -19,6 +19,8 @@ from gemmgen.model.errors import Error
 from gemmgen.model.kernel import Kernel
 
 _COMPILER_FOLDERS = ("model", "dialects", "passes", "targets", "tracing", "compiler")
+# These only pick a Config, and a key has that already.
+_CHOOSING_FOLDERS = ("targets/costs", "targets/heuristics")
 _SECONDS_BETWEEN_KILLS = 0.05
 
 _kernels: dict[Recipe, Kernel] = {}
@@ -105,9 +107,10 @@ def kernels_for(
 def _compiler_digest() -> bytes:
     """Any change to the compiler, the pin on IREE included, makes every key new."""
     digest, package = hashlib.sha256(), Path(__file__).parent
+    left_out = {package / name for name in _CHOOSING_FOLDERS}
     for name in _COMPILER_FOLDERS:
         for path in sorted((package / name).rglob("*")):
-            if path.suffix in (".py", ".toml"):
+            if path.suffix in (".py", ".toml") and left_out.isdisjoint(path.parents):
                 digest.update(path.read_bytes())
     return digest.digest()
 

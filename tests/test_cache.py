@@ -173,3 +173,26 @@ def test_the_kernels_used_longest_ago_make_room(folder, monkeypatch):
     assert store.read_kernel(KEYS[0]) == bytes(1000)
     store.write_kernel(KEYS[3], bytes(1000))
     assert {x.stem for x in folder.iterdir()} == {"my", KEYS[0], *KEYS[2:4]}
+
+
+@pytest.mark.parametrize(
+    ("edited", "changes_keys"),
+    [
+        ("costs/H200.toml", False),
+        ("costs/a-new-card.toml", False),
+        ("costs/__init__.py", False),
+        ("heuristics/hopper.py", False),
+        ("chips/sm_90a.toml", True),
+        ("families.py", True),
+        ("gpu/staged/geometry.py", True),
+    ],
+)
+def test_keys_cover_the_compiler_but_not_choosing(tmp_path, monkeypatch, edited, changes_keys):
+    package = shutil.copytree(
+        os.path.dirname(cache.__file__), tmp_path / "copy", ignore=shutil.ignore_patterns("*.pyc")
+    )
+    before = cache._compiler_digest()
+    monkeypatch.setattr(cache, "__file__", package / "cache.py")
+    with open(package / "targets" / edited, "a") as file:
+        file.write("# An edit.\n")
+    assert (cache._compiler_digest.__wrapped__() != before) == changes_keys

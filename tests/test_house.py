@@ -8,25 +8,79 @@ import sys
 import tomllib
 import zipfile
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
+from gemmgen.model.config import Config
+from gemmgen.targets.families import FAMILIES
 from tests.support.programs import run_script
 
 ROOT = Path(__file__).parent.parent
 FLOORS = ["model", "dialects", "passes", "targets"]
+TARGETS = ROOT / "gemmgen/targets"
+CHOOSING = ("gemmgen.targets.heuristics.", "gemmgen.targets.costs.")
+
+
+def imports(path):
+    """Each imported name in full."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            assert not getattr(node, "level", 0), f"{path} has a relative import"
+            module = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (f"{module}{x.name}." for x in node.names)
 
 
 @pytest.mark.parametrize("floor", FLOORS)
 def test_imports_run_down(floor):
-    allowed = tuple(f"gemmgen.{name}" for name in FLOORS[: FLOORS.index(floor) + 1])
+    allowed = tuple(f"gemmgen.{name}." for name in FLOORS[: FLOORS.index(floor) + 1])
     paths = list((ROOT / "gemmgen" / floor).rglob("*.py"))
     assert paths
     for path in paths:
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                name = getattr(node, "module", None) or node.names[0].name
-                assert not name.startswith("gemmgen") or name.startswith(allowed), (path, name)
+        for name in imports(path):
+            assert not name.startswith("gemmgen") or name.startswith(allowed), (path, name)
+
+
+def test_no_lowering_or_geometry_imports_a_heuristic_or_a_cost():
+    paths = [x for x in TARGETS.rglob("*.py") if x.parent.name not in ("heuristics", "costs")]
+    for path in (*paths, *(ROOT / "gemmgen/compiler").glob("*.py")):
+        assert not [name for name in imports(path) if name.startswith(CHOOSING)], path
+
+
+def test_choosing_loads_no_mlir_and_lowering_loads_no_choosing():
+    script = """
+        import sys
+        from gemmgen.targets.families import FAMILIES, load
+        import gemmgen.compiler.worker
+        assert all(callable(load(x.lowering)) for x in FAMILIES.values())
+        print([name for name in sys.modules if f"{{name}}.".startswith({})])
+    """
+    assert run_script(script.format(CHOOSING)) == "[]"
+    script = """
+        import sys, gemmgen.targets.heuristics.choose
+        print([x for x in sys.modules if x.startswith(("iree", "gemmgen.dialects"))])
+    """
+    assert run_script(script) == "[]"
+
+
+@pytest.mark.parametrize("target", ["x86-64-v3", "gfx942"])
+def test_a_compile_loads_no_other_targets_bindings(target):
+    script = f"""
+        import sys, gemmgen
+        from gemmgen.compiler import pipeline
+        from gemmgen.plans.planned import planned_call
+        a = gemmgen.Placeholder((64, 64), "float32")
+        pipeline.stage_text(planned_call(gemmgen.gemm, (a, a), {target!r}, {{}}).recipe, "target")
+        print([x for x in sys.modules if x.endswith(("nvvm", "hopper.kernel"))])
+    """
+    assert run_script(script) == "[]"
+
+
+def test_every_kind_of_configuration_has_a_family_and_only_the_table_tells_them_apart():
+    assert set(FAMILIES) == set(get_args(Config))
+    kinds = "|".join(x.__name__ for x in FAMILIES)
+    for path in TARGETS.rglob("*.py"):
+        assert not re.search(rf"(isinstance\(.*|case )({kinds})", path.read_text()), path
 
 
 def test_the_caller_imports_neither_the_compiler_nor_torch(tmp_path):
@@ -60,4 +114,5 @@ def test_the_wheel_has_every_file_of_the_package_and_no_other(tmp_path):
         for name in files
         if not name.endswith(".pyc")
     }
-    assert {"gemmgen/py.typed", "gemmgen/targets/chips/sm_90a.toml"} <= names
+    tables = ("chips/sm_90a", "costs/H200", "costs/cpu")
+    assert {"gemmgen/py.typed", *(f"gemmgen/targets/{x}.toml" for x in tables)} <= names
