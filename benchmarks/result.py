@@ -3,6 +3,8 @@
 from msgspec import Struct
 
 from benchmarks.suite import Row
+from gemmgen.model.facts import Capacity
+from gemmgen.model.problem import Problem
 
 
 class Result(Struct, frozen=True):
@@ -31,3 +33,20 @@ class Result(Struct, frozen=True):
 class Run(Struct):
     machine: str
     results: list[Result]
+
+
+class Sample(Struct, frozen=True):
+    """A problem, and the seconds that it took under each of some configurations."""
+
+    name: str
+    problem: Problem
+    seconds: dict[str, float]
+
+
+class Timings(Struct):
+    """All that a fit needs of a machine. `card` is the GPU's name."""
+
+    target: str
+    capacity: Capacity
+    card: str
+    samples: list[Sample]

@@ -1,8 +1,10 @@
+from itertools import islice
+
 import pytest
 
 pytest.importorskip("torch")
 
-from benchmarks import peers, workload
+from benchmarks import peers, samples, workload
 from benchmarks.result import Result, Run
 from benchmarks.suite import Row, rows
 from benchmarks.sweep import random_rows
@@ -60,3 +62,10 @@ def test_a_saved_row_is_drawn_against_its_peer_and_the_floor():
     (panel,) = chart.draw(Run("a machine", [result])).axes
     assert [bar.get_width() for bar in panel.patches] == pytest.approx([0.2, 0.25])
     assert [text.get_text() for text in panel.texts] == ["0.80"]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_first_problems_of_a_fit_already_have_every_family(device):
+    first = list(islice(samples._spread(device, 0), 16))
+    assert {x.family for x in random_rows(device, 0)} <= {x.family for x in first}
+    assert first != list(islice(samples._spread(device, 1), 16))
