@@ -10,7 +10,7 @@ import pytest
 import gemmgen
 from gemmgen import api
 from gemmgen.calls.replay import Replays
-from gemmgen.plans import plan as plans
+from gemmgen.plans import planned
 from gemmgen.tracing.tracer import trace
 from tests.support import calls
 
@@ -22,7 +22,7 @@ def forbid_checks(monkeypatch):
         raise AssertionError("the call was made in full")
 
     monkeypatch.setattr(api, "bind", fail)
-    monkeypatch.setattr(plans, "bind_in_order", fail)
+    monkeypatch.setattr(planned, "bind_in_order", fail)
 
 
 @pytest.mark.parametrize("is_planned", [False, True])

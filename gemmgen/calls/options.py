@@ -15,7 +15,7 @@ from gemmgen.model.formula import ARGUMENT, Formula, Index
 from gemmgen.model.roles import numbered
 from gemmgen.model.spec import Compute, Gate
 from gemmgen.tracing.activations import ACTIVATIONS, GATED
-from gemmgen.tracing.tracer import trace
+from gemmgen.tracing.tracer import Trace, trace
 
 OPTIONS_HELP = """\
 alpha: The product's factor: a number, a 0-d array, or an array of the batch's shape. Default 1.
@@ -146,11 +146,16 @@ def gate_of(gate: Gate | None, activation: str | None, epilogue: object) -> Gate
 
 
 def _with_traced(settings: Settings, function: Any) -> Settings:
-    """An epilogue is traced at every call, since only that shows what the function now does."""
-    if not callable(function):
-        raise ArgumentTypeError(f"epilogue is {function!r}; it must be a function")
+    """An epilogue is traced at every call, since only that shows what the function now does.
+
+    The PyTorch operators' own never change, so those pass their traces.
+    """
     products = settings.products
-    formula, returns_tuple = trace(function, products + len(settings.extras))
+    if callable(function):
+        function = trace(function, products + len(settings.extras))
+    elif not isinstance(function, Trace):
+        raise ArgumentTypeError(f"epilogue is {function!r}; it must be a function")
+    formula, returns_tuple = function
     if not any(x.function == ARGUMENT and int(x.text) < products for x in formula.steps):
         raise ArgumentError("epilogue returns nothing that depends on the product")
     return replace(settings, epilogue=formula, returns_tuple=returns_tuple)
