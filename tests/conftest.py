@@ -39,6 +39,9 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         folder = os.environ.setdefault(kept.FOLDER, str(config.rootpath / ".kept"))
         os.environ["GEMMGEN_CACHE_DIR"] = f"{folder}/cache"
+        # Where Python is told to leave the tree alone, every script would compile all its imports.
+        if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
+            os.environ["PYTHONPYCACHEPREFIX"] = f"{folder}/bytecode"
         os.makedirs(folder, exist_ok=True)
         shutil.rmtree(f"{folder}/cache/tuning", ignore_errors=True)
         kept.drop_the_unused()

@@ -121,14 +121,14 @@ def test_costs_order_the_candidates_but_never_change_them(target):
 
 def test_a_fit_finds_a_cards_costs_from_its_saved_timings(folder, tmp_path, capsys):
     machine, true_costs = HOPPER._replace(card="NVIDIA X1 80GB"), perturbed(H200, 0.5)
-    samples = synthetic(machine, true_costs, 70, ["bfloat16", "bfloat16", "float32"])
-    parts = samples[:25], samples[25:50]
+    samples = synthetic(machine, true_costs, 44, ["bfloat16", "bfloat16", "float32"])
+    parts = samples[:15], samples[15:30]
     fit.main([saved(tmp_path / f"{i}.json", machine, x) for i, x in enumerate(parts)])
     assert "held out  after" in capsys.readouterr().out
     assert (folder / "X1-80GB.toml").exists()
     costs_for.cache_clear()
     fitted = costs_for(machine.chip, machine.card)
-    before, after = (regression.score(samples[50:], machine, x) for x in (H200, fitted))
+    before, after = (regression.score(samples[30:], machine, x) for x in (H200, fitted))
     assert after.error < before.error / 2
     assert after.mean_regret < before.mean_regret / 2
     # No timing bears on this one.

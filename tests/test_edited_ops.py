@@ -2,7 +2,6 @@
 
 import math
 import re
-import subprocess
 
 import ml_dtypes
 import numpy as np
@@ -11,7 +10,7 @@ import pytest
 import gemmgen
 from gemmgen import Placeholder
 from gemmgen.arrays.numpy_library import NUMPY_DTYPES
-from gemmgen.cli.registers import ptxas
+from tests.support.assembler import report_on
 from tests.support.products import configs
 
 TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
@@ -252,13 +251,12 @@ def test_the_other_families(anywhere, family):
 
 
 @pytest.mark.parametrize("target", ["aarch64", "sm_90a", "gfx942"])
-def test_other_targets_need_no_library(target, tmp_path):
+def test_other_targets_need_no_library(target):
     a = Placeholder((1024, 1024), "bfloat16")
     text = with_sine(a, a, target=target).ir("asm")
     assert not re.search(r"\b(call|s_swappc_b64)\b", text)
     if target == "sm_90a":
-        (tmp_path / "kernel.ptx").write_text(text)
-        subprocess.run([ptxas(), f"-arch={target}", "kernel.ptx"], cwd=tmp_path, check=True)
+        assert "registers" in report_on(text, target)
 
 
 @pytest.mark.parametrize(

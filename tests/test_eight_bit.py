@@ -54,9 +54,9 @@ def test_a_thread_with_an_odd_number_of_rows(card, dtype):
     check_product(card, r"tiny.*-[357]x\d$", dtype, (4, 45, 35, 80), layouts, out_dtype="float32")
 
 
-def test_hopper_gets_no_paired_integers(tmp_path):
+def test_hopper_gets_no_paired_integers():
     a = gemmgen.Placeholder((10**5, 7, 7), "float8_e5m2fnuz")
-    ptx, _ = assemble(tmp_path, "sm_90a", gemmgen.gemm, (a, a))
+    ptx, _ = assemble("sm_90a", gemmgen.gemm, (a, a))
     assert "add.s16 " in ptx
     assert not re.search(r"\.[su]16x2", ptx)
 

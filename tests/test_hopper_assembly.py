@@ -30,8 +30,8 @@ def arguments(mode, dtype="bfloat16", transposed="b"):
     }[mode]
 
 
-def check_assembles_cleanly(folder, function, arrays, **options):
-    ptx, report = assemble(folder, "sm_90a", function, arrays, **options)
+def check_assembles_cleanly(function, arrays, **options):
+    ptx, report = assemble("sm_90a", function, arrays, **options)
     for instruction in ("wgmma.mma_async", "cp.async.bulk.tensor", "setmaxnreg"):
         assert instruction in ptx
     assert spilled_bytes(report) == 0, report
@@ -44,68 +44,64 @@ def check_assembles_cleanly(folder, function, arrays, **options):
     ("mode", "pattern"),
     [("strided", "hopper"), ("grouped", "claimed|256x192"), ("ragged", "claimed|pingpong-tma$")],
 )
-def test_every_candidate(tmp_path, mode, pattern):
+def test_every_candidate(mode, pattern):
     function, arrays = arguments(mode)
     for config in configs(pattern, function, *arrays, target="sm_90a"):
-        check_assembles_cleanly(tmp_path, function, arrays, config=config)
+        check_assembles_cleanly(function, arrays, config=config)
 
 
-def test_the_sliced_candidates(tmp_path):
+def test_the_sliced_candidates():
     arrays = Placeholder((200, 100_000), "float16"), Placeholder((100_000, 200), "float16")
     for config in configs("hopper.*sliced", gemmgen.gemm, *arrays, target="sm_90a"):
-        check_assembles_cleanly(tmp_path, gemmgen.gemm, arrays, config=config)
+        check_assembles_cleanly(gemmgen.gemm, arrays, config=config)
 
 
 @pytest.mark.parametrize("transposed", ["", "a", "b", "ab"])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_every_type_and_transpose(tmp_path, dtype, transposed):
-    check_assembles_cleanly(tmp_path, *arguments("strided", dtype, transposed))
+def test_every_type_and_transpose(dtype, transposed):
+    check_assembles_cleanly(*arguments("strided", dtype, transposed))
 
 
 @pytest.mark.parametrize(("mode", "transposed"), [("array", ""), ("ragged-k", "a")])
-def test_the_other_walkers(tmp_path, mode, transposed):
-    check_assembles_cleanly(tmp_path, *arguments(mode, transposed=transposed))
+def test_the_other_walkers(mode, transposed):
+    check_assembles_cleanly(*arguments(mode, transposed=transposed))
 
 
 @pytest.mark.parametrize("mode", ["strided", "ragged"])
-def test_the_whole_epilogue(tmp_path, mode):
+def test_the_whole_epilogue(mode):
     function, arrays = arguments(mode)
     bias = Placeholder((SIDE,), "float32")
-    check_assembles_cleanly(
-        tmp_path, function, arrays, c=matrices("bfloat16"), bias=bias, activation="relu"
-    )
+    check_assembles_cleanly(function, arrays, c=matrices("bfloat16"), bias=bias, activation="relu")
 
 
 @pytest.mark.parametrize("pitch", [SIDE, SIDE + 1])
-def test_each_storer(tmp_path, pitch):
+def test_each_storer(pitch):
     out = Placeholder((8, SIDE, SIDE), "float32", (SIDE * pitch, pitch, 1))
-    check_assembles_cleanly(tmp_path, *arguments("strided"), out=out)
+    check_assembles_cleanly(*arguments("strided"), out=out)
 
 
 @pytest.mark.parametrize("n", [49, 77, 197])
-def test_the_bulk_storer(tmp_path, n):
+def test_the_bulk_storer(n):
     arrays = (
         Placeholder((900, n, 64), "float16"),
         Placeholder((900, 64, n), "float16", (64 * n, 1, 64)),
     )
-    assert "cp.async.bulk.global" in check_assembles_cleanly(tmp_path, gemmgen.gemm, arrays)
+    assert "cp.async.bulk.global" in check_assembles_cleanly(gemmgen.gemm, arrays)
 
 
 @pytest.mark.parametrize(("gate", "transposed"), [("halves", "b"), ("interleaved", "")])
-def test_a_gate_is_one_wide_product(tmp_path, gate, transposed):
+def test_a_gate_is_one_wide_product(gate, transposed):
     function, arrays = arguments("ragged", transposed=transposed)
     options = {"activation": "swiglu", "gate": gate}
     (config,) = configs(
         "hopper-128x128.*cooperative-tma$", function, *arrays, target="sm_90a", **options
     )
-    assert "m64n256k16" in check_assembles_cleanly(
-        tmp_path, function, arrays, config=config, **options
-    )
+    assert "m64n256k16" in check_assembles_cleanly(function, arrays, config=config, **options)
 
 
 @pytest.mark.parametrize(("dtype", "types"), [("int8", "s32.s8.s8"), ("float8_e5m2", "f32.e5m2")])
-def test_eight_bit_factors(tmp_path, dtype, types):
-    assert types in check_assembles_cleanly(tmp_path, *arguments("strided", dtype))
+def test_eight_bit_factors(dtype, types):
+    assert types in check_assembles_cleanly(*arguments("strided", dtype))
 
 
 def test_one_binary_serves_all_sizes():

@@ -123,6 +123,6 @@ def test_narrowed_sums_of_an_interleaved_gate_are_still_woven():
     assert "wgmma" in plan.ir("target")
 
 
-def test_wide_sums_fit_in_registers(tmp_path):
+def test_wide_sums_fit_in_registers():
     arrays = Placeholder((4096, 2 * K), "int8"), Placeholder((2 * K, 4096), "int8")
-    assert spilled_bytes(assemble(tmp_path, "sm_90a", gemmgen.gemm, arrays, **FLOAT)[1]) == 0
+    assert spilled_bytes(assemble("sm_90a", gemmgen.gemm, arrays, **FLOAT)[1]) == 0

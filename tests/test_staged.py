@@ -160,9 +160,9 @@ def test_a_long_skewed_table_on_the_device(card, dtype):
         ("sm_90a", "float64", "strict", "m16n8k8.row.col.f64"),
     ],
 )
-def test_each_target_assembles_its_atoms(tmp_path, target, dtype, compute, instruction):
+def test_each_target_assembles_its_atoms(target, dtype, compute, instruction):
     a = Placeholder((8, 2048, 2048), dtype)
-    ptx, report = assemble(tmp_path, target, gemmgen.gemm, (a, a), compute=compute)
+    ptx, report = assemble(target, gemmgen.gemm, (a, a), compute=compute)
     assert instruction in ptx
     assert "cp.async.cg" in ptx
     # A few values that only the walker and the storer use may wait on the stack.

@@ -20,10 +20,11 @@ from gemmgen.model.config import Config
 from gemmgen.model.formula import Index
 from gemmgen.model.roles import ROLES, numbered
 from gemmgen.runtime.cpu import thread_count
+from gemmgen.tracing.tracer import Trace
 
 _MOST_SHAPES, _MOST_VARIANTS, _MOST_LAUNCHES = 1024, 16, 8192
 # Values that cannot change. So are types of elements.
-_CONSTANTS = (type(None), int, float, complex, str, Index, *get_args(Config))
+_CONSTANTS = (type(None), int, float, complex, str, Index, Trace, *get_args(Config))
 _OPERANDS = {role.argument: name for name, role in ROLES.items()}
 
 Values = tuple[Any, ...]

@@ -2,19 +2,30 @@
 
 import re
 import subprocess
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from gemmgen.cache import kernel_for
 from gemmgen.cli.registers import ptxas
 from gemmgen.plans.planned import planned_call
+from tests.support.kept import kept
 
 
-def assemble(folder, target, function, arrays, **options):
+def report_on(ptx, target):
+    def run():
+        with TemporaryDirectory() as folder:
+            Path(folder, "kernel.ptx").write_text(ptx)
+            command = [ptxas(), "-v", f"-arch={target}", "kernel.ptx"]
+            return subprocess.check_output(command, cwd=folder, text=True, stderr=subprocess.STDOUT)
+
+    return kept((subprocess.check_output([ptxas(), "--version"]), target, ptx), run)
+
+
+def assemble(target, function, arrays, **options):
     """The PTX, and a report that holds no warning."""
     ptx = kernel_for(planned_call(function, arrays, target, options).recipe).binary.decode()
     assert ".local" not in ptx
-    (folder / "kernel.ptx").write_text(ptx)
-    command = [ptxas(), "-v", f"-arch={target}", "kernel.ptx"]
-    report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    report = report_on(ptx, target)
     assert not re.search("serialized|Performance Loss|ignored|warning", report), report
     return ptx, report
 
