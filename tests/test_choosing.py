@@ -120,6 +120,7 @@ def test_a_plan_explains_itself(target):
     a = Placeholder((3, 200, 200), "float32")
     plan = gemmgen.plan(gemmgen.gemm, a, a, target=target)
     assert f"{plan.config} has the lowest estimate" in plan.explain()
+    assert "Capacity(" not in plan.explain()
     assert all(str(config) in plan.explain() for config in plan.candidates())
     other = plan.candidates()[1]
     assert (
