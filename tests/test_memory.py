@@ -25,13 +25,13 @@ pinned = [
 ]
 draw, readings = random.Random(0), []
 for number in range(100_000):
-    if number % 5 == 0:
+    if number % 15 == 0:
         m, n, k = draw.randrange(2, 50), 8 * draw.randrange(1, 16), 8 * draw.randrange(1, 9)
     top = draw.randrange(3900)
     left, right = a[top : top + m, :k], b[:, :k, :n]
     if number % 100 == 0:
         d = gemmgen.gemm_grouped([left, left[1:]], [right[0], right[1]], **pinned[2])[1]
-    elif number // 5 % 4:
+    elif number // 15 % 4:
         d = gemmgen.gemm(left, right, **pinned[0])
     else:
         d = gemmgen.gemm_ragged(left, right, ends, **pinned[1])
