@@ -11,7 +11,7 @@ from typing import ClassVar
 from iree.compiler import ir
 
 from gemmgen.dialects import types
-from gemmgen.model.roles import Storage
+from gemmgen.model.roles import Storage, role_of
 from gemmgen.model.spec import Operand
 
 COMPUTE = "gemm.compute"
@@ -20,10 +20,9 @@ COMPUTE = "gemm.compute"
 
 def argument_type(operand: Operand) -> ir.Type:
     """A scalar, a memref, a table with one memref for each problem, or a memref in runs."""
-    scalar = types.element(operand.dtype)
     if operand.storage == "number":
-        return scalar
-    view = types.view(operand.axes, operand.unit_axis, scalar)
+        return types.element(operand.dtype)
+    view = _view_type(operand, operand.axes)
     kind = (
         "table"
         if operand.storage == "table"
@@ -35,7 +34,7 @@ def argument_type(operand: Operand) -> ir.Type:
 def argument_attributes(operand: Operand) -> ir.DictAttr:
     labels = {"gemm.name": operand.name, "gemm.axes": operand.axes, "gemm.gate": operand.gate}
     labels |= {"gemm.picked": operand.picked, "gemm.taken": operand.taken}
-    labels["gemm.reduced"] = operand.reduced
+    labels |= {"gemm.reduced": operand.reduced, "gemm.block": "x".join(map(str, operand.block))}
     return ir.DictAttr.get({key: ir.StringAttr.get(text) for key, text in labels.items() if text})
 
 
@@ -52,21 +51,26 @@ def operand_of(argument: ir.Value) -> Operand:
         type_ = ir.Type.parse(type_.data.partition("<")[2].removesuffix(">"))
     if not isinstance(type_, ir.MemRefType):
         return Operand(name, types.dtype_of(type_), "number")
-    strides, _ = type_.get_strides_and_offset()
+    is_strided = not role_of(name).part_of
+    strides = type_.get_strides_and_offset()[0] if is_strided else []
     unit_axis = axes[strides.index(1)] if 1 in strides else ""
     gate = attributes["gemm.gate"].value if "gemm.gate" in attributes else None
     storage: Storage = "table" if is_table else "array"
-    labels = (f"gemm.{x}" for x in ("picked", "taken", "reduced"))
-    rest = (attributes[x].value if x in attributes else "" for x in labels)
-    return Operand(name, types.dtype_of(type_), storage, axes, unit_axis, gate, *rest)
+    labels = (f"gemm.{x}" for x in ("picked", "taken", "reduced", "block"))
+    picked, taken, reduced, sides = (attributes[x].value if x in attributes else "" for x in labels)
+    rest = gate, picked, taken, reduced, tuple(map(int, sides.split("x") if sides else ()))
+    return Operand(name, types.dtype_of(type_), storage, axes, unit_axis, *rest)
 
 
 def gathered_type(operand: Operand) -> ir.Type:
-    return types.view(
-        operand.axes.removeprefix(operand.batch_axes),
-        operand.unit_axis,
-        types.element(operand.dtype),
-    )
+    return _view_type(operand, operand.axes.removeprefix(operand.batch_axes))
+
+
+def _view_type(operand: Operand, axes: str) -> ir.Type:
+    scalar = types.element(operand.dtype)
+    if operand.role.part_of:
+        return types.blocked_view([*map(operand.block_along, axes)], scalar)
+    return types.view(axes, operand.unit_axis, scalar)
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,7 @@ class Pick:
     @staticmethod
     def build(source: ir.Value, index: ir.Value | None) -> ir.Value:
         operand = operand_of(source)
-        view = types.view(operand.axes, operand.unit_axis, types.element(operand.dtype))
+        view = _view_type(operand, operand.axes)
         attributes = {"axes": ir.StringAttr.get(operand.taken or operand.picked)}
         operands = [source] if index is None else [source, index]
         return ir.Operation.create(Pick.NAME, [view], operands, attributes).result
@@ -169,7 +173,8 @@ class Gather:
 class FillTail:
     """`gemm.fill_tail(offsets, output, source?)` writes the output past the last offset.
 
-    It copies the source there, or with `conjugate` its conjugate, or zeros without one.
+    It copies the source there, or with `conjugate` its conjugate, or without one writes its
+    `value`, which by default is zero.
     """
 
     NAME: ClassVar[str] = "gemm.fill_tail"
@@ -177,12 +182,20 @@ class FillTail:
 
     @staticmethod
     def build(
-        offsets: ir.Value, output: ir.Value, source: ir.Value | None, conjugate: bool
+        offsets: ir.Value,
+        output: ir.Value,
+        source: ir.Value | None,
+        conjugate: bool,
+        value: float = 0,
     ) -> None:
         operands = [offsets, output] if source is None else [offsets, output, source]
-        ir.Operation.create(
-            FillTail.NAME, [], operands, {"conjugate": ir.UnitAttr.get()} if conjugate else {}
-        )
+        attributes = {"conjugate": ir.UnitAttr.get()} if conjugate else {}
+        attributes |= {"value": ir.FloatAttr.get_f32(value)} if value else {}
+        ir.Operation.create(FillTail.NAME, [], operands, attributes)
+
+    @property
+    def value(self) -> float:
+        return float(self.op.attributes["value"].value) if "value" in self.op.attributes else 0
 
     @property
     def conjugate(self) -> bool:
@@ -234,6 +247,30 @@ class Reduce:
     def build(tensor: ir.Value, view: ir.Value, initial: ir.Value, combiner: str) -> None:
         attributes = {"combiner": ir.StringAttr.get(combiner)}
         ir.Operation.create(Reduce.NAME, [], [tensor, view, initial], attributes)
+
+
+@dataclass(frozen=True)
+class Amax:
+    """`gemm.amax(x)`, in the epilogue's generic, is the largest magnitude that `x` has in the
+    element's block of so many `columns` of its row. It keeps NaN."""
+
+    NAME: ClassVar[str] = "gemm.amax"
+
+    @staticmethod
+    def build(x: ir.Value, columns: int) -> ir.Value:
+        attributes = {"columns": ir.IntegerAttr.get(types.integer(64), columns)}
+        return ir.Operation.create(Amax.NAME, [x.type], [x], attributes).result
+
+
+@dataclass(frozen=True)
+class StoreBlocks:
+    """`gemm.store_blocks(tensor, view)` stores the first element of each of the view's blocks."""
+
+    NAME: ClassVar[str] = "gemm.store_blocks"
+
+    @staticmethod
+    def build(tensor: ir.Value, view: ir.Value) -> None:
+        ir.Operation.create(StoreBlocks.NAME, [], [tensor, view])
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """MLIR types, and their sizes."""
 
+from collections.abc import Sequence
+
 from iree.compiler import ir
 
 from gemmgen.model.dtypes import DType
@@ -15,6 +17,9 @@ _SPELLINGS = {
     DType.E5M2: "f8E5M2",
     DType.E4M3_FNUZ: "f8E4M3FNUZ",
     DType.E5M2_FNUZ: "f8E5M2FNUZ",
+    DType.E8M0: "f8E8M0FNU",
+    DType.E2M1: "f4E2M1FN",
+    DType.UINT4: "i4",
     DType.INT8: "i8",
     DType.INT32: "i32",
     DType.INT64: "i64",
@@ -23,8 +28,8 @@ _DTYPES = {spelling: dtype for dtype, spelling in _SPELLINGS.items()}
 
 
 def element(dtype: DType) -> ir.Type:
-    """A bool is the byte that holds it."""
-    return ir.Type.parse(_SPELLINGS[DType.INT8 if dtype == DType.BOOL else dtype])
+    """A bool is the byte that holds it. Only the ops on a byte say whether it has a sign."""
+    return ir.Type.parse(_SPELLINGS[DType.INT8 if dtype in (DType.BOOL, DType.UINT8) else dtype])
 
 
 def held(dtype: DType) -> ir.Type:
@@ -75,3 +80,12 @@ def view(axes: str, unit_axis: str, scalar: ir.Type) -> ir.Type:
     layout = ir.StridedLayoutAttr.get(0, [1 if axis == unit_axis else unknown for axis in axes])
     shape = [ir.ShapedType.get_dynamic_size()] * len(axes)
     return ir.MemRefType.get(shape, scalar, layout if axes else None)
+
+
+def blocked_view(sides: Sequence[int], scalar: ir.Type) -> ir.Type:
+    """A memref whose map divides each index by a block's side. One of 0 spans its axis."""
+    numbers = range(len(sides))
+    terms = (f"(d{i} floordiv {x}) * s{i}" for i, x in enumerate(sides) if x)
+    indices, strides = (", ".join(f"{letter}{i}" for i in numbers) for letter in "ds")
+    layout = f"affine_map<({indices})[{strides}] -> ({' + '.join(terms) or 0})>"
+    return ir.Type.parse(f"memref<{'?x' * len(sides)}{scalar}, {layout}>")

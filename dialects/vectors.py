@@ -67,6 +67,8 @@ def convert(value: ir.Value, scalar: ir.Type) -> ir.Value:
     if isinstance(current, ir.IndexType):
         build = arith.index_cast
     elif isinstance(current, ir.FloatType):
+        if isinstance(scalar, ir.FloatType) and scalar.width == current.width:
+            return convert(convert(value, types.element(DType.FLOAT32)), scalar)
         resize = arith.extf if scalar.width > current.width else arith.truncf
         build = resize if isinstance(scalar, ir.FloatType) else arith.fptosi
     elif isinstance(scalar, ir.FloatType):

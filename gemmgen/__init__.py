@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from gemmgen.api import gemm, gemm_array, gemm_grouped, gemm_ragged, take
     from gemmgen.arrays.placeholder import Placeholder
     from gemmgen.arrays.pointers import Pointers
+    from gemmgen.arrays.quantized import Quantized
     from gemmgen.bundles.building import build
     from gemmgen.bundles.loading import load
     from gemmgen.cache import cache_info
@@ -32,6 +33,7 @@ __all__ = [
     "Placeholder",
     "Plan",
     "Pointers",
+    "Quantized",
     "build",
     "cache_info",
     "configure",
@@ -53,6 +55,7 @@ _HOMES = {
     "Placeholder": "arrays.placeholder",
     "Plan": "plans.plan",
     "Pointers": "arrays.pointers",
+    "Quantized": "arrays.quantized",
     "build": "bundles.building",
     "cache_info": "cache",
     "configure": "calls.configure",

@@ -12,10 +12,10 @@ from gemmgen.model.errors import ArgumentError
 from gemmgen.model.terms import Size, Term, fact, is_at_most, select
 from gemmgen.passes import index_ranges
 from gemmgen.passes.index_ranges import Linear
-from gemmgen.passes.schedules import PRODUCTS
 from gemmgen.passes.tile_program import Index
 from gemmgen.passes.traversal import find, producer, walk
 from gemmgen.passes.views import (
+    LOADS,
     constant_of,
     measures_pairs,
     mixed_indices,
@@ -23,7 +23,9 @@ from gemmgen.passes.views import (
     slice_of,
     whole_memref,
 )
+from gemmgen.passes.widenings import PRODUCTS
 
+_STORES = "iree_codegen.store_to_buffer", gemm.StoreReduced.NAME, gemm.StoreBlocks.NAME
 _ONE = Linear(1)
 _LARGEST_SCALAR = 2**40
 """So that no bound overflows, in C or in a kernel."""
@@ -66,7 +68,7 @@ class _Survey:
                     op.attributes["staticUpperBound"], op.opview.dynamicUpperBound
                 )
                 self._need("a", Linear.exactly(fact(fields.COUNT)) - self._integer(stops[0], "a"))
-            elif op.name == "iree_codegen.load_from_buffer":
+            elif op.name in LOADS:
                 self._load(op)
             elif op.name == "tensor.empty":
                 given = mixed_indices(op.result.type.shape, op.operands)
@@ -80,7 +82,7 @@ class _Survey:
             elif op.name == "linalg.reduce":
                 # A reduced output's view has the shape of what is reduced.
                 self._shapes[op.result] = self._shape(op.operands[0])
-            elif op.name in ("iree_codegen.store_to_buffer", gemm.StoreReduced.NAME):
+            elif op.name in _STORES:
                 (_, stored), (name, sizes) = map(self._shape, op.operands)
                 for size, room in zip(stored, sizes, strict=True):
                     self._need_equal(name, size, room)

@@ -4,8 +4,9 @@ from iree.compiler import ir
 
 from gemmgen.dialects import gemm
 from gemmgen.model.errors import ArgumentError
-from gemmgen.passes.schedules import PRODUCTS
 from gemmgen.passes.traversal import find, producer, walk
+from gemmgen.passes.views import LOADS
+from gemmgen.passes.widenings import PRODUCTS, epilogues, widenings
 
 _STRUCTURE = {
     *PRODUCTS,
@@ -23,8 +24,10 @@ _STRUCTURE = {
     "tensor.empty",
     "tensor.extract_slice",
     "tensor.splat",
-    "iree_codegen.load_from_buffer",
+    *LOADS,
     "iree_codegen.store_to_buffer",
+    gemm.Amax.NAME,
+    gemm.StoreBlocks.NAME,
     gemm.Count.NAME,
     gemm.Gather.NAME,
     gemm.FillTail.NAME,
@@ -41,10 +44,13 @@ def check_structure(module: ir.Module) -> None:
     for op in walk(module.operation):
         if op.name not in _STRUCTURE and not op.name.startswith(("arith.", "math.")):
             raise ArgumentError(f"the IR holds {op.name}, which gemmgen does not lower")
-    for name in ("func.func", "linalg.generic"):
-        if (count := len(find(module.operation, name))) != 1:
-            raise ArgumentError(f"the IR must hold one {name}, not {count}")
-    (epilogue,) = find(module.operation, "linalg.generic")
+    functions, generics = find(module.operation, "func.func"), epilogues(module.operation)
+    for name, found in (("func.func", functions), ("linalg.generic", generics)):
+        if len(found) != 1:
+            raise ArgumentError(f"the IR must hold one {name}, not {len(found)}")
+    (epilogue,) = generics
+    for generic in widenings(module.operation):
+        _check_widening(generic)
     if "reduction" in str(epilogue.attributes["iterator_types"]):
         raise ArgumentError("the IR's linalg.generic must be elementwise, with no reduction")
     products = find(module.operation, *PRODUCTS)
@@ -58,6 +64,20 @@ def check_structure(module: ir.Module) -> None:
             )
 
 
+def _check_widening(generic: ir.Operation) -> None:
+    identity = ir.AffineMap.get_identity(generic.results[0].type.rank)
+    if (
+        len(generic.results) > 1
+        or any(x.value != identity for x in generic.attributes["indexing_maps"])
+        or "reduction" in str(generic.attributes["iterator_types"])
+        or find(generic, "linalg.index")
+    ):
+        raise ArgumentError(
+            "a linalg.generic that feeds a product must have one result, identity maps, and no"
+            " reduction or linalg.index"
+        )
+
+
 def check_edit(edited: ir.Module, original: ir.Module) -> None:
     """An edit may change the arithmetic, but not what the kernel takes and where it writes."""
     for before, after in zip(_contract(original), _contract(edited), strict=True):
@@ -68,11 +88,16 @@ def check_edit(edited: ir.Module, original: ir.Module) -> None:
 def _contract(module: ir.Module) -> list[str]:
     (function,) = find(module.operation, "func.func")
     labels = function.attributes.get("arg_attrs")
-    batching = [op for op in walk(function) if op.name.startswith("gemm.")]
+    batching = [
+        x for x in walk(function) if x.name.startswith("gemm.") and x.name != gemm.Amax.NAME
+    ]
+    blocks = sorted({x.attributes["columns"].value for x in find(function, gemm.Amax.NAME)})
     stores = find(function, "iree_codegen.store_to_buffer")
     return [
         f"signature {function.attributes['function_type']}",
         f"argument labels {labels}",
+        f"blocks of {gemm.Amax.NAME} {blocks}",
+        f"widened factors {sorted({'ab'[x] for x in widenings(function).values()})}",
         f"batching ops [{'; '.join(map(_outline, batching))}]",
         f"outputs [{', '.join(_place(store.operands[1]) for store in stores)}]",
     ]

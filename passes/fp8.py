@@ -27,7 +27,8 @@ def widen(byte: Number, dtype: DType, scalar: ir.Type) -> Number:
         one_if_last = size + 4 >> 7 << _HALF_FRACTION
         bits, factor = bits - one_if_last, factor + one_if_last
     bits |= (unlike_nan + 0x7F >> 7) - 1 & _HALF_NAN
-    return bits.reinterpreted(half).to(scalar) * factor.reinterpreted(half).to(scalar)
+    wide = types.element(DType.FLOAT32) if isinstance(scalar, ir.BF16Type) else scalar
+    return (bits.reinterpreted(half).to(wide) * factor.reinterpreted(half).to(wide)).to(scalar)
 
 
 def narrow(x: Number, dtype: DType) -> Number:

@@ -1,17 +1,16 @@
 """Replaces ops whose meaning or speed IREE's conversion to LLVM would change."""
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from functools import cache, partial
 
 from iree.compiler import ir
 from iree.compiler.dialects import llvm
 
-from gemmgen.dialects import types
+from gemmgen.dialects import types, vectors
 from gemmgen.dialects.numbers import Number
 from gemmgen.model.dtypes import DType
-from gemmgen.passes import elementary, exact_functions, fp8, powers, trigonometry
-from gemmgen.passes.traversal import find, producer
+from gemmgen.passes import elementary, exact_functions, fp8, narrow_floats, powers, trigonometry
+from gemmgen.passes.traversal import find, producer, replacing
 
 _INTRINSICS = {
     "arith.maximumf": "maximum",
@@ -24,6 +23,8 @@ _EXPANSIONS: dict[str, Callable[..., Number]] = {
     **exact_functions.FUNCTIONS,
     **{f"math.{x.__name__}": x for x in (*powers.FUNCTIONS, *trigonometry.FUNCTIONS)},
 }
+
+_QUANTIZED = {"f4E2M1FN": narrow_floats.widen_e2m1, "f8E8M0FNU": narrow_floats.widen_e8m0}
 
 
 def use_intrinsics(module: ir.Module) -> None:
@@ -79,11 +80,15 @@ def convert_fp8(
     widen: Callable[[Number, DType, ir.Type], Number] = fp8.widen,
     narrow: Callable[[Number, DType], Number] = fp8.narrow,
 ) -> None:
-    """Neither IREE's conversion nor LLVM has fp8. What is left are bit casts that cancel."""
+    """Neither IREE's conversion nor LLVM has fp8 or fp4. What is left are bit casts that cancel."""
     single = types.element(DType.FLOAT32)
+    _unpack_nibbles(module)
     for op in find(module.operation, "arith.extf", "arith.truncf"):
         x, wanted = Number(op.operands[0]), types.scalar_of(op.result.type)
-        if x.scalar.width == 8:
+        if (own := _QUANTIZED.get(str(x.scalar))) is not None:
+            with replacing(op) as use:
+                use(own(x.bits(), wanted).value)
+        elif x.scalar.width == 8:
             with replacing(op) as use:
                 use(widen(x.bits(), types.dtype_of(x.scalar), wanted).value)
         elif wanted.width == 8:
@@ -91,9 +96,11 @@ def convert_fp8(
                 use(narrow(x.to(single), types.dtype_of(wanted)).reinterpreted(wanted).value)
 
 
-@contextmanager
-def replacing(op: ir.Operation) -> Iterator[Callable[[ir.Value], None]]:
-    """Gives the function to call with the value that takes the op's place."""
-    with ir.InsertionPoint(op):
-        yield op.result.replace_all_uses_with
-    op.erase()
+def _unpack_nibbles(module: ir.Module) -> None:
+    """LLVM would take a vector of nibbles apart lane by lane."""
+    for op in find(module.operation, "vector.bitcast"):
+        if (nibble := op.result.type.element_type).width == 4:
+            with replacing(op) as use:
+                bytes_ = Number(op.operands[0])
+                both = vectors.interleave([bytes_.value, (bytes_ >> 4).value])
+                use(Number(both).to(types.integer(4)).reinterpreted(nibble).value)

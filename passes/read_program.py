@@ -4,10 +4,12 @@ from dataclasses import replace
 
 from iree.compiler import ir
 
-from gemmgen.dialects import gemm
+from gemmgen.dialects import gemm, types
 from gemmgen.model.errors import ArgumentError
+from gemmgen.model.roles import Place
 from gemmgen.passes.tile_program import (
     Access,
+    Amax,
     Elementwise,
     Expression,
     Loop,
@@ -18,10 +20,13 @@ from gemmgen.passes.tile_program import (
     Sums,
     TileProgram,
     Uniform,
+    Widening,
     Write,
+    leaves_of,
 )
 from gemmgen.passes.traversal import find, is_inside, producer, run_passes
 from gemmgen.passes.views import (
+    LOADS,
     folded_slice,
     index_behind,
     is_whole,
@@ -33,6 +38,7 @@ from gemmgen.passes.views import (
 )
 
 _NO_AXIS = "_"
+_READ = "vector.transfer_read"
 
 
 def read_program(module: ir.Module) -> TileProgram:
@@ -53,6 +59,8 @@ class _Reader:
         self.expressions: dict[tuple[ir.Value, str], Expression] = {}
         self.wholes: dict[tuple[ir.Value, tuple[Slice, ...], str], Access] = {}
         self.tile: dict[str, int] = {}
+        arguments = find(root, "func.func")[0].regions[0].blocks[0].arguments
+        self.widens = any(gemm.operand_of(x).role.part_of in ("a", "b") for x in arguments)
 
     def program(self) -> TileProgram:
         body = self.k_loop.regions[0].blocks[0]
@@ -65,12 +73,14 @@ class _Reader:
         products = tuple(map(self._product, sums, list(self.k_loop.operands)[3:]))
         writes = tuple(map(self._write, find(self.root, "iree_codegen.store_to_buffer")))
         reductions = tuple(map(self._reduction, find(self.root, gemm.Reduce.NAME)))
-        reads = tuple(dict.fromkeys(x for x in self.expressions.values() if isinstance(x, Access)))
+        scales = tuple(map(self._write, find(self.root, gemm.StoreBlocks.NAME)))
+        leaves = dict.fromkeys(self.expressions.values())
+        reads = tuple(x for x in leaves if isinstance(x, Access) and "k" not in x.axes)
         tails = tuple(map(gemm.FillTail, find(self.root, gemm.FillTail.NAME)))
         (function,) = find(self.root, "func.func")
         tf32 = str(function.attributes.get(gemm.COMPUTE)) == '"tf32"'
         program = TileProgram(loops, self.tile, products, reads, writes, gather, tails, tf32)
-        return replace(program, reductions=reductions)
+        return replace(program, reductions=reductions, scales=scales)
 
     def _product(self, sums: ir.Value, initial: ir.Value) -> Product:
         mask = producer(sums, "vector.mask")
@@ -83,13 +93,21 @@ class _Reader:
         for value, positions in zip(list(contract.operands)[:2], factor_maps, strict=True):
             axes = "".join(letters.get(position, "k") for position in positions)
             self.tile.update(zip(axes, value.type.shape, strict=True))
-            widening = producer(value, "arith.extf")
-            factors.append(self._read(widening.operands[0] if widening else value, axes))
+            factors.append(self._factor(value, axes))
         if sorted("".join(sorted(x.axes.replace("p", ""))) for x in factors) != ["km", "kn"]:
             raise ArgumentError("a product's factors must run along (m, k) and (k, n)")
         start = self._expression(initial, self.axes)
         assert isinstance(start, Uniform), "a linalg.fill gives one value"
         return Product((factors[0], factors[1]), start)
+
+    def _factor(self, value: ir.Value, axes: str) -> Access:
+        extension = producer(value, "arith.extf")
+        is_mixed = extension and not self.widens and producer(extension.operands[0], _READ)
+        if is_mixed or producer(value, _READ):
+            return self._read(extension.operands[0] if extension else value, axes)
+        if (value, axes) not in self.accesses:
+            self.accesses[value, axes] = _widened(self._expression(value, axes), value.type)
+        return self.accesses[value, axes]
 
     def _reduction(self, op: ir.Operation) -> Reduction:
         write, combiner = self._write(op), str(op.attributes["combiner"].value)
@@ -129,6 +147,9 @@ class _Reader:
                 return Sums(value.result_number)
             case "vector.transfer_read":
                 return self._read(value, axes)
+            case "math.absf" if gemm.Amax.NAME in op.attributes:
+                columns = op.attributes[gemm.Amax.NAME].value
+                return Amax(self._expression(op.operands[0], axes), columns)
             case "vector.step":
                 return Position(axes)
             case "vector.broadcast" | "vector.shape_cast" | "vector.transpose":
@@ -140,7 +161,7 @@ class _Reader:
     def _read(self, value: ir.Value, vector_axes: str) -> Access:
         if (value, vector_axes) in self.accesses:
             return self.accesses[value, vector_axes]
-        read = producer(value, "vector.transfer_read")
+        read = producer(value, _READ)
         if read is None:
             raise ArgumentError("a product's factors must be operands, or slices of them")
         tensor, slices = read.operands[0], list[ir.Operation]()
@@ -151,7 +172,7 @@ class _Reader:
             if tensor.type.rank != len(axes):
                 raise ArgumentError("a tensor.extract_slice must keep its source's rank")
             slices.insert(0, piece)
-        if not producer(tensor, "iree_codegen.load_from_buffer"):
+        if not producer(tensor, *LOADS):
             raise ArgumentError("the IR reads a tensor that is not loaded from an operand")
         memref = viewed_memref(tensor)
         stated = [slice_of(piece) for piece in slices if not is_inside(piece, self.tile_loop)]
@@ -179,6 +200,15 @@ class _Reader:
             return replace(access, part=memref.result_number, pair=pair)
         whole = self.wholes.setdefault((stored, slices, axes), access)
         return replace(access, part=memref.result_number, whole=whole)
+
+
+def _widened(value: Expression, type_: ir.Type) -> Access:
+    reads = [x for x in leaves_of(value) if isinstance(x, Access)]
+    codes = [x for x in reads if x.operand.role.place == Place.FACTOR]
+    blocked = tuple(x for x in reads if x.operand.role.part_of)
+    if len(codes) != 1 or len(reads) != 1 + len(blocked):
+        raise ArgumentError("a widened factor must read a or b, and else only scales and zeros")
+    return replace(codes[0], widening=Widening(value, types.dtype_of(type_), codes[0], blocked))
 
 
 def _forall_loops(forall: ir.Operation) -> list[Loop]:

@@ -1,20 +1,25 @@
 """The transform-dialect schedules that make the `tiled` and `vector` stages."""
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith
+from iree.compiler.dialects import arith, math
 from iree.compiler.dialects.transform import interpreter
 
+from gemmgen.dialects import gemm
 from gemmgen.model.config import Tile
-from gemmgen.passes.traversal import find, run_passes
+from gemmgen.passes.traversal import find, replacing, run_passes
+from gemmgen.passes.widenings import epilogues, fuse_widenings, widenings
 
-PRODUCTS = ("linalg.matmul", "linalg.batch_matmul")
+_GIVES = "gemm.gives"
+"""Tells the schedules a generic's result: the output, or the left or the right factor."""
 
 _SEQUENCE = """
 !op = !transform.any_op
 module attributes {{transform.with_named_sequence}} {{
   transform.named_sequence @__transform_main(%root: !op {{transform.readonly}}) {{
     %function = transform.structured.match ops{{["func.func"]}} in %root : (!op) -> !op
-    %epilogue = transform.structured.match ops{{["linalg.generic"]}} in %root : (!op) -> !op
+    %epilogue = transform.structured.match attributes{{gemm.gives = "mn"}} in %root : (!op) -> !op
+    %left = transform.structured.match attributes{{gemm.gives = "mk"}} in %root : (!op) -> !op
+    %right = transform.structured.match attributes{{gemm.gives = "kn"}} in %root : (!op) -> !op
     %fills = transform.structured.match ops{{["linalg.fill"]}} in %root : (!op) -> !op
     %products = transform.structured.match ops{{["linalg.matmul", "linalg.batch_matmul"]}}
       in %root : (!op) -> !op
@@ -32,11 +37,14 @@ _TILE = """
     %start, %with_fills = transform.structured.fuse_into_containing_op %fills into %with_products
       : (!op, !op) -> (!op, !op)
     %step, %depth = transform.structured.tile_using_for %fused tile_sizes {reduction}
-      : (!op) -> (!op, !op)
-    transform.apply_dce to %function : !op"""
+      : (!op) -> (!op, !op)"""
+
+_DROP_THE_UNUSED = "transform.apply_dce to %function : !op"
 
 _VECTORIZE = """
     transform.structured.vectorize %products vector_sizes {product} create_named_contraction : !op
+    transform.structured.vectorize %left vector_sizes {left} : !op
+    transform.structured.vectorize %right vector_sizes {right} : !op
     transform.structured.vectorize %fills vector_sizes {output} : !op
     transform.structured.vectorize %epilogue vector_sizes {output} : !op
     transform.apply_patterns to %function {{
@@ -56,17 +64,34 @@ _HOIST_SUMS = "func.func(iree-codegen-optimize-tensor-insert-extract-slices,cano
 def tile(module: ir.Module, sizes: Tile) -> None:
     """Make a loop over output tiles, with the products fused in, each in a loop over k."""
     output = _output_sizes(module, sizes)
+    sides = widenings(module.operation)
+    for generic in find(module.operation, "linalg.generic"):
+        axes = ("mk", "kn")[sides[generic]] if generic in sides else "mn"
+        generic.attributes[_GIVES] = ir.StringAttr.get(axes)
     _apply(module, _TILE.format(output=output, reduction=[0] * len(output) + [sizes.k]))
+    fuse_widenings(module.operation)
+    _apply(module, _DROP_THE_UNUSED)
 
 
 def vectorize(module: ir.Module, sizes: Tile) -> None:
     """Turn each tile into masked tile-sized vectors, and join the products' loops into one."""
     output = _output_sizes(module, sizes)
-    _apply(module, _VECTORIZE.format(output=output, product=[*output, sizes.k]))
+    _disguise_amaxes(module)
+    *batch, m, n = output
+    factors = {"left": [*batch, m, sizes.k], "right": [*batch, sizes.k, n]}
+    _apply(module, _VECTORIZE.format(output=output, product=[*output, sizes.k], **factors))
     _widen_mixed_factors(module)
     while (count := len(find(module.operation, "scf.for"))) > 1:
         _apply(module, _JOIN_FIRST_LOOPS.format(count=count, handles=", ".join(["!op"] * count)))
     run_passes(module, _HOIST_SUMS)
+
+
+def _disguise_amaxes(module: ir.Module) -> None:
+    """Only MLIR's own elementwise ops are vectorized. This one folds a constant as it should."""
+    for op in find(module.operation, gemm.Amax.NAME):
+        with replacing(op) as use:
+            use(magnitude := math.absf(op.operands[0]))
+            magnitude.owner.attributes[gemm.Amax.NAME] = op.attributes["columns"]
 
 
 def _widen_mixed_factors(module: ir.Module) -> None:
@@ -83,7 +108,7 @@ def _widen_mixed_factors(module: ir.Module) -> None:
 
 
 def _output_sizes(module: ir.Module, sizes: Tile) -> list[int]:
-    (epilogue,) = find(module.operation, "linalg.generic")
+    (epilogue,) = epilogues(module.operation)
     return [1, sizes.m, sizes.n][-epilogue.results[0].type.rank :]
 
 

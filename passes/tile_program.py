@@ -34,7 +34,8 @@ class Access:
     along which the linalg IR itself takes less than the whole view. An access to one `part` of
     complex elements shares its `whole`, the access to those elements, with the other part's.
     One to a `part` of a gate's columns shares its `pair`, which `takes_pairs` of columns.
-    With an `index`, the view's rows are picked, and no stride steps from one to the next.
+    With an `index`, the view's rows are picked, and no stride steps from one to the next. A
+    factor with a `widening` holds codes, and that gives the elements to multiply.
     """
 
     operand: Operand
@@ -47,6 +48,7 @@ class Access:
     pair: Access | None = None
     takes_pairs: bool = False
     index: gemm.Pick | None = None
+    widening: Widening | None = None
 
     @property
     def stored(self) -> Access:
@@ -55,6 +57,8 @@ class Access:
 
     @property
     def dtype(self) -> DType:
+        if self.widening:
+            return self.widening.dtype
         return self.operand.dtype.real if self.whole else self.operand.dtype
 
     @property
@@ -121,7 +125,32 @@ class Elementwise:
     inputs: tuple[Expression, ...]
 
 
-Expression = Sums | Uniform | Position | Access | Elementwise
+@dataclass(frozen=True, eq=False)
+class Amax:
+    """The largest magnitude of a value in each block of so many columns."""
+
+    value: Expression
+    columns: int
+
+
+Expression = Amax | Sums | Uniform | Position | Access | Elementwise
+
+
+@dataclass(frozen=True, eq=False)
+class Widening:
+    """A factor's elements, of type `dtype`, as the `value` of its `codes` and of the scales and
+    zero points that are `blocked`."""
+
+    value: Expression
+    dtype: DType
+    codes: Access
+    blocked: tuple[Access, ...]
+
+
+def leaves_of(expression: Expression) -> list[Expression]:
+    if not isinstance(expression, Elementwise):
+        return [expression]
+    return list(dict.fromkeys(x for each in expression.inputs for x in leaves_of(each)))
 
 
 @dataclass(frozen=True)
@@ -180,6 +209,13 @@ class TileProgram:
     woven: tuple[int, ...] = ()
     guards: tuple[Size, ...] = ()
     reductions: tuple[Reduction, ...] = ()
+    scales: tuple[Write, ...] = ()
+    """Those of quantized outputs. Each block's is the value of its first element."""
+
+    @property
+    def output_block(self) -> int:
+        """The most columns that share a scale, or 0."""
+        return max((x.access.operand.block_along("n") for x in self.scales), default=0)
 
     @property
     def result(self) -> Access:

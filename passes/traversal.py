@@ -1,4 +1,7 @@
-"""Finding ops, and running MLIR's own passes."""
+"""Finding and replacing ops, and running MLIR's own passes."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from iree.compiler import ir, passmanager
 
@@ -34,3 +37,11 @@ def is_inside(op: ir.Operation, ancestor: ir.Operation) -> bool:
 
 def run_passes(module: ir.Module, pipeline: str) -> None:
     passmanager.PassManager.parse(f"builtin.module({pipeline})").run(module.operation)
+
+
+@contextmanager
+def replacing(op: ir.Operation) -> Iterator[Callable[[ir.Value], None]]:
+    """Gives the function to call with the value that takes the op's place."""
+    with ir.InsertionPoint(op):
+        yield op.result.replace_all_uses_with
+    op.erase()

@@ -10,6 +10,9 @@ from gemmgen.model.spec import Operand
 from gemmgen.passes.tile_program import Index, Slice
 from gemmgen.passes.traversal import producer
 
+LOADS = "iree_codegen.load_from_buffer", "bufferization.to_tensor"
+"""The first takes only strided views, so the second loads scales and zero points."""
+
 
 def operand_behind(memref: ir.Value) -> Operand:
     """The argument that a memref is, or is gathered from."""
@@ -34,7 +37,7 @@ def whole_memref(memref: ir.Value) -> ir.Value:
 
 
 def viewed_memref(value: ir.Value) -> ir.Value:
-    load = producer(value, "iree_codegen.load_from_buffer")
+    load = producer(value, *LOADS)
     return load.operands[0] if load else value
 
 

@@ -33,7 +33,8 @@ class Family(NamedTuple):
     lowering: str  # The function that the chip's backend calls.
     is_general: bool = False  # Whether it runs any problem, at any alignment, with no workspace.
     weaves_gates: bool = False  # Whether it takes an interleaved gate as one wide product.
-    reduces: bool = False  # Whether it takes reduced outputs, where k is not sliced.
+    reduces: bool = False  # Whether it takes reduced or quantized outputs, where k is not sliced.
+    widens: bool = False  # Whether it takes quantized factors.
     unrolls_k: bool = False  # Whether every sum must be exactly as long as its tile is deep.
     exact_axes: Callable[[Any, Spec], str] = lambda config, spec: ""  # Those with one size only.
     shortlisted_as: Callable[[Any], Config] | None = None  # Given if a shortlist limits defaults.
@@ -55,6 +56,7 @@ FAMILIES: dict[type[Config], Family] = {
         "heuristics.cpu",
         "cpu.workers:claim_tiles",
         is_general=True,
+        widens=True,
         reduces=True,
     ),
     configs.TinyConfig: Family(
@@ -79,6 +81,7 @@ FAMILIES: dict[type[Config], Family] = {
         "heuristics.staged",
         "gpu.staged.kernel:entries",
         is_general=True,
+        widens=True,
         reduces=True,
         weaves_gates=True,
         shortlisted_as=lambda config: config,

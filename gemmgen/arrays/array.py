@@ -10,6 +10,7 @@ import numpy as np
 from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.problem import WIDEST_ACCESS
+from gemmgen.model.quantization import WHOLE
 from gemmgen.model.recorded import in_one_step
 from gemmgen.model.refused_types import refusal
 
@@ -41,7 +42,8 @@ class Picking(NamedTuple):
 class Layout(NamedTuple):
     """An array without its address, but for that address's alignment.
 
-    Strides count bytes. With `conjugate`, memory holds the conjugates of the values.
+    Strides count bytes. With `conjugate`, memory holds the conjugates of the values. With a
+    `block`, so many positions along each dimension share a stored element, or all if that is WHOLE.
     """
 
     dtype: DType
@@ -50,10 +52,14 @@ class Layout(NamedTuple):
     alignment: int
     conjugate: bool = False
     picking: Picking | None = None
+    block: tuple[int, ...] = ()
 
     @property
     def stored(self) -> "Layout":
         """That of the memory, with all the rows that an index might pick."""
+        if self.block:
+            whole = self._replace(block=()).stored
+            return whole._replace(shape=tuple(map(blocks_in, whole.shape, self.block)))
         if self.picking is None:
             return self
         dimension, rows = self.picking
@@ -71,6 +77,7 @@ class Layout(NamedTuple):
         strides = tuple(stride // self.dtype.size for stride in self.strides)
         dtype = "conjugated " * self.conjugate + self.dtype
         taken = f", taken along axis {self.picking.dimension}," if self.picking else ""
+        taken += f" in blocks of {tuple(x or None for x in self.block[-2:])}" * bool(self.block)
         return f"{dtype}{taken} with shape {self.shape} and strides {strides}"
 
     def matches(self, other: object) -> bool:
@@ -85,8 +92,12 @@ class Layout(NamedTuple):
             self, other = (
                 x._replace(picking=self.picking._replace(rows=rows)) for x in (self, other)
             )
-        own = self.dtype, self.shape, self.steps, self.conjugate
-        return own == (other.dtype, other.shape, other.steps, other.conjugate)
+        own = self.dtype, self.shape, self.steps, self.conjugate, self.block
+        return own == (other.dtype, other.shape, other.steps, other.conjugate, other.block)
+
+
+def blocks_in(size: int, side: int) -> int:
+    return 1 if side == WHOLE else (size + (side - 1)) // side
 
 
 class Array(NamedTuple):

@@ -20,11 +20,11 @@ from gemmgen.arrays.array import (
     matcher,
     parse_dtype,
 )
-from gemmgen.model.dtypes import DType
+from gemmgen.model.dtypes import OF_ARRAYS, DType
 from gemmgen.model.errors import ArgumentTypeError, OutOfMemoryError
 
 NUMPY_DTYPES: dict[DType, np.dtype] = {
-    dtype: np.dtype(getattr(ml_dtypes, dtype, dtype.value)) for dtype in DType
+    dtype: np.dtype(getattr(ml_dtypes, dtype, dtype.value)) for dtype in OF_ARRAYS
 }
 _DTYPES = {numpy_dtype: dtype for dtype, numpy_dtype in NUMPY_DTYPES.items()}
 _word_at = ctypes.c_size_t.from_address

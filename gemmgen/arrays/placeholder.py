@@ -75,7 +75,16 @@ def outline_of(array: Placeholder) -> tuple[tuple[int | range, ...], DType]:
     return tuple(x or size for x, size in sizes), array._layout.dtype
 
 
-def swapped(array: Placeholder, first: int, second: int) -> Placeholder:
+def outline(array: Any) -> tuple[tuple[Any, ...], Any]:
+    """The shape and the type of any array, or of what stands for one."""
+    return outline_of(array) if isinstance(array, Placeholder) else (array.shape, array.dtype)
+
+
+def swapped(array: Any, first: int, second: int) -> Any:
+    """Any array, with two of its axes exchanged."""
+    if not isinstance(array, Placeholder):
+        return array.swapaxes(first, second)
+
     def each(values: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(values[{first: second, second: first}.get(i, i)] for i in range(len(values)))
 

@@ -6,7 +6,9 @@ from typing import Any
 
 from gemmgen.arrays.array import Array, Picking
 from gemmgen.arrays.libraries import is_array, view
-from gemmgen.arrays.placeholder import Placeholder, outline_of, swapped
+from gemmgen.arrays.placeholder import outline, swapped
+from gemmgen.arrays.quantized import Quantized
+from gemmgen.model.dtypes import NIBBLES
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.problem import LARGEST_SIZE
 
@@ -26,12 +28,12 @@ class Taken:
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        whole = _outline(self.source)[0]
-        return *whole[: self.axis], *_outline(self.index)[0], *whole[self.axis + 1 :]
+        whole = outline(self.source)[0]
+        return *whole[: self.axis], *outline(self.index)[0], *whole[self.axis + 1 :]
 
     @property
     def dtype(self) -> Any:
-        return _outline(self.source)[1]
+        return outline(self.source)[1]
 
     @property
     def T(self) -> Taken:
@@ -42,7 +44,7 @@ class Taken:
 
     @property
     def mT(self) -> Taken:
-        if (rank := len(_outline(self.source)[0])) < 2:
+        if (rank := len(outline(self.source)[0])) < 2:
             raise ArgumentError(f"mT needs two dimensions, but the shape is {self.shape}")
         return self._swapped(rank - 2, rank - 1)
 
@@ -51,15 +53,17 @@ class Taken:
 
     def _swapped(self, first: int, second: int) -> Taken:
         x, axis = self.source, {first: second, second: first}.get(self.axis, self.axis)
-        x = swapped(x, first, second) if isinstance(x, Placeholder) else x.swapaxes(first, second)
-        return Taken(x, self.index, axis)
+        if not isinstance(x, Quantized):
+            return Taken(swapped(x, first, second), self.index, axis)
+        return Taken(x.mT if first == len(x.shape) - 2 else x.T, self.index, axis)
 
 
 def take(x: Any, index: Any) -> Taken:
     """Stand for `x[index]` in `gemm` or `gemm_ragged`, as any operand, without the copy.
 
     Args:
-        x: A matrix, whose rows are picked, or a stack of matrices or of other values.
+        x: A matrix, whose rows are picked, or a stack of matrices or of other values. It may be
+            `Quantized`, if a matrix's blocks are one row high.
         index: A 1-D int32 or int64 array on `x`'s device, which is read at each launch. An entry
             of -1 reads as zeros, and is not written.
 
@@ -74,13 +78,15 @@ def take(x: Any, index: Any) -> Taken:
         [4.0, 0.0, 2.0]
     """
     for name, given in (("x", x), ("index", index)):
-        if not is_array(given):
+        if not (is_array(given) or (name == "x" and isinstance(given, Quantized))):
             raise ArgumentTypeError(
                 f"take's {name} is a {type(given).__name__}; it must be an array or a Placeholder"
             )
-    if not _outline(x)[0]:
+    if not outline(x)[0]:
         raise ArgumentError("take's x has shape (); it must have rows")
-    shape, dtype = _outline(index)
+    if isinstance(x, Quantized) and len(x.shape) == 2:
+        _check_whole_rows(x)
+    shape, dtype = outline(index)
     if len(shape) != 1:
         raise ArgumentError(f"take's index has shape {tuple(shape)}; it must be 1-D")
     # NumPy takes microseconds to name a type.
@@ -89,14 +95,18 @@ def take(x: Any, index: Any) -> Taken:
     return Taken(x, index, 0)
 
 
-def taken_view(name: str, taken: Taken) -> Array:
-    """Its layout has the shape of `x[index]`, and the strides of `x`."""
-    source, lengths, axis = (
-        view(name, taken.source),
-        view(name, taken.index).layout.shape,
-        taken.axis,
-    )
-    shape, strides = source.layout.shape, source.layout.strides
+def _check_whole_rows(x: Quantized) -> None:
+    if x.block[0] != 1:
+        raise ArgumentError(f"take's x has blocks of {x.block}; each row needs scales of its own")
+    if x.element in NIBBLES and x.packed_axis == -2:
+        raise ArgumentError("take's x has two rows in each byte; each needs bytes of its own")
+
+
+def taken_view(name: str, taken: Taken, source: Array) -> Array:
+    """Its layout has the shape of `x[index]`, and the strides of `x`. The `source` is the view of
+    `x`, or of a part of it."""
+    lengths, axis = view(name, taken.index).layout.shape, taken.axis
+    shape, strides, block = source.layout.shape, source.layout.strides, source.layout.block
     if shape[axis] > LARGEST_SIZE:
         raise ArgumentError(f"{name} is taken from {shape[axis]} rows; the limit is {LARGEST_SIZE}")
     if not shape[axis] and 0 not in lengths:
@@ -105,9 +115,6 @@ def taken_view(name: str, taken: Taken) -> Array:
         shape=(*shape[:axis], *lengths, *shape[axis + 1 :]),
         strides=(*strides[:axis], *[0] * (len(lengths) - 1), *strides[axis:]),
         picking=Picking(axis + len(lengths) - 1, shape[axis]),
+        block=block and (*block[:axis], *[1] * (len(lengths) - 1), *block[axis:]),
     )
     return source._replace(layout=layout)
-
-
-def _outline(array: Any) -> tuple[tuple[Any, ...], Any]:
-    return outline_of(array) if isinstance(array, Placeholder) else (array.shape, array.dtype)

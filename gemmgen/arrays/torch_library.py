@@ -22,11 +22,11 @@ from gemmgen.arrays.array import (
     check_elements_aligned,
     parse_dtype,
 )
-from gemmgen.model.dtypes import DType
+from gemmgen.model.dtypes import OF_ARRAYS, DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from gemmgen.model.problem import WIDEST_ACCESS
 
-_TORCH_DTYPES = {dtype: getattr(torch, dtype) for dtype in DType}
+_TORCH_DTYPES = {dtype: getattr(torch, dtype) for dtype in OF_ARRAYS}
 _OPERATORS = "gemmgen.torch.gemm, gemm_ragged and grouped_mm keep it"
 
 

@@ -114,7 +114,7 @@ def axes_of(layouts: Mapping[str, Layout], frame: Frame) -> dict[str, Axes]:
     for name, layout in layouts.items():
         if not role_of(name).picks_for:
             axes[name] = _axes(name, layout, frame)
-            if layout.picking:
+            if layout.picking and not role_of(name).part_of:
                 axes[index_of(name)] = _index_axes(name, layouts, axes[name], frame)
     if frame.mode != "strided":
         return axes

@@ -20,6 +20,7 @@ from gemmgen.calls.types import check_types, reduced_type
 from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.problem import Problem
+from gemmgen.model.quantization import product_type
 from gemmgen.model.roles import Mode, argument_name, numbered, role_of, slots
 
 
@@ -61,8 +62,10 @@ def bind(
     operands = operands_of(mode, {**options, **arrays}, settings)
     inputs = {name: x for name, x in operands.items() if not isinstance(x, Scalar)}
     a = inputs["a"]
+    typed = (x for x in inputs if not _is_empty_list(inputs[x]))
+    factors = product_type({"a": a.layout.dtype} | {x: inputs[x].layout.dtype for x in typed})
     if options and not _is_empty_list(a):
-        check_real(operands, a.layout.dtype)
+        check_real(operands, factors)
     place, handle = _common_place(inputs, dry), stream_handle(options.get("stream"))
 
     outputs = slots(mode, settings.outputs, settings.extras)[-settings.outputs :]
@@ -84,7 +87,7 @@ def bind(
             if name in settings.reduced:
                 shape, usual = _reduced(name, mode, operands, settings)
             else:
-                shape, usual = _result_shape(mode, inputs, settings), a.layout.dtype.outputs[0]
+                shape, usual = _result_shape(mode, inputs, settings), factors.outputs[0]
             rest = dtype or usual, place.device, stream
             results[number] = (
                 [empty(x, *rest) for x in shape] if isinstance(shape, list) else empty(shape, *rest)
@@ -97,7 +100,7 @@ def bind(
             raise ArgumentTypeError(
                 f"out_dtype is {dtype}, but {argument_name(name)} has type {d.layout.dtype}"
             )
-        if (a.layout.dtype, d.layout.dtype) == (DType.INT8, DType.INT32):
+        if (factors, d.layout.dtype) == (DType.INT8, DType.INT32):
             operands |= as_integers(operands)
 
     layouts = tuple([(name, x.layout) for name, x in operands.items()])

@@ -20,8 +20,9 @@ from gemmgen.model import fields
 from gemmgen.model.dtypes import INTEGERS, DType
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.problem import LARGEST_SIZE, Alignment, Kind, Placement, Problem
+from gemmgen.model.quantization import OUTPUT_BLOCKS, product_type, scales_of
 from gemmgen.model.recorded import cached_unless_recorded
-from gemmgen.model.roles import Mode, index_of, role_of
+from gemmgen.model.roles import Mode, argument_name, index_of, role_of, whole_of
 from gemmgen.model.spec import BATCH_AXES, Gate, Operand, Spec
 
 Layouts = tuple[tuple[str, Layout | TableLayout | DType], ...]
@@ -49,6 +50,7 @@ def describe(mode: Mode, layouts: Layouts, settings: Settings) -> Description:
     }
     dtypes = {name: x.dtype for name, x in typed.items()} | numbers
     stays_integer = "a" in dtypes and check_types(dtypes, numbers, settings)
+    factors = product_type(dtypes) if "a" in dtypes else DType.FLOAT32
 
     gate = settings.gate
     if "a" in tables:
@@ -73,7 +75,7 @@ def describe(mode: Mode, layouts: Layouts, settings: Settings) -> Description:
         name: str, layout: Layout | TableLayout | DType
     ) -> tuple[Operand, Alignment, Placement]:
         if isinstance(layout, DType):
-            dtype = _number_type(name, layout, dtypes.get("a", DType.FLOAT32), stays_integer)
+            dtype = _number_type(name, layout, factors, stays_integer)
             return Operand(name, dtype, "number"), Alignment(1, 1), Placement(1, ())
         own_gate = gate if role_of(name).is_before_the_gate else None
         if isinstance(layout, Layout):
@@ -81,6 +83,13 @@ def describe(mode: Mode, layouts: Layouts, settings: Settings) -> Description:
             operand, alignment = describe_array(name, layout, axes[name], split, own_gate)
         else:
             (operand, alignment), placement = _table(name, tables, own_gate), layout.placement
+        if (
+            name == "d"
+            and operand.unit_axis == "m"
+            and any(role_of(x).part_of == "d" for x in typed)
+        ):
+            # A block's columns must lie in one thread, or in neighbours.
+            operand, alignment = replace(operand, unit_axis=""), Alignment(1, 1)
         if reduced := frame.reduced.get(name):
             whole = operand.axes if "_" not in operand.axes else "mn"
             operand = replace(operand, axes=whole, unit_axis="", reduced=reduced)
@@ -104,6 +113,7 @@ def describe(mode: Mode, layouts: Layouts, settings: Settings) -> Description:
         stays_integer,
         settings.batch_invariant,
     )
+    _check_blocks(spec)
     values = ((fields.COUNT, count), *fields_of(axes))
     m, n, k = (sizes[axis] for axis in "mnk")
     problem = Problem(
@@ -127,17 +137,40 @@ def describe(mode: Mode, layouts: Layouts, settings: Settings) -> Description:
         if role_of(name).picks_for:
             continue
         labels[name] = own_labels = frame.own_labels(name, x.shape)[::-1][: len(x.shape)][::-1]
-        if x.picking:
+        if x.picking and not role_of(name).part_of:
             stop, index = x.picking.dimension + 1, index_of(name)
             labels[index] = own_labels[stop - len(arrays[index].shape) : stop]
     return Description(problem, labels)
+
+
+def _check_blocks(spec: Spec) -> None:
+    for scales in spec.output_scales:
+        whole = spec[whole_of(scales.name)]
+        name, block = argument_name(whole.name), tuple(x or None for x in scales.block)
+        if block not in OUTPUT_BLOCKS:
+            raise ArgumentError(
+                f"{name} has blocks of {block}; they must be {' or '.join(map(str, OUTPUT_BLOCKS))}"
+            )
+        is_copied = spec.split == "m" and any(x.name == "c" for x in spec.operands)
+        if whole.reduced or spec.packed_axis == "n" or (spec.packed_axis and is_copied):
+            raise ArgumentError(
+                f"{name} is Quantized, which a reduction cannot be, nor a ragged result whose"
+                " columns are cut or that has a c"
+            )
+    if spec.quantized == "ab":
+        a, b = (spec[scales_of(x)].block_along("k") or None for x in "ab")
+        if a != b or a == 1:
+            raise ArgumentError(
+                f"along k, a has blocks of {a} and b of {b}; two quantized factors need the same"
+                " block there, of more than 1"
+            )
 
 
 def _number_type(name: str, given: DType, a: DType, stays_integer: bool) -> DType:
     """The type in which the kernel takes a number."""
     if role_of(name).multiplies:
         return DType.INT64 if stays_integer else a.floating
-    if not role_of(name).types.is_real and given in INTEGERS:
+    if given in INTEGERS and (role_of(name).part_of or not role_of(name).types.is_real):
         return given
     return a.floating if given.parts > 1 else a.floating.real
 
@@ -177,24 +210,30 @@ def describe_array(
 ) -> tuple[Operand, Alignment]:
     size, is_empty = layout.dtype.size, 0 in layout.shape
     taken = "".join(axis for axis, x in axes.items() if x.rows is not None)
+    sides = dict(zip([*axes][-2:], layout.block[-2:], strict=False))
+    # So one kernel takes scales of any strides. Nibbles adjoin only along the axis of their pairs.
+    others = "".join(x for x, side in sides.items() if role_of(name).part_of or side == 1)
     # A real unit stride is best. An axis of one element serves too, unless offsets cut it.
     dense = [
         axis
         for axis, x in reversed(axes.items())
-        if axis not in BATCH_AXES + taken and (x.stride == size or x.size == 1 or is_empty)
+        if axis not in BATCH_AXES + taken + others
+        and (x.stride == size or x.size in (1, sides.get(axis, 1)) or is_empty)
     ]
     unit_axis = max(dense, key=lambda axis: (axes[axis].stride == size, axis != split), default="")
     gate = gate if "n" in axes else None
     picked = taken.strip(BATCH_AXES)
     operand = Operand(name, layout.dtype, "array", "".join(axes), unit_axis, gate, picked, taken)
+    operand = replace(operand, block=layout.block[-2:]) if layout.block else operand
     pitches = [x.stride for axis, x in axes.items() if axis != unit_axis]
     if not unit_axis or min(pitches, default=0) < 0:
         return operand, Alignment(1, 1)
+    packing = operand.block_along(unit_axis)
     if operand.has_halved_rows:
-        pitches.append(axes["n"].size // 2 * size)
+        pitches.append(axes["n"].size // 2 * size if packing == 1 else 1)
     # Along an axis that offsets cut, a group may start at any element.
     start = alignment_of(*pitches, layout.alignment * (not is_empty), size * (unit_axis == split))
-    return operand, Alignment(start, alignment_of(start, axes[unit_axis].size * size))
+    return operand, Alignment(start, alignment_of(start, axes[unit_axis].size // packing * size))
 
 
 def _table(

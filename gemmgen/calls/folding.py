@@ -73,7 +73,7 @@ def _foldable_sides(problem: Problem) -> str:
     """An epilogue must still see the call's own indices, and a gate its pairs of columns."""
     spec = problem.spec
     is_plain = spec.mode == "strided" and not (spec.has_indices or spec.has_reductions)
-    if not is_plain or PROBLEM.name in spec.extras:
+    if not is_plain or spec.quantized or spec.output_block or PROBLEM.name in spec.extras:
         return ""
     sides = "".join(
         side

@@ -9,13 +9,15 @@ import numpy as np
 from gemmgen.arrays.array import CPU, Array
 from gemmgen.arrays.libraries import is_array, view
 from gemmgen.arrays.pointers import Pointers, table_of
+from gemmgen.arrays.quantized import Quantized, blocks_view, values_view
 from gemmgen.arrays.table import Table
 from gemmgen.arrays.taken import Taken, taken_view
 from gemmgen.calls.options import Settings
 from gemmgen.calls.reductions import reduced_table
 from gemmgen.model.dtypes import INTEGERS, DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
-from gemmgen.model.roles import Mode, Place, Slot, argument_name, slots
+from gemmgen.model.quantization import scales_of
+from gemmgen.model.roles import ROLES, Mode, Place, Slot, argument_name, slots
 
 
 class Scalar(NamedTuple):
@@ -44,6 +46,9 @@ def operands_of(mode: Mode, arguments: Mapping[str, Any], settings: Settings) ->
                 f"{argument_name(name)} is given by take, which is for gemm and gemm_ragged;"
                 " list the matrices themselves"
             )
+        if role.part_of:
+            operands |= _part_of(slot, given)
+            continue
         if role.picks_for:
             if isinstance(given, Taken):
                 operands[name] = view(argument_name(name), given.index)
@@ -66,6 +71,10 @@ def operand_of(slot: Slot, given: Any, settings: Settings) -> Value:
     is_taken = isinstance(given, Taken)
     if is_taken and role.place == Place.INDEX:
         raise ArgumentTypeError(f"{name} is given by take; it must be an array")
+    if quantized := _quantized_in(given):
+        _check_quantizable(slot, settings)
+        values = values_view(name, quantized)
+        return taken_view(name, given, values) if is_taken else values
     if "array" not in storages:
         if (reduced := settings.reduced.get(slot.name)) is None:
             return table_of(name, given)
@@ -78,7 +87,7 @@ def operand_of(slot: Slot, given: Any, settings: Settings) -> Value:
         if isinstance(given, Sequence):
             return Table.of(name, given, None).without_repeats
     if is_taken:
-        operand: Scalar | Array = taken_view(name, given)
+        operand: Scalar | Array = taken_view(name, given, view(name, given.source))
     else:
         operand = _scalar(name, given) if "number" in storages else view(name, given)
     is_last = settings.batch_axis and role.follows_batch_axis and slot.name not in settings.reduced
@@ -87,6 +96,33 @@ def operand_of(slot: Slot, given: Any, settings: Settings) -> Value:
     if len(shape := operand.layout.shape) != 3 and not role.repeats:
         raise ArgumentError(f"{name} has shape {shape}; with batch_axis=-1 it must be 3-D")
     return _last_axis_first(operand)
+
+
+def _quantized_in(given: Any) -> Quantized | None:
+    source = given.source if isinstance(given, Taken) else given
+    return source if isinstance(source, Quantized) else None
+
+
+def _check_quantizable(slot: Slot, settings: Settings) -> None:
+    name = argument_name(slot.name)
+    if scales_of(slot.role.name) not in ROLES:
+        raise ArgumentTypeError(f"{name} is Quantized, which only a factor or out can be")
+    if "array" not in slot.storages:
+        raise ArgumentTypeError(f"{name} is one Quantized; it must be a sequence of them")
+    if settings.batch_axis:
+        raise ArgumentError(f"{name} is Quantized, so its batch comes first, and batch_axis is 0")
+
+
+def _part_of(slot: Slot, given: Any) -> dict[str, Value]:
+    """The scales or the zero points of an operand, if it has them."""
+    quantized, part = _quantized_in(given), slot.role.name.rpartition("_")[2]
+    if quantized is None or (value := getattr(quantized, part)) is None:
+        return {}
+    name = argument_name(slot.name)
+    if not is_array(value):
+        return {slot.name: number_of(name, value)}
+    array = blocks_view(name, quantized, part, values_view(name, quantized).layout.shape)
+    return {slot.name: taken_view(name, given, array) if isinstance(given, Taken) else array}
 
 
 def _last_axis_first(array: Array) -> Array:

@@ -258,7 +258,7 @@ class Replay:
         """The layouts of the caller's arrays."""
         layouts, half = [], len(geometry) // 2
         each = zip(self._names, self._layouts, geometry[:half], geometry[half:], strict=False)
-        for name, (dtype, _, _, alignment, conjugate, _), shape, strides in each:
+        for name, (dtype, _, _, alignment, conjugate, *_), shape, strides in each:
             unit = dtype.size if self._in_elements else 1
             in_bytes = tuple([x * unit for x in strides])
             layouts.append(Layout(dtype, tuple(shape), in_bytes, alignment, conjugate))

@@ -6,12 +6,14 @@ from gemmgen.calls.options import Settings
 from gemmgen.model.dtypes import FACTORS, INTEGERS, DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.formula import Kind
+from gemmgen.model.quantization import BYTES, WIDENED, product_type, scales_of
 from gemmgen.model.refused_types import refusal
 from gemmgen.model.roles import Place, argument_name, role_of
 
 
 def check_types(dtypes: Mapping[str, DType], numbers: Collection[str], settings: Settings) -> bool:
     """Returns whether all stays integer. The `numbers` among the operands are no arrays."""
+    dtypes = _as_if_plain(dtypes)
     a = dtypes["a"]
     if a not in FACTORS:
         raise ArgumentTypeError(refusal("a", a))
@@ -34,6 +36,7 @@ def check_types(dtypes: Mapping[str, DType], numbers: Collection[str], settings:
 def reduced_type(output: str, dtypes: Mapping[str, DType], settings: Settings) -> DType:
     """That of the epilogue's arithmetic, which is real if the value that it reduces is."""
     assert settings.epilogue
+    dtypes = _as_if_plain(dtypes)
     a, number = dtypes["a"], int(output.removeprefix("d") or 0)
     if a == DType.INT8 and _why_floating(dtypes, settings) is None:
         return DType.INT64
@@ -47,6 +50,34 @@ def reduced_type(output: str, dtypes: Mapping[str, DType], settings: Settings) -
             "epilogue takes the max of a complex number; take that of its abs()"
         )
     return a.floating
+
+
+def _as_if_plain(dtypes: Mapping[str, DType]) -> Mapping[str, DType]:
+    """The types of a call with nothing quantized that follows the same rules."""
+    plain = {name: x for name, x in dtypes.items() if not role_of(name).part_of}
+    for name in (x for x in plain if not _is_input(x) and scales_of(x) in dtypes):
+        _check_quantized_output(name, dtypes)
+        plain[name] = DType.FLOAT32
+    if not (quantized := [x for x in "ab" if scales_of(x) in dtypes]):
+        return plain
+    a, b = dtypes["a"], dtypes["b"]
+    is_widened = len(quantized) == 1 and dtypes["b" if "a" in quantized else "a"] in WIDENED
+    if not (is_widened or (a in BYTES and b in a.partners)):
+        shown = (f"{x} is {'quantized ' * (x in quantized)}{dtypes[x]}" for x in "ab")
+        raise ArgumentTypeError(
+            f"{' and '.join(shown)}; a quantized factor takes another that is plain"
+            f" {' or '.join(WIDENED)}, or else both must be fp8 of one family, or int8"
+        )
+    return plain | dict.fromkeys("ab", product_type(dtypes))
+
+
+def _check_quantized_output(name: str, dtypes: Mapping[str, DType]) -> None:
+    values, scales, factors = dtypes[name], dtypes[scales_of(name)], product_type(dtypes)
+    if values not in BYTES or scales != DType.FLOAT32 or DType.FLOAT32 not in factors.outputs:
+        raise ArgumentTypeError(
+            f"{argument_name(name)} is quantized {values} with {scales} scales, and the factors are"
+            f" {factors}; it must be fp8 or int8 with float32 scales, and their sums float32"
+        )
 
 
 def _stays_integer(dtypes: Mapping[str, DType], settings: Settings) -> bool:

@@ -8,10 +8,11 @@ from iree.compiler.dialects import math
 
 from gemmgen.compiler.functions import apply_formula
 from gemmgen.dialects import complex as parts
-from gemmgen.dialects import types
+from gemmgen.dialects import gemm, types
 from gemmgen.dialects.complex import Parts
 from gemmgen.dialects.numbers import Number
 from gemmgen.model.dtypes import FP8, FP8_FORMATS, DType
+from gemmgen.model.quantization import LEAST_AMAX, largest_code
 from gemmgen.model.roles import numbered
 from gemmgen.model.spec import Operand, Spec
 from gemmgen.passes.floats import shortened_to_odd
@@ -41,8 +42,8 @@ class Elementwise:
         self._spec, self._elements, self._zero = spec, elements, zero
 
     def results(self, products: Parts, scaling: Scaling) -> list[Number]:
-        """Each part of each output."""
-        spec, real = self._spec, types.element(self._spec["a"].dtype.floating.real)
+        """Each part of each output, and then the scales of those that are quantized."""
+        spec, real = self._spec, types.element(self._spec.dtype.floating.real)
         zero = self._zero if products[0].scalar == self._zero.scalar else products[0].like(0)
         with ir.Location.name("kept"):
             kept = [zero.where(scaling.skipped, x) for x in products]
@@ -54,11 +55,14 @@ class Elementwise:
         if spec.epilogue:
             extras = [self._extra(name) for name in spec.extras]
             values = apply_formula(spec.epilogue, values + extras, real)
-        return [
-            part
-            for number, (output, x) in enumerate(zip(spec.outputs, values, strict=True))
-            for part in self._stored(output, x, numbered("scale_d", number))
-        ]
+        stored, scales = list[Number](), list[Number]()
+        for number, (output, x) in enumerate(zip(spec.outputs, values, strict=True)):
+            x = self._scaled(x, numbered("scale_d", number))
+            for blocks in spec.parts_of(output.name):
+                scales.append(scale := _block_scale(x[0], blocks.block_along("n"), output.dtype))
+                x = [x[0] / scale]
+            stored += self._stored(output, x)
+        return stored + scales
 
     def input(self, name: str, half: int = 0) -> Parts:
         given = self._elements[name]
@@ -91,15 +95,22 @@ class Elementwise:
             return [~given[0].equals(0)]
         return self.input(name) if given[0].is_float else given
 
-    def _stored(self, output: Operand, x: Parts, scale: str) -> Parts:
+    def _scaled(self, x: Parts, scale: str) -> Parts:
         x = parts.converted(x, self._zero.scalar)
-        if scale in self._elements:
-            x = parts.multiply(x, self.input(scale))
+        return parts.multiply(x, self.input(scale)) if scale in self._elements else x
+
+    def _stored(self, output: Operand, x: Parts) -> Parts:
         x = self._as_stored(output.name, parts.padded(x, output.dtype.parts))
         return [_narrowed(part, output.dtype.real) for part in x]
 
     def _as_stored(self, name: str, x: Parts) -> Parts:
         return parts.conjugate(x) if name in self._spec.conjugated else x
+
+
+def _block_scale(x: Number, columns: int, codes: DType) -> Number:
+    with ir.Location.name("block_scale"):
+        amax = Number(gemm.Amax.build(x.value, columns))
+        return amax.at_least(LEAST_AMAX) / largest_code(codes)
 
 
 def _narrowed(x: Number, dtype: DType) -> Number:

@@ -4,15 +4,18 @@ from collections.abc import Mapping, Sequence
 from functools import reduce
 from math import inf
 
+import numpy as np
 from iree.compiler import ir
 from iree.compiler.dialects import arith, func, iree_codegen, linalg, memref, scf, tensor
 
+from gemmgen.compiler.dequantizing import dequantized
 from gemmgen.compiler.elementwise import Elementwise, scaling_of
 from gemmgen.dialects import gemm, types
 from gemmgen.dialects.numbers import Number
 from gemmgen.model.dtypes import DType
 from gemmgen.model.formula import COLUMN, PROBLEM, ROW, Reduction
-from gemmgen.model.roles import index_of
+from gemmgen.model.quantization import LEAST_AMAX, largest_code
+from gemmgen.model.roles import index_of, role_of
 from gemmgen.model.spec import Operand, Spec
 
 Values = Mapping[str, ir.Value]
@@ -35,8 +38,8 @@ def build(spec: Spec) -> ir.Module:
     with ir.InsertionPoint(body):
         for name in (x.name for x in spec.operands if x.picked or x.taken):
             with ir.Location.name(f"{name}_rows"):
-                index = arguments.pop(index_of(name), None)
-                arguments[name] = gemm.Pick.build(arguments[name], index)
+                arguments[name] = gemm.Pick.build(arguments[name], arguments.get(index_of(name)))
+        arguments = {name: x for name, x in arguments.items() if not spec[name].role.picks_for}
         is_plain = spec.mode == "strided" and not (spec.has_indices or spec.has_reductions)
         if is_plain and spec["d"].batch_axes == "p":
             _multiply(spec, arguments, {})
@@ -70,6 +73,9 @@ def _multiply_each(spec: Spec, arguments: Values) -> None:
         source = arguments.get("c") if output.name == "d" and not spec["b"].gate else None
         conjugate = ("c" in spec.conjugated) != ("d" in spec.conjugated)
         gemm.FillTail.build(offsets, arguments[output.name], source, conjugate)
+        for scales in spec.parts_of(output.name):
+            least = np.float32(LEAST_AMAX) / np.float32(largest_code(output.dtype))
+            gemm.FillTail.build(offsets, arguments[scales.name], None, False, float(least))
 
 
 def _multiply(spec: Spec, views: Values, starts: Values) -> None:
@@ -78,10 +84,10 @@ def _multiply(spec: Spec, views: Values, starts: Values) -> None:
     `starts` is where the views lie in the whole result. Without a p in it, they have a batch axis.
     Complex factors make four real products, one for each pair of their parts, and a gate two.
     """
-    axes, factors = "mn" if "p" in starts else "pmn", spec["a"].dtype
+    axes, factors = "mn" if "p" in starts else "pmn", spec.dtype
     parts = {name: _parts(spec[name], x) for name, x in views.items() if name != spec.cutter}
     scalars = {x.name: parts.pop(x.name) for x in spec.operands if x.storage == "number"}
-    destinations = {x.name: parts.pop(x.name) for x in spec.outputs}
+    destinations = {x.name: parts.pop(x.name) for x in (*spec.outputs, *spec.output_scales)}
     tensors = {name: [_load(name, view) for view in each] for name, each in parts.items()}
     sizes = {axis: _size(axis, views["d"], position) for position, axis in enumerate(axes)}
     depth = _size("k", views["a"], len(axes) - 1)
@@ -95,7 +101,9 @@ def _multiply(spec: Spec, views: Values, starts: Values) -> None:
     elements = {name: list(map(Number, each)) for name, each in scalars.items()}
     # Stated before the product, so that a zero alpha can skip it.
     scaling = scaling_of(elements["alpha"], depth, zero) if "alpha" in scalars else None
-    products = _products(tensors.pop("a"), tensors.pop("b"), sizes, depth, start.value)
+    lengths = {**sizes, "k": depth}
+    a, b = (_factor(spec, name, tensors, elements, lengths) for name in "ab")
+    products = _products(a, b, sizes, start.value)
 
     with ir.Location.name("unset"):
         unset = {
@@ -106,16 +114,18 @@ def _multiply(spec: Spec, views: Values, starts: Values) -> None:
     maps = {
         name: _map(axes, spec[name].axes if name in tensors else axes) for name in inputs | unset
     }
-    epilogue, given = _generic(inputs, unset, maps)
+    epilogue, given = _generic("result", inputs, unset, maps)
     with ir.InsertionPoint(epilogue.regions[0].blocks[0]):
         elements |= given | {x: [_index(x, axes, starts)] for x in _INDEX_AXES if x in spec.extras}
         body = Elementwise(spec, elements, zero)
         scaling = scaling or scaling_of(body.input("alpha"), depth, zero)
         linalg.YieldOp([x.value for x in body.results(given["product"], scaling)])
     results = iter(epilogue.results)
-    for number, each in enumerate(destinations.values()):
+    for number, (name, each) in enumerate(destinations.items()):
         for view in each:
-            if reduction := spec.epilogue and spec.epilogue.reduction(number):
+            if spec[name].role.part_of:
+                gemm.StoreBlocks.build(next(results), view)
+            elif reduction := spec.epilogue and spec.epilogue.reduction(number):
                 reduced = _reduced(next(results), reduction, sizes)
                 gemm.StoreReduced.build(reduced, view, reduction.axis)
             else:
@@ -141,6 +151,7 @@ def _reduced(result: ir.Value, reduction: Reduction, sizes: Values) -> ir.Value:
 
 
 def _generic(
+    label: str,
     inputs: Mapping[str, Sequence[ir.Value]],
     outputs: Mapping[str, Sequence[ir.Value]],
     maps: Mapping[str, ir.AffineMapAttr],
@@ -150,7 +161,7 @@ def _generic(
     labels = [name for name, each in operands.items() for _ in each]
     ins, outs = ([x for each in side.values() for x in each] for side in (inputs, outputs))
     parallel = ir.Attribute.parse("#linalg.iterator_type<parallel>")
-    with ir.Location.name("result"):
+    with ir.Location.name(label):
         generic = linalg.GenericOp(
             [x.type for x in outs],
             ins,
@@ -166,20 +177,46 @@ def _generic(
     return generic, {name: [next(remaining) for _ in each] for name, each in operands.items()}
 
 
+def _factor(
+    spec: Spec,
+    name: str,
+    tensors: dict[str, list[ir.Value]],
+    numbers: Mapping[str, Sequence[Number]],
+    lengths: Values,
+) -> list[ir.Value]:
+    """Each of a factor's parts or halves, as it is multiplied. It takes what it uses out of the
+    `tensors`."""
+    axes = "p" * ("p" in lengths) + spec[name].axes[-2:]
+    sizes, names = [lengths[x] for x in axes], [name, *(x.name for x in spec.parts_of(name))]
+    own = {x: tensors.pop(x) for x in names if x in tensors}
+    if spec.width("n") * spec.dtype.parts > 1:
+        # The products' k loops can be joined only if one value is the end of all.
+        own = {x: [_resized(part, sizes) for part in each] for x, each in own.items()}
+    if not spec.quantized or spec[name].dtype == spec.widened:
+        return own[name]
+    widened = []
+    for inputs in zip(*own.values(), strict=True):
+        with ir.Location.name(f"unset_{name}"):
+            unset = {"widened": [tensor.empty(sizes, types.element(spec.widened))]}
+        given = {x: [each] for x, each in zip(own, inputs, strict=True)}
+        maps = dict.fromkeys(given | unset, _map(axes, axes))
+        generic, elements = _generic(f"{name}_widened", given, unset, maps)
+        with ir.InsertionPoint(generic.regions[0].blocks[0]):
+            each = {x: (elements[x] if x in own else numbers[x])[0] for x in names}
+            linalg.YieldOp([dequantized(spec, name, each).value])
+        widened.append(generic.result)
+    return widened
+
+
 def _products(
-    a: Sequence[ir.Value], b: Sequence[ir.Value], sizes: Values, depth: ir.Value, zero: ir.Value
+    a: Sequence[ir.Value], b: Sequence[ir.Value], sizes: Values, zero: ir.Value
 ) -> list[ir.Value]:
     with ir.Location.name("unset_sums"):
         unset_sums = tensor.empty(list(sizes.values()), zero.type)
     with ir.Location.name("zeros"):
         zeros = linalg.fill(zero, outs=[unset_sums])
-    batch = [sizes["p"]] if "p" in sizes else []
-    if len(b) > 1:
-        # The products' k loops can be joined only if one value is the end of all.
-        a = [_resized(part, [*batch, sizes["m"], depth]) for part in a]
-        b = [_resized(part, [*batch, depth, sizes["n"]]) for part in b]
     with ir.Location.name("product"):
-        multiply = linalg.batch_matmul if batch else linalg.matmul
+        multiply = linalg.batch_matmul if "p" in sizes else linalg.matmul
         return [multiply(left, right, outs=[zeros]) for left in a for right in b]
 
 
@@ -199,6 +236,8 @@ def _parts(operand: Operand, source: ir.Value) -> Sequence[ir.Value]:
 def _load(name: str, view: ir.Value) -> ir.Value:
     with ir.Location.name(f"{name}_values"):
         loaded = types.tensor(view.type.rank, view.type.element_type)
+        if role_of(name).part_of:
+            return ir.Operation.create("bufferization.to_tensor", [loaded], [view]).result
         return iree_codegen.load_from_buffer(loaded, view)
 
 

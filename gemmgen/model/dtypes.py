@@ -18,6 +18,10 @@ class DType(StrEnum):
     E5M2 = "float8_e5m2"
     E4M3_FNUZ = "float8_e4m3fnuz"
     E5M2_FNUZ = "float8_e5m2fnuz"
+    E8M0 = "float8_e8m0fnu"
+    E2M1 = "float4_e2m1fn"
+    UINT4 = "uint4"
+    UINT8 = "uint8"
     INT8 = "int8"
     INT32 = "int32"
     INT64 = "int64"
@@ -25,8 +29,12 @@ class DType(StrEnum):
 
     @property
     def size(self) -> int:
-        """Bytes in one element."""
+        """Bytes in one element, or the one byte that two of 4 bits share."""
         return _SIZES[self]
+
+    @property
+    def bits(self) -> int:
+        return 4 if self in NIBBLES else 8 * self.size
 
     @property
     def sums(self) -> "DType":
@@ -76,7 +84,7 @@ FP8_FORMATS = {
     DType.E4M3_FNUZ: Fp8Format(3, 8, 240.0),
     DType.E5M2_FNUZ: Fp8Format(2, 16, 57344.0),
 }
-_SIZES = {x: 1 if x == DType.BOOL else int(re.findall(r"\d+", x)[0]) // 8 for x in DType}
+_SIZES = {x: 1 if x == DType.BOOL else -(-int(re.findall(r"\d+", x)[0]) // 8) for x in DType}
 
 HALVES = (DType.FLOAT16, DType.BFLOAT16)
 COMPLEX = {DType.COMPLEX64: DType.FLOAT32, DType.COMPLEX128: DType.FLOAT64}
@@ -88,3 +96,6 @@ FLOATS = (*HALVES, DType.FLOAT32, DType.FLOAT64, *COMPLEX)
 INDICES = (DType.INT32, DType.INT64)
 INTEGERS = (DType.INT8, *INDICES, DType.BOOL)
 FACTORS = (*FLOATS, *FP8, DType.INT8)
+NIBBLES = (DType.E2M1, DType.UINT4)
+UNSIGNED = (DType.UINT4, DType.UINT8)
+OF_ARRAYS = tuple(x for x in DType if x not in NIBBLES)

@@ -2,7 +2,7 @@
 
 import re
 
-from gemmgen.model.dtypes import DType
+from gemmgen.model.dtypes import OF_ARRAYS
 from gemmgen.model.roles import ARGUMENTS
 
 _ADVICE = {name: role.types.advice for name, role in ARGUMENTS.items()}
@@ -14,5 +14,5 @@ def refusal(argument: str, dtype: str) -> str:
     """The error's text. The argument may be an entry of a list, such as `a[2]`."""
     kind = re.split(r"\W", argument.removeprefix("an entry of "))[0]
     cause = "cannot multiply" if kind in ("a", "b") else "has no kernels for"
-    advice = _ADVICE.get(kind, f"the types are {', '.join(DType)}")
+    advice = _ADVICE.get(kind, f"the types are {', '.join(OF_ARRAYS)}")
     return f"{argument} has type {dtype}, which gemmgen {cause}; {advice}"

@@ -6,12 +6,13 @@ a row here, its option in `calls/options.py`, and its arithmetic in `compiler/el
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from enum import Enum, auto
 from functools import cache
 from typing import Literal, NamedTuple
 
 from gemmgen.model.dtypes import FACTORS, FLOATS, FP8, INDICES, INTEGERS, DType
+from gemmgen.model.quantization import SCALES, scales_of, zeros_of
 
 Mode = Literal["strided", "array", "grouped", "ragged"]
 Storage = Literal["number", "array", "table"]
@@ -22,6 +23,8 @@ class Place(Enum):
     """Where an operand enters the arithmetic."""
 
     FACTOR = auto()
+    BLOCKS = auto()
+    """It has a value for each block of a quantized operand."""
     INDEX = auto()
     """It says where the problems lie, or which of an operand's rows are taken."""
     TERM = auto()
@@ -98,6 +101,8 @@ _OF_OUTPUTS = Types(
     lambda a, d: a.outputs,
     "leave out both out and out_dtype to get the default type, and convert the result",
 )
+_OF_BLOCK_SCALES = Types(lambda a, d: SCALES, "convert it to float32", is_real=True)
+_OF_ZEROS = Types(lambda a, d: (DType.UINT8,), "convert it to uint8", is_real=True)
 
 Storages = Mapping[Storage, tuple[Mode, ...]]
 """The modes in which an operand may have each storage."""
@@ -137,6 +142,8 @@ class Role:
     may_be_the_output: bool = False
     picks_for: str = ""
     """The role whose operand, where that is given by `take`, this is the index of."""
+    part_of: str = ""
+    """The role whose operand, where that is `Quantized`, this is the scales or zero points of."""
 
     @property
     def argument(self) -> str:
@@ -206,11 +213,28 @@ def _index_role(taken: Role) -> Role:
     )
 
 
+def _block_roles(whole: Role) -> tuple[Role, ...]:
+    """They have the whole's shape, in which each of their values repeats over a block."""
+    part = replace(
+        whole,
+        place=Place.BLOCKS,
+        option=whole.argument,
+        is_positional=False,
+        is_required=False,
+        part_of=whole.name,
+    )
+    storages: Storages = {**whole.storages, "number": _PACKED + _LISTED}
+    scales = replace(part, name=scales_of(whole.name), types=_OF_BLOCK_SCALES)
+    zeros = replace(part, name=zeros_of(whole.name), types=_OF_ZEROS, storages=storages)
+    return (scales, zeros) if whole.place == Place.FACTOR else (scales,)
+
+
 ARGUMENTS = {role.argument: role for role in _GIVEN}
 """The roles that have an argument of their own, by that."""
 
 _INDICES = (_index_role(x) for x in _GIVEN if x.place != Place.INDEX)
-_ROWS = (*_GIVEN[:-1], *_INDICES, _GIVEN[-1])
+_PARTS = (y for x in _GIVEN if x.place in (Place.FACTOR, Place.OUTPUT) for y in _block_roles(x))
+_ROWS = (*_GIVEN[:-1], *_PARTS, *_INDICES, _GIVEN[-1])
 ROLES = {role.name: role for role in _ROWS}
 """In the order of a kernel's arguments, which stored kernels depend on."""
 
@@ -227,9 +251,9 @@ def role_of(operand: str) -> Role:
 
 @cache
 def index_of(operand: str) -> str:
-    """The name of a taken operand's index: d_index1 for d1."""
-    name = role_of(operand).name
-    return f"{name}_index{operand.removeprefix(name)}"
+    """The name of a taken operand's index: d_index1 for d1. Its scales share that."""
+    role = role_of(operand)
+    return f"{role.part_of or role.name}_index{operand.removeprefix(role.name)}"
 
 
 @cache
@@ -240,18 +264,27 @@ def taken_by(index: str) -> str:
 
 
 @cache
+def whole_of(part: str) -> str:
+    """The operand that has these scales or zero points. Any other gives its own name."""
+    role = role_of(part)
+    return part.replace(role.name, role.part_of or role.name)
+
+
+@cache
 def argument_name(operand: str) -> str:
     """What the caller wrote for an operand: `out[1]` for d1."""
     role = role_of(operand)
     if role.picks_for:
         return f"{argument_name(taken_by(operand))}'s index"
+    if role.part_of:
+        return f"{argument_name(whole_of(operand))}'s {role.name.rpartition('_')[2]}"
     number = operand.removeprefix(role.name) or "0" * (role.one_for_each == "extra")
     return role.argument + f"[{number}]" * bool(number)
 
 
 def multiplier_of(operand: str) -> str:
     """The scalar whose 0 means that the operand is not read, or "" if there is none."""
-    return next((role.name for role in _ROWS if operand in role.multiplies), "")
+    return next((role.name for role in _ROWS if whole_of(operand) in role.multiplies), "")
 
 
 @cache

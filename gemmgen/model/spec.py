@@ -7,6 +7,7 @@ from msgspec import Struct
 from gemmgen.model.dtypes import DType
 from gemmgen.model.forks import cached_property
 from gemmgen.model.formula import Formula
+from gemmgen.model.quantization import product_type, scales_of, zeros_of
 from gemmgen.model.roles import Mode, Place, Role, Storage, role_of
 
 Compute = Literal["strict", "tf32"]
@@ -28,6 +29,10 @@ class Operand(Struct, frozen=True):
     it does along the axis that is `taken`, which may be one of the batch's.
 
     An output that is `reduced` along m or n repeats along that, and along both, the batch too.
+
+    Scales and zero points have the sizes of their operand. Along its last two axes, a `block` of
+    those positions shares one stored value, and strides step from block to block. A block of 4-bit
+    elements is the two that share a byte.
     """
 
     name: str
@@ -39,6 +44,10 @@ class Operand(Struct, frozen=True):
     picked: str = ""
     taken: str = ""
     reduced: str = ""
+    block: tuple[int, ...] = ()
+
+    def block_along(self, axis: str) -> int:
+        return dict(zip(self.axes[-2:], self.block, strict=False)).get(axis, 1)
 
     @property
     def role(self) -> Role:
@@ -96,6 +105,34 @@ class Spec(Struct, frozen=True, cache_hash=True, dict=True):
         read = (Place.TERM, Place.EXTRA)
         return [x for x in self.operands if x.role.place in read and x.axes != x.batch_axes]
 
+    @cached_property
+    def quantized(self) -> str:
+        """The factors that have scales for their blocks."""
+        return "".join(x for x in "ab" if scales_of(x) in self._by_name)
+
+    @cached_property
+    def output_scales(self) -> list[Operand]:
+        return [x for x in self.operands if x.role.part_of == "d"]
+
+    @property
+    def output_block(self) -> int:
+        """The most columns that share an output's scale, or 0 if no output is quantized."""
+        return max((x.block_along("n") for x in self.output_scales), default=0)
+
+    def parts_of(self, name: str) -> list[Operand]:
+        """An operand's scales, and then its zero points, as far as it has those."""
+        return [self[x] for x in (scales_of(name), zeros_of(name)) if x in self._by_name]
+
+    @cached_property
+    def dtype(self) -> DType:
+        """The type that decides those of the sums, the epilogue and the outputs."""
+        return product_type({x.name: x.dtype for x in self.operands})
+
+    @property
+    def widened(self) -> DType:
+        """The type in which the linalg IR multiplies A."""
+        return DType.FLOAT32 if self.quantized and self.dtype.size == 1 else self.dtype
+
     @property
     def has_picked_rows(self) -> bool:
         return any(x.picked for x in self.operands)
@@ -128,7 +165,7 @@ class Spec(Struct, frozen=True, cache_hash=True, dict=True):
     def has_exact_sums(self) -> bool:
         """Whether int8's sums must not wrap. They may only where the output would wrap alike."""
         wraps = self["d"].dtype == DType.INT32 and not self.epilogue
-        return self["a"].dtype == DType.INT8 and not wraps
+        return self.dtype == DType.INT8 and not wraps
 
     def width(self, axis: str) -> int:
         """The product's rows or columns for each of the output's."""

@@ -10,6 +10,7 @@ from gemmgen.dialects.values import Int, Pointer
 from gemmgen.passes.tile_program import Access
 from gemmgen.targets.parts.arguments import View
 from gemmgen.targets.parts.scope import Scope
+from gemmgen.targets.parts.widening import Widener
 
 
 @dataclass(frozen=True)
@@ -21,11 +22,16 @@ class Factor:
     view: View
     stored: View
     sizes: dict[str, Int]
+    widener: Widener | None
+    aligned_axes: str
+    """Those along which each run starts at a multiple of its length."""
 
     @staticmethod
     def of(step: Scope, access: Access, axis: str, depth: Int) -> "Factor":
         sizes = {axis: step.extent(axis), "k": depth}
-        return Factor(access, axis, step.window(access), step.window(access.stored), sizes)
+        views = step.window(access), step.window(access.stored)
+        widener = Widener(step, access) if access.widening else None
+        return Factor(access, axis, *views, sizes, widener, "k" + step.program.across)
 
     @property
     def unit_axis(self) -> str:
@@ -41,6 +47,12 @@ class Factor:
         """A vector of `count` elements along an axis. One that `is_cut` has zeros past the edge."""
         corner = self._clamped(position, k)
         inside = self.sizes[axis] - (k if axis == "k" else position) if is_cut else None
+        if self.widener:
+            # Only an edge makes a caller ask for a cut, but codes with gaps are read one by one.
+            left = self.sizes[axis] - corner[axis]
+            bound = left if is_cut or axis != self.unit_axis else None
+            values = self.widener.run(corner, axis, count, bound, axis in self.aligned_axes)
+            return _cut(vectors.convert(values, scalar), inside)
         if axis == self.unit_axis:
             whole = self.stored.load(self.stored.at(corner), count, inside)
             whole = self.stored.masked(corner, whole)
@@ -52,12 +64,15 @@ class Factor:
         places = [corner | {axis: (corner[axis] + i).at_most(last)} for i in range(count)]
         elements = [view.masked(x, view.load(view.at(x))) for x in places]
         values = vectors.widen(vectors.from_lanes(elements), self.view.dtype, scalar)
-        if inside is None:
-            return values
-        return arith.select(
-            vectors.first_lanes(inside, count), values, vectors.zeros(count, scalar)
-        )
+        return _cut(values, inside)
 
     def _clamped(self, position: Int, k: Int) -> dict[str, Int]:
         """Positions past the edge repeat the last one, whose sums are never written."""
         return {self.axis: position.at_most(self.sizes[self.axis] - 1), "k": k}
+
+
+def _cut(values: ir.Value, inside: Int | None) -> ir.Value:
+    if inside is None:
+        return values
+    count, scalar = values.type.shape[0], values.type.element_type
+    return arith.select(vectors.first_lanes(inside, count), values, vectors.zeros(count, scalar))

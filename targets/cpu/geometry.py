@@ -119,7 +119,7 @@ class Blocking:
 
 
 def blocking_for(spec: Spec, chip: CpuChip, depth: int = 1, wide: bool = False) -> Blocking:
-    return Blocking(chip, spec["a"].dtype.floating.real, depth, wide)
+    return Blocking(chip, spec.widened.floating.real, depth, wide)
 
 
 def grid(call: Facts, spec: Spec, config: CpuConfig, chip: CpuChip) -> dict[str, Size]:
@@ -169,6 +169,6 @@ def useful_threads(call: Facts, spec: Spec, chip: CpuChip, by_rows: bool = False
 
 def streamed_bytes(call: Facts, spec: Spec, chip: CpuChip) -> Size:
     """What one row of the output reads of the across factor, in whole vectors."""
-    blocking, products = blocking_for(spec, chip), spec["a"].dtype.parts ** 2 * spec.width("n")
+    blocking, products = blocking_for(spec, chip), spec.widened.parts**2 * spec.width("n")
     elements = (call[spec.across] + blocking.lanes) * (call["k"] + blocking.lanes)
     return elements * (products * blocking.dtype.size)

@@ -24,7 +24,8 @@ class Scratch:
         }
         for access in program.factors(program.down):
             # Rows that are contiguous along k are broadcast from where they lie.
-            if access.stored.unit_axis != "k" or access.dtype != dtype or access.operand.taken:
+            is_plain = access.dtype == dtype and not (access.operand.taken or access.widening)
+            if access.stored.unit_axis != "k" or not is_plain:
                 self.packed[access] = self._reserve(blocking.down_panels.bytes_for(down))
         self.sums = [self._reserve(blocking.sums_bytes(down, across)) for _ in program.products]
         # A register tile of each product's initial value, so that a first step is like any other.

@@ -9,7 +9,7 @@ from gemmgen.dialects import types, vectors
 from gemmgen.dialects.numbers import Number
 from gemmgen.model.dtypes import DType
 from gemmgen.passes import legalize as shared
-from gemmgen.passes.traversal import find, producer
+from gemmgen.passes.traversal import find, producer, replacing
 from gemmgen.targets.chip import CudaChip
 from gemmgen.targets.cuda import fp8
 
@@ -35,16 +35,16 @@ def _divide_quickly(op: ir.Operation, is_inexact: bool) -> None:
     if not isinstance(op.result.type, ir.VectorType) or x.scalar != types.element(DType.FLOAT32):
         return
     if (exponent := _logistic_exponent(y.value)) is not None:
-        with shared.replacing(op) as use:
+        with replacing(op) as use:
             # These instructions flush subnormal numbers. None shows beside 1, and the reciprocal of
             # a quarter of the divisor is never one.
             power = _each_lane("ex2.approx.ftz.f32", Number(exponent) * math.log2(math.e))
             use((x * (_each_lane("rcp.approx.ftz.f", power.times_plus(0.25, 0.25)) * 0.25)).value)
     elif "afn" in str(op.attributes["fastmath"]):
-        with shared.replacing(op) as use:
+        with replacing(op) as use:
             use((x * _each_lane("rcp.approx.ftz.f", y)).value)
     elif is_inexact:
-        with shared.replacing(op) as use:
+        with replacing(op) as use:
             use(_each_lane("div.full", x, y).value)
 
 

@@ -40,7 +40,7 @@ def bank_cycles(offsets: Iterable[int], width: int, banks: int = BANKS) -> int:
 
 
 def sums_bytes(spec: Spec, config: Config) -> int:
-    dtype, tile = spec["a"].dtype, config.tile
+    dtype, tile = spec.widened, config.tile
     sums = DType.INT64 if config.wide else dtype.sums
     return tile.m * tile.n * spec.width("n") * dtype.parts * sums.size
 

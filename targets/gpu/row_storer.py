@@ -5,7 +5,7 @@ epilogue is compiled once in a loop, not once for each register.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from iree.compiler import ir
@@ -18,7 +18,7 @@ from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.gpu.hardware import Warp
 from gemmgen.targets.gpu.reducing import Lanes, SlabReducer
-from gemmgen.targets.parts.epilogue import Fragment
+from gemmgen.targets.parts.epilogue import Fragment, Neighbours
 from gemmgen.targets.parts.outputs import TileOutputs
 from gemmgen.targets.parts.partials import Partials, partials_of
 from gemmgen.targets.parts.scope import Scope
@@ -95,7 +95,8 @@ class RowStorer:
         run = WIDEST_ACCESS // max([2, *(access.dtype.size for access in self._program.outputs())])
         run = min(run, _SUMS_IN_FLIGHT // self._warp.size // min(self._buffer.products, 2))
         takes_runs = self._outputs.takes_runs(run)
-        drain = partial(self._reduce, run) if self._program.reductions else self._drain
+        is_joint = self._program.reductions or self._program.scales
+        drain = partial(self._drain_together, run) if is_joint else self._drain
         last_row, last_column = self._last
         with loop(Int.of(0, 32), len(slabs)) as number:
             top, left = corner(number)
@@ -137,7 +138,7 @@ class RowStorer:
                 placed = [top + row for row in own]
                 self._outputs.write(Fragment(placed, left + column, columns, run, sums, self._last))
 
-    def _reduce(self, longest: int, top: Int, left: Int, run: int) -> None:
+    def _drain_together(self, longest: int, top: Int, left: Int, run: int) -> None:
         """Write the buffer out and reduce it. A lane has the same columns whatever its `run` is,
         so that alignment changes no bits; and all lanes stay together, for the shuffles."""
         buffer, lane, tile, size = self._buffer, self._lane, self._tile, self._warp.size
@@ -154,5 +155,6 @@ class RowStorer:
             # A slab may have fewer rows than the lanes cover.
             placed = (row < buffer.rows).select(top + row, self._last[0] + 1)
             fragment = Fragment([placed], left + column, columns, run, sums, self._last)
+            fragment = replace(fragment, neighbours=Neighbours(self._warp, along, longest))
             reducer.add(fragment, self._outputs.write(fragment, may_pass_the_end=True))
         reducer.finish(left + column, elements)

@@ -153,12 +153,13 @@ def _cheapest(
 
 
 def _offered(case: Case[Any, Any], for_a_shortlist: bool = False) -> list[Config]:
-    reduces = case.problem.spec.has_reductions
+    reduces = case.problem.spec.has_reductions or case.problem.spec.output_block > 0
     found = [
         config
         for kind, family in FAMILIES.items()
         if family.runs_on(case.chip) and (family.shortlisted_as or not for_a_shortlist)
         if family.reduces or not reduces
+        if family.widens or not case.problem.spec.quantized
         for config in _HEURISTICS[kind].candidates(case)
         if not (reduces and config.sliced)
     ]

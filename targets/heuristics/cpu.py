@@ -20,7 +20,7 @@ _CYCLES_TO_GATHER = 2  # An element of a factor whose rows no vector can load.
 
 def candidates(case: CpuCase) -> Iterator[CpuConfig]:
     problem, call, chip, _ = case
-    spec, dtype, wide = problem.spec, problem.spec["a"].dtype, needs_wide_sums(problem)
+    spec, dtype, wide = problem.spec, problem.spec.widened, needs_wide_sums(problem)
     factor = spec["a" if spec.across == "m" else "b"]
     is_dense = factor.unit_axis not in factor.picked
     is_dense &= (factor.gate, factor.unit_axis) != ("interleaved", "n")
@@ -58,7 +58,7 @@ def is_invariant(case: CpuCase, config: CpuConfig) -> bool:
 
 def _factors(spec: Spec, down: str, across: str) -> tuple[int, int]:
     """A complex tile has two packed parts of each factor, and a gated one two halves of B."""
-    parts = spec["a"].dtype.parts
+    parts = spec.widened.parts
     return parts * spec.width(down), parts * spec.width(across)
 
 
@@ -66,7 +66,7 @@ def _depth_on_the_stack(spec: Spec, chip: CpuChip, wide: bool, *axes: str) -> in
     """That of the first tile. Halves that are narrower than a register tile are each padded."""
     (down, across, depth), dtype, factors = (
         geometry.TILES[0],
-        spec["a"].dtype,
+        spec.widened,
         _factors(spec, *axes),
     )
     sizes = down // factors[0], across // factors[1], factors
@@ -93,7 +93,7 @@ def cycles(case: CpuCase, config: CpuConfig) -> float:
     packing = (down + across) * k * blocking.dtype.size / costs.packed_bytes
     factor = spec["a" if spec.across == "m" else "b"]
     packing += across * k * _CYCLES_TO_GATHER * (factor.unit_axis in factor.picked)
-    each = spec["a"].dtype.parts ** 2 * spec.width("n") * (arithmetic + packing + costs.tile_start)
+    each = spec.widened.parts**2 * spec.width("n") * (arithmetic + packing + costs.tile_start)
     if config.sliced and not has_uneven_sizes(spec):
         return each / known(geometry.slices(call, spec, tile, chip)) + costs.second_launch
     slices, deepest = 1.0, slicing.likely_longest(problem) / tile.k

@@ -98,7 +98,8 @@ def _is_supported(case: GpuCase, repacked: str) -> bool:
     runs_along_k = spec["a"].unit_axis == spec["b"].unit_axis == "k"
     is_tf32 = dtype == DType.FLOAT32 and spec.compute == "tf32"
     return (
-        (dtype in HALVES or is_tf32 or (dtype in (*OCP_FP8, DType.INT8) and runs_along_k))
+        not spec.output_block
+        and (dtype in HALVES or is_tf32 or (dtype in (*OCP_FP8, DType.INT8) and runs_along_k))
         and not estimates.needs_wide_sums(problem)
         and all(x in repacked or _is_read_in_place(problem, spec[x]) for x in "ab")
         and (gate != "interleaved" or spec.across == "n")

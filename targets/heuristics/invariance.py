@@ -15,7 +15,7 @@ from gemmgen.targets.parts.geometry import has_uneven_sizes
 
 def restricts_choice(spec: Spec) -> bool:
     """int8's sums are exact in any order."""
-    return spec.is_batch_invariant and (spec["a"].dtype != DType.INT8 or needs_one_tile(spec))
+    return spec.is_batch_invariant and (spec.widened != DType.INT8 or needs_one_tile(spec))
 
 
 def needs_one_tile(spec: Spec) -> bool:
@@ -25,7 +25,7 @@ def needs_one_tile(spec: Spec) -> bool:
 
 def needs_hopper(spec: Spec, chip: Chip | GpuChip) -> bool:
     """Whether that family takes the Spec at any alignment, given the workspace for copies."""
-    dtype, is_tf32 = spec["a"].dtype, spec.compute == "tf32"
+    dtype, is_tf32 = spec.widened, spec.compute == "tf32"
     is_fast = dtype in (*HALVES, *OCP_FP8) or (dtype == DType.FLOAT32 and is_tf32)
     factors = spec["a"], spec["b"]
     rows = [copy_of(x, spec.split, is_tf32).unit_axis for x in factors]
@@ -41,7 +41,7 @@ def needs_hopper(spec: Spec, chip: Chip | GpuChip) -> bool:
 
 
 def can_stream(spec: Spec) -> bool:
-    dtype = spec["a"].dtype
+    dtype = spec.widened
     is_real = dtype.parts == 1 and dtype != DType.INT8 and not spec["b"].gate
     is_plain = not (has_uneven_sizes(spec) or spec.has_reductions)
     return is_real and is_plain and spec.across == "n" and not spec["b"].picked.strip("k")

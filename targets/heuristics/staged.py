@@ -23,7 +23,7 @@ _CYCLES_FOR_A_STRAY_ELEMENT = 0.5  # With no unit stride, each lane may take a s
 
 def candidates(case: GpuCase) -> Iterator[StagedConfig]:
     problem, call, chip, _ = case
-    spec, dtype, wide = problem.spec, problem.spec["a"].dtype, estimates.needs_wide_sums(problem)
+    spec, dtype, wide = problem.spec, problem.spec.widened, estimates.needs_wide_sums(problem)
     may_prefetch = spec.mode == "grouped" and chip.copies_ahead
     for repacked in dict.fromkeys(["", estimates.repackable(call, spec, picks=True)]):
         a, b = (
@@ -51,7 +51,7 @@ def is_invariant(case: GpuCase, config: StagedConfig) -> bool:
     """The last step goes first, unless it is buffered, so the depth of a step decides the order.
     A copy that turns a factor may order the terms within one otherwise."""
     spec, thin = case.problem.spec, geometry.THIN_ROWS
-    usual = (x for x in geometry.tilings(case.chip, spec["a"].dtype, False) if x.down > thin)
+    usual = (x for x in geometry.tilings(case.chip, spec.widened, False) if x.down > thin)
     ((commonest, _),) = Counter(x.depth for x in usual).most_common(1)
     return (
         not (needs_hopper(spec, case.chip) or needs_streamed(spec))
@@ -69,7 +69,7 @@ def cycles(case: GpuCase, config: StagedConfig) -> float:
     """The time of whichever is the limit: instructions, a lone block's latency, L2 or memory."""
     problem, call, chip, _ = case
     spec, tile, warps, costs = problem.spec, config.tile, prod(config.warps), case.costs.staged
-    dtype, (down, across) = spec["a"].dtype, (spec.down, spec.across)
+    dtype, (down, across) = spec.widened, (spec.down, spec.across)
     share = {down: tile.size(down) // config.warps[0], across: tile.size(across) // config.warps[1]}
     tiles = {axis: average_tiles(problem, axis, tile.size(axis)) for axis in "mnk"}
     busy = prod(average_tiles(problem, x, size) / tiles[x] for x, size in share.items())
@@ -118,7 +118,7 @@ def _unevenness(problem: Problem) -> float:
 
 def _atom_rate(case: GpuCase) -> int:
     """The peak multiply-adds in a cycle, of the atom that the problem gets."""
-    spec, dtype, rates = case.problem.spec, case.problem.spec["a"].dtype, case.chip.multiply_adds
+    spec, dtype, rates = case.problem.spec, case.problem.spec.widened, case.chip.multiply_adds
     if dtype.size > 2:
         return rates["tf32" if spec.compute == "tf32" and "tf32" in rates else dtype.real]
     kind = "half" if dtype.size == 2 else "int8" if dtype == DType.INT8 else "fp8"
@@ -130,7 +130,7 @@ def _copying(case: GpuCase, config: StagedConfig) -> float:
     spec = with_copies(case.problem.spec, config.repacked)
     chip, costs, total = case.chip, case.costs.staged, 0.0
     in_registers = config.buffered or not chip.copies_ahead
-    dtype, is_thin = spec["a"].dtype, config.tile.size(spec.down) <= geometry.THIN_ROWS
+    dtype, is_thin = spec.widened, config.tile.size(spec.down) <= geometry.THIN_ROWS
     uses_fma = dtype.real == DType.FLOAT32 and spec.compute == "strict" and not is_thin
     for name, axis, width in zip("ab", "mn", config.alignments, strict=True):
         warp_bytes = config.tile.size(axis) * config.tile.k * dtype.size / chip.warp_size

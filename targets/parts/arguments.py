@@ -13,9 +13,10 @@ from gemmgen.dialects.values import Int, Pointer, all_of
 from gemmgen.model import facts, fields
 from gemmgen.model.dtypes import DType
 from gemmgen.model.kernel import REPACKED_ENTRY_BYTES, Field
-from gemmgen.model.problem import WIDEST_ACCESS
+from gemmgen.model.problem import LARGEST_SIZE, WIDEST_ACCESS
+from gemmgen.model.quantization import WHOLE
 from gemmgen.model.spec import Operand
-from gemmgen.targets.parts.picks import Numbers, Picks, Runs
+from gemmgen.targets.parts.picks import Blocks, Numbers, Picks, Runs
 
 
 @dataclass(frozen=True)
@@ -160,13 +161,18 @@ class Arguments:
         return Pointer.at(self.integer(name), self.memory.address_space)
 
     def size(self, operand: Operand, axis: str, problem: Int | None = None) -> Int:
-        """An operand's size along an axis. With no `problem`, a table's must be uniform."""
+        """An operand's size along an axis. With no `problem`, a table's must be uniform.
+
+        A table's columns count stored elements, so its blocks reach as far as whole ones would.
+        """
         name = facts.size(operand, axis)
         if operand.storage == "array":
             return self.integer(name)
+        if (side := operand.block_along(axis)) == WHOLE:
+            return Int.of(LARGEST_SIZE * 2)
         if problem is None:
-            return self.integer(fields.column(name).constant)
-        return self._column(name, problem)
+            return self.integer(fields.column(name).constant) * side
+        return self._column(name, problem) * side
 
     def extent(self, operand: Operand, axis: str, problem: Int | None = None) -> Int:
         """The size, with a gate's two columns as one."""
@@ -178,7 +184,7 @@ class Arguments:
     ) -> View:
         """An index that moves along the batch's axes needs the `problem`'s place on those."""
         start = self.pointer(fields.address(operand.name))
-        whole = View(operand.dtype, start, _strides(operand, self.integer), self.memory)
+        whole = self._view(operand, start, _strides(operand, self.integer))
         if pick is None:
             return whole
         strides = {axis: x for axis, x in whole.strides.items() if axis not in pick.axes}
@@ -187,7 +193,7 @@ class Arguments:
             return replace(whole, strides=strides, picks=picks)
         numbers = self.numbers(pick, problem)
         if operand.picked:
-            return replace(whole, strides=strides, picks={pick.axes: Picks(numbers)})
+            return replace(whole, strides=strides, picks=whole.picks | {pick.axes: Picks(numbers)})
         start, exists = start + numbers.offset(Int.of(0)), numbers.holds(Int.of(0))
         return replace(whole, start=start, strides=strides, exists=exists)
 
@@ -220,7 +226,13 @@ class Arguments:
         address = self._column(fields.address(operand.name), problem)
         address += self._column(fields.offset(operand.name), problem) * unit
         start = Pointer.at(address, self.memory.address_space)
-        return View(operand.dtype, start, strides, self.memory)
+        return self._view(operand, start, strides)
+
+    def _view(self, operand: Operand, start: Pointer, strides: dict[str, Int | int]) -> View:
+        sides = {axis: x for axis in strides if (x := operand.block_along(axis)) != 1}
+        picks = {axis: Picks(Blocks(strides[axis], x)) for axis, x in sides.items() if x != WHOLE}
+        kept = {axis: 0 if axis in sides else x for axis, x in strides.items() if axis not in picks}
+        return View(operand.dtype, start, kept, self.memory, picks)
 
     def table_row(self, operand: Operand, problem: Int) -> list[tuple[Int, Pointer]]:
         """For each column, whether its values differ by problem, and where this one's lies."""

@@ -1,16 +1,21 @@
 """Clones the epilogue onto the elements of a tile that one thread holds."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from iree.compiler import ir
 
 from gemmgen.dialects import types, vectors
-from gemmgen.dialects.values import Int
+from gemmgen.dialects.numbers import Number
+from gemmgen.dialects.values import Int, all_of, i32
 from gemmgen.passes.tile_program import (
     Access,
+    Amax,
     Elementwise,
+    Expression,
     Position,
     Reduction,
     Sums,
@@ -19,32 +24,49 @@ from gemmgen.passes.tile_program import (
     Write,
 )
 from gemmgen.targets.parts.arguments import View
-from gemmgen.targets.parts.scope import Scope, clone
+from gemmgen.targets.parts.expressions import evaluator
+from gemmgen.targets.parts.scan import Crew
+from gemmgen.targets.parts.scope import Scope
 
 Leaf = Sums | Uniform | Position | Access
 
 
 def evaluate(
-    program: TileProgram, lanes: int, value_of: Callable[[Leaf], ir.Value]
+    program: TileProgram,
+    lanes: int,
+    value_of: Callable[[Leaf], ir.Value],
+    amax_of: Callable[[ir.Value, int], ir.Value] | None = None,
 ) -> list[ir.Value]:
-    """A vector for each write and then each reduction, given one for all that they depend on.
+    """A vector for each write, scale and reduction in turn, given one for all that they depend on.
 
     fp8 comes and goes as bytes.
     """
 
-    @cache
-    def compute(expression: Elementwise | Leaf) -> ir.Value:
-        if not isinstance(expression, Elementwise):
-            return value_of(expression)
-        op = expression.op
-        inputs = [
-            vectors.reinterpret(compute(x), types.scalar_of(operand.type))
-            for x, operand in zip(expression.inputs, op.operands, strict=True)
-        ]
-        return clone(op, inputs, types.lanes(lanes, types.scalar_of(op.result.type)))
+    def known(each: Expression) -> ir.Value | None:
+        if isinstance(each, Amax):
+            assert amax_of
+            return amax_of(compute(each.value), each.columns)
+        return None if isinstance(each, Elementwise) else value_of(each)
 
-    results: list[Write | Reduction] = [*program.writes, *program.reductions]
+    compute = evaluator(lanes, known)
+    results: list[Write | Reduction] = [*program.writes, *program.scales, *program.reductions]
     return [vectors.reinterpret(compute(x.value), types.held(x.access.dtype)) for x in results]
+
+
+class Neighbours(NamedTuple):
+    """Each so many adjacent `lanes` of a crew hold the same rows, so many columns apart."""
+
+    crew: Crew
+    lanes: int
+    spacing: int
+
+    def largest(self, own: Number, block: int) -> Number:
+        """Among the lanes that share a block of columns."""
+        crew, sharers = self.crew, min(self.lanes, block // self.spacing)
+        for distance in (1 << bit for bit in range(sharers.bit_length() - 1)):
+            other = crew.fetch(Int(own.bits().value), crew.lane() ^ distance)
+            own = own.at_least(Number(other.value).reinterpreted(own.scalar))
+        return own
 
 
 @dataclass(frozen=True)
@@ -54,6 +76,9 @@ class Fragment:
     Columns count from `left`. `sums` has a vector in that order for each product. With `last`,
     the tile's last row and column inside the output, the fragment may overhang, and what it
     reads there is meaningless. A lone run that may cross a page has only so many elements `inside`.
+
+    Where an output is quantized, fragments hold whole blocks: one alone, or with those of its
+    `neighbours`, whose `left`s follow one another.
     """
 
     rows: Sequence[Int]
@@ -63,6 +88,7 @@ class Fragment:
     sums: Sequence[ir.Value]
     last: tuple[Int, Int] | None = None
     inside: Int | None = None
+    neighbours: Neighbours | None = None
 
     @property
     def size(self) -> int:
@@ -80,7 +106,28 @@ class Fragment:
         assert self.run % 2 == 0, "a gate and its up are in different threads"
         pair, columns = vectors.separate(self.sums[0], 2), [x // 2 for x in self.columns]
         sums = [pair[x] for x in program.woven]
-        return Fragment(self.rows, self.left // 2, columns, self.run // 2, sums, self.last)
+        shared = self.neighbours and self.neighbours._replace(spacing=self.neighbours.spacing // 2)
+        run = self.run // 2
+        return Fragment(self.rows, self.left // 2, columns, run, sums, self.last, neighbours=shared)
+
+    def amax(self, values: ir.Value, block: int) -> ir.Value:
+        """In each lane, the largest magnitude in its block of so many columns."""
+        sizes, places, members = abs(Number(values)), self.places(), defaultdict(list)
+        if self.last:
+            columns = vectors.from_lanes([i32(column) for _, column in places])
+            room = vectors.splat(i32(self.last[1] - self.left), self.size)
+            sizes = sizes.where(Number(columns) <= Number(room), 0)
+        for lane, (row, column) in enumerate(places):
+            members[id(row), column // block].append(lane)
+        found = {}
+        for key, lanes in members.items():
+            own = Number(vectors.lanes_of(sizes.value, lanes))
+            while own.value.type.shape[0] > 1:
+                even, odd = map(Number, vectors.separate(own.value, 2))
+                own = even.at_least(odd)
+            own = Number(vectors.lane(own.value, 0))
+            found[key] = self.neighbours.largest(own, block) if self.neighbours else own
+        return vectors.from_lanes([found[id(row), x // block].value for row, x in places])
 
 
 class Epilogue:
@@ -111,7 +158,23 @@ class Epilogue:
                 case Access():
                     return given[leaf] if leaf in given else self._read(leaf, fragment)
 
-        return evaluate(self._scope.program, fragment.size, value_of)
+        return evaluate(self._scope.program, fragment.size, value_of, fragment.amax)
+
+    def write_scales(self, fragment: Fragment, results: Sequence[ir.Value]) -> None:
+        """Whichever fragment has a block's first column writes its scale."""
+        program = self._scope.program
+        for write, values in zip(program.scales, results[len(program.writes) :], strict=False):
+            last = self._scope.last()
+            window, block = self._scope.window(write.access), write.access.operand.block_along("n")
+            for lane, (row, column) in enumerate(fragment.places()):
+                if column % block == 0:
+                    place = {"m": row, "n": fragment.left + column}
+                    is_first = (fragment.left % block).equals(0)
+                    wanted = (row <= last[0]) & (place["n"] <= last[1]) & is_first
+                    wanted_and_there = all_of(wanted, window.holds(place))
+                    window.store(
+                        window.at(place), vectors.lanes_of(values, [lane]), wanted_and_there
+                    )
 
     def _positions(self, axis: str, fragment: Fragment) -> ir.Value:
         program = self._scope.program

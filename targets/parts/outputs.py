@@ -74,4 +74,5 @@ class TileOutputs:
                     else:
                         fits = fragment.left + column <= fragment.last[1] if fragment.last else None
                         output.store(place, values, all_of(fits, holds, is_there))
+        self._epilogue.write_scales(fragment, every)
         return every

@@ -50,6 +50,26 @@ class Runs:
 
 
 @dataclass(frozen=True)
+class Blocks:
+    """The index of rows that share a stored one, so many at a time."""
+
+    stride: Int | int
+    side: int
+
+    def spacings(self) -> tuple[Int | int, Int]:
+        return self.stride, Int.of(0)
+
+    def offset(self, row: Int) -> Int:
+        return (row // self.side).to(64) * self.stride
+
+    def adjacent(self, row: Int) -> Int:
+        return Int.of(1)
+
+    def holds(self, row: Int) -> None:
+        return None
+
+
+@dataclass(frozen=True)
 class Numbers:
     """An index in memory, whose entries lie a `step` apart and go up to the `last`. Each is the
     number of one of so many `rows`."""

@@ -8,6 +8,7 @@ from iree.compiler.dialects import arith
 
 from gemmgen.dialects import gemm, types, vectors
 from gemmgen.dialects.control import loop, when
+from gemmgen.dialects.numbers import Number
 from gemmgen.dialects.values import Int
 from gemmgen.targets.parts.arguments import View
 from gemmgen.targets.parts.scope import Scope
@@ -26,7 +27,8 @@ def fill_tails(scope: Scope, covered: Int, rows: Share, runs: Share, run_bytes: 
     down, across = program.down, program.across
     for tail in program.tails:
         operand, output = gemm.operand_of(tail.output), _whole(scope, tail.output)
-        run = max(1, run_bytes // operand.dtype.size)
+        run = 1 if operand.block else max(1, run_bytes // operand.dtype.size)
+        pitch = run * operand.block_along(across)
         source = None if tail.source is None else _whole(scope, tail.source)
         origin = {"m": Int.of(0), "n": Int.of(0), program.split: covered.to(64)}
         sizes = {axis: arguments.size(operand, axis) for axis in "mn"}
@@ -36,13 +38,14 @@ def fill_tails(scope: Scope, covered: Int, rows: Share, runs: Share, run_bytes: 
         with (
             when(is_needed),
             loop(origin[down] + rows.first, sizes[down], rows.step) as row,
-            loop(origin[across] + runs.first * run, sizes[across], runs.step * run) as column,
+            loop(origin[across] + runs.first * pitch, sizes[across], runs.step * pitch) as column,
         ):
             if source:
                 places = ({down: row, across: column + i} for i in range(run))
                 values = _copied(source, places, tail.conjugate)
             else:
-                values = vectors.zeros(run * operand.dtype.parts, types.held(operand.dtype))
+                value = Number.constant(tail.value, types.held(operand.dtype)).value
+                values = vectors.splat(value, run * operand.dtype.parts)
             position = {down: row, across: column}
             output.store(output.at(position), values, output.holds(position))
 

@@ -136,7 +136,7 @@ def occupancy(config: StagedConfig, chip: GpuChip, sums: int, shared: int) -> in
 
 def residents(spec: Spec, config: StagedConfig, chip: GpuChip) -> int:
     """The occupancy to expect before lowering, which alone knows how the atom pads its panels."""
-    tile, dtype = config.tile, spec["a"].dtype
+    tile, dtype = config.tile, spec.widened
     padded_stage = (tile.m + tile.n * spec.width("n")) * (tile.k + 2) * dtype.size
     return occupancy(config, chip, sums_bytes(spec, config), config.stages * padded_stage)
 
