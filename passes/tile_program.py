@@ -147,6 +147,15 @@ class Widening:
     blocked: tuple[Access, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class Scale:
+    """A `value` of what is `blocked` in the factor that runs along the output `axis`."""
+
+    axis: str
+    value: Expression
+    blocked: tuple[Access, ...]
+
+
 def leaves_of(expression: Expression) -> list[Expression]:
     if not isinstance(expression, Elementwise):
         return [expression]
@@ -155,8 +164,11 @@ def leaves_of(expression: Expression) -> list[Expression]:
 
 @dataclass(frozen=True)
 class Product:
+    """Each sum over a block of k is multiplied by the `scales`, before it is added to the rest."""
+
     factors: tuple[Access, Access]
     initial: Uniform
+    scales: tuple[Scale, ...] = ()
 
     def factor(self, axis: str) -> Access:
         """The factor that runs along m, or the one along n."""

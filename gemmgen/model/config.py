@@ -1,7 +1,8 @@
 """A configuration: the kernel family, its tile and the parts it is made of.
 
-Each says whether it is `sliced` or `wide`, and which factors are `repacked`. A family that lacks
-such a part says so in a class variable, which is not stored.
+Each says whether it is `sliced`, `wide` or `scaled`, and which factors are `repacked`. A family
+that lacks such a part says so in a class variable, which is not stored. One that is `scaled`
+multiplies the codes of two 8-bit factors, and applies their blocks' scales to the sums.
 """
 
 from typing import ClassVar, Literal, NamedTuple
@@ -35,6 +36,7 @@ class CpuConfig(Struct, frozen=True, tag="cpu"):
     wide: bool = False
 
     repacked: ClassVar[str] = ""
+    scaled: ClassVar[bool] = False
 
     def __str__(self) -> str:
         return f"cpu-{self.tile}" + "-sliced" * self.sliced + "-wide" * self.wide
@@ -55,6 +57,7 @@ class TinyCpuConfig(Struct, frozen=True, tag="cpu-tiny"):
     sliced: ClassVar[bool] = False
     wide: ClassVar[bool] = False
     repacked: ClassVar[str] = ""
+    scaled: ClassVar[bool] = False
 
     def __str__(self) -> str:
         lanes = f"-{self.lanes}lanes" * (self.lanes > 1)
@@ -85,6 +88,7 @@ class HopperConfig(Struct, frozen=True, tag="hopper"):
     claims: bool = False
     sliced: bool = False
     loads_inputs: bool = False
+    scaled: bool = False
 
     wide: ClassVar[bool] = False
 
@@ -96,6 +100,7 @@ class HopperConfig(Struct, frozen=True, tag="hopper"):
             + f"-{self.cluster}blocks" * (self.cluster > 1)
             + "-elastic" * self.elastic
             + "-claimed" * self.claims
+            + "-scaled" * self.scaled
             + "-sliced" * self.sliced
         )
 
@@ -121,6 +126,7 @@ class StagedConfig(Struct, frozen=True, tag="staged"):
     pipelined: bool = False
     wide: bool = False
     buffered: bool = False
+    scaled: bool = False
 
     def __str__(self) -> str:
         warps, alignments = "x".join(map(str, self.warps)), ",".join(map(str, self.alignments))
@@ -133,6 +139,7 @@ class StagedConfig(Struct, frozen=True, tag="staged"):
             + "-pipelined" * self.pipelined
             + "-wide" * self.wide
             + "-buffered" * self.buffered
+            + "-scaled" * self.scaled
         )
 
 
@@ -163,6 +170,7 @@ class TinyConfig(Struct, frozen=True, tag="tiny"):
     sliced: ClassVar[bool] = False
     wide: ClassVar[bool] = False
     repacked: ClassVar[str] = ""
+    scaled: ClassVar[bool] = False
 
     def __str__(self) -> str:
         return f"tiny-{self.tile}-{self.problems}problems-{'x'.join(map(str, self.thread_tile))}"
@@ -181,6 +189,7 @@ class DotsConfig(Struct, frozen=True, tag="dots"):
     wide: bool = False
 
     repacked: ClassVar[str] = ""
+    scaled: ClassVar[bool] = False
 
     def __str__(self) -> str:
         widths = ",".join(map(str, self.widths))
@@ -194,6 +203,7 @@ class StreamedConfig(Struct, frozen=True, tag="streamed"):
     sliced: ClassVar[bool] = False
     wide: ClassVar[bool] = False
     repacked: ClassVar[str] = ""
+    scaled: ClassVar[bool] = False
 
     def __str__(self) -> str:
         return f"streamed-{self.tile}"

@@ -15,6 +15,7 @@ from gemmgen.model.config import Config
 from gemmgen.model.kernel import TENSOR_MAP_BYTES, Field, Interface
 from gemmgen.model.sorting import Sorting
 from gemmgen.model.terms import divides, fact
+from gemmgen.passes.scaled_sums import scale_sums
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.passes.traversal import find, run_passes
 from gemmgen.passes.weave import weave
@@ -71,6 +72,7 @@ class GpuBackend(ABC):
     def lower(self, program: TileProgram, config: Config) -> Lowered:
         family = family_of(config)
         program = weave(program) if family.weaves_gates else program
+        program = scale_sums(program) if config.scaled else program
         program, repacking = repack(program, config.repacked, self._hardware)
         own: Entries = load(family.lowering)(program, config, self._hardware)
         entries, maps_bytes = repacking + own.entries, len(own.tensor_maps) * TENSOR_MAP_BYTES

@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from gemmgen.model import facts, fields
 from gemmgen.model.problem import WIDEST_ACCESS, Problem
+from gemmgen.model.quantization import WHOLE
 from gemmgen.model.roles import index_of
 from gemmgen.model.spec import Operand, Spec
 from gemmgen.model.terms import known
@@ -91,11 +92,18 @@ def moving_cycles(case: GpuCase, size: float) -> float:
 def memory_cycles(case: GpuCase) -> float:
     """The time to move each operand once."""
     problem, spec = case.problem, case.problem.spec
-    rows = problem.m * _matrices(problem, "a") + problem.n * spec.width("n") * _matrices(
-        problem, "b"
+    rows = {"a": problem.m, "b": problem.n * spec.width("n")}
+    factors = sum(
+        x * _matrices(problem, name) * element_bytes(spec, name) for name, x in rows.items()
     )
     results = problem.count * problem.m * problem.n * bytes_for_a_result(spec)
-    return moving_cycles(case, rows * problem.k * spec["a"].dtype.size + results)
+    return moving_cycles(case, factors * problem.k + results)
+
+
+def element_bytes(spec: Spec, name: str) -> float:
+    """Of a factor, with its share of any scales and zero points."""
+    parts = (x for x in spec.parts_of(name) if x.block and WHOLE not in x.block)
+    return spec[name].dtype.bits / 8 + sum(x.dtype.size / prod(x.block) for x in parts)
 
 
 def _matrices(problem: Problem, name: str) -> int:
@@ -114,6 +122,8 @@ def repackable(call: Mapping[str, int], spec: Spec, picks: bool = False) -> str:
 
 def _may_repay_a_copy(call: Mapping[str, int], spec: Spec, factor: Operand, picks: bool) -> bool:
     """Wide types are slow enough to multiply that unaligned rows cost them little."""
+    if factor.name in spec.quantized and spec.dtype.size > 1:
+        return False  # It is widened as it is loaded.
     is_tf32 = spec.compute == "tf32"
     axis = copy_of(factor, spec.split, is_tf32).unit_axis
     if not axis or (factor.storage == "table" and not call[facts.KNOWS_SIZES]):

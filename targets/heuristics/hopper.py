@@ -98,7 +98,7 @@ def _is_supported(case: GpuCase, repacked: str) -> bool:
     runs_along_k = spec["a"].unit_axis == spec["b"].unit_axis == "k"
     is_tf32 = dtype == DType.FLOAT32 and spec.compute == "tf32"
     return (
-        not spec.output_block
+        not (spec.output_block or spec.quantized)
         and (dtype in HALVES or is_tf32 or (dtype in (*OCP_FP8, DType.INT8) and runs_along_k))
         and not estimates.needs_wide_sums(problem)
         and all(x in repacked or _is_read_in_place(problem, spec[x]) for x in "ab")
