@@ -149,7 +149,8 @@ class _Reader:
                 return self._read(value, axes)
             case "math.absf" if gemm.Amax.NAME in op.attributes:
                 columns = op.attributes[gemm.Amax.NAME].value
-                return Amax(self._expression(op.operands[0], axes), columns)
+                dtype = types.dtype_of(value.type)
+                return Amax(self._expression(op.operands[0], axes), columns, dtype)
             case "vector.step":
                 return Position(axes)
             case "vector.broadcast" | "vector.shape_cast" | "vector.transpose":

@@ -131,6 +131,7 @@ class Amax:
 
     value: Expression
     columns: int
+    dtype: DType
 
 
 Expression = Amax | Sums | Uniform | Position | Access | Elementwise

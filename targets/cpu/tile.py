@@ -7,7 +7,7 @@ from typing import NamedTuple
 from iree.compiler import ir
 
 from gemmgen.dialects import types, vectors
-from gemmgen.dialects.control import either, loop, when
+from gemmgen.dialects.control import either, loop, on_stack, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.passes.tile_program import Access
 from gemmgen.targets.cpu.factor import Factor
@@ -181,8 +181,9 @@ class TileEmitter:
                             for fragment in registers.fragments(row, column):
                                 self._outputs.write(fragment)
                     with by_scratch:
-                        # Finished sums all pass through the first slot, which stays in L1.
-                        registers.save(self._memory + offset + step.is_last.select(0, saved))
+                        # Finished sums pass through the first slots, which stay in L1.
+                        finished = self._saved(Int.of(0), column) if program.scales else 0
+                        registers.save(self._memory + offset + step.is_last.select(finished, saved))
 
     def _is_whole(self, row: Int, column: Int) -> Int:
         blocking = self._blocking
@@ -198,11 +199,26 @@ class TileEmitter:
         return Rows([panel + i * size for i in range(count)], panels.step_bytes)
 
     def _finish(self, top: Int, left: Int) -> None:
-        blocking, columns = self._blocking, self._width(left)
-        with loop(0, (self._rows - top).at_most(blocking.rows)) as row:
+        """A quantized output waits for the last register tile across, to have whole blocks."""
+        blocking, columns, joins = self._blocking, self._width(left), bool(self._program.scales)
+        height = (self._rows - top).at_most(blocking.rows)
+        if joins:
+            height = (left + columns < self._columns).select(0, height)
+            left, columns = Int.of(0), self._columns
+        with loop(0, height) as row:
             start = self._memory + row * (blocking.columns * blocking.sum_bytes)
-            sums = [start + x for x in self._scratch.sums]
+            sums = [self._joined(start + x) if joins else start + x for x in self._scratch.sums]
             finish_row(self._outputs, self._scope, (top + row, left), columns, blocking.lanes, sums)
+
+    def _joined(self, first: Pointer) -> Pointer:
+        """A copy of a row's sums in the register tiles across, end to end."""
+        blocking, scalar = self._blocking, types.element(self._program.sums_dtype)
+        row = on_stack(scalar, self._program.tile["n"] + blocking.columns, CACHE_LINE)
+        with loop(0, self._columns, blocking.columns) as column:
+            piece = first + self._saved(Int.of(0), column)
+            sums = piece.load(types.lanes(blocking.columns, scalar))
+            (row + column * blocking.sum_bytes).store(sums)
+        return row
 
     def _packed(self, access: Access) -> Pointer:
         return self._memory + self._scratch.packed[access]

@@ -28,11 +28,12 @@ def candidates(case: CpuCase) -> Iterator[CpuConfig]:
         # Long runs along the unit stride, and few enough of them to stay in L2 for another product.
         sizes = dict.fromkeys((spec.across, "k"), _RUNS_IN_A_ROW_TILE)
         sizes[factor.unit_axis] = _BYTES_IN_A_RUN // factor.dtype.sums.size
+        sizes[spec.across] = max(sizes[spec.across], spec.output_block)
         yield CpuConfig(Tile(**{spec.down: 1}, **sizes), wide=wide)
     threads = known(geometry.useful_threads(call, spec, chip))
     factors = _factors(spec, spec.down, spec.across)
     for number, (down, across, depth) in enumerate(geometry.TILES):
-        down, across = down // factors[0], across // factors[1]
+        down, across = down // factors[0], max(across // factors[1], spec.output_block)
         depth = depth * dtype.parts // dtype.sums.size
         if spec.is_batch_invariant:
             # Each step is summed from zero, so all tiles must take the same steps.
@@ -69,7 +70,7 @@ def _depth_on_the_stack(spec: Spec, chip: CpuChip, wide: bool, *axes: str) -> in
         spec.widened,
         _factors(spec, *axes),
     )
-    sizes = down // factors[0], across // factors[1], factors
+    sizes = down // factors[0], max(across // factors[1], spec.output_block), factors
     blocking = geometry.blocking_for(spec, chip, depth * dtype.parts // dtype.sums.size, wide)
     while blocking.scratch_bytes(*sizes) > geometry.STACK_BUDGET:
         blocking = replace(blocking, depth=blocking.depth // 2)

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
@@ -14,7 +14,6 @@ from gemmgen.dialects.values import Int, all_of, i32
 from gemmgen.passes.tile_program import (
     Access,
     Amax,
-    Elementwise,
     Expression,
     Position,
     Reduction,
@@ -32,23 +31,17 @@ Leaf = Sums | Uniform | Position | Access
 
 
 def evaluate(
-    program: TileProgram,
-    lanes: int,
-    value_of: Callable[[Leaf], ir.Value],
-    amax_of: Callable[[ir.Value, int], ir.Value] | None = None,
+    program: TileProgram, lanes: int, value_of: Callable[[Leaf], ir.Value]
 ) -> list[ir.Value]:
     """A vector for each write, scale and reduction in turn, given one for all that they depend on.
 
     fp8 comes and goes as bytes.
     """
+    compute = evaluator(lanes, lambda x: value_of(x) if isinstance(x, Leaf) else None)
+    return _results(program, compute)
 
-    def known(each: Expression) -> ir.Value | None:
-        if isinstance(each, Amax):
-            assert amax_of
-            return amax_of(compute(each.value), each.columns)
-        return None if isinstance(each, Elementwise) else value_of(each)
 
-    compute = evaluator(lanes, known)
+def _results(program: TileProgram, compute: Callable[[Expression], ir.Value]) -> list[ir.Value]:
     results: list[Write | Reduction] = [*program.writes, *program.scales, *program.reductions]
     return [vectors.reinterpret(compute(x.value), types.held(x.access.dtype)) for x in results]
 
@@ -78,7 +71,7 @@ class Fragment:
     reads there is meaningless. A lone run that may cross a page has only so many elements `inside`.
 
     Where an output is quantized, fragments hold whole blocks: one alone, or with those of its
-    `neighbours`, whose `left`s follow one another.
+    `neighbours`, whose `left`s follow one another. Or else each amax is among what is `known`.
     """
 
     rows: Sequence[Int]
@@ -89,6 +82,7 @@ class Fragment:
     last: tuple[Int, Int] | None = None
     inside: Int | None = None
     neighbours: Neighbours | None = None
+    known: Mapping[Expression, ir.Value] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -146,9 +140,19 @@ class Epilogue:
 
     def apply(self, fragment: Fragment, given: Mapping[Access, ir.Value] = {}) -> list[ir.Value]:
         """Results as `evaluate` gives them. The `given` inputs have been read."""
+        return _results(self._scope.program, self.evaluator(fragment, given))
 
-        def value_of(leaf: Leaf) -> ir.Value:
-            match leaf:
+    def evaluator(
+        self, fragment: Fragment, given: Mapping[Access, ir.Value] = {}
+    ) -> Callable[[Expression], ir.Value]:
+        """A function that computes any part of the epilogue."""
+
+        def known(each: Expression) -> ir.Value | None:
+            if each in fragment.known:
+                return fragment.known[each]
+            match each:
+                case Amax(value, columns):
+                    return fragment.amax(compute(value), columns)
                 case Sums(product):
                     return fragment.sums[product]
                 case Uniform(value):
@@ -156,9 +160,11 @@ class Epilogue:
                 case Position(axis):
                     return self._positions(axis, fragment)
                 case Access():
-                    return given[leaf] if leaf in given else self._read(leaf, fragment)
+                    return given[each] if each in given else self._read(each, fragment)
+            return None
 
-        return evaluate(self._scope.program, fragment.size, value_of, fragment.amax)
+        compute = evaluator(fragment.size, known)
+        return compute
 
     def write_scales(self, fragment: Fragment, results: Sequence[ir.Value]) -> None:
         """Whichever fragment has a block's first column writes its scale."""

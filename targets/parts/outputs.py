@@ -26,7 +26,7 @@ class TileOutputs:
 
     def __init__(self, tile: Scope) -> None:
         self._tile, self._program = tile, tile.program
-        self._epilogue = Epilogue(tile, reads_runs=True)
+        self.epilogue = Epilogue(tile, reads_runs=True)
         self.windows = {access: tile.window(access) for access in tile.program.outputs()}
 
     def takes_runs(self, run: int) -> Int:
@@ -54,7 +54,7 @@ class TileOutputs:
 
         With `last`, whole runs may lie past the last column. So may rows, if that is said.
         """
-        every = self._epilogue.apply(fragment)
+        every = self.epilogue.apply(fragment)
         down, across = self._program.down, self._program.across
         places = list(enumerate(fragment.places()))
         for access, results in by_output(self._program, every).items():
@@ -74,5 +74,5 @@ class TileOutputs:
                     else:
                         fits = fragment.left + column <= fragment.last[1] if fragment.last else None
                         output.store(place, values, all_of(fits, holds, is_there))
-        self._epilogue.write_scales(fragment, every)
+        self.epilogue.write_scales(fragment, every)
         return every
