@@ -18,13 +18,12 @@ from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.gpu.hardware import Warp
 from gemmgen.targets.gpu.reducing import Lanes, SlabReducer
+from gemmgen.targets.gpu.staged.geometry import SLAB_PADDING
 from gemmgen.targets.parts.epilogue import Fragment, Neighbours
 from gemmgen.targets.parts.outputs import TileOutputs
 from gemmgen.targets.parts.partials import Partials, partials_of
 from gemmgen.targets.parts.scope import Scope
 
-# With this, the rows that a warp writes at once lie in different banks.
-_PADDING = 8
 _SUMS_IN_FLIGHT = 512  # In all the lanes of a warp.
 
 
@@ -71,11 +70,11 @@ class SumsBuffer:
 
 
 def slab_buffer(program: TileProgram, rows: int, columns: int) -> SumsBuffer:
-    return SumsBuffer(program.sums_dtype, program.sums_count, rows, columns + _PADDING)
+    return SumsBuffer(program.sums_dtype, program.sums_count, rows, columns + SLAB_PADDING)
 
 
 def slab_partials(program: TileProgram, slab: SumsBuffer) -> list[Partials]:
-    return partials_of(program, slab.rows, slab.pitch - _PADDING)
+    return partials_of(program, slab.rows, slab.pitch - SLAB_PADDING)
 
 
 class RowStorer:
@@ -83,7 +82,7 @@ class RowStorer:
 
     def __init__(self, tile: Scope, warp: Warp, buffer: SumsBuffer, start: Pointer) -> None:
         self._program, self._warp, self._buffer, self._start = tile.program, warp, buffer, start
-        self._columns = buffer.pitch - _PADDING
+        self._columns = buffer.pitch - SLAB_PADDING
         self._tile, self._outputs = tile, TileOutputs(tile)
         self._last = tile.last()
         # Through a shuffle, so that nothing made from it is computed early, to sit in registers
@@ -148,13 +147,17 @@ class RowStorer:
         lanes, columns = Lanes(size - along, along - 1), elements[::run]
         every = slab_partials(self._program, buffer)
         reducer = SlabReducer(tile, every, self._warp, lanes, top, len(elements))
-        with loop(Int.of(0, 32), (self._last[0] + 1 - top).at_most(buffer.rows), step) as first:
-            row = first + lane // along
-            start = self._start + buffer.offset(row.at_most(buffer.rows - 1), column)
-            sums = buffer.load([start + buffer.offset(0, x) for x in columns], run)
+        # With nothing to reduce, several rows go at once, so that more loads are in flight.
+        fitting = _SUMS_IN_FLIGHT // (size * len(elements) * buffer.products)
+        several = 1 if every or run == 1 else max(1, min(buffer.rows // step, fitting))
+        height = (self._last[0] + 1 - top).at_most(buffer.rows)
+        with loop(Int.of(0, 32), height, step * several) as first:
+            rows = [first + lane // along + i * step for i in range(several)]
+            starts = [self._start + buffer.offset(x.at_most(buffer.rows - 1), column) for x in rows]
+            sums = buffer.load([x + buffer.offset(0, y) for y in columns for x in starts], run)
             # A slab may have fewer rows than the lanes cover.
-            placed = (row < buffer.rows).select(top + row, self._last[0] + 1)
-            fragment = Fragment([placed], left + column, columns, run, sums, self._last)
+            placed = [(x < buffer.rows).select(top + x, self._last[0] + 1) for x in rows]
+            fragment = Fragment(placed, left + column, columns, run, sums, self._last)
             fragment = replace(fragment, neighbours=Neighbours(self._warp, along, longest))
             reducer.add(fragment, self._outputs.write(fragment, may_pass_the_end=True))
         reducer.finish(left + column, elements)

@@ -9,6 +9,7 @@ from gemmgen.model.config import StagedConfig
 from gemmgen.model.dtypes import DType
 from gemmgen.model.facts import PROCESSORS
 from gemmgen.model.problem import WIDEST_ACCESS, Problem
+from gemmgen.model.quantization import WHOLE, scales_of
 from gemmgen.model.spec import Spec
 from gemmgen.targets.gpu.geometry import NARROWEST_COPY, with_copies
 from gemmgen.targets.gpu.staged import geometry
@@ -19,43 +20,69 @@ from gemmgen.targets.heuristics.invariance import needs_hopper, needs_streamed
 _SCHEDULERS = 4
 _BUFFERED_STAGES = 2
 _CYCLES_FOR_A_STRAY_ELEMENT = 0.5  # With no unit stride, each lane may take a sector of its own.
+_INSTRUCTIONS_TO_WIDEN, _INSTRUCTIONS_TO_SCALE = 4, 2  # For each code, and for each sum of a step.
 
 
 def candidates(case: GpuCase) -> Iterator[StagedConfig]:
+    spec, chip = case.problem.spec, case.chip
+    tilings = geometry.tilings(chip, spec, estimates.needs_wide_sums(case.problem))
+    if scaled := _scaled_tilings(case):
+        yield from _configs(case, scaled, scaled=True)
+        # One float32 tile remains, for edited IR whose scales cannot leave the sums.
+        tilings = [x for x in tilings if x.down > geometry.THIN_ROWS][-1:]
+    yield from _configs(case, tilings, scaled=False)
+
+
+def _scaled_tilings(case: GpuCase) -> list[geometry.Tiling]:
+    """Those for two 8-bit factors, unless offsets may cut k inside a block."""
+    spec = case.problem.spec
+    if not spec.quantized or spec.dtype.size > 1:
+        return []
+    is_cut = spec.split == "k" and spec[scales_of(spec.quantized[0])].block_along("k") != WHOLE
+    return [] if is_cut else geometry.tilings(case.chip, spec, scaled=True)
+
+
+def _configs(case: GpuCase, tilings: list[geometry.Tiling], scaled: bool) -> Iterator[StagedConfig]:
     problem, call, chip, _ = case
-    spec, dtype, wide = problem.spec, problem.spec.widened, estimates.needs_wide_sums(problem)
-    may_prefetch = spec.mode == "grouped" and chip.copies_ahead
-    for repacked in dict.fromkeys(["", estimates.repackable(call, spec, picks=True)]):
-        a, b = (
-            WIDEST_ACCESS if name in repacked else max(problem.alignment(name).start, dtype.size)
-            for name in "ab"
-        )
-        if not chip.copies_ahead:
-            # Its loader has one way with all rows that are not fully aligned.
-            a, b = (x if x == WIDEST_ACCESS else dtype.size for x in (a, b))
+    spec, wide = problem.spec, estimates.needs_wide_sums(problem)
+    may_prefetch, widened = spec.mode == "grouped" and chip.copies_ahead, _widened(spec, scaled)
+    copied = "".join(x for x in estimates.repackable(call, spec, picks=True) if x not in widened)
+    for repacked in dict.fromkeys(["", copied]):
+        starts = {x: WIDEST_ACCESS if x in repacked else problem.alignment(x).start for x in "ab"}
+        if widened or not chip.copies_ahead:
+            # Its loaders have one way with all rows that are not fully aligned.
+            starts = {name: x if x == WIDEST_ACCESS else 1 for name, x in starts.items()}
+        a, b = (max(x, spec[name].dtype.size) for name, x in starts.items())
         can_buffer = chip.copies_ahead and min(a, b) < NARROWEST_COPY and _has_whole_rows(spec)
-        feeds = (False, True) if can_buffer else (False,)
-        tilings = geometry.tilings(chip, dtype, wide)
+        feeds = [chip.copies_ahead] if widened else [False, True] if can_buffer else [False]
         for buffered, tiling, sliced in product(feeds, tilings, (False, True)):
             is_short = 2 * tiling.depth < problem.k <= geometry.PREFETCHED_DEPTH
             prefetches = may_prefetch and is_short and not buffered
             stages = _BUFFERED_STAGES if buffered else tiling.stages
-            common = tiling.tile(spec), tiling.warps, stages, (a, b), repacked
-            config = StagedConfig(*common, sliced, prefetches, tiling.pipelined, wide, buffered)
+            common = tiling.tile(spec), tiling.warps, stages, (a, b), repacked, sliced, prefetches
+            pipelined = tiling.pipelined and not buffered
+            config = StagedConfig(*common, pipelined, wide, buffered, scaled)
             is_wanted = not sliced or slicing.may_repay(problem, config)
             if is_wanted and all(geometry.conditions(call, spec, config, chip)):
                 yield config
 
 
+def _widened(spec: Spec, scaled: bool) -> str:
+    """The factors that are widened on their way to shared memory."""
+    return "" if scaled or not spec.quantized else "ab" if spec.dtype.size == 1 else spec.quantized
+
+
 def is_invariant(case: GpuCase, config: StagedConfig) -> bool:
     """The last step goes first, unless it is buffered, so the depth of a step decides the order.
     A copy that turns a factor may order the terms within one otherwise."""
-    spec, thin = case.problem.spec, geometry.THIN_ROWS
-    usual = (x for x in geometry.tilings(case.chip, spec.widened, False) if x.down > thin)
+    spec, thin, scaled = case.problem.spec, geometry.THIN_ROWS, _scaled_tilings(case)
+    usual = (x for x in scaled or geometry.tilings(case.chip, spec) if x.down > thin)
     ((commonest, _),) = Counter(x.depth for x in usual).most_common(1)
     return (
         not (needs_hopper(spec, case.chip) or needs_streamed(spec))
-        and not (config.sliced or config.buffered or config.repacked)
+        and not (config.sliced or config.repacked)
+        and (not config.buffered or bool(_widened(spec, config.scaled)))
+        and config.scaled == bool(scaled)
         and config.tile.k == commonest
         and config.tile.size(spec.down) > thin
     )
@@ -69,7 +96,7 @@ def cycles(case: GpuCase, config: StagedConfig) -> float:
     """The time of whichever is the limit: instructions, a lone block's latency, L2 or memory."""
     problem, call, chip, _ = case
     spec, tile, warps, costs = problem.spec, config.tile, prod(config.warps), case.costs.staged
-    dtype, (down, across) = spec.widened, (spec.down, spec.across)
+    dtype, (down, across) = geometry.multiplied(spec, config.scaled), (spec.down, spec.across)
     share = {down: tile.size(down) // config.warps[0], across: tile.size(across) // config.warps[1]}
     tiles = {axis: average_tiles(problem, axis, tile.size(axis)) for axis in "mnk"}
     busy = prod(average_tiles(problem, x, size) / tiles[x] for x, size in share.items())
@@ -84,7 +111,11 @@ def cycles(case: GpuCase, config: StagedConfig) -> float:
     waves += spec.has_uniform_tiles and residents > 1 and waves == residents + 1
 
     multiply_adds = prod(share.values()) * tile.k * dtype.parts**2 * spec.width("n")
-    step = busy * (multiply_adds / _atom_rate(case) * costs.multiplying) + _copying(case, config)
+    multiplying = multiply_adds / _atom_rate(case, dtype)
+    if config.scaled:
+        scaling = _INSTRUCTIONS_TO_SCALE * multiply_adds / tile.k
+        multiplying += scaling / chip.multiply_adds[DType.FLOAT32]
+    step = busy * (multiplying * costs.multiplying) + _copying(case, config)
     inside = {axis: problem.size(axis) / tiles[axis] for axis in "mn"}
     is_aligned = min(problem.alignment("d")) >= WIDEST_ACCESS
     stored = costs.stored_words / max(1, dtype.real.size / 4) if is_aligned else costs.stored_singly
@@ -100,8 +131,11 @@ def cycles(case: GpuCase, config: StagedConfig) -> float:
     ends = costs.tile_latency + storing * _SCHEDULERS / warps
     alone = max(max(1, waves / residents) * (ends + steps * own_step), ends + deepest * own_step)
 
-    loaded = sum(size * spec.width(axis) for axis, size in inside.items())
-    l2 = waves * loaded * problem.k / slices * dtype.size / costs.l2_bytes
+    loaded = sum(
+        inside[axis] * spec.width(axis) * estimates.element_bytes(spec, name)
+        for name, axis in zip("ab", "mn", strict=True)
+    )
+    l2 = waves * loaded * problem.k / slices / costs.l2_bytes
     memory = estimates.memory_cycles(case) * costs.memory
     total = slowest(waves * work, alone, l2, memory, norm=costs.norm)
     if spec.mode == "grouped":
@@ -116,9 +150,9 @@ def _unevenness(problem: Problem) -> float:
     return min(max(problem.largest_k / max(problem.k, 1) - 1, 0), 1)
 
 
-def _atom_rate(case: GpuCase) -> int:
+def _atom_rate(case: GpuCase, dtype: DType) -> int:
     """The peak multiply-adds in a cycle, of the atom that the problem gets."""
-    spec, dtype, rates = case.problem.spec, case.problem.spec.widened, case.chip.multiply_adds
+    spec, rates = case.problem.spec, case.chip.multiply_adds
     if dtype.size > 2:
         return rates["tf32" if spec.compute == "tf32" and "tf32" in rates else dtype.real]
     kind = "half" if dtype.size == 2 else "int8" if dtype == DType.INT8 else "fp8"
@@ -130,14 +164,19 @@ def _copying(case: GpuCase, config: StagedConfig) -> float:
     spec = with_copies(case.problem.spec, config.repacked)
     chip, costs, total = case.chip, case.costs.staged, 0.0
     in_registers = config.buffered or not chip.copies_ahead
-    dtype, is_thin = spec.widened, config.tile.size(spec.down) <= geometry.THIN_ROWS
+    dtype = geometry.multiplied(spec, config.scaled)
+    is_thin = config.tile.size(spec.down) <= geometry.THIN_ROWS
     uses_fma = dtype.real == DType.FLOAT32 and spec.compute == "strict" and not is_thin
     for name, axis, width in zip("ab", "mn", config.alignments, strict=True):
         warp_bytes = config.tile.size(axis) * config.tile.k * dtype.size / chip.warp_size
         warp_bytes *= spec.width(axis)
         if not spec[name].unit_axis:
             total += warp_bytes * chip.warp_size / dtype.size * _CYCLES_FOR_A_STRAY_ELEMENT
-        if width <= 2 or (width < WIDEST_ACCESS and in_registers):
+        if name in _widened(spec, config.scaled):
+            widening = warp_bytes * chip.warp_size / dtype.size * _INSTRUCTIONS_TO_WIDEN
+            total += widening / chip.multiply_adds[DType.FLOAT32]
+            total += warp_bytes / WIDEST_ACCESS * costs.copy
+        elif width <= 2 or (width < WIDEST_ACCESS and in_registers):
             total += warp_bytes / WIDEST_ACCESS * costs.realigned_copy
         else:
             is_transposed = uses_fma and chip.copies_ahead and spec[name].unit_axis == "k"

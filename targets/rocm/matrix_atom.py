@@ -54,7 +54,8 @@ class MatrixAtom(Atom):
             for axis, x in zip((program.down, program.across), factors, strict=True)
         }
         down, across = (1 + (x != "k" and self._dtype.size < 4) for x in self._inner.values())
-        self.turns = down, across
+        # A share that spans the blocks of a quantized output may have only one atom's rows.
+        self.turns = 1 if program.output_block else down, across
 
     def panel(self, axis: str, sizes: Mapping[str, int], dtype: DType, unit_axis: str) -> Panel:
         return Panel(axis, sizes, self._dtype if self._is_converted else dtype, self._inner[axis])

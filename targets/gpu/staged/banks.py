@@ -21,10 +21,9 @@ _FLIPS = [
 ]
 
 
-def first_write(panel: Panel, access: Access, thread: Lane) -> Read[Lane]:
-    """A thread's first write to a panel. Threads lie along memory's rows, a widest load apart."""
+def first_write(panel: Panel, access: Access, run: int, thread: Lane) -> Read[Lane]:
+    """A thread's first write to a panel. Threads lie along memory's rows, a `run` apart."""
     inner = access.unit_axis or panel.inner
-    run = WIDEST_ACCESS // access.dtype.size if access.unit_axis else 1
     along = panel.sizes[inner] // run
     place = {inner: thread % along * run, "k" if inner != "k" else panel.axis: thread // along}
     is_dense = access.unit_axis == panel.inner

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 from gemmgen.dialects.control import IntVariable, loop, when
 from gemmgen.dialects.values import Int, Pointer
-from gemmgen.targets.gpu.staged.fetcher import Fetcher
+from gemmgen.targets.gpu.staged.fetcher import PlainFetcher
 from gemmgen.targets.gpu.staged.layout import StagedLayout
 from gemmgen.targets.gpu.staged.loader import Loader
+from gemmgen.targets.gpu.staged.step_scales import StepScales
 from gemmgen.targets.gpu.staged.warp_tile import WarpTile
+from gemmgen.targets.gpu.staged.widening_fetcher import WideningFetcher
 from gemmgen.targets.parts.scope import Scope
 
 
@@ -20,6 +22,7 @@ class Feed(NamedTuple):
     shared: Pointer
     first: Int
     steps: Int
+    scales: StepScales
     sums: WarpTile
     is_busy: Int
 
@@ -34,6 +37,7 @@ class Feed(NamedTuple):
             k = (self.first + steps - 1) * step_depth
             for offset, loader in loaders.items():
                 loader.copy(k, depth - k, self.shared + offset)
+            self.scales.fetch(k)
         hardware.commit()
         for loader in loaders.values() if layout.config.prefetches else ():
             loader.prefetch(depth)
@@ -46,20 +50,22 @@ class Feed(NamedTuple):
             hardware.commit()
             filling.set(self._after(filling.get()))
 
-        def meet() -> None:
+        def meet(step: Int) -> None:
+            self.scales.deposit(step)
             hardware.wait(ahead - 1)
             hardware.meet(layout.threads)
+            self.scales.fetch((self.first + step) * step_depth)
 
         # An idle warp stays in the loop that fills the ring.
         with loop(0, self.is_busy.select(0, steps) + (ahead - 1)) as step:
             with when(step >= ahead - 1):
-                meet()
+                meet(step - (ahead - 1))
             copy(step)
         pipeline = self.sums.pipelined(self.shared) if layout.config.pipelined else nullcontext()
         with when(self.is_busy), pipeline, loop(0, steps) as step:
-            meet()
+            meet(step)
             stage = self._stage(self._after(filling.get()))
-            self.sums.multiply_reading_ahead(stage, lambda: copy(step + (ahead - 1)))
+            self.sums.multiply_reading_ahead(stage, step, lambda: copy(step + (ahead - 1)))
         hardware.wait(0)
         hardware.barrier()
 
@@ -72,7 +78,10 @@ class Feed(NamedTuple):
     def through_registers(self) -> None:
         """Run the steps through registers, with one barrier each: no warp can be two behind."""
         hardware, layout, tile = self.layout.hardware, self.layout, self.tile
-        fetchers = {offset: Fetcher(layout, tile, x) for x, (_, offset) in layout.panels.items()}
+        fetchers = {
+            offset: (WideningFetcher if x.widening else PlainFetcher)(layout, tile, x)
+            for x, (_, offset) in layout.panels.items()
+        }
         step_depth = tile.program.tile["k"]
         start = self.first * step_depth
         # Counted from the start, since the step after the last may not fit in 32 bits.
@@ -81,6 +90,7 @@ class Feed(NamedTuple):
         def fetch(k: Int, left: Int) -> None:
             for fetcher in fetchers.values():
                 fetcher.fetch(k, left)
+            self.scales.fetch((left > 0).select(k, start))
             hardware.commit()
 
         with when(self.steps > 0):
@@ -90,8 +100,9 @@ class Feed(NamedTuple):
                 stage = self.shared + step % layout.stages * layout.stage_bytes
                 for offset, fetcher in fetchers.items():
                     fetcher.deposit(k, left, stage + offset)
+                self.scales.deposit(step)
                 hardware.barrier()
                 fetch(k + step_depth, left - step_depth)
                 with when(self.is_busy):
-                    self.sums.multiply(stage)
+                    self.sums.multiply(stage, step)
         hardware.barrier()

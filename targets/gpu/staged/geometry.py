@@ -7,15 +7,19 @@ from gemmgen.model import facts, fields
 from gemmgen.model.config import StagedConfig, Tile
 from gemmgen.model.dtypes import DType
 from gemmgen.model.facts import Facts
+from gemmgen.model.quantization import OUTPUT_BLOCKS, WHOLE, scales_of
 from gemmgen.model.spec import Spec
 from gemmgen.model.terms import Size, divided_up, is_at_most, least, most, select
-from gemmgen.targets.chip import CudaChip, GpuChip
+from gemmgen.targets.chip import CudaChip, GpuChip, RocmChip
 from gemmgen.targets.gpu.geometry import can_copy, can_slice, slicing_grid, sums_bytes
 
 THIN_ROWS = 4
+SLAB_PADDING = 8  # With this, the rows that a warp writes at once lie in different banks.
 PREFETCHED_DEPTH = 64
-_SMALL_SHARE = 32
-_REGISTERS_BESIDE_SUMS, _REGISTERS_TO_PIPELINE = 64, 32
+_SMALL_SHARE, _FEWEST_ROWS = 32, 16
+_WIDEST_BLOCK = max(columns for _, columns in OUTPUT_BLOCKS)
+_BYTES_IN_AN_ATOM = 32
+_REGISTERS_BESIDE_SUMS, _REGISTERS_TO_PIPELINE, _REGISTERS_TO_SCALE = 64, 32, 64
 _MOST_SLICED_RESIDENTS = 6
 # Every block scans ragged offsets from the first. With more groups, blocks stay for many tiles.
 _GROUPS_THAT_A_BLOCK_MAY_SCAN = 256
@@ -35,9 +39,10 @@ class Tiling(NamedTuple):
 
     def tile(self, spec: Spec) -> Tile:
         """The tile by m, n and k. A gate doubles the sums, the panels along n and the slabs across.
-        So those sides are halved, or else the other, unless a warp's share of them is small."""
+        So those sides are halved, or else the other, unless a warp's share of them is small, or is
+        a block of the output."""
         sizes = {spec.down: self.down, spec.across: self.across}
-        if spec["b"].gate:
+        if spec["b"].gate and self.across // self.warps[1] < _WIDEST_BLOCK:
             warps = dict(zip(sizes, self.warps, strict=True))
             large = [axis for axis in sizes if sizes[axis] // warps[axis] > _SMALL_SHARE]
             for axis in [x for x in large if x in ("n", spec.across)] or large:
@@ -94,6 +99,7 @@ _NVIDIA = {
         Tiling(THIN_ROWS, 32, 16, (1, 1), 3),
     ),
 }
+_NVIDIA_SCALED = Tiling(128, 128, 64, (4, 2), 4), Tiling(16, 128, 128, (1, 4), 3)
 # AMD's, by the lanes in a wave. Two stages, and the row storer's slabs, must fit in 64 KiB.
 _WAVES_OF_64 = {
     DType.INT8: [(128, 128, 64, (2, 2)), (64, 64, 64, (2, 2)), (32, 32, 64, (1, 1))],
@@ -113,12 +119,43 @@ _WAVES_OF_32 = {
 }
 
 
-def tilings(chip: GpuChip, dtype: DType, wide: bool) -> list[Tiling]:
+def multiplied(spec: Spec, scaled: bool) -> DType:
+    """The type of the factors in shared memory."""
+    return spec["a"].dtype if scaled else spec.widened
+
+
+def tilings(chip: GpuChip, spec: Spec, wide: bool = False, scaled: bool = False) -> list[Tiling]:
+    """There are none that are `scaled` if every step would cross a block along k."""
+    dtype, is_cuda = multiplied(spec, scaled), isinstance(chip, CudaChip)
     amd = _WAVES_OF_64 if chip.warp_size == 64 else _WAVES_OF_32
     like = {1: DType.INT8, 2: DType.FLOAT16}.get(dtype.size, dtype)
-    every = _NVIDIA[like] if isinstance(chip, CudaChip) else [Tiling(*x) for x in amd[like]]
-    # A wide sum takes two registers, and its step's a third.
-    return [x for x in every if not wide or x.down // x.warps[0] <= _SMALL_SHARE]
+    every = list(_NVIDIA[like]) if is_cuda else [Tiling(*x) for x in amd[like]]
+    least = _least_depth(chip, dtype, every)
+    # A wide sum takes two registers, and the sum of a step that is wide or scaled another.
+    if wide or (scaled and chip.warp_size == 32):
+        every = [x for x in every if x.down // x.warps[0] <= _SMALL_SHARE]
+    every += _NVIDIA_SCALED if scaled and is_cuda else ()
+    if block := spec.output_block:
+        every = [x for x in every if block == _SMALL_SHARE <= x.across // x.warps[1]]
+        every += _spanning(chip, spec, wide, least)
+    if scaled and (side := spec[scales_of(spec.quantized[0])].block_along("k")) != WHOLE:
+        every = [x._replace(depth=min(x.depth, side)) for x in every if side >= least]
+    return list(dict.fromkeys(every))
+
+
+def _least_depth(chip: GpuChip, dtype: DType, usual: list[Tiling]) -> int:
+    """Bytes take 32 at a time, but where the groups of a wave of 64 each take 16."""
+    is_deep = isinstance(chip, RocmChip) and chip.warp_size == 64 and dtype in chip.instructions
+    return min(x.depth for x in usual) if dtype.size > 1 or is_deep else _BYTES_IN_AN_ATOM
+
+
+def _spanning(chip: GpuChip, spec: Spec, wide: bool, depth: int) -> list[Tiling]:
+    """Each warp has a few rows of the widest block that an output can have. With few registers and
+    short steps, these also suit a k of 0, where memory is the limit."""
+    slab = _FEWEST_ROWS * (_WIDEST_BLOCK + SLAB_PADDING) * spec.width("n") * (8 if wide else 4)
+    fitting = [x for x in (4, 2) if x * slab <= chip.shared_bytes] or [1]
+    stages = 3 if chip.copies_ahead else 2
+    return [Tiling(_FEWEST_ROWS * x, _WIDEST_BLOCK, depth, (x, 1), stages) for x in fitting]
 
 
 def threads(config: StagedConfig, chip: GpuChip) -> int:
@@ -128,6 +165,7 @@ def threads(config: StagedConfig, chip: GpuChip) -> int:
 def occupancy(config: StagedConfig, chip: GpuChip, sums: int, shared: int) -> int:
     """How many blocks fit on a multiprocessor, given each one's bytes of sums and shared memory."""
     registers = _REGISTERS_BESIDE_SUMS + _REGISTERS_TO_PIPELINE * config.pipelined
+    registers += _REGISTERS_TO_SCALE * config.scaled
     # An unaligned step is cut from loads of twice its size.
     held = sums + 2 * shared // config.stages * config.buffered
     in_registers = chip.register_bytes // (held + 4 * registers * threads(config, chip))
@@ -136,7 +174,7 @@ def occupancy(config: StagedConfig, chip: GpuChip, sums: int, shared: int) -> in
 
 def residents(spec: Spec, config: StagedConfig, chip: GpuChip) -> int:
     """The occupancy to expect before lowering, which alone knows how the atom pads its panels."""
-    tile, dtype = config.tile, spec.widened
+    tile, dtype = config.tile, multiplied(spec, config.scaled)
     padded_stage = (tile.m + tile.n * spec.width("n")) * (tile.k + 2) * dtype.size
     return occupancy(config, chip, sums_bytes(spec, config), config.stages * padded_stage)
 

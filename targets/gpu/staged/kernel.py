@@ -17,6 +17,7 @@ from gemmgen.targets.gpu.row_storer import RowStorer, slab_partials
 from gemmgen.targets.gpu.staged.feeds import Feed
 from gemmgen.targets.gpu.staged.layout import StagedLayout
 from gemmgen.targets.gpu.staged.lookahead import prefetch_later_rows
+from gemmgen.targets.gpu.staged.step_scales import StepScales
 from gemmgen.targets.gpu.staged.warp_tile import WarpTile
 from gemmgen.targets.parts.order import Order
 from gemmgen.targets.parts.scope import Scope
@@ -38,7 +39,7 @@ def entries(program: TileProgram, config: StagedConfig, hardware: Hardware) -> E
     needs = tuple(
         Precondition(access.operand.name, layout.alignment(access))
         for access in layout.panels
-        if layout.alignment(access) > access.dtype.size
+        if layout.alignment(access) > access.operand.dtype.size
     )
     if not config.sliced:
         return Entries([multiply], needs, partials=slab_partials(program, layout.slab))
@@ -83,14 +84,15 @@ def _compute(
     left = role % layout.config.warps[1] * layout.share[across]
     last_row, last_column = tile.last()
     initial = initial_sums(tile, own)
-    sums = WarpTile(tile, layout, warp.lane(), {down: top, across: left}, initial)
+    scales = StepScales(layout, tile, shared)
+    sums = WarpTile(tile, layout, warp.lane(), {down: top, across: left}, initial, scales)
 
     def corner(slab: Int | int) -> tuple[Int, Int]:
         return top + slab * layout.slab.rows, left
 
     is_busy = (top <= last_row) & (left <= last_column)
-    feed = Feed(layout, tile, shared, *own_steps(tile, own), sums, is_busy)
-    if hardware.chip.copies_ahead and not layout.config.buffered:
+    feed = Feed(layout, tile, shared, *own_steps(tile, own), scales, sums, is_busy)
+    if layout.copies_ahead:
         feed.by_copies()
     else:
         feed.through_registers()
