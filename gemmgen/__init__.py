@@ -11,7 +11,7 @@ from gemmgen.runtime import cpu_exit as _cpu_exit  # noqa: F401
 if TYPE_CHECKING:
     from gemmgen import torch as torch
     from gemmgen import transformers as transformers
-    from gemmgen.api import gemm, gemm_array, gemm_grouped, gemm_ragged, take
+    from gemmgen.api import gemm, gemm_array, gemm_grouped, gemm_ragged, quantize, take
     from gemmgen.arrays.placeholder import Placeholder
     from gemmgen.arrays.pointers import Pointers
     from gemmgen.arrays.quantized import Quantized
@@ -43,6 +43,7 @@ __all__ = [
     "gemm_ragged",
     "load",
     "plan",
+    "quantize",
     "take",
 ]
 
@@ -65,6 +66,7 @@ _HOMES = {
     "gemm_ragged": "api",
     "load": "bundles.loading",
     "plan": "plans.plan",
+    "quantize": "api",
     "take": "api",
 }
 _PACKAGES = "torch", "transformers"

@@ -1,4 +1,4 @@
-"""The four calls."""
+"""The four calls, and `quantize`, which is made of one."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -9,6 +9,7 @@ from typing import Any, Unpack, get_args
 from gemmgen import log
 from gemmgen.arrays.array import Device
 from gemmgen.arrays.pointers import Pointers
+from gemmgen.arrays.quantized import Block, Quantized
 from gemmgen.arrays.taken import take as take
 from gemmgen.arrays.torch_private import Function, hidden_from_dynamo, traced_instead
 from gemmgen.calls import lookup
@@ -18,6 +19,7 @@ from gemmgen.calls.list_replays import ListReplays
 from gemmgen.calls.machines import machine_of
 from gemmgen.calls.options import OPTIONS_HELP, Options, Settings
 from gemmgen.calls.prepared import Prepared
+from gemmgen.calls.quantizing import quantized
 from gemmgen.model.problem import Problem
 from gemmgen.model.roles import Mode, positional_names
 
@@ -186,3 +188,30 @@ def gemm_ragged(
         [2.0, 10.0, 10.0, 10.0]
     """
     return _ragged((a, b, offsets, c, out), options)
+
+
+@hidden_from_dynamo
+def quantize(
+    x: Any, block: Block, dtype: Any = "float8_e4m3fn", *, power_of_two: bool = False
+) -> Quantized:
+    """Round an array to 8-bit codes, with the float32 scale `max(amax, 1e-4) / largest` for each
+    block.
+
+    Blocks of `(1, 32)` and `(1, 128)` take one launch, unless scales are to be powers of two.
+
+    Args:
+        x: A matrix or a stack of floats, or a `take` of one.
+        block: `(r, c)`, as for `Quantized`.
+        dtype: The codes' type, or its name: fp8 or int8.
+        power_of_two: Whether to round each scale up to one.
+
+    Returns:
+        A `Quantized` whose `values` and `scales` are new arrays of `x`'s library.
+
+    Example:
+        >>> import numpy as np, gemmgen
+        >>> rows = gemmgen.quantize(np.array([[254, -100], [127, 3]], np.float32), (1, 32), "int8")
+        >>> rows.values.tolist(), rows.scales.tolist()
+        ([[127, -50], [127, 3]], [[2.0], [1.0]])
+    """
+    return quantized(_strided, x, block, dtype, power_of_two)

@@ -36,6 +36,9 @@ SIGNATURES = {
     "cache_info": "()",
     "configure": "(*, threads=None, max_sms=None, batch_invariant=None)",
     "take": "(x, index)",
+    "Quantized": "(values, scales, block, *, element=None, zeros=None)",
+    "Quantized.dequantize": "(self, dtype)",
+    "quantize": "(x, block, dtype='float8_e4m3fn', *, power_of_two=False)",
     "torch.experts": (
         "(x, ids, weights, up, down, *, up_bias=None, down_bias=None, up_scale=None,"
         " down_scale=None, activation=None, gate=None, epilogue=None)"
@@ -86,7 +89,7 @@ def test_nothing_else_is_public():
         names |= {f"{package}.{x}" for x in getattr(gemmgen, package).__all__}
     for kind in (gemmgen.Plan, gemmgen.Pointers, gemmgen.Placeholder):
         names |= {f"{kind.__name__}.{x}" for x in dir(kind) if not x.startswith("_")}
-    assert names == {*SIGNATURES, *VALUES.split()} - {"Plan.__call__"}
+    assert names == {*SIGNATURES, *VALUES.split()} - {"Plan.__call__", "Quantized.dequantize"}
     assert all(x in repr(getattr(gemmgen, x)) for x in gemmgen.__all__)
     assert list(vars(gemmgen.cache_info())) == ["compiles"]
 

@@ -23,7 +23,7 @@ from gemmgen.arrays.array import (
 )
 from gemmgen.arrays.driver_library import DriverLibrary
 from gemmgen.arrays.numpy_library import NUMPY_DTYPES, dtype_of
-from gemmgen.model.dtypes import DType
+from gemmgen.model.dtypes import FP8, DType
 from gemmgen.model.errors import OutOfMemoryError
 from gemmgen.runtime.cards import card
 
@@ -42,7 +42,9 @@ class CupyLibrary(InertArrays):
     def empty(self, shape: tuple[int, ...], dtype: DType, device: Device, stream: int) -> Any:
         with self._on(device, stream):
             try:
-                return cupy.empty(shape, NUMPY_DTYPES[dtype])
+                # CuPy makes no fp8 array, but views bytes as one.
+                made = cupy.empty(shape, NUMPY_DTYPES[DType.UINT8 if dtype in FP8 else dtype])
+                return made.view(NUMPY_DTYPES[dtype]) if dtype in FP8 else made
             except MemoryError as error:
                 raise OutOfMemoryError(str(error)) from error
 

@@ -6,9 +6,10 @@ from numbers import Integral, Real
 from typing import Any
 
 from gemmgen.arrays.array import Array, blocks_in, parse_dtype
+from gemmgen.arrays.dequantizing import dequantized
 from gemmgen.arrays.libraries import is_array, view
 from gemmgen.arrays.placeholder import outline, swapped
-from gemmgen.model.dtypes import NIBBLES, UNSIGNED, DType
+from gemmgen.model.dtypes import NIBBLES, REALS, UNSIGNED, DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.quantization import BLOCK_SIDES, BYTES, SCALES, WHOLE
 
@@ -51,7 +52,7 @@ class Quantized:
                 raise ArgumentTypeError(
                     f"{name} is a {type(given).__name__}; it must be an array or a Placeholder"
                 )
-        self.values, self.scales, self.block = values, scales, _checked_block(block)
+        self.values, self.scales, self.block = values, scales, checked_block(block)
         self.element, self.packed_axis = _checked_element(element), -1
         self.zeros = _checked_zeros(zeros, self.element)
         self._check_types()
@@ -84,6 +85,20 @@ class Quantized:
         turned = self.with_parts(*parts)
         turned.block, turned.packed_axis = self.block[::-1], -3 - self.packed_axis
         return turned
+
+    def dequantize(self, dtype: Any) -> Any:
+        """Return the values that it stands for, as a new array of its library.
+
+        Args:
+            dtype: float16, bfloat16, float32 or float64, or its name. The first two are rounded
+                from float32.
+        """
+        result = parse_dtype("dtype", dtype)
+        if result not in REALS:
+            raise ArgumentTypeError(f"dtype is {result}; it must be {' or '.join(REALS)}")
+        self._check_types()
+        self._check_shapes()
+        return dequantized(*self.parts, self.block, self.element, self.packed_axis, result)
 
     @property
     def parts(self) -> tuple[Any, Any, Any]:
@@ -144,16 +159,20 @@ def blocks_view(name: str, quantized: Quantized, part: str, whole: tuple[int, ..
     return array._replace(layout=array.layout._replace(dtype=dtype, shape=whole, block=block))
 
 
+def blocks_shape(whole: tuple[int, ...], block: Block) -> tuple[int, ...]:
+    (*batch, rows, columns), (height, width) = whole, block
+    return *batch, blocks_in(rows, height or WHOLE), blocks_in(columns, width or WHOLE)
+
+
 def _check_blocks(name: str, given: tuple[int, ...], whole: tuple[int, ...], block: Block) -> None:
-    counts = (blocks_in(size, side or WHOLE) for size, side in zip(whole[-2:], block, strict=True))
-    if tuple(given) != (needed := (*whole[:-2], *counts)):
+    if tuple(given) != (needed := blocks_shape(whole, block)):
         raise ArgumentError(
             f"{name} has shape {tuple(given)}; for {whole} elements in blocks of {block},"
             f" it must have shape {needed}"
         )
 
 
-def _checked_block(block: Any) -> Block:
+def checked_block(block: Any) -> Block:
     is_a_pair = isinstance(block, tuple | list) and len(block) == 2
     if not is_a_pair or not all(x is None or _is_a_side(x) for x in block):
         raise ArgumentError(

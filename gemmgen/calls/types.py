@@ -54,7 +54,7 @@ def reduced_type(output: str, dtypes: Mapping[str, DType], settings: Settings) -
 
 def _as_if_plain(dtypes: Mapping[str, DType]) -> Mapping[str, DType]:
     """The types of a call with nothing quantized that follows the same rules."""
-    plain = {name: x for name, x in dtypes.items() if not role_of(name).part_of}
+    plain = {name: x for name, x in dtypes.items() if role_of(name).part_of not in ("a", "b")}
     for name in (x for x in plain if not _is_input(x) and scales_of(x) in dtypes):
         _check_quantized_output(name, dtypes)
         plain[name] = DType.FLOAT32
