@@ -71,6 +71,7 @@ FAMILIES: dict[type[Config], Family] = {
         hopper,
         "heuristics.hopper",
         "cuda.hopper.kernel:entries",
+        widens=True,
         reduces=True,
         weaves_gates=True,
         shortlisted_as=hopper.for_any_pitch,

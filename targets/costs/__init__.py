@@ -103,6 +103,9 @@ class HopperCosts(_Table, frozen=True):
     promoting_alone: Factor  # On fp8's arithmetic, when no other warpgroup multiplies meanwhile.
     row_in_registers: Cycles  # Reading a step of one row of TF32 that does not run along k.
     turned_column: Cycles  # Transposing a step of one such column in its stage.
+    turned_bytes: Cycles  # The same for a row or column of 8 bits.
+    widened_row: Cycles  # Widening 64 codes of one row in registers.
+    widening_alone: Factor  # On that, when the other warpgroup widens nothing meanwhile.
     picked_row: Cycles  # Copying a step of one row that no tensor map describes.
     hidden_loads: Factor  # The share that still counts: hidden work costs power, so clock speed.
     hidden_epilogue: Factor  # The same, of an epilogue behind the other warpgroup's arithmetic.

@@ -12,9 +12,12 @@ from gemmgen.passes import legalize as shared
 from gemmgen.passes.traversal import find, producer, replacing
 from gemmgen.targets.chip import CudaChip
 from gemmgen.targets.cuda import fp8
+from gemmgen.targets.cuda.nibbles import widen_packed_nibbles
 
 
 def legalize(module: ir.Module, chip: CudaChip) -> None:
+    widen_packed_nibbles(module)
+    _widen_e8m0_in_pairs(module)
     if chip.converts_fp8:
         shared.convert_fp8(module, fp8.widen, fp8.narrow)
     else:
@@ -26,6 +29,18 @@ def legalize(module: ir.Module, chip: CudaChip) -> None:
         _divide_quickly(op, op in inexact)
     shared.use_intrinsics(module)
     shared.round_in_hardware(module)
+
+
+def _widen_e8m0_in_pairs(module: ir.Module) -> None:
+    """With no comparison, two share each instruction. The least code is a subnormal number, and
+    the greatest goes by way of infinity to NaN."""
+    half = types.element(DType.BFLOAT16)
+    for op in find(module.operation, "arith.extf"):
+        x = Number(op.operands[0])
+        if (x.scalar, types.scalar_of(op.result.type)) == (types.element(DType.E8M0), half):
+            with replacing(op) as use:
+                bits = ((x.bits().to(types.integer(16)) & 0xFF) << 7).at_least(0x40)
+                use(bits.reinterpreted(half).times_plus(0, bits.reinterpreted(half)).value)
 
 
 def _divide_quickly(op: ir.Operation, is_inexact: bool) -> None:

@@ -42,10 +42,16 @@ class AverageTile:
         box = BLOCK_ROWS
         if self._is_along_k(self._columns):
             box = geometry.column_box(config, config.tile.size(self._columns))
-        self._loading = self._load(self._rows, BLOCK_ROWS) + self._load(self._columns, box)
+        self._planes = config.tile.k * spec.dtype.size // ROW_BYTES
+        self._widens = bool(geometry.widened_axis(spec))
+        # A row of codes takes as long as a line does, however short it is.
+        lines = max(1, config.tile.k * self._factors[self._rows].dtype.bits // 8 // ROW_BYTES)
+        self._lines = {self._rows: lines, self._columns: self._planes}
+        self._loading = self._load(self._rows, BLOCK_ROWS) * lines
+        self._loading += self._load(self._columns, box) * self._planes
         self._loading /= config.cluster
         self._boxes = sum(
-            self._covered(axis, size) / size / config.cluster
+            self._covered(axis, size) / size / config.cluster * self._lines[axis]
             for axis, size in [(self._rows, BLOCK_ROWS), (self._columns, box)]
         )
 
@@ -55,20 +61,25 @@ class AverageTile:
         unit = BLOCK_ROWS * config.cluster * geometry.groups_in_team(config)
         rows = self._covered(self._rows, self._sizes[self._rows] if config.elastic else unit)
         rows /= config.cluster
+        is_turned = self._is_misturned(self._rows) and spec.dtype.size == 1
+        in_registers = self._is_misturned(self._rows) and not is_turned
         columns = self._covered(self._columns, self._sizes[self._columns])
         if config.elastic:
-            loops = geometry.heights(
-                config.tile.size(self._columns), self._is_misturned(self._rows)
-            )
+            loops = geometry.heights(config.tile.size(self._columns), in_registers, self._widens)
             columns = max(
                 self._covered(self._columns, GRAIN) + (loops.step - GRAIN) / 2, loops.start
             )
             columns = min(columns, loops[-1])
-        multiplying = rows * columns / _SUMS_IN_A_CYCLE
-        multiplying += rows * costs.row_in_registers * self._is_misturned(self._rows)
-        multiplying += columns * costs.turned_column * self._is_misturned(self._columns)
-        receiving = (rows + columns) * costs.received_row
-        if spec["a"].dtype in OCP_FP8 and config.consumers == "pingpong":
+        multiplying = rows * columns / _SUMS_IN_A_CYCLE * self._planes
+        multiplying += rows * costs.row_in_registers * in_registers
+        turned = rows * is_turned + columns * self._is_misturned(self._columns)
+        multiplying += turned * (
+            costs.turned_bytes if spec.dtype.size == 1 else costs.turned_column
+        )
+        receiving = (rows * self._lines[self._rows] + columns * self._planes) * costs.received_row
+        widening = rows * self._planes * costs.widened_row * self._widens
+        widening *= costs.widening_alone if config.consumers == "pingpong" else 1
+        if spec.dtype in OCP_FP8 and config.consumers == "pingpong":
             multiplying *= costs.promoting_alone
         picked = rows * self._is_picked(self._rows) + columns * self._is_picked(self._columns)
         waiting = costs.load_latency / (config.stages - 1)
@@ -77,7 +88,8 @@ class AverageTile:
             self._loading,
             receiving,
             waiting,
-            picked * costs.picked_row,
+            picked * self._planes * costs.picked_row,
+            widening,
             norm=costs.norm,
         )
         return max(step + costs.hidden_loads * self._loading, self._issuing())
@@ -145,7 +157,13 @@ class AverageTile:
         start += costs.odd_width * (row.bit_count() > 1 and self.counts[spec.across] > 1)
         extra = problem.size(spec.down) * self.counts[spec.across] * start
         for axis, other in ("mn", "nm"):
-            size = problem.size(axis) * spec.width(axis) * problem.k * spec["a"].dtype.size
+            size = (
+                problem.size(axis)
+                * spec.width(axis)
+                * problem.k
+                * self._factors[axis].dtype.bits
+                / 8
+            )
             extra += size * (self.counts[other] - 1) * costs.rereading
             if not self._is_along_k(axis):
                 extra += problem.k * self.counts[axis] * costs.read_start
@@ -160,6 +178,7 @@ class AverageTile:
         """The least time of a step, however little it moves or multiplies."""
         config, costs = self._config, self._costs
         is_busy = self._is_misturned(self._columns) or any(map(self._is_picked, "mn"))
+        is_busy |= bool(self._problem.spec.quantized)
         warps = geometry.producers(config.tile.m * config.tile.n // config.cluster, not is_busy)
         return costs.step_start + costs.issued_box * self._boxes / warps
 

@@ -9,6 +9,7 @@ from gemmgen.model.dtypes import HALVES, OCP_FP8, DType
 from gemmgen.model.facts import LIMIT, PROCESSORS
 from gemmgen.model.kernel import TENSOR_MAP_BYTES
 from gemmgen.model.problem import Problem
+from gemmgen.model.quantization import WHOLE, scales_of
 from gemmgen.model.spec import Operand, Spec
 from gemmgen.model.terms import known
 from gemmgen.targets.cuda.hopper import geometry
@@ -57,8 +58,9 @@ def candidates(case: GpuCase) -> Iterator[HopperConfig]:
     in_table = spec["a"].storage == "table"
     for tiling in _tilings(with_copies(spec, needed)):
         columns = "a" if (spec.down if tiling.elastic else spec.across) == "m" else "b"
-        # A copy may be faster than picking rows, or than turning wgmma's columns in each stage.
-        more = "".join(x for x in offered if x in needed + columns or spec[x].picked)
+        # A copy may be faster than picking rows, or than turning a factor in each stage.
+        wanted = needed + columns
+        more = "".join(x for x in offered if x in wanted or spec[x].picked or spec.dtype.size == 1)
         for repacked in dict.fromkeys([needed, more]):
             config = _config(problem, tiling, repacked)
             # Beside an array's copy, zeroing the counter would be a third launch.
@@ -76,13 +78,17 @@ def is_invariant(case: GpuCase, config: HopperConfig) -> bool:
 def _is_read_in_place(problem: Problem, factor: Operand) -> bool:
     if problem.alignment(factor.name).start < TMA_ALIGNMENT or not factor.unit_axis:
         return False
-    if factor.picked:
-        return geometry.is_pickable(factor)
-    return factor.unit_axis == "k" or factor.dtype.size > 1
+    return geometry.is_pickable(factor) or not factor.picked
 
 
 def _tilings(spec: Spec) -> tuple[geometry.Tiling, ...]:
-    if spec["a"].dtype in OCP_FP8:
+    if axis := geometry.widened_axis(spec):
+        turned = (
+            x._replace(down=x.across, across=x.down, elastic=False)
+            for x in geometry.WIDENING_TILINGS
+        )
+        return geometry.WIDENING_TILINGS if axis == spec.across else tuple(turned)
+    if spec.dtype in OCP_FP8:
         return geometry.FP8_TILINGS
     turns = any(geometry.is_misturned(spec[x].dtype, spec[x].unit_axis) for x in "ab")
     return geometry.TILINGS + geometry.TALL_TILINGS * turns
@@ -90,22 +96,28 @@ def _tilings(spec: Spec) -> tuple[geometry.Tiling, ...]:
 
 def _is_supported(case: GpuCase, repacked: str) -> bool:
     problem, spec = case.problem, with_copies(case.problem.spec, repacked)
-    dtype, gate = spec["a"].dtype, spec["b"].gate
+    dtype, gate = spec.dtype, spec["b"].gate
     workspace = known(copied_bytes(case.call, problem.spec, repacked))
     if spec["a"].storage == "table":
         maps = 2 + (gate == "halves") + len(spec.outputs) + len(_loadable(problem))
         workspace += COUNTER_BYTES + maps * TENSOR_MAP_BYTES * problem.count
-    runs_along_k = spec["a"].unit_axis == spec["b"].unit_axis == "k"
     is_tf32 = dtype == DType.FLOAT32 and spec.compute == "tf32"
     return (
-        not (spec.output_block or spec.quantized)
-        and (dtype in HALVES or is_tf32 or (dtype in (*OCP_FP8, DType.INT8) and runs_along_k))
+        (dtype in (*HALVES, *OCP_FP8, DType.INT8) or (is_tf32 and not spec.quantized))
+        and all(_can_be_widened(spec, spec[x]) for x in spec.quantized)
         and not estimates.needs_wide_sums(problem)
         and all(x in repacked or _is_read_in_place(problem, spec[x]) for x in "ab")
         and (gate != "interleaved" or spec.across == "n")
         and len(spec["d"].batch_axes) <= _MOST_BATCH_AXES
         and workspace <= case.call[LIMIT]
     )
+
+
+def _can_be_widened(spec: Spec, codes: Operand) -> bool:
+    """Each wgmma must have one scale for each row. Only TMA brings codes that are to be widened."""
+    side = spec[scales_of(codes.name)].block_along("k")
+    is_whole = side == WHOLE or side * spec.dtype.size >= geometry.DEPTH_BYTES
+    return is_whole and codes.unit_axis == "k" and (spec.dtype.size == 1 or not codes.picked)
 
 
 def _can_be_mapped(problem: Problem, operand: Operand) -> bool:
@@ -122,22 +134,29 @@ def _config(problem: Problem, tiling: geometry.Tiling, repacked: str) -> HopperC
     spec, parts = problem.spec, tiling._asdict()
     down = parts.pop("down") // spec.width(spec.down)
     across = parts.pop("across") // spec.width(spec.across)
+    depth = parts.pop("planes") * ROW_BYTES // spec.dtype.size
+    is_left = tiling.sliced and not tiling.elastic
     # A TMA store writes whole 16-byte units, so it would overwrite padding after an odd row.
-    by_tma = not (tiling.sliced or spec["d"].reduced or needs_one_tile(spec)) and all(
+    by_tma = not (is_left or spec["d"].reduced or needs_one_tile(spec)) and all(
         x.unit_axis == spec.across
         and not (x.picked or x.taken)
         and min(problem.alignment(x.name)) >= TMA_ALIGNMENT
         and across * x.dtype.size >= _NARROWEST_SWIZZLE
+        and spec.output_block * x.dtype.size <= ROW_BYTES
         for x in spec.whole_outputs
     )
-    in_bulk = not (tiling.sliced or spec.has_reductions) and repays_bulk_copies(problem, across)
+    is_joint = spec.has_reductions or spec.output_block
+    in_bulk = not (tiling.sliced or is_joint) and repays_bulk_copies(problem, across)
     runs = [x for x in spec.inputs if x.unit_axis == spec.across and x.gate != "interleaved"]
     pairs = bool(runs) and all(problem.alignment(x.name).start >= 2 * x.dtype.size for x in runs)
     return HopperConfig(
-        Tile(k=ROW_BYTES // spec["a"].dtype.size, **{spec.down: down, spec.across: across}),
+        Tile(k=depth, **{spec.down: down, spec.across: across}),
         storer="tma" if by_tma else "bulk" if in_bulk else "rows",
         paired_reads=pairs and by_tma and not tiling.elastic,
-        loads_inputs=bool(_loadable(problem)) and by_tma,
+        loads_inputs=bool(_loadable(problem))
+        and by_tma
+        and not (tiling.sliced or spec.output_block),
+        scaled=bool(spec.quantized) and spec.dtype.size == 1,
         repacked=repacked,
         **parts,
     )
@@ -179,16 +198,31 @@ def _fits(spec: Spec, config: HopperConfig) -> bool:
     )
     sums = tile.m * tile.n * spec.width("n") // groups
     is_light = _has_a_light_epilogue(spec, config)
-    is_light &= not geometry.is_misturned(left.dtype, left.unit_axis)
+    is_light &= not (left.dtype == DType.FLOAT32 and left.unit_axis != "k")
+    bytes_ = [
+        x for x, y in [(height, left), (width, right)] if y.dtype.size == 1 and y.unit_axis != "k"
+    ]
+    is_helped = spec.quantized or left.picked or right.picked
     return (
         height >= groups * BLOCK_ROWS
         # wgmma reads a factor that is not contiguous along k in blocks of 64.
         and (width % BLOCK_ROWS == 0 or right.unit_axis == "k")
+        # Bytes are turned in whole squares, by warps that have no other job.
+        and all(x % ROW_BYTES == 0 and config.cluster == 1 and not is_helped for x in bytes_)
+        and tile.n % max(spec.output_block, 1) == 0
         # Only TMA can load for a whole cluster.
         and not (right.picked and config.cluster > 1)
         and (is_light or sums <= _MOST_SUMS_BESIDE_A_LONG_EPILOGUE)
+        and (not config.scaled or sums <= _most_scaled_sums(spec, config, right))
         and ((transposes and spec.width(spec.down) == 1) or not config.elastic)
     )
+
+
+def _most_scaled_sums(spec: Spec, config: HopperConfig, columns: Operand) -> int:
+    """Half as many, where each column needs a register for its scale."""
+    scales, width = spec.parts_of(columns.name), config.tile.size(spec.across)
+    is_shared = all(geometry.scale_group(x, width, spec.packed_axis) > 1 for x in scales)
+    return _MOST_SUMS_BESIDE_A_LONG_EPILOGUE // (1 if is_shared else 2)
 
 
 def _has_a_light_epilogue(spec: Spec, config: HopperConfig) -> bool:
@@ -244,6 +278,6 @@ def _waves(case: GpuCase, config: HopperConfig, count: float) -> float:
         spread = costs.uneven_rows if spec.split in ("m", "n") else costs.uneven_depths
         return share + costs.tail + (0 if config.claims else spread * sqrt(share))
     whole, left = divmod(count, clusters)
-    if config.elastic and left:
+    if geometry.has_spans(config) and left:
         return whole + max(1 / (clusters // left), costs.shortest_piece)
     return ceil(share)

@@ -19,9 +19,10 @@ from gemmgen.targets.cuda.hopper.tile_queue import Receiver
 from gemmgen.targets.cuda.hopper.transposing_storer import TransposingStorer
 from gemmgen.targets.cuda.hopper.wgmma import LANES_IN_A_ROW, WARP_ROWS
 from gemmgen.targets.cuda.threads import WARP, WARPGROUP, WARPS_IN_GROUP, Warp
+from gemmgen.targets.gpu.finishing import sums_of
 from gemmgen.targets.gpu.geometry import LINE
 from gemmgen.targets.parts.scope import Scope
-from gemmgen.targets.parts.slices import Slice, initial_sums
+from gemmgen.targets.parts.slices import Slice, finish_or_leave, initial_sums, own_steps
 from gemmgen.targets.parts.tail import Share, fill_tails
 
 
@@ -93,7 +94,7 @@ class Consumer:
         buffers = layout.buffers_offset + self._number * (layout.buffers * layout.buffer_bytes)
         vectors = self._vectors(tile, blocks)
         self._await_turn()
-        self._multiply(sums)
+        self._multiply(tile, sums)
         self._drain()
         matrices = InputSteps(layout, self._warp, self._cursor, self._release, blocks)
         slabs = Slabs(tile, self._slice, layout, self._warp, sums, self._top(0))
@@ -109,7 +110,7 @@ class Consumer:
 
         def among(widths: Sequence[int]) -> None:
             if len(widths) == 1:
-                self._multiply(sums, widths[0])
+                self._multiply(tile, sums, widths[0])
                 return
             half = len(widths) // 2
             lower, higher = either(needed <= widths[half - 1])
@@ -123,13 +124,22 @@ class Consumer:
         self._await_turn()
         among(
             [0] * (not layout.least_blocks)
-            + list(heights(layout.columns, layout.has_rows_in_registers))
+            + list(heights(layout.columns, layout.has_rows_in_registers, layout.widens))
         )
         self._drain()
         matrices = InputSteps(layout, self._warp, self._cursor, self._release, layout.row_blocks)
-        for block, own in enumerate(sums.sums):
-            top = layout.top(block, self._group)
-            storer.store(tile, top, own, partial(vectors.slab, block), matrices)
+
+        def store() -> None:
+            for block, own in enumerate(sums.sums):
+                top = layout.top(block, self._group)
+                storer.store(tile, top, own, partial(vectors.slab, block), matrices)
+
+        def leave(place: Int) -> None:
+            start = sums_of(tile, place, layout.set_up_workspace)
+            for block, own in enumerate(sums.sums):
+                storer.leave(tile, layout.top(block, self._group), own, start)
+
+        finish_or_leave(tile, self._slice, store, leave)
 
     def _is_inside(self, tile: Scope, block: int) -> Int:
         layout = self._layout
@@ -151,23 +161,44 @@ class Consumer:
         initial = initial_sums(tile, self._slice)
         return GroupTile(tile, self._layout, self._shared, self._warp, self._group, blocks, initial)
 
-    def _multiply(self, sums: GroupTile, columns: int | None = None) -> None:
-        promotes = self._layout.promoted_columns > 0
-        with loop(0, self._steps.get()) as step:
-            stage = self._cursor.index()
-            self._cursor.wait_until_ready()
-            self._cursor.advance()
-            if self._layout.pickers:
-                # Unlike TMA, cp.async does not write through the proxy that wgmma reads by.
-                nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
+    def _multiply(self, tile: Scope, sums: GroupTile, columns: int | None = None) -> None:
+        layout, steps, depth = self._layout, self._steps.get(), self._program.tile["k"]
+        promotes, inside = layout.promoted_columns > 0, self._widened_depth(tile)
+        whole = steps if inside is None else steps.at_most(inside // depth)
+        with loop(0, whole) as step:
+            stage = self._next_stage()
             if promotes:
                 sums.promote_step(stage, lambda: self._release(stage))
             else:
                 sums.start_step(stage, columns, lambda: self._release_previous(step))
                 self._previous.set(stage)
+        if inside is not None:
+            nvvm.wgmma_wait_group_sync_aligned(0)
+            with loop(whole, steps) as step:
+                self._release_previous(step)
+                self._previous.set(stage := self._next_stage())
+                sums.add_short_step(stage, columns, (inside - step * depth).at_least(0))
         self._pass_turn()
         if not promotes:
             nvvm.wgmma_wait_group_sync_aligned(0)
+
+    def _next_stage(self) -> Int:
+        stage = self._cursor.index()
+        self._cursor.wait_until_ready()
+        self._cursor.advance()
+        if self._layout.picked:
+            # Unlike TMA, cp.async does not write through the proxy that wgmma reads by.
+            nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
+        return stage
+
+    def _widened_depth(self, tile: Scope) -> Int | None:
+        """How far widened rows reach from the first step. A matrix that is not picked has none."""
+        if not self._layout.widens:
+            return None
+        first = own_steps(tile, self._slice)[0].to(64) * self._program.tile["k"]
+        inside = (tile.stop("k") - first).at_least(0).to(32)
+        exists = tile.whole(self._program.factors(self._layout.row_axis)[0]).exists
+        return inside if exists is None else exists.select(inside, 0)
 
     def _drain(self) -> None:
         if not self._layout.promoted_columns:

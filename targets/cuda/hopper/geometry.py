@@ -1,5 +1,6 @@
 """The hopper family's tiles, the boxes and images in which they move, and its grid."""
 
+from math import gcd
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -10,14 +11,16 @@ from gemmgen.model.dtypes import DType
 from gemmgen.model.facts import Facts
 from gemmgen.model.kernel import TENSOR_MAP_BYTES
 from gemmgen.model.problem import LONGEST_MAPPED_STRIDE, WIDEST_ACCESS
+from gemmgen.model.quantization import WHOLE
 from gemmgen.model.spec import Operand, Spec
-from gemmgen.model.terms import Size, divided_up, is_at_most, least, most
+from gemmgen.model.terms import Size, divided_up, divides, is_at_most, least, most
 from gemmgen.targets.chip import GpuChip
 from gemmgen.targets.gpu.geometry import can_copy, can_slice, copied_bytes, slicing_grid, sums_bytes
 
 TMA_ALIGNMENT = 16
 BLOCK_ROWS = 64  # The rows of one wgmma.
 ROW_BYTES = 128  # A row of the widest swizzle, which one k step fills.
+DEPTH_BYTES = 32  # What one wgmma takes of such a row.
 GRAIN = 16  # An elastic tile's height is a multiple of this.
 COUNTER_BYTES = 128  # The workspace starts with the counter of tiles, and any tensor maps follow.
 CONSUMER_GROUPS = 2
@@ -44,6 +47,8 @@ class Tiling(NamedTuple):
     elastic: bool = False
     claims: bool = False
     sliced: bool = False
+    planes: int = 1
+    """Its step along k, in rows of the widest swizzle."""
 
 
 _FEW_ROWS = (
@@ -88,12 +93,49 @@ FP8_TILINGS = (
     Tiling(128, 128, 5, "pingpong"),
     *_FEW_ROWS,
 )
-# Few columns for each row, since TF32's may have to be transposed in every stage.
+# Across are the codes, which are wgmma's rows. The fewer rows each is multiplied by, the deeper
+# a step must be, to repay its barriers and to read memory in long runs. A lone warp cannot keep a
+# scheduler busy with widening, so few rows take both warpgroups at once.
+WIDENING_TILINGS = (
+    Tiling(256, 256, 5, "cooperative", cluster=2, elastic=True),
+    Tiling(256, 128, 5, "cooperative", elastic=True),
+    Tiling(128, 512, 8, "cooperative", cluster=2, elastic=True),
+    Tiling(128, 256, 8, "pingpong", cluster=2, elastic=True),
+    Tiling(128, 256, 4, "cooperative", elastic=True, planes=2),
+    Tiling(128, 128, 8, "pingpong", elastic=True),
+    Tiling(64, 256, 6, "cooperative", elastic=True, planes=2),
+    Tiling(64, 128, 8, "cooperative", elastic=True, planes=2),
+    Tiling(32, 256, 8, "cooperative", elastic=True, planes=2),
+    Tiling(32, 128, 8, "cooperative", elastic=True, planes=4),
+    Tiling(32, 128, 12, "cooperative", elastic=True, planes=2),
+    Tiling(32, 256, 8, "cooperative", elastic=True, sliced=True, planes=2),
+    Tiling(32, 128, 12, "cooperative", elastic=True, sliced=True, planes=2),
+)
+# Few columns for each row, since those may have to be transposed in every stage.
 TALL_TILINGS = (
     Tiling(256, 128, 4, "cooperative"),
     Tiling(128, 256, 4, "cooperative", elastic=True),
     Tiling(256, 128, 4, "cooperative", sliced=True),
 )
+
+
+def widened_axis(spec: Spec) -> str:
+    """That of the factor whose codes are widened in registers, if any."""
+    return "" if spec.dtype.size == 1 else {"": "", "a": "m", "b": "n"}[spec.quantized]
+
+
+def has_spans(config: HopperConfig) -> bool:
+    """Whether tiles share a problem's rows evenly. Slices add up in tiles of one height."""
+    return config.elastic and not config.sliced
+
+
+def scale_group(scales: Operand, columns: int, split: str) -> int:
+    """How many of a tile's columns are sure to share a scale. A gate's second half must then start
+    on such a group."""
+    axis = scales.axes[-2:].replace("k", "")
+    side, is_listed = scales.block_along(axis), scales.storage == "table"
+    is_adrift = axis == split or (is_listed and scales.gate == "halves")
+    return 1 if is_adrift and side != WHOLE else gcd(side, columns)
 
 
 def groups_in_team(config: HopperConfig) -> int:
@@ -114,7 +156,7 @@ def producers(sums: int, has_spare_warps: bool) -> int:
 
 def is_misturned(dtype: DType, unit_axis: str) -> bool:
     """Whether wgmma cannot read a factor as TMA leaves it. It transposes only 16-bit types."""
-    return dtype == DType.FLOAT32 and unit_axis != "k"
+    return dtype.size != 2 and unit_axis != "k"
 
 
 def is_pickable(factor: Operand) -> bool:
@@ -147,9 +189,11 @@ def column_box(config: HopperConfig, columns: int) -> int:
     return BLOCK_ROWS // 2 if columns > BLOCK_ROWS else GRAIN if config.elastic else columns
 
 
-def heights(columns: int, has_rows_in_registers: bool) -> range:
+def heights(columns: int, has_rows_in_registers: bool, widens: bool) -> range:
     """The heights for which an elastic tile has a loop. Below 64 the loads are the limit, so more
     loops would only be more to compile. ptxas gives each loop its own registers for rows."""
+    if widens:
+        return range(min(max(columns // 2, 2 * GRAIN), columns), columns + 1, 2 * GRAIN)
     if has_rows_in_registers and columns > BLOCK_ROWS:
         return range(BLOCK_ROWS, columns + 1, 2 * GRAIN)
     return range(GRAIN if columns <= BLOCK_ROWS else BLOCK_ROWS, columns + 1, GRAIN)
@@ -181,9 +225,16 @@ def for_any_pitch(config: HopperConfig) -> HopperConfig:
     return msgspec.structs.replace(config, storer="rows") if config.storer == "bulk" else config
 
 
+def stored_depth(name: str) -> str:
+    """The field that has the bytes along k of 4-bit codes, for their tensor map."""
+    return f"{name}.stored_depth"
+
+
 def grid(call: Facts, spec: Spec, config: HopperConfig, chip: GpuChip) -> dict[str, Size]:
     problems = call[fields.COUNT] if spec["a"].storage == "table" else 1
     values = {fields.SET_UP_BLOCKS: divided_up(problems, PROBLEMS_IN_A_SET_UP_BLOCK)}
+    for codes in (spec[x] for x in "ab" if spec[x].block and spec[x].storage == "array"):
+        values[stored_depth(codes.name)] = call[facts.size(codes, "k")] // 2
     if config.sliced:
         return values | slicing_grid(call, spec, config)
     values[fields.WORKERS] = clusters(call, config) * config.cluster
@@ -198,6 +249,9 @@ def conditions(call: Facts, spec: Spec, config: HopperConfig, chip: GpuChip) -> 
         mapped += tuple(x for x in spec.inputs if is_loadable(x, spec["d"]))
     strides = [call[facts.stride(x, y)] for x in mapped for y in x.axes if y != x.unit_axis]
     needs = [is_at_most(most(0, *strides), LONGEST_MAPPED_STRIDE)]
+    for scales in spec.parts_of("b") if config.scaled and spec["b"].gate == "halves" else ():
+        if spec.across == "n" and scales.block_along("n") != WHOLE:
+            needs.append(divides(scale_group(scales, config.tile.n, spec.packed_axis), call["n"]))
     if config.sliced:
         needs.append(can_slice(call, spec, config))
     if config.sliced and spec["a"].storage == "table":
@@ -221,7 +275,7 @@ def clusters(call: Facts, config: HopperConfig) -> Size:
 def tile_height(call: Facts, spec: Spec, config: HopperConfig) -> Size:
     """The least height of elastic tiles that takes no more waves than the highest would."""
     highest, rows = config.tile.size(spec.down), most(call[spec.down], 1)
-    if not spec.has_uniform_tiles:
+    if config.sliced or not spec.has_uniform_tiles:
         return highest
     columns = divided_up(call[spec.across], config.tile.size(spec.across))
     in_a_row = most(call[fields.COUNT] * columns, 1)

@@ -1,8 +1,8 @@
 """The hopper kernel: one persistent block on each multiprocessor, whose warps have roles.
 
 A scheduler warp walks the tiles and queues them. Producer warps copy their k steps into a
-ring of stages with TMA. Two spare warps may turn a factor there, or copy one whose rows are picked.
-Two consumer warpgroups multiply and store them.
+ring of stages with TMA. Two spare warps may turn a factor there, or else copy picked rows and load
+scales. Two consumer warpgroups multiply and store them.
 """
 
 from collections.abc import Callable
@@ -22,8 +22,8 @@ from gemmgen.targets.cuda.hopper import geometry
 from gemmgen.targets.cuda.hopper.claims import Claims, reset_counter
 from gemmgen.targets.cuda.hopper.consumer import Consumer
 from gemmgen.targets.cuda.hopper.geometry import CONSUMER_GROUPS, TMA_ALIGNMENT
+from gemmgen.targets.cuda.hopper.helper import Helper
 from gemmgen.targets.cuda.hopper.layout import CONSUMER_WARPS, HopperLayout
-from gemmgen.targets.cuda.hopper.picker import Picker
 from gemmgen.targets.cuda.hopper.producer import FIRST_PRODUCER_WARP, Producer
 from gemmgen.targets.cuda.hopper.scheduler import Scheduler
 from gemmgen.targets.cuda.hopper.transposer import Transposer
@@ -105,8 +105,8 @@ class Hopper:
                 with rest:
                     if self.layout.transposers:
                         Transposer(*role).run()
-                    elif self.layout.pickers:
-                        Picker(*role).run(self.hardware)
+                    elif self.layout.helpers:
+                        Helper(*role).run(self.hardware)
         with consumers:
             self._initialize(warp)
             self._meet()
@@ -142,8 +142,8 @@ class Hopper:
         """Set up the barriers. A warp does one at a time, so all the consumers take a share."""
         layout, shared, number = self.layout, self.shared, warp.number - WARPS_IN_GROUP
         warps_in_team = layout.groups_in_team * WARPS_IN_GROUP
-        ticket_readers = warps_in_team + layout.producers + layout.transposers + layout.pickers
-        fillers = 1 + layout.pickers * WARP
+        ticket_readers = warps_in_team + layout.producers + layout.transposers + layout.helpers
+        fillers = 1 + layout.helpers * (WARP * bool(layout.picked) + bool(layout.scale_tables))
         barriers = [
             *layout.ring(shared).arrivals(warps_in_team * layout.cluster, fillers).items(),
             *layout.queue(shared).arrivals(ticket_readers).items(),

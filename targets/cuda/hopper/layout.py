@@ -8,6 +8,7 @@ from gemmgen.model.config import HopperConfig
 from gemmgen.model.dtypes import FP8, DType
 from gemmgen.model.errors import UnsupportedError
 from gemmgen.model.kernel import TENSOR_MAP_BYTES, Workspace
+from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import Access, Product, TileProgram
 from gemmgen.targets.chip import CudaChip
 from gemmgen.targets.cuda import threads
@@ -15,6 +16,7 @@ from gemmgen.targets.cuda.hopper import geometry
 from gemmgen.targets.cuda.hopper.claims import CLAIMS_BYTES
 from gemmgen.targets.cuda.hopper.geometry import BLOCK_ROWS, CONSUMER_GROUPS, GRAIN, ROW_BYTES
 from gemmgen.targets.cuda.hopper.ring import BARRIER_BYTES, Barrier, Ring
+from gemmgen.targets.cuda.hopper.scale_tables import scale_tables
 from gemmgen.targets.cuda.hopper.tensor_maps import ArrayMap, TableMap, box_maps
 from gemmgen.targets.cuda.hopper.tile_queue import QUEUE_SLOTS, RECORD_BYTES
 from gemmgen.targets.cuda.hopper.wgmma import TYPE_NAMES, WARP_ROWS
@@ -39,13 +41,24 @@ Products = tuple[Product, ...]
 
 
 class FactorBoxes(NamedTuple):
-    """A factor in a stage: from `offset`, `boxes` boxes that each take `box` along its axis."""
+    """A factor in a stage: from `offset`, `boxes` boxes that each take `box` along its axis, and
+    `row_bytes` along k. A deeper step has further `planes` of those."""
 
     access: Access
     axis: str
     offset: int
     box: int
     boxes: int
+    row_bytes: int
+    planes: int
+
+    @property
+    def box_bytes(self) -> int:
+        return self.box * self.row_bytes
+
+    @property
+    def plane_bytes(self) -> int:
+        return self.boxes * self.box_bytes
 
     @property
     def is_misturned(self) -> bool:
@@ -65,10 +78,12 @@ class HopperLayout:
     """
 
     def __init__(self, program: TileProgram, config: HopperConfig, chip: CudaChip) -> None:
-        _check_types(program)
         self.config, self.cluster = config, config.cluster
         self.row_axis, self.column_axis = geometry.wgmma_axes(config, program.down, program.across)
-        self.order = Order(_ROWS_IN_A_BAND // program.tile[program.down], GRAIN * config.elastic)
+        _check_types(program, self.row_axis)
+        self.order = Order(
+            _ROWS_IN_A_BAND // program.tile[program.down], GRAIN * geometry.has_spans(config)
+        )
         self.groups_in_team = geometry.groups_in_team(config)
         self.teams = CONSUMER_GROUPS // self.groups_in_team
         self.row_width = program.width(self.row_axis)
@@ -81,7 +96,7 @@ class HopperLayout:
         self.side_by_side = self._side_by_side(program)
         self.promoted_columns = self._promoted_columns(program)
         written = [write.access for write in program.writes]
-        stored = written if config.storer == "tma" and not config.sliced else []
+        stored = written if config.storer == "tma" else []
         self.images = geometry.image_size(self.columns, sum(x.dtype.size for x in written) or 1)
         matrices = self._loadable(program) if stored else []
         self.slab_width = self._slab_width(program, stored, matrices)
@@ -107,15 +122,21 @@ class HopperLayout:
         self.stage_bytes = 0
         for axis in (self.row_axis, self.column_axis):
             for access in program.factors(axis):
-                self.parts.append(part := self._part(access, axis))
-                self.stage_bytes += part.boxes * part.box * ROW_BYTES
-        misturned = [x for x in self.parts if x.is_misturned]
-        self.has_rows_in_registers = any(x.axis == self.row_axis for x in misturned)
-        self.transposed = [x for x in misturned if x.axis == self.column_axis]
+                self.parts.append(part := self._part(access, axis, program.tile["k"]))
+                self.stage_bytes += part.planes * part.plane_bytes
+        rows = [x for x in self.parts if x.axis == self.row_axis]
+        self.widens = any(x.access.widening for x in rows)
+        words = [x for x in rows if x.is_misturned and x.access.dtype == DType.FLOAT32]
+        self.has_rows_in_registers = self.widens or bool(words)
+        self.transposed = [x for x in self.parts if x.is_misturned and x not in words]
         self.picked = self._picked()
+        extents = {self.row_axis: self.rows, self.column_axis: self.product_columns}
+        self.scale_tables = scale_tables(program, extents, self.column_axis)
+        ends = (x.offset + x.size for x in self.scale_tables)
+        self._scale_bytes = -(-max(ends, default=0) // WIDEST_ACCESS) * WIDEST_ACCESS
         self.transposers = _SPARE_WARPS if self.transposed else 0
-        self.pickers = _SPARE_WARPS if self.picked else 0
-        has_spare_warps = not (self.transposed or self.picked)
+        self.helpers = _SPARE_WARPS if self.picked or self.scale_tables else 0
+        has_spare_warps = not (self.transposers or self.helpers)
         self.producers = geometry.producers(self.rows * self.columns, has_spare_warps)
 
     def _place_buffers(self, program: TileProgram, stored: list[Access], shared_bytes: int) -> None:
@@ -130,25 +151,30 @@ class HopperLayout:
             self.buffer_bytes = sum(self.images.bytes(x.dtype) for x in program.outputs())
         one_each = CONSUMER_WARPS * self.buffer_bytes
         room = shared_bytes - _BOOKKEEPING_BYTES
-        self.stages = min(config.stages, (room - least * one_each) // self.stage_bytes)
+        each = self.stage_bytes + self._scale_bytes
+        self.stages = min(config.stages, (room - least * one_each) // each)
         if self.stages < 2:
             raise UnsupportedError(
                 f"{len(program.products)} products do not fit in shared memory with {config};"
                 " pin a smaller tile with config="
             )
-        room -= self.stages * self.stage_bytes
+        room -= self.stages * each
         # A divisor, so that each slab of a tile always goes through the same buffer.
         fitting = (x for x in range(1, slabs + 1) if slabs % x == 0 and x * one_each <= room)
         self.buffers = min(room // one_each, 4) if config.elastic else max(fitting, default=0)
         self.buffers_offset = self.stages * self.stage_bytes
         self._bookkeeping = self.buffers_offset + self.buffers * one_each
-        self.shared_bytes = self._bookkeeping + _BOOKKEEPING_BYTES
+        self.shared_bytes = self._bookkeeping + _BOOKKEEPING_BYTES + self.stages * self._scale_bytes
 
     def _boxes(self, program: TileProgram, stored: list[Access]) -> list[tuple[Access, int, int]]:
         """Everything that TMA moves, with its box's width and rows."""
         boxes = [
-            (x, ROW_BYTES // x.dtype.size, box if x.unit_axis == "k" else program.tile["k"])
-            for x, _, _, box, _ in self.parts
+            (
+                x,
+                size // x.operand.dtype.size,
+                box if x.unit_axis == "k" else program.tile["k"] // planes,
+            )
+            for x, _, _, box, _, size, planes in self.parts
             if not x.operand.picked
         ]
         boxes += [(x, self._box_width(x), WARP_ROWS) for x in stored]
@@ -158,6 +184,15 @@ class HopperLayout:
     def top(self, block: Int | int, group: Int | int) -> Int:
         """The product's row, in the tile, at which one of a warpgroup's blocks starts."""
         return ((block * self.groups_in_team + group) * self.cluster + self.rank()) * BLOCK_ROWS
+
+    def in_tile(self, axis: str, place: Int) -> Int:
+        """The tile's row or column that one of the stage's holds."""
+        if axis != self.row_axis or self.cluster == 1:
+            return place
+        return (place // BLOCK_ROWS * self.cluster + self.rank()) * BLOCK_ROWS + place % BLOCK_ROWS
+
+    def scales(self, shared: Pointer, stage: Int) -> Pointer:
+        return shared + (self._bookkeeping + _BOOKKEEPING_BYTES) + stage * self._scale_bytes
 
     def slab_bytes(self, access: Access) -> int:
         """Of a matrix, in all of a warpgroup."""
@@ -174,11 +209,15 @@ class HopperLayout:
         """The running block's place in its cluster."""
         return threads.block() % self.cluster
 
-    def _part(self, access: Access, axis: str) -> FactorBoxes:
+    def _part(self, access: Access, axis: str, depth: int) -> FactorBoxes:
         extent, box = self.rows if axis == self.row_axis else self.product_columns, BLOCK_ROWS
         if axis == self.column_axis and access.unit_axis == "k":
             box = geometry.column_box(self.config, extent)
-        return FactorBoxes(access, axis, self.stage_bytes, box, -(-extent // box))
+        elif access.dtype.size == 1 and access.unit_axis != "k":
+            box = ROW_BYTES
+        size = depth * access.operand.dtype.bits // 8
+        rows = min(size, ROW_BYTES), -(-size // ROW_BYTES)
+        return FactorBoxes(access, axis, self.stage_bytes, box, -(-extent // box), *rows)
 
     def _picked(self) -> list[FactorBoxes]:
         parts = [x for x in self.parts if x.access.operand.picked]
@@ -235,7 +274,7 @@ class HopperLayout:
             widest = (
                 min(widest, _WIDEST_SLAB // 2) if program.reductions and len(stored) > 1 else widest
             )
-        return gcd(self.columns, widest)
+        return gcd(self.columns, max(widest, program.output_block))
 
     def _side_by_side(self, program: TileProgram) -> list[Products]:
         """The sets of products that one wide wgmma takes, reading their common factor once. It
@@ -247,6 +286,7 @@ class HopperLayout:
             and len(program.factors(self.row_axis)) == 1
             and len(wide) * self.product_columns <= _WIDEST_WGMMA
             and not self.config.elastic
+            and program.tile["k"] * wide[0].dtype.size == ROW_BYTES
         ):
             return [products]
         return [(product,) for product in products]
@@ -255,8 +295,8 @@ class HopperLayout:
         """How many columns of an fp8 step fit in registers beside the sums. Two take one."""
         room = 2 * (_MOST_SUMS_IN_A_THREAD - self.row_blocks * self.sums_in_a_block)
         whole = self.product_columns * len(self.side_by_side[0])
-        is_fp8 = program.products[0].factors[0].dtype in FP8
-        for columns in (whole, whole // 2) if is_fp8 else (0,):
+        promotes = program.products[0].factors[0].dtype in FP8 or self.config.scaled
+        for columns in (whole, whole // 2) if promotes else (0,):
             if columns <= room:
                 return columns
         raise UnsupportedError(
@@ -284,12 +324,16 @@ def _is_a_vector(access: Access) -> bool:
     return geometry.is_held(access.operand) and not is_a_matrix
 
 
-def _check_types(program: TileProgram) -> None:
-    first = program.products[0].factors[0].operand.dtype
+def _check_types(program: TileProgram, rows: str) -> None:
+    def dtype_of(access: Access) -> DType:
+        return access.dtype if access.widening else access.operand.dtype
+
+    first = dtype_of(program.products[0].factors[0])
     for access in (x for product in program.products for x in product.factors):
-        dtype = access.operand.dtype
+        dtype = dtype_of(access)
         is_strict = dtype == DType.FLOAT32 and not program.allows_tf32
         if dtype not in first.partners or dtype not in TYPE_NAMES or is_strict:
             raise UnsupportedError(f"wgmma cannot multiply {first} by {dtype}")
-        if dtype.size == 1 and access.unit_axis != "k":
-            raise UnsupportedError(f"wgmma takes {dtype} only in rows that run along k")
+        is_in_registers = rows in access.axes and dtype.size == 2 and access.unit_axis == "k"
+        if access.widening and not is_in_registers:
+            raise UnsupportedError("wgmma takes only its rows widened, to 16 bits and along k")

@@ -1,5 +1,7 @@
 """The producer warps: copy each tile's k steps into the ring of stages."""
 
+from itertools import product
+
 from gemmgen.dialects.control import either, loop, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.targets.cuda.hopper.claims import Claims
@@ -72,7 +74,7 @@ class Producer:
         }
         self._cursor.wait_until_empty()
         with when(self._warp.is_leader()):
-            copied = sum(x * (part.box * ROW_BYTES) for part, x in counts.items())
+            copied = sum(x * (part.planes * part.box_bytes) for part, x in counts.items())
             self._cursor.full().arrive_expecting(copied)
             for part, count in counts.items():
                 if (is_passing := _is_passing(step, part)) is None:
@@ -91,12 +93,14 @@ class Producer:
         turn = (layout.rank() + (step.indices["k"] // step.program.tile["k"]).to(32)) % sharers
         for in_stage in (turn + x for x in range(0, part.boxes, sharers)):
             in_tile = in_stage if is_shared else in_stage * layout.cluster + layout.rank()
-            buffer = stage + (part.offset + in_stage * (part.box * ROW_BYTES))
+            buffer = stage + (part.offset + in_stage * part.box_bytes)
             with when(in_stage < count):
                 # A swizzled row is too short for a whole box of TF32 that does not run along k.
-                for first in range(0, part.box, box_map.width if part.is_misturned else part.box):
+                firsts = range(0, part.box, box_map.width if part.is_misturned else part.box)
+                for plane, first in product(range(part.planes), firsts):
                     shift: Shift = {part.axis: in_tile * part.box + first}
-                    place = buffer + first * ROW_BYTES
+                    shift["k"] = plane * step.program.tile["k"] // part.planes
+                    place = buffer + (plane * part.plane_bytes + first * ROW_BYTES)
                     box_map.load(step, shift, place, arrival, sharers, is_passing)
 
     def _boxes_inside(self, tile: Scope, part: FactorBoxes) -> Int:

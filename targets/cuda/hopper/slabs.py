@@ -18,7 +18,7 @@ from gemmgen.targets.cuda.threads import WARP, Warp
 from gemmgen.targets.gpu.finishing import sums_of, tile_sums
 from gemmgen.targets.gpu.reducing import Lanes, SlabReducer
 from gemmgen.targets.gpu.row_storer import RowStorer
-from gemmgen.targets.parts.epilogue import Epilogue, Fragment
+from gemmgen.targets.parts.epilogue import Epilogue, Fragment, Neighbours
 from gemmgen.targets.parts.scope import Scope
 from gemmgen.targets.parts.slices import Slice, finish_or_leave
 
@@ -76,13 +76,15 @@ class Slabs:
             top = self._top + block * self._pitch
             slab = self._sums.fragment(block, left, self._width, (0, 1), self._lane)
             rows = [top + x for x in slab.rows]
-            placed = replace(slab, rows=rows, left=slab.left + left, last=last)
+            shared = Neighbours(self._warp, LANES_IN_A_ROW, slab.run)
+            placed = replace(slab, rows=rows, left=slab.left + left, last=last, neighbours=shared)
             given = matrices.next(partial(read_slab, self._warp, slab))
             for access, by_row in held.slab(block, left, self._width).items():
                 firsts = range(0, len(by_row[0]), slab.run)
                 runs = [row[first : first + slab.run] for first in firsts for row in by_row]
                 given[access] = vectors.from_lanes([x for run in runs for x in run])
             results = epilogue.apply(placed, given)
+            epilogue.write_scales(placed, results)
             # First, so that these values need no registers during the stores.
             if every := self._layout.partials:
                 columns = [x + i for x in slab.columns for i in range(slab.run)]

@@ -18,7 +18,7 @@ from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import UnsupportedError
 from gemmgen.model.kernel import TENSOR_MAP_BYTES, TensorMap
 from gemmgen.passes.tile_program import Access
-from gemmgen.targets.cuda.hopper.geometry import COUNTER_BYTES
+from gemmgen.targets.cuda.hopper.geometry import COUNTER_BYTES, stored_depth
 from gemmgen.targets.cuda.hopper.ring import Barrier
 from gemmgen.targets.cuda.threads import CLUSTER_SPACE
 from gemmgen.targets.parts.scope import Box, Scope
@@ -112,7 +112,13 @@ class BoxMap(ABC):
     def descriptor(self, scope: Scope) -> Pointer: ...
 
     def _corner(self, tile: Scope, box: Box, shift: Shift) -> list[Int]:
-        return [box.origin[axis] + shift.get(axis, 0) for axis in (self.inner, self.outer)]
+        inner, outer = (box.origin[x] + shift.get(x, 0) for x in (self.inner, self.outer))
+        return [inner // 2 if self._is_packed else inner, outer]
+
+    @property
+    def _is_packed(self) -> bool:
+        """Whether the map counts bytes of two elements."""
+        return self.access.operand.dtype.bits == 4
 
     def _label(self, axis: str) -> str:
         return self.access.labels[self.access.axes.index(axis)]
@@ -139,6 +145,7 @@ class ArrayMap(BoxMap):
         operand, rows = self.access.operand, self._label(self.outer)
         size, stride = partial(facts.size, operand), partial(facts.stride, operand)
         extents: list[str | int] = [size(self._label(self.inner)), size(rows)]
+        extents[0] = stored_depth(operand.name) if self._is_packed else extents[0]
         strides = [stride(rows)]
         if rows == split == "k":
             extents.insert(1, self.rows)
@@ -191,6 +198,7 @@ class TableMap(BoxMap):
             problem.group.sizes[self._label(x)] * self.access.width(x)
             for x in (self.inner, self.outer)
         ]
+        sizes[0] = sizes[0].divided_up(2) if self._is_packed else sizes[0]
 
         def replace(which: nvvm.TensormapField, value: ir.Value, axis: int | None = None) -> None:
             nvvm.tensormap_replace(which, draft.value, new_value=value, ord=axis)

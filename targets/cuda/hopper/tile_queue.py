@@ -8,6 +8,7 @@ from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import Variable, repeat_while, when
 from gemmgen.dialects.values import Int, i32
 from gemmgen.model.config import HopperConfig
+from gemmgen.targets.cuda.hopper.geometry import has_spans
 from gemmgen.targets.cuda.hopper.ring import Cursor, Ring
 from gemmgen.targets.cuda.threads import Warp
 from gemmgen.targets.parts.scope import Group, Scope, Span
@@ -16,7 +17,7 @@ from gemmgen.targets.parts.slices import Slice
 QUEUE_SLOTS = 4
 _SIZES = {axis: f"{axis} size" for axis in "mnk"}
 _WORDS = ("p", "m", "n", "position", "start", *_SIZES.values(), "top", "height", "steps", "place")
-# A sliced tile is never elastic, so it has a span's words to spare.
+# A sliced tile has no span, and so has those words to spare.
 _SLICE_WORDS = ("top", "height", "place")
 _RECORD_WORDS = 12
 RECORD_BYTES = 4 * _RECORD_WORDS
@@ -85,7 +86,7 @@ class Receiver:
             word, tile = self._word, self._scope.at({axis: self._word(axis) for axis in "pmn"})
             if tile.program.gather:
                 tile = tile.at({}, Group(word("start"), {x: word(_SIZES[x]) for x in "mnk"}))
-            if self._config.elastic:
+            if has_spans(self._config):
                 tile = replace(tile, span=Span(word("top"), word("height")))
             own = Slice(*map(word, _SLICE_WORDS)) if self._config.sliced else None
             yield Ticket(tile, word("position"), word("steps"), own)

@@ -1,7 +1,7 @@
-"""The transposer warps: turn a TF32 factor that TMA has left with a row for each k.
+"""The transposer warps: turn a factor that TMA has left with a row for each k.
 
-wgmma reads TF32 from shared memory only in rows that run along k. The factor along its rows can
-come from registers instead, but the one along its columns must be turned where it lies.
+wgmma reads TF32 and bytes from shared memory only in rows that run along k. TF32 along its rows can
+come from registers instead, but any other must be turned where it lies.
 """
 
 from iree.compiler.dialects import nvvm
@@ -14,16 +14,22 @@ from gemmgen.targets.cuda.hopper.layout import HopperLayout
 from gemmgen.targets.cuda.hopper.producer import FIRST_PRODUCER_WARP
 from gemmgen.targets.cuda.hopper.ring import Cursor
 from gemmgen.targets.cuda.hopper.tile_queue import Receiver
+from gemmgen.targets.cuda.hopper.tma_storer import store_halves
 from gemmgen.targets.cuda.hopper.wgmma import SQUARE, SQUARE_BYTES
+from gemmgen.targets.cuda.mma import load_matrices
+from gemmgen.targets.cuda.nibbles import permuted
 from gemmgen.targets.cuda.threads import Warp
 from gemmgen.targets.parts.scope import Scope
 
 _UNIT_BYTES, _WORDS_IN_A_UNIT = 16, 4
 _UNITS_IN_A_ROW = ROW_BYTES // _UNIT_BYTES
+_BLOCK = 32
+# prmt's choices. ldmatrix transposes pairs, so two words hold four k of two adjacent positions.
+_EVEN_BYTES, _OTHER_PARITY, _OTHER_WORD_FIRST = 0x6420, 0x1111, 0x4444
 
 
 class Transposer:
-    """A transposer warp. It takes every other square of each stage."""
+    """A transposer warp. It takes every other square of TF32, and half of each one of bytes."""
 
     def __init__(self, scope: Scope, layout: HopperLayout, shared: Pointer, warp: Warp) -> None:
         self._layout, self._warp, self._cursor = layout, warp, Cursor(layout.ring(shared))
@@ -32,15 +38,22 @@ class Transposer:
         self._queue = Receiver(layout.queue(shared), warp, scope, layout.config, 0, 1)
 
     def run(self) -> None:
-        layout, axis = self._layout, self._layout.column_axis
+        layout = self._layout
         with self._queue.each_ticket() as ticket:
-            columns = ticket.tile.extent(axis).to(32) * ticket.tile.program.width(axis)
+            tile = ticket.tile
             with loop(0, ticket.steps + layout.input_steps) as step:
-                squares = (step < ticket.steps).select(columns.divided_up(SQUARE), 0)
                 stage = self._cursor.index() * layout.stage_bytes
                 self._cursor.wait_until_full()
                 for part in layout.transposed:
-                    with loop(self._number, squares, layout.transposers) as number:
+                    extent = tile.extent(part.axis).to(32) * tile.program.width(part.axis)
+                    extent = (step < ticket.steps).select(extent, 0)
+                    if part.access.dtype.size == 1:
+                        with loop(0, extent, ROW_BYTES) as first:
+                            self._turn_bytes(stage + (part.offset + first * ROW_BYTES))
+                        continue
+                    with loop(
+                        self._number, extent.divided_up(SQUARE), layout.transposers
+                    ) as number:
                         self._turn(stage + (part.offset + number * SQUARE_BYTES))
                 nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
                 self._warp.sync()
@@ -69,3 +82,32 @@ class Transposer:
         top, rows = down * _WORDS_IN_A_UNIT, range(_WORDS_IN_A_UNIT)
         first = square + top * ROW_BYTES + (across ^ top % _UNITS_IN_A_ROW) * _UNIT_BYTES
         return [self._shared + (first ^ i * _UNIT_BYTES) + i * ROW_BYTES for i in rows]
+
+    def _turn_bytes(self, square: Int) -> None:
+        """Blocks of 32 x 32 change places in pairs. Those whose row and column differ in the same
+        bits make two pairs, and each warp takes half of the differences."""
+        blocks, lane = range(0, ROW_BYTES, _BLOCK), self._warp.lane()
+        row, matrix = lane % 8, lane // 8
+        # Of each eight rows that are moved together, the last four swap with their neighbours'. So
+        # all eight lie in different banks.
+        k = matrix // 2 * 16 + row // 2 * 4 + (matrix % 2 ^ row // 4) * 2 + row % 2
+        position = row * 2 + (matrix % 2 ^ row // 4)
+        source = square + k * ROW_BYTES + k % _UNITS_IN_A_ROW * _UNIT_BYTES
+        unit = matrix // 2 ^ position % _UNITS_IN_A_ROW
+        destination = square + position * ROW_BYTES + unit * _UNIT_BYTES
+        choices = (lane % 4 // 2 * _OTHER_WORD_FIRST) ^ (lane // 16 * _OTHER_PARITY) ^ _EVEN_BYTES
+        with loop(
+            self._number * _BLOCK, ROW_BYTES, self._layout.transposers * _BLOCK
+        ) as difference:
+            corners = [(top, (difference ^ top) + x) for top in blocks for x in (0, _UNIT_BYTES)]
+            places = (self._shared + (source ^ left) + top * ROW_BYTES for top, left in corners)
+            loaded = [list(map(Int, load_matrices(x, is_transposed=True))) for x in places]
+            self._warp.sync()
+            for (top, left), words in zip(corners, loaded, strict=True):
+                turned = [
+                    permuted(words[i], words[i + 1], choices ^ parity).value
+                    for i in (0, 2)
+                    for parity in (0, _OTHER_PARITY)
+                ]
+                place = self._shared + (destination ^ top) + left * ROW_BYTES
+                store_halves([place], vectors.from_lanes(turned), is_transposed=False)

@@ -26,6 +26,7 @@ from gemmgen.targets.cuda.hopper.tma_storer import (
 )
 from gemmgen.targets.cuda.hopper.wgmma import LANES_IN_A_ROW, RUN, WARP_ROWS, Accumulator
 from gemmgen.targets.cuda.threads import WARP, WARPGROUP, WARPS_IN_GROUP, Warp
+from gemmgen.targets.gpu.finishing import tile_sums
 from gemmgen.targets.gpu.reducing import Lanes, SlabReducer
 from gemmgen.targets.parts.epilogue import Epilogue, Fragment
 from gemmgen.targets.parts.scope import Scope
@@ -80,6 +81,14 @@ class TransposingStorer:
             # The last slab is still in its buffer.
             with when(is_inside):
                 self._send(outputs[0], [outputs[0].send_cut], last[0] & -height, left)
+
+    def leave(self, tile: Scope, block: Int, sums: Sequence[Accumulator], start: Pointer) -> None:
+        """Leave a slice's sums of those columns in the workspace."""
+        layout, buffer = self._layout, tile_sums(tile.program)
+        column = block // layout.row_width + self._left + self._warp.lane() // LANES_IN_A_ROW
+        for top in range(0, layout.columns, self._height):
+            rows, own = [top + x for x in self._rows()], self._sums(tile.program, sums, top)
+            buffer.fill(start, Fragment(rows, column, self._sides, 1, own))
 
     def _rows(self) -> list[Int]:
         first = self._warp.lane() % LANES_IN_A_ROW * RUN

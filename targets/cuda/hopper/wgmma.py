@@ -11,7 +11,7 @@ from gemmgen.dialects.control import Variable
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.dtypes import HALVES, DType
 from gemmgen.targets.cuda.fp8 import NAMES
-from gemmgen.targets.cuda.hopper.geometry import BLOCK_ROWS, ROW_BYTES
+from gemmgen.targets.cuda.hopper.geometry import BLOCK_ROWS, DEPTH_BYTES, ROW_BYTES
 
 WARP_ROWS = 16
 RUN, LANES_IN_A_ROW = 2, 4
@@ -20,7 +20,6 @@ TYPE_NAMES |= NAMES
 SQUARE = ROW_BYTES // DType.FLOAT32.size
 """TMA leaves TF32 that does not run along k in squares of this side, with a row for each k."""
 SQUARE_BYTES = SQUARE * ROW_BYTES
-_DEPTH_BYTES = 32
 _UNIT = 16
 _SWIZZLE_128 = 1 << 30
 
@@ -36,6 +35,8 @@ class SharedFactor:
     start: Int
     dtype: DType
     is_along_k: bool
+    part: range | None = None
+    """The depths of the wgmmas that take it, if not all of the step's do."""
 
     @staticmethod
     def at(place: Pointer, dtype: DType, is_along_k: bool) -> "SharedFactor":
@@ -59,13 +60,17 @@ class SharedFactor:
 
     @property
     def depths(self) -> range:
-        return range(0, ROW_BYTES // self.dtype.size, _DEPTH_BYTES // self.dtype.size)
+        return self.part or range(0, ROW_BYTES // self.dtype.size, DEPTH_BYTES // self.dtype.size)
+
+    def deeper(self, k: Int) -> "SharedFactor":
+        size = self.dtype.size if self.is_along_k else ROW_BYTES
+        return replace(self, start=self.start + k * size // _UNIT)
 
 
 @dataclass(frozen=True)
 class RegisterFactor:
-    """Part of a step of TF32 along wgmma's rows. A thread has four words for each of the `depths`:
-    its two rows at k = lane % 4, and again 4 further on."""
+    """Part of a step along wgmma's rows. A thread has four words for each of the `depths`: word
+    lane % 4 of its two rows, and again 4 words further on."""
 
     words: Sequence[ir.Value]
     depths: range
@@ -73,7 +78,7 @@ class RegisterFactor:
 
     @staticmethod
     def load(squares: Pointer, row: Int, lane: Int, depths: range) -> "RegisterFactor":
-        """Read the thread's `row`, and the one 8 below it, from a factor's squares."""
+        """Read the thread's `row`, and the one 8 below it, from a TF32 factor's squares."""
         # Half of the lanes take their further k first, or all would crowd into half of the banks.
         is_swapped, size, word = lane >= 16, DType.FLOAT32.size, types.integer(32)
         k, byte = lane % LANES_IN_A_ROW + lane // 16 * 4, row % SQUARE * size
@@ -86,7 +91,7 @@ class RegisterFactor:
                 [Int((x + depth * ROW_BYTES).load(word, size)) for x in y] for y in starts
             )
             words += map(is_swapped.select, second + first, first + second)
-        return RegisterFactor([_pinned(x.value) for x in words], depths)
+        return RegisterFactor([pinned(x.value) for x in words], depths)
 
     def operands(self) -> list[ir.Value]:
         return list(self.words)
@@ -137,8 +142,10 @@ class Accumulator:
         left: Rows,
         right: SharedFactor,
         done: Callable[[], None],
+        scaled: Callable[[int, ir.Value, ir.Value], ir.Value] = lambda _, x, y: arith.addf(x, y),
     ) -> None:
         """Add one step by way of `partial`, and call `done` once the factors have been read.
+        `scaled` gives a register's new total from its number, its total and its share of the step.
 
         With fp8, wgmma keeps only about 14 bits of its sums, and truncates.
         """
@@ -150,12 +157,13 @@ class Accumulator:
             if first + partial.columns == self.columns:
                 done()
             partial.pin()
-            for total, step in zip(self._registers[first // 2 :], partial._registers, strict=False):
-                total.set(_pinned(arith.addf(total.get(), step.get())))
+            for number, step in enumerate(partial._registers, first // 2):
+                total = self._registers[number]
+                total.set(pinned(scaled(number, total.get(), step.get())))
 
     def pin(self) -> None:
         for register in self._registers:
-            register.set(_pinned(register.get()))
+            register.set(pinned(register.get()))
 
     def slab(self, left: int, width: int, rows: Sequence[int]) -> ir.Value:
         """The thread's sums in these columns of some of its two rows, in the order of `places`."""
@@ -165,7 +173,7 @@ class Accumulator:
 
 def _step(left: Rows, right: SharedFactor, registers: int, afresh: bool) -> str:
     """The PTX of one k step. Its operands are the sums, the right factor's and the left's."""
-    depth, is_integer = _DEPTH_BYTES // left.dtype.size, left.dtype == DType.INT8
+    depth, is_integer = DEPTH_BYTES // left.dtype.size, left.dtype == DType.INT8
     names = ["s32" if is_integer else "f32", TYPE_NAMES[left.dtype], TYPE_NAMES[right.dtype]]
     name = f"wgmma.mma_async.sync.aligned.m{BLOCK_ROWS}n{2 * registers}k{depth}.{'.'.join(names)}"
     sums = ", ".join(f"${x}" for x in range(registers))
@@ -181,12 +189,12 @@ def _step(left: Rows, right: SharedFactor, registers: int, afresh: bool) -> str:
             rows = "{" + ", ".join(f"${registers + 1 + 4 * number + i}" for i in range(4)) + "}"
         lines.append(right.describe("b", f"${registers}", k))
         lines.append(
-            f"{name} {{{sums}}}, {rows}, b, {int(bool(k) or not afresh)}{signs}{transposes};"
+            f"{name} {{{sums}}}, {rows}, b, {int(bool(number) or not afresh)}{signs}{transposes};"
         )
     return "\n\t".join([*lines, "}"])
 
 
-def _pinned(value: ir.Value) -> ir.Value:
+def pinned(value: ir.Value) -> ir.Value:
     """The value, held in place: LLVM would move arithmetic past the wait for a running wgmma."""
     kind = "f" if isinstance(value.type, ir.FloatType) else "r"
     return llvm.inline_asm(value.type, [value], "", f"={kind},0", has_side_effects=True)

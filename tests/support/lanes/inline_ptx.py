@@ -75,6 +75,8 @@ class Wgmmas:
                     rows = ", ".join(f"i32 {self._value(x)}" for x in operands[:4])
                     code.append(f"call void {_WGMMA_ROWS}({rows})")
                     operands[:4] = ["0"]
+                    # Registers have no operand for a transpose.
+                    operands[5:5] = ["0"] * ("16" in opcode.rpartition(".")[2])
                 code.append(self._wgmma(opcode, f"@{name}", len(listed), operands))
             elif opcode != ".reg":
                 code += self._arithmetic(opcode, f"%{name}", *map(self._value, operands[1:]))

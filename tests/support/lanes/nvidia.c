@@ -51,9 +51,11 @@ INTRINSIC(nvvm_fma_f32) {
 
 INTRINSIC(nvvm_prmt) {
   uint64_t bytes = (uint64_t)in[1].word << 32 | in[0].word;
-  if (in[2].word & 0x8888) fail("prmt would replicate a sign");
   out->word = 0;
-  for (int i = 0; i < 4; i++) out->word |= (bytes >> 8 * (in[2].word >> 4 * i & 7) & 255) << 8 * i;
+  for (int i = 0; i < 4; i++) {
+    uint32_t choice = in[2].word >> 4 * i, byte = bytes >> 8 * (choice & 7) & 255;
+    out->word |= (choice & 8 ? byte / 128 * 255 : byte) << 8 * i;
+  }
 }
 
 /* A copy spoils its destination at once, and arrives as late as it may. */

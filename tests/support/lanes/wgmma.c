@@ -138,11 +138,18 @@ static void read_unit(const Operand *x, uint32_t address, int line, int k, void 
   end_reading(address, UNIT);
 }
 
-/* A lane has the row of its four lanes and the row 8 below, at its own k and then at 4 more. */
-static void read_registers(const RowsInRegisters *rows, Values values) {
+/* A lane has the row of its four lanes and the row 8 below, at its own word of k and then 4 words
+ * further. A word of halves has the earlier k in its low bits. */
+static void read_registers(const RowsInRegisters *rows, Type type, Values values) {
   for (int lane = 0; lane < WARP; lane++)
-    for (int i = 0; i < 4; i++)
-      values[lane % 4 + i / 2 * 4][lane / 4 + i % 2 * 8] = tf32_value(rows->words[lane][i]);
+    for (int i = 0; i < 4; i++) {
+      int place = lane % 4 + i / 2 * 4, row = lane / 4 + i % 2 * 8;
+      uint32_t word = rows->words[lane][i];
+      if (type == TF32) values[place][row] = tf32_value(word);
+      else
+        for (int half = 0; half < 2; half++)
+          values[2 * place + half][row] = value_tables[type][word >> 16 * half & 0xFFFF];
+    }
 }
 
 /* One instruction's sum of int8 products is exact in a float. */
@@ -158,7 +165,7 @@ static inline uint32_t accumulated(const Product *product, uint32_t before, floa
 static void multiply(const Warp *warp, const Product *product) {
   typedef float Four __attribute__((vector_size(16), aligned(4)));
   static Values a, b;
-  if (product->rows.are_given) read_registers(&product->rows, a);
+  if (product->rows.are_given) read_registers(&product->rows, product->a.type, a);
   else visit_each_unit(&product->a, read_unit, a);
   visit_each_unit(&product->b, read_unit, b);
   int depth = DEPTH_BYTES / element_size(product->a.type);
@@ -223,7 +230,7 @@ COLLECTIVE(nvvm_wgmma_mma_async) {
       .group = warp->open_group};
   warp->next_rows.are_given = false;
   if (!product->rows.are_given) visit_each_unit(&product->a, hold_unit, 0);
-  else if (product->a.type != TF32) fail("the lane runner takes only TF32 from registers");
+  else if (element_size(product->a.type) == 1) fail("the lane runner takes no bytes from registers");
   visit_each_unit(&product->b, hold_unit, 0);
   for (int i = DESCRIPTOR_A; i <= DESCRIPTOR_B; i++) warp->history = 31 * warp->history + in[i].bits;
 }
