@@ -51,7 +51,11 @@ def _from_format_2(record: Any) -> None:
     record["predates_folding"] = True
 
 
-UPGRADES: list[Upgrade] = [_from_format_1, _from_format_2]
+def _from_format_3(record: Any) -> None:
+    """Format 4 adds blocks to operands, and none had any."""
+
+
+UPGRADES: list[Upgrade] = [_from_format_1, _from_format_2, _from_format_3]
 FORMAT = len(UPGRADES) + 1
 
 

@@ -38,4 +38,8 @@ def _from_format_3(contents: Any) -> None:
     """Format 4 only adds fields, whose defaults say what format 3 meant."""
 
 
-UPGRADES: list[Upgrade] = [_from_format_1, _from_format_2, _from_format_3]
+def _from_format_4(contents: Any) -> None:
+    """Format 5 adds blocks to operands, and none had any."""
+
+
+UPGRADES: list[Upgrade] = [_from_format_1, _from_format_2, _from_format_3, _from_format_4]

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gemmgen.measure.regions import Region
 from gemmgen.measure.scratch import Scratch
+from gemmgen.model.dtypes import NIBBLES
 from gemmgen.model.formula import COLUMN, PROBLEM, ROW
-from gemmgen.model.roles import Place, role_of, taken_by
+from gemmgen.model.roles import Place, role_of, taken_by, whole_of
 
 _ELEMENTS_IN_A_PIECE = 2**23
 
@@ -17,7 +17,10 @@ Cuts = Mapping[str, slice]
 
 
 class Piece(NamedTuple):
-    """Each array has the batch's axes and then two more, with a size of 1 where it repeats."""
+    """Each array has the batch's axes and then two more, with a size of 1 where it repeats.
+
+    It has a value for each position, even where a block of those shares one, or two a byte.
+    """
 
     operands: dict[str, np.ndarray]
     indices: dict[str, np.ndarray]
@@ -25,10 +28,9 @@ class Piece(NamedTuple):
 
 def pieces(scratch: Scratch, views: Mapping[str, Sequence[np.ndarray]]) -> Iterator[Piece]:
     """Each piece is many small problems, or some rows of a large one."""
-    batch = scratch.problem.spec["d"].batch_axes or "p"
     is_empty = 0 in (scratch.problem.count, scratch.problem.m, scratch.problem.n)
     for whole in () if is_empty else _problems(scratch, views):
-        a, b = (_cut(scratch.regions[x], views[x], whole, batch).shape for x in "ab")
+        a, b = (_cut(scratch, x, views[x], whole).shape for x in "ab")
         outer, rows = np.broadcast_shapes(a[:-2], b[:-2]), a[-2]
         columns = b[-1] // scratch.problem.spec.width("n")
         top, left = (whole[axis].start if axis in whole else 0 for axis in "mn")
@@ -37,7 +39,7 @@ def pieces(scratch: Scratch, views: Mapping[str, Sequence[np.ndarray]]) -> Itera
             cuts = {**whole, "m": slice(row, min(row + height, top + rows))}
             first = whole["p"].start * prod(outer[1:])
             yield Piece(
-                {x: _cut(scratch.regions[x], each, cuts, batch) for x, each in views.items()},
+                {x: _cut(scratch, x, each, cuts) for x, each in views.items()},
                 {
                     PROBLEM.name: first + np.arange(prod(outer)).reshape(*outer, 1, 1),
                     ROW.name: np.arange(row, cuts["m"].stop)[:, None],
@@ -61,8 +63,19 @@ def _problems(scratch: Scratch, views: Mapping[str, Sequence[np.ndarray]]) -> It
     yield from ({"p": slice(p, p + step)} for p in range(0, outer, step))
 
 
-def _cut(region: Region, views: Sequence[np.ndarray], cuts: Cuts, batch: str) -> np.ndarray:
-    view = views[cuts["p"].start if len(views) > 1 else 0]
-    role = region.operand.role
-    axes = batch + (role.axes if role_of(taken_by(role.name)).place == Place.FACTOR else "mn")
-    return view[tuple(cuts.get(x, slice(None)) if x in region.axes else None for x in axes)]
+def _cut(scratch: Scratch, name: str, views: Sequence[np.ndarray], cuts: Cuts) -> np.ndarray:
+    view, region = views[cuts["p"].start if len(views) > 1 else 0], scratch.regions[name]
+    operand, batch = region.operand, scratch.problem.spec["d"].batch_axes or "p"
+    is_a_factor = role_of(whole_of(taken_by(name))).place == Place.FACTOR
+    axes = batch + (operand.role.axes if is_a_factor else "mn")
+    blocked = [x for x in axes if operand.block_along(x) != 1]
+    own = {x: cut for x, cut in cuts.items() if x not in blocked}
+    view = view[tuple(own.get(x, slice(None)) if x in region.axes else None for x in axes)]
+    for axis in blocked:
+        length, dimension = scratch.length(name, axis, cuts["p"].start), axes.index(axis)
+        positions = np.arange(length)[cuts.get(axis, slice(None))]
+        view = view.take(positions // (operand.block_along(axis) or max(length, 1)), dimension)
+        if operand.dtype in NIBBLES:
+            shifts = (positions % 2 * 4).astype(np.uint8)
+            view = view >> shifts.reshape(-1, *[1] * (len(axes) - 1 - dimension)) & 15
+    return view

@@ -16,7 +16,7 @@ from gemmgen.measure.regions import Region, aligned_bytes
 from gemmgen.measure.scratch import Scratch
 
 Results = dict[str, np.ndarray]
-"""The bytes of each output's region."""
+"""The bytes of each region that is written."""
 
 
 def copies_of(scratch: Scratch, device: Device, rotating_bytes: int, most: int) -> list["Placed"]:
@@ -81,7 +81,7 @@ class Placed:
 
     def results(self, prepared: Prepared) -> Results:
         """The outputs after one launch, from their initial bytes."""
-        outputs = {x.name: self._buffers[x.name] for x in self._scratch.problem.spec.outputs}
+        outputs = {name: self._buffers[name] for name in self._scratch.written}
         if prepared.unchecked:
             prepared.unchecked.check(self._operands)
         for name, buffer in outputs.items():

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gemmgen.arrays.array import Array
+from gemmgen.arrays.array import Array, blocks_in
 from gemmgen.arrays.columns import host_column
 from gemmgen.arrays.numpy_library import NUMPY_DTYPES
 from gemmgen.arrays.table import Table
+from gemmgen.model.dtypes import NIBBLES, DType
 from gemmgen.model.problem import WIDEST_ACCESS, Problem
 from gemmgen.model.spec import Operand
 
@@ -37,8 +38,12 @@ class Region(NamedTuple):
     size: int
 
     def views(self, memory: np.ndarray) -> list[np.ndarray]:
-        dtype = NUMPY_DTYPES[self.operand.dtype]
+        dtype = NUMPY_DTYPES[stored_type(self.operand)]
         return [np.ndarray(x.shape, dtype, memory.data, x.start, x.strides) for x in self.windows]
+
+
+def stored_type(operand: Operand) -> DType:
+    return DType.UINT8 if operand.dtype in NIBBLES else operand.dtype
 
 
 def aligned_bytes(size: int) -> np.ndarray:
@@ -52,7 +57,8 @@ def array_region(problem: Problem, operand: Operand) -> Region:
     shape = problem.shape(name) | ({operand.taken: problem.rows(name)} if operand.taken else {})
     # A reduction of nothing still has its value.
     shape |= {x: y or 1 for x, y in shape.items() if operand.repeats_along(x)}
-    window = Window(0, tuple(shape.values()), strides)
+    stored = (blocks_in(size, operand.block_along(x)) for x, size in shape.items())
+    window = Window(0, tuple(stored), strides)
     return _end_to_end(operand, operand.axes, [window], problem.base(name))
 
 
@@ -66,6 +72,10 @@ def table_region(table: Table, operand: Operand, sizes: Mapping[str, np.ndarray]
     shape = [sizes[axis] * (2 if operand.gate and axis == "n" else 1) for axis in operand.axes]
     shape = [
         np.maximum(x, operand.repeats_along(y)) for x, y in zip(shape, operand.axes, strict=True)
+    ]
+    shape = [
+        -(-x // side) if (side := operand.block_along(y)) else np.ones_like(x)
+        for x, y in zip(shape, operand.axes, strict=True)
     ]
     strides, step = dict[int, np.ndarray](), np.full(table.problems, 2 * element)
     for dimension in sorted(range(len(shape)), key=lambda x: (x != unit, -x)):

@@ -9,10 +9,12 @@ import numpy as np
 
 from gemmgen.arrays.array import Array
 from gemmgen.arrays.numpy_library import NUMPY_DTYPES
+from gemmgen.measure.codes import Coding
 from gemmgen.measure.regions import Region, aligned_bytes, array_region, table_region
-from gemmgen.model.dtypes import INTEGERS, DType
+from gemmgen.model.dtypes import INTEGERS, NIBBLES, UNSIGNED, DType
 from gemmgen.model.errors import OutOfMemoryError
-from gemmgen.model.roles import Place, taken_by
+from gemmgen.model.quantization import scales_of, zeros_of
+from gemmgen.model.roles import Place, taken_by, whole_of
 from gemmgen.model.spec import Operand
 from gemmgen.sketches.extents import Values
 from gemmgen.sketches.sketch import Matrices, Sketch
@@ -39,11 +41,13 @@ class Filling(NamedTuple):
 
 
 class Scratch:
-    """`memory` holds each region's bytes as they are before any launch."""
+    """`memory` holds each region's bytes as they are before any launch, which changes those
+    that are `written`."""
 
     def __init__(self, sketch: Sketch, sizes: Values, filling: Filling) -> None:
         self.problem = problem = sketch.problem(sizes)
         self.numbers, self.filling = sketch.numbers, filling
+        self.written = [x.name for x in (*problem.spec.outputs, *problem.spec.output_scales)]
         self._random = np.random.default_rng(0)
         self.tables = {
             x.name: x.table({**sketch.largest, **sizes})
@@ -62,10 +66,23 @@ class Scratch:
         }
         self.size = sum(region.size for region in self.regions.values())
         # A kernel gets a copy of all, and verifying takes two more of each output.
-        _check_room(2 * (self.size + sum(self.regions[x.name].size for x in problem.spec.outputs)))
+        _check_room(2 * (self.size + sum(self.regions[x].size for x in self.written)))
         self.memory = {name: self._filled(region) for name, region in self.regions.items()}
         if filling.is_in_place:
             self.memory["d"] = self.memory["c"]
+
+    @property
+    def has_exact_sums(self) -> bool:
+        """Whether the factors have so few bits that their sums have no error in any order."""
+        zeros = (self.numbers[x] for x in map(zeros_of, "ab") if x in self.numbers)
+        return self.filling.distribution == "rand_int" and all(x.layout in INTEGERS for x in zeros)
+
+    def length(self, name: str, axis: str, problem: int) -> int:
+        """An operand's positions along an axis; in an array, those of all problems."""
+        if name not in self.tables:
+            return self.problem.shape(name)[axis]
+        is_gated = self.problem.spec[name].gate and axis == "n"
+        return int(self.entry_sizes[axis][problem]) * (2 if is_gated else 1)
 
     def _entry_sizes(self) -> dict[str, np.ndarray]:
         """Each problem's sizes. Unknown ones are drawn around the average that was assumed."""
@@ -87,7 +104,7 @@ class Scratch:
     def _filled(self, region: Region) -> np.ndarray:
         memory, operand = aligned_bytes(region.size), region.operand
         memory[...] = _UNSET
-        if operand.is_output:
+        if operand.name in self.written:
             return memory
         is_an_index = operand.role.place == Place.INDEX
         pool = self._index(operand) if is_an_index else self._values(operand, region.size)
@@ -100,6 +117,8 @@ class Scratch:
 
     def _values(self, operand: Operand, size: int) -> np.ndarray:
         count, name = min(size // operand.dtype.size + 1, _PERIOD), self.filling.distribution
+        if operand.role.part_of or operand.dtype in (*NIBBLES, *UNSIGNED):
+            return self._quantized(operand, count)
         if operand.role.types.is_real:
             return self._random.choice(np.array([0.5, 1, 2], np.float32), count)
         if operand.dtype == DType.BOOL:
@@ -108,6 +127,16 @@ class Scratch:
         values = draw(self._random, count)
         values = values + 1j * draw(self._random, count) if operand.dtype.parts > 1 else values
         return values.astype(NUMPY_DTYPES[operand.dtype])
+
+    def _quantized(self, operand: Operand, count: int) -> np.ndarray:
+        whole = self.problem.spec[whole_of(operand.name)]
+        coding = Coding(self._random, whole.dtype, self.has_exact_sums)
+        if operand.name == scales_of(whole.name):
+            return coding.scales(operand.dtype, count)
+        if operand.name == zeros_of(whole.name):
+            return coding.zeros(count)
+        zero = self.numbers.get(zeros_of(whole.name))
+        return coding.codes(count, int(zero.value.real) if zero and coding.is_narrow else None)
 
     def _index(self, operand: Operand) -> np.ndarray:
         problem, taken = self.problem, taken_by(operand.name)

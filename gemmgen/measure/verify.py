@@ -1,6 +1,7 @@
 """Holds every element of a result to its bound."""
 
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import ml_dtypes
@@ -8,13 +9,14 @@ import numpy as np
 
 from gemmgen.arrays.numpy_library import NUMPY_DTYPES
 from gemmgen.measure.picked import Views, as_taken, is_reached, is_written
-from gemmgen.measure.pieces import pieces
+from gemmgen.measure.pieces import Piece, pieces
 from gemmgen.measure.placed import Results
 from gemmgen.measure.reduced import Totals
-from gemmgen.measure.reference import Bounded, expected, widened
+from gemmgen.measure.reference import Bounded, block_scales, codes_for, expected, widened
 from gemmgen.measure.scratch import Scratch
 from gemmgen.model.dtypes import INTEGERS, DType
 from gemmgen.model.roles import argument_name
+from gemmgen.model.spec import Spec
 
 _TOLERANCES = [10.0**exponent for exponent in range(-6, 0)]
 
@@ -67,10 +69,9 @@ def verify(scratch: Scratch, results: Results) -> Verdict:
     for piece, marks in zip(pieces(scratch, views), pieces(scratch, beside), strict=True):
         start = time.perf_counter()
         inputs = {name: x for name, x in piece.operands.items() if name not in results}
-        is_exact = scratch.filling.distribution == "rand_int"
-        wanted = expected(spec, {**inputs, **numbers, **piece.indices}, is_exact)
+        outputs = expected(spec, {**inputs, **numbers, **piece.indices}, scratch.has_exact_sums)
         seconds += time.perf_counter() - start
-        for name, bounded in zip(results, wanted, strict=True):
+        for name, bounded in _as_stored(spec, outputs, piece).items():
             if name in totals:
                 shape = np.broadcast_shapes(*(x.shape for x in piece.indices.values()))
                 totals[name][0].add(marks.operands[name], shape, bounded)
@@ -79,6 +80,8 @@ def verify(scratch: Scratch, results: Results) -> Verdict:
             if name in picked:
                 actual = np.where(marks.operands[name], actual, bounded.value)
             value, error, is_right = _compared(actual, bounded, spec[name].dtype)
+            if name in picked:
+                is_right |= ~marks.operands[name]
             if not fault and not is_right.all():
                 first = np.unravel_index(is_right.argmin(), actual.shape)
                 where = [
@@ -104,16 +107,26 @@ def differs_from(scratch: Scratch, results: Results, right: Results) -> str | No
     """Says how results differ from the right ones, if by more than a few roundings."""
     spec = scratch.problem.spec
     for name in (x for x in results if not np.array_equal(results[x], right[x])):
-        region, epsilon = (
-            scratch.regions[name],
-            np.finfo(NUMPY_DTYPES[spec["a"].dtype.floating]).eps,
-        )
+        region, epsilon = scratch.regions[name], np.finfo(NUMPY_DTYPES[spec.dtype.floating]).eps
         for pair in zip(region.views(results[name]), region.views(right[name]), strict=True):
             actual, value = (widened(spec, name, x) for x in pair)
             spread = 16 * epsilon * np.maximum(abs(value), 1)
             if not _compared(actual, Bounded(value, spread), spec[name].dtype)[2].all():
                 return f"{argument_name(name)} differs from the planned kernel's"
     return _stray_write(scratch, results)
+
+
+def _as_stored(spec: Spec, outputs: Sequence[Bounded], piece: Piece) -> dict[str, Bounded]:
+    """A quantized output's scales come first, since its codes are held to those that it has."""
+    found = {}
+    for output, wanted in zip(spec.outputs, outputs, strict=True):
+        for scales in (x.name for x in spec.parts_of(output.name)):
+            stored = widened(spec, scales, piece.operands[scales])
+            wanted = wanted._replace(value=np.broadcast_to(wanted.value, stored.shape))
+            found[scales] = block_scales(spec, output.name, wanted)
+            wanted = codes_for(wanted, stored)
+        found[output.name] = wanted
+    return found
 
 
 def _views(scratch: Scratch, results: Results) -> Views:

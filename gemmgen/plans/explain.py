@@ -7,6 +7,7 @@ from gemmgen.calls.prepared import Prepared
 from gemmgen.model.problem import Problem
 from gemmgen.model.roles import argument_name
 from gemmgen.model.selection import Selection
+from gemmgen.model.spec import Spec
 from gemmgen.plans.planned import PlannedCall
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.heuristics.choose import rank
@@ -16,10 +17,13 @@ def explanation(planned: PlannedCall, prepared: Prepared, held: Sequence[Selecti
     problem, spec = planned.problem, planned.problem.spec
     average = " on average" * (spec.mode in ("grouped", "ragged"))
     lines = [
-        f"{spec.mode} batch of {problem.count}: {spec['a'].dtype},"
+        f"{spec.mode} batch of {problem.count}: {types_of(spec)},"
         f" m x n x k = {problem.m} x {problem.n} x {problem.k}{average}",
         *_folding(planned),
-        *(f"  {argument_name(name)}: {_layout(problem, name)}" for name in "abd"),
+        *(
+            f"  {argument_name(name)}: {_layout(problem, name)}{_blocks(spec, name)}"
+            for name in "abd"
+        ),
         *choice_lines(planned, prepared),
         "Estimated cycles:",
     ]
@@ -32,6 +36,12 @@ def explanation(planned: PlannedCall, prepared: Prepared, held: Sequence[Selecti
             configs = ", then ".join(selection.kernels[x].config for x in route.kernels)
             lines.append("  up to {} of {} x {} x {}: {}".format(*route.up_to, configs))
     return "\n".join(lines)
+
+
+def types_of(spec: Spec) -> str:
+    """A's, or if either factor is quantized, both's."""
+    names = "ab" if spec.quantized else "a"
+    return " by ".join("quantized " * (x in spec.quantized) + spec[x].dtype for x in names)
 
 
 def choice_lines(planned: PlannedCall, prepared: Prepared) -> list[str]:
@@ -72,6 +82,14 @@ def _reason(planned: PlannedCall) -> str:
         if planned.config == best
         else "was chosen earlier"
     )
+
+
+def _blocks(spec: Spec, name: str) -> str:
+    if not (parts := spec.parts_of(name)):
+        return ""
+    scales, zeros = parts[0], " and zero points" * any(x.block for x in parts[1:])
+    sides = " by ".join(f"{scales.block_along(x) or 'all'} of {x}" for x in scales.axes[-2:])
+    return f"; {scales.dtype} scales{zeros} for blocks of {sides}"
 
 
 def _layout(problem: Problem, name: str) -> str:

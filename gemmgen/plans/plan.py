@@ -25,7 +25,7 @@ from gemmgen.model.problem import Problem
 from gemmgen.model.recorded import cached_unless_recorded
 from gemmgen.model.roles import positional_names
 from gemmgen.model.selection import Selection
-from gemmgen.plans.explain import explanation
+from gemmgen.plans.explain import explanation, types_of
 from gemmgen.plans.planned import PlannedCall, planned_call
 from gemmgen.plans.selecting import wanted_for
 from gemmgen.plans.tuning import tuned
@@ -153,9 +153,7 @@ class Plan:
 
     def __repr__(self) -> str:
         spec = self._planned.problem.spec
-        return (
-            f"<Plan: {spec.mode} {spec['a'].dtype} for {', '.join(self._targets)}, {self.config}>"
-        )
+        return f"<Plan: {spec.mode} {types_of(spec)} for {', '.join(self._targets)}, {self.config}>"
 
     @property
     def _targets(self) -> list[str]:

@@ -2,7 +2,8 @@
 
 m, n and k are the product's, p to w the batch's, and h is half of n. In a table, a capital is a
 size that only the device knows, and x a stride that is not given. Strides count elements, or with
-a B at the end bytes.
+a B at the end bytes. Where an operand has a block, its shape counts positions and its strides step
+by what is stored, so in those a letter stands for the number of blocks along its axis.
 """
 
 import re
@@ -10,6 +11,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from gemmgen.arrays.array import blocks_in
 from gemmgen.model.errors import ArgumentError
 
 UNKNOWN = "x"
@@ -47,10 +49,29 @@ def stride_of(in_bytes: int, element: int) -> str:
     return f"{in_bytes}B" if in_bytes % element else str(in_bytes // element)
 
 
-def packed(shape: tuple[str, ...]) -> tuple[str, ...]:
+def in_blocks(sizes: Values, shape: tuple[str, ...], block: tuple[int, ...]) -> Values:
+    """The letters' values in the strides of an operand with that `block` for its last two axes."""
+    found = dict(sizes)
+    for extent, side in zip(shape[-2:], block, strict=False):
+        letter, width = ("n", 2) if extent == "h" else (extent, 1)
+        if isinstance(size := sizes.get(letter), tuple):
+            found[letter] = tuple(blocks_in(x // width, side) * width for x in size)
+        elif size is not None:
+            found[letter] = blocks_in(size // width, side) * width
+    return found
+
+
+def stored_shape(shape: tuple[str, ...], block: tuple[int, ...]) -> tuple[str, ...]:
+    """The shape as strides are made of it."""
+    own = zip(shape[-2:], block, strict=False)
+    counts = [str(blocks_in(int(x), side)) if x.isdecimal() else x for x, side in own]
+    return *shape[: len(shape) - len(counts)], *counts
+
+
+def packed(shape: tuple[str, ...], block: tuple[int, ...] = ()) -> tuple[str, ...]:
     """Row-major strides."""
     strides, step = [], "1"
-    for size in reversed(shape):
+    for size in reversed(stored_shape(shape, block)):
         strides.append(step)
         step = UNKNOWN if step == UNKNOWN or size.isupper() else times(step, size)
     return tuple(reversed(strides))

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 
 from gemmgen.model.formula import Formula
 from gemmgen.model.problem import WIDEST_ACCESS
+from gemmgen.model.roles import role_of
 from gemmgen.model.spec import BATCH_AXES
 from gemmgen.sketches.extents import packed
 from gemmgen.sketches.sketch import Matrices, Number, Sketch, Span
 
 ACTIVATION_FLAGS = {"gelu_tanh": "gelu", "gelu": "gelu_erf", "silu": "swish"}
 """Those that the command line names differently."""
+WHOLE_SIDE = "all"
 
 
 def line_of(sketch: Sketch) -> str:
@@ -33,7 +35,7 @@ def _words(sketch: Sketch) -> Iterator[str]:
             yield from ("--number", f"{operand.name}={operand.text.strip('()')}")
             continue
         yield from (f"--{operand.storage}", _matrices(operand))
-        if operand.picking:
+        if operand.picking and not role_of(operand.name).part_of:
             yield from ("--take", "{}={}:{}".format(operand.name, *operand.picking))
         if operand.conjugate != settings.conjugates(operand.name):
             yield from ("--conjugate", operand.name)
@@ -59,9 +61,10 @@ def _size(size: object) -> str:
 
 
 def _matrices(operand: Matrices) -> str:
-    """NAME:TYPE:SHAPE[:STRIDES[:MAX_SHAPE]][@ALIGNMENT]"""
-    parts = [operand.name, operand.dtype.value, ",".join(operand.shape)]
-    if operand.max_shape or operand.strides != packed(operand.shape):
+    """NAME:TYPE[/BLOCK]:SHAPE[:STRIDES[:MAX_SHAPE]][@ALIGNMENT]"""
+    block = "x".join(str(x or WHOLE_SIDE) for x in operand.block)
+    parts = [operand.name, operand.dtype + f"/{block}" * bool(block), ",".join(operand.shape)]
+    if operand.max_shape or operand.strides != packed(operand.shape, operand.block):
         parts.append(",".join(operand.strides))
     if operand.max_shape:
         parts.append(",".join(map(str, operand.max_shape)))

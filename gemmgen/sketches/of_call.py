@@ -5,15 +5,15 @@ from typing import cast
 
 import numpy as np
 
-from gemmgen.arrays.array import Array
+from gemmgen.arrays.array import Array, blocks_in
 from gemmgen.arrays.columns import Column
 from gemmgen.arrays.placeholder import Ranges, has_fixed_strides, ranges_of
 from gemmgen.arrays.table import Table
 from gemmgen.calls.bind import Call
 from gemmgen.calls.operands import Scalar
 from gemmgen.model.errors import ArgumentError
-from gemmgen.model.roles import argument_name, index_of, role_of
-from gemmgen.sketches.extents import UNKNOWN, stride_of, times, value_of
+from gemmgen.model.roles import argument_name, index_of, role_of, whole_of
+from gemmgen.sketches.extents import UNKNOWN, stored_shape, stride_of, times, value_of
 from gemmgen.sketches.sketch import Matrices, Number, Sketch, Span
 
 Sizes = dict[str, int | tuple[int, ...]]
@@ -72,15 +72,18 @@ def _array(name: str, array: Array, letters: str, sizes: Sizes) -> Matrices:
         for x, size in zip(letters, layout.shape, strict=True)
     )
     # No stride follows the length of an index.
-    stored, picking = layout.stored.shape, layout.picking
+    stored, picking, block = layout.stored.shape, layout.picking, layout.block[-2:]
     spelled = tuple(
-        str(stored[i]) if picking and i == picking[0] else x for i, x in enumerate(shape)
+        str(stored[i]) if picking and i == picking[0] else x
+        for i, x in enumerate(stored_shape(shape, block))
     )
     strides = _strides(spelled, stored, layout.strides, layout.dtype.size)
     if has_fixed_strides(array):
         strides = tuple(stride_of(x, layout.dtype.size) for x in layout.strides)
     rest = layout.alignment, layout.conjugate
-    return Matrices(name, layout.dtype, "array", shape, strides, *rest, picking=picking)
+    return Matrices(
+        name, layout.dtype, "array", shape, strides, *rest, picking=picking, block=block
+    )
 
 
 def _strides(
@@ -126,12 +129,17 @@ def _table(name: str, table: Table, letters: str) -> Matrices:
 def _spans(
     call: Call, given: Mapping[str, Array | Table], described: Mapping[str, Matrices]
 ) -> dict[str, Span]:
-    """The letters that are ranges. Every dimension with one letter must have the same, or none."""
+    """The letters that are ranges. Every dimension with one letter must have the same, or none.
+    A new result has none of its own."""
     found: dict[str, tuple[str, range | None]] = {}
-    for name, operand in given.items():
-        ranges = _ranges(call, name, operand)
-        if ranges is None:
+    stored = {name: _ranges(call, name, x) for name, x in given.items() if name not in call.made}
+    for name, ranges in stored.items():
+        operand, block = given[name], described[name].block
+        if role_of(name).part_of:
+            whole = _in_elements(stored[whole_of(name)], described[whole_of(name)].block)
+            _check_blocks_follow(name, ranges, whole, block)
             continue
+        ranges = _in_elements(ranges, block)
         extents = ("p",) * isinstance(operand, Table) + described[name].shape
         for extent, sizes in zip(extents, ranges, strict=True):
             if not extent.islower():
@@ -150,10 +158,29 @@ def _spans(
     return {letter: Span(x[0], x[-1], x.step) for letter, (_, x) in found.items() if x}
 
 
-def _ranges(call: Call, name: str, operand: Array | Table) -> Ranges | None:
-    """Each dimension's range, after that of a table's length. A new result has none of its own."""
-    if name in call.made:
-        return None
+def _in_elements(ranges: Ranges, block: tuple[int, ...]) -> Ranges:
+    """A Placeholder's ranges count the bytes of 4-bit elements."""
+    sides = (1,) * (len(ranges) - len(block)) + block
+    return tuple(
+        x and range(x[0] * side, x[-1] * side + 1, x.step * side)
+        for x, side in zip(ranges, sides, strict=True)
+    )
+
+
+def _check_blocks_follow(name: str, own: Ranges, whole: Ranges, block: tuple[int, ...]) -> None:
+    """Scales and zero points have a range wherever the number of their blocks varies."""
+    for given, sizes, side in zip(own, whole, (1,) * (len(own) - 2) + block, strict=True):
+        first, last = (blocks_in(sizes[x], side) if sizes else 0 for x in (0, -1))
+        if (given and (given[0], given[-1])) != ((first, last) if first < last else None):
+            raise ArgumentError(
+                f"{argument_name(name)} has {given or 'one size'} where its operand has"
+                f" {sizes or 'one size'}; it must have"
+                f" {f'a range from {first} to {last}' if first < last else 'one size'} there"
+            )
+
+
+def _ranges(call: Call, name: str, operand: Array | Table) -> Ranges:
+    """Each dimension's range, after that of a table's length."""
     if isinstance(operand, Table):
         count = ranges_of(operand.addresses) if isinstance(operand.addresses, Array) else (None,)
         return count + (operand.ranges or (None,) * len(operand.shape))

@@ -20,7 +20,7 @@ from gemmgen.model.errors import ArgumentError
 from gemmgen.model.formula import parse_number
 from gemmgen.model.problem import WIDEST_ACCESS, Problem
 from gemmgen.model.roles import Mode, Place, index_of, role_of, slots, taken_by
-from gemmgen.sketches.extents import Values, value_of
+from gemmgen.sketches.extents import Values, in_blocks, value_of
 
 
 class Span(Struct, frozen=True):
@@ -54,7 +54,8 @@ class Number(Struct, frozen=True, tag="number"):
 class Matrices(Struct, frozen=True, tag="matrices"):
     """An array, or the entries of a table. `extents.py` explains the shape and the strides.
 
-    `alignment` is that of its address, or of a table's addresses and unknown strides.
+    `alignment` is that of its address, or of a table's addresses and unknown strides. `block` is
+    as in an Operand.
     """
 
     name: str
@@ -66,13 +67,17 @@ class Matrices(Struct, frozen=True, tag="matrices"):
     conjugate: bool = False
     max_shape: tuple[int, ...] | None = None
     picking: Picking | None = None
+    block: tuple[int, ...] = ()
 
     def layout(self, sizes: Values) -> Layout | TableLayout:
         if self.storage == "table":
             return self.table(sizes).layout._replace(conjugate=self.conjugate)
         shape = tuple(self._one(x, sizes, None) for x in self.shape)
-        strides = tuple(self._one(x, sizes, self.dtype.size) for x in self.strides)
-        return Layout(self.dtype, shape, strides, self.alignment, self.conjugate, self.picking)
+        counts = in_blocks(sizes, self.shape, self.block)
+        strides = tuple(self._one(x, counts, self.dtype.size) for x in self.strides)
+        block = self.block and (1,) * (len(shape) - 2) + self.block
+        rest = self.alignment, self.conjugate, self.picking, block
+        return Layout(self.dtype, shape, strides, *rest)
 
     def table(self, sizes: Values) -> Table:
         """A table with a Placeholder for its addresses, and for each column that is unknown."""
@@ -177,7 +182,7 @@ class Sketch(Struct, frozen=True):
 def _check_index(operand: Matrices | Number, operands: Mapping[str, Matrices | Number]) -> None:
     """A taken operand and its index come together, and agree in shape."""
     name = taken_by(operand.name)
-    if role_of(name).place == Place.INDEX:
+    if role_of(name).place in (Place.INDEX, Place.BLOCKS):
         return
     taken, index = operands.get(name), operands.get(index_of(name))
     picking = taken.picking if isinstance(taken, Matrices) else None
