@@ -6,11 +6,12 @@ from math import prod
 import msgspec
 
 from gemmgen import cache
+from gemmgen.arrays.array import blocks_in
 from gemmgen.calls.prepared import prepare
 from gemmgen.compiler.messages import Recipe
 from gemmgen.model import fields
 from gemmgen.model.config import CpuConfig
-from gemmgen.model.dtypes import INTEGERS
+from gemmgen.model.dtypes import INTEGERS, NIBBLES, DType
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.forms import Buffer, Standalone
 from gemmgen.model.problem import Problem
@@ -38,9 +39,10 @@ def standalone_recipe(name: str, planned: PlannedCall) -> Recipe:
         else:
             reals |= {number: float(value.real), fields.imaginary(number): float(value.imag)}
     arrays = [x for x in spec.operands if x.storage == "array"]
+    written = [*spec.outputs, *spec.output_scales]
     form = Standalone(
-        tuple(_buffer(problem, x) for x in arrays if not x.is_output),
-        tuple(_buffer(problem, x) for x in spec.outputs),
+        tuple(_buffer(problem, x) for x in arrays if x not in written),
+        tuple(_buffer(problem, x) for x in written),
         tuple(integers.items()),
         tuple(reals.items()),
         prepared.workspace_bytes,
@@ -51,6 +53,7 @@ def standalone_recipe(name: str, planned: PlannedCall) -> Recipe:
 def _buffer(problem: Problem, operand: Operand) -> Buffer:
     """An operand as a padded buffer, with its axes in the order of memory if they nest."""
     element, sizes = operand.dtype.size, problem.shape(operand.name)
+    sizes = {x: blocks_in(size, operand.block_along(x)) for x, size in sizes.items()}
     moving = sorted((y, sizes[x]) for x, y in problem.strides(operand.name).items() if y)
     if any(stride < 0 or stride % element for stride, _ in moving):
         raise ArgumentError(
@@ -61,4 +64,5 @@ def _buffer(problem: Problem, operand: Operand) -> Buffer:
     reach = sum(stride * (size - 1) for stride, size in moving) + 1
     nests = all(y % x == 0 and y >= x * size for (x, size), (y, _) in pairwise(moving))
     shape = [outer // inner for inner, outer in pairwise(steps)][::-1] if nests else [reach]
-    return Buffer(operand.name, operand.dtype, tuple(shape))
+    dtype = DType.UINT8 if operand.dtype in (*NIBBLES, DType.E8M0) else operand.dtype
+    return Buffer(operand.name, dtype, tuple(shape))

@@ -10,7 +10,8 @@ typedef struct {
 
 static inline int64_t gg_size_in(const gg_operand *x, int i, int64_t p) {
   if (i + 1 == x->reduced) return 1;
-  return x->is_grouped ? x->size_columns[i][p] / (1 + (x->halved_columns >> i & 1)) : x->sizes[i];
+  if (!x->is_grouped) return gg_length(x, i);
+  return gg_stored(x, i, x->size_columns[i][p] / (1 + (x->halved_columns >> i & 1)));
 }
 
 static inline int64_t gg_stride_in(const gg_operand *x, int i, int64_t p) {
@@ -153,7 +154,7 @@ static inline int gg_check_output(const gg_operand *operands, int number, int64_
   return 0;
 }
 
-/* The outputs come last. */
+/* All that is written comes last, the first output first. */
 static inline int gg_check_operands(const gg_operand *operands, int number, int64_t count) {
   int status = 0, first = 0;
   while (!operands[first].is_output) first++;

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from gemmgen.model.dtypes import INTEGERS
-from gemmgen.model.roles import Place, argument_name, index_of
+from gemmgen.model.dtypes import INTEGERS, NIBBLES
+from gemmgen.model.quantization import WHOLE
+from gemmgen.model.roles import Place, argument_name, index_of, whole_of
 from gemmgen.model.spec import Operand, Spec
 
 _SIZES = {"": "sizes", "offsets": "{} is that of all groups", "counts": "{} is the capacity"}
@@ -19,9 +20,19 @@ def batch_member(spec: Spec, name: str, axis: str) -> str:
     return f"{name}[{axes.index(axis)}]" if len(axes) > 1 else name
 
 
+def is_written(spec: Spec, operand: Operand) -> bool:
+    return spec[whole_of(operand.name)].is_output
+
+
+def is_a_whole_zero_point(operand: Operand) -> bool:
+    return bool(operand.role.part_of) and operand.storage == "number" and operand.dtype in INTEGERS
+
+
 def stride_member(spec: Spec, operand: Operand, axis: str) -> str | None:
-    """The member that holds a stride, or None where the stride is 1, or the operand is reduced."""
+    """The member that holds a stride, or None where the stride is 1, or no step is taken."""
     if axis == operand.unit_axis or operand.name == spec.cutter or operand.repeats_along(axis):
+        return None
+    if operand.block_along(axis) == WHOLE:
         return None
     if axis in operand.batch_axes:
         return batch_member(spec, f"stride_{operand.name}", axis)
@@ -73,7 +84,7 @@ def _of_operand(spec: Spec, operand: Operand, dimension: str) -> Iterator[tuple[
     if operand.storage == "number":
         imaginary = f", {name}_imaginary" * (operand.dtype.parts > 1)
         kind = "int64_t" if operand.dtype in INTEGERS else "double"
-        yield f"{kind} {name}{imaginary}", ""
+        yield f"{kind} {name}{imaginary}", "from 0 to 255" * is_a_whole_zero_point(operand)
         return
     if name == spec.cutter:
         yield f"const {operand.dtype}_t *{name}", f"{_CUTTERS[name]}, on the device"
@@ -82,22 +93,33 @@ def _of_operand(spec: Spec, operand: Operand, dimension: str) -> Iterator[tuple[
     matrix = " x ".join(x for x in own if not operand.repeats_along(x)) or "one value"
     dtype = "conjugated " * (name in spec.conjugated) + operand.dtype
     said = f"{argument_name(name)}: {dtype}, {matrix}"
-    said += f", contiguous along {operand.unit_axis}" * bool(operand.unit_axis)
-    pointer = "void *" if operand.is_output else "const void *"
+    said += f", contiguous along {operand.unit_axis}" * bool(operand.unit_axis) + _blocks(operand)
+    pointer = "void *" if is_written(spec, operand) else "const void *"
     pointer = f"const {operand.dtype}_t *" if operand.role.place == Place.INDEX else pointer
     if operand.storage == "table":
         yield f"{pointer}const *{name}", f"{said}; a table on the device"
         yield f"int64_t offset_{name}", "added to every address"
     else:
         yield f"{pointer}{name}", said
-    if operand.taken:
+    if operand.taken and not operand.role.part_of:
         yield f"int64_t rows_{name}", f"along {operand.taken}, for {index_of(name)} to pick from"
     is_column = operand.storage == "table" and spec.mode == "grouped"
     for axis in operand.axes.removeprefix(operand.batch_axes):
         if member := stride_member(spec, operand, axis):
             yield (
                 f"{'const int64_t *' if is_column else 'int64_t '}{member}",
-                f"a step along {axis}",
+                f"a step along {axis}"
+                + ", in bytes" * (operand.dtype in NIBBLES)
+                + ", from block to block" * bool(operand.role.part_of),
             )
     if operand.batch_axes and not operand.repeats_along("p"):
         yield f"int64_t stride_{name}{dimension}", "a step to the next problem"
+
+
+def _blocks(operand: Operand) -> str:
+    if operand.dtype in NIBBLES:
+        return (
+            f", two to a byte along {operand.axes[operand.block.index(2) - 2]}, the low one first"
+        )
+    sides = " x ".join(str(x or "all") for x in operand.block)
+    return f", one for each block of {sides}" * bool(sides)

@@ -7,6 +7,7 @@
 #define GG_NOTHING_TO_DO (-100)
 #define GG_WIDEST_ACCESS 16
 #define GG_MOST_AXES 10
+#define GG_WHOLE INT32_MAX
 
 typedef struct {
   const void *address;
@@ -17,6 +18,7 @@ typedef struct {
   int halved_columns;    /* a bit for each of the size_columns that holds twice the size */
   int taken;             /* 1 + the dimension from which an index takes so many `picks`, or 0 */
   int reduced;           /* 1 + the dimension that a table of reductions lacks, or 0 */
+  int blocks[GG_MOST_AXES]; /* how many positions share a stored element; 0 is as 1 */
   int64_t picks, offset, alignment, length_alignment;
   int64_t sizes[GG_MOST_AXES], strides[GG_MOST_AXES];
   const int64_t *size_columns[2], *stride_columns[2];
@@ -52,19 +54,26 @@ static inline int gg_is_empty(const gg_operand *x) {
   return x->taken && !x->picks;
 }
 
+/* The stored elements for so many positions along a dimension. */
+static inline int64_t gg_stored(const gg_operand *x, int i, int64_t size) {
+  return x->blocks[i] > 1 ? (size + x->blocks[i] - 1) / x->blocks[i] : size;
+}
+
+static inline int64_t gg_length(const gg_operand *x, int i) { return gg_stored(x, i, x->sizes[i]); }
+
 /* In bytes, and 0 if no element uses it. */
 static inline int64_t gg_step(const gg_operand *x, int i) {
-  return x->sizes[i] == 1 || gg_is_empty(x) ? 0 : x->strides[i] * x->element;
+  return gg_length(x, i) == 1 || gg_is_empty(x) ? 0 : x->strides[i] * x->element;
 }
 
 /* Finds where the rows start and end, given the alignment of the first. */
 static inline int gg_align_rows(int64_t *v, const gg_operand *x, int64_t start) {
-  int64_t length = x->unit < 0 ? x->element : x->sizes[x->unit] * x->element;
+  int64_t length = x->unit < 0 ? x->element : gg_length(x, x->unit) * x->element;
   int is_forward = x->unit >= 0;
   for (int i = 0; i < x->rank; i++) {
     if (i == x->unit) continue;
     int64_t step = gg_step(x, i);
-    if (x->is_output && x->sizes[i] > 1 && llabs(step) < length) return GEMMGEN_BAD_STRIDE;
+    if (x->is_output && gg_length(x, i) > 1 && llabs(step) < length) return GEMMGEN_BAD_STRIDE;
     is_forward &= step >= 0;
     start = gg_alignment(start, step);
   }
@@ -117,10 +126,12 @@ static inline int gg_table(int64_t *v, const gg_operand *x) {
   field = gg_column(field, 0, x->offset, x);
   for (int i = 0; i < x->rank; i++) {
     int64_t stride = i == x->unit ? 1 : x->strides[i];
-    int is_missing = !x->size_columns[i] || (i != x->unit && !x->stride_columns[i]);
+    int has_a_stride = i != x->unit && x->blocks[i] != GG_WHOLE;
+    int is_missing = !x->size_columns[i] || (has_a_stride && !x->stride_columns[i]);
     if (x->is_grouped && is_missing && i + 1 != x->reduced) return GEMMGEN_BAD_POINTER;
     *field++ = x->stride_columns[i] ? -v[GG_START] : stride * x->element;
-    field = gg_column(field, x->size_columns[i], x->sizes[i], x);
+    /* A group's size is too large for its blocks, as for a gated output, but the least counts. */
+    field = gg_column(field, x->size_columns[i], gg_length(x, i), x);
     field = gg_column(field, x->stride_columns[i], stride, x);
   }
   return 0;

@@ -4,12 +4,18 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from gemmgen.bundles.c.members import batch_axes, batch_member, stride_member
+from gemmgen.bundles.c.members import (
+    batch_axes,
+    batch_member,
+    is_a_whole_zero_point,
+    is_written,
+    stride_member,
+)
 from gemmgen.bundles.c.names import identifier
 from gemmgen.model import facts, fields
-from gemmgen.model.dtypes import INTEGERS
+from gemmgen.model.dtypes import INTEGERS, NIBBLES
 from gemmgen.model.problem import Problem
-from gemmgen.model.roles import Place, index_of, multiplier_of
+from gemmgen.model.roles import Place, index_of, multiplier_of, whole_of
 from gemmgen.model.spec import Operand, Spec
 
 MEMORY, WORKSPACE_BYTES = "memory", "workspace_bytes"
@@ -86,8 +92,8 @@ def _sizes(spec: Spec, planned: Problem) -> Iterator[str]:
     given = [f"args->{'typical_' * (spec.mode == 'grouped')}{axis}" for axis in "mnk"]
     for size in (*counts, *given):
         yield f"if (!gg_is_size({size})) return GEMMGEN_BAD_SIZE;"
-    if spec["b"].gate and spec.mode != "grouped":
-        yield "if (args->n % 2) return GEMMGEN_BAD_SIZE;"
+    for axis in (x for x in "mnk" if _is_even(spec, x) and spec.mode != "grouped"):
+        yield f"if (args->{axis} % 2) return GEMMGEN_BAD_SIZE;"
     yield f"v[GG_count] = {counts[0]};"
     for count in counts[1:]:
         yield f"v[GG_count] = gg_times(v[GG_count], {count});"
@@ -115,14 +121,28 @@ def _sizes(spec: Spec, planned: Problem) -> Iterator[str]:
         yield f"v[GG_{spec.split}] = (v[GG_{spec.split}] + {groups} - 1) / {groups};"
 
 
+def _is_even(spec: Spec, axis: str) -> bool:
+    """Whether it runs over a gate's pairs, or over those that share a byte."""
+    packings = (x.block_along(axis) for x in spec.operands if x.dtype in NIBBLES)
+    return max([spec.width(axis), *packings]) > 1
+
+
+def _in_memory(spec: Spec) -> list[Operand]:
+    """The outputs come last but for their scales, since each is checked against all before it."""
+    stored = (x for x in spec.operands if x.storage != "number")
+    return sorted(stored, key=lambda x: x in spec.output_scales)
+
+
 def _operands(spec: Spec, slots: Slots) -> Iterator[str]:
     for operand in (x for x in spec.operands if x.storage == "number"):
         name = operand.name
+        if is_a_whole_zero_point(operand):
+            yield f"if ((uint64_t)args->{name} > UINT8_MAX) return GEMMGEN_BAD_ZERO_POINT;"
         value = f"args->{name}" if operand.dtype in INTEGERS else f"gg_bits(args->{name})"
         yield f"{slots.value(name)} = {value};"
         if operand.dtype.parts > 1:
             yield f"{slots.value(fields.imaginary(name))} = gg_bits(args->{name}_imaginary);"
-    in_memory = [x for x in spec.operands if x.storage != "number"]
+    in_memory = _in_memory(spec)
     yield "const gg_operand operands[] = {"
     for operand in in_memory:
         yield "  {"
@@ -141,7 +161,7 @@ def _checks(spec: Spec) -> Iterator[str]:
     yield "if (status || !is_a_call) return status;"
     for axis in "mnk" if spec.mode == "grouped" else "":
         largest = f"args->largest_{axis}" if spec.has_reductions and axis != "k" else "INT32_MAX"
-        arguments = f"args->{axis}, v[GG_count], {spec.width(axis)}, {largest}"
+        arguments = f"args->{axis}, v[GG_count], {1 + _is_even(spec, axis)}, {largest}"
         yield f"if ((status = gg_check_sizes({arguments}))) return status;"
     if spec.split:
         cutter, length = f"args->{spec.cutter}", f"args->{spec.split}"
@@ -149,8 +169,8 @@ def _checks(spec: Spec) -> Iterator[str]:
             f"{cutter}, sizeof *{cutter}, v[GG_count], {length}, {int(bool(spec.packed_axis))}"
         )
         yield f"if ((status = gg_check_cuts({arguments}))) return status;"
-    places = [x.name for x in spec.operands if x.storage != "number"]
-    for name in (x.name for x in spec.operands if x.taken):
+    places = [x.name for x in _in_memory(spec)]
+    for name in (x.name for x in spec.operands if x.taken and not x.role.part_of):
         arguments = f"operands + {places.index(index_of(name))}, operands + {places.index(name)}"
         yield f"if ((status = gg_check_index({arguments}))) return status;"
     yield "return gg_check_operands(operands, sizeof operands / sizeof *operands, v[GG_count]);"
@@ -171,9 +191,14 @@ def _described(spec: Spec, operand: Operand) -> dict[str, str | int]:
         "is_table": int(is_table),
         "is_ignored": _is_ignored(spec, operand),
         "may_be_the_output": _is_placed_like_the_output(spec, operand) if may_be_c else 0,
-        "is_output": int(operand.is_output),
+        "is_output": int(is_written(spec, operand)),
         "is_halved": int(operand.has_halved_rows),
-        "is_cut": int(bool(unit) and unit == spec.split),
+        # The halves of a row of 4-bit elements may meet within a byte.
+        "is_cut": int(
+            (bool(unit) and unit == spec.split) or (operand.has_halved_rows and bool(operand.block))
+        ),
+        "blocks": _list([str(operand.block_along(x) or "GG_WHOLE") for x in operand.axes])
+        * bool(operand.block),
     }
     if operand.taken:
         described["taken"] = 1 + operand.axes.index(operand.taken)
@@ -197,7 +222,7 @@ def _described(spec: Spec, operand: Operand) -> dict[str, str | int]:
         sizes = {
             x: "1" if operand.repeats_along(x) else _size(spec, operand, x) for x in operand.axes
         }
-        sizes |= {operand.taken: f"args->rows_{name}"} if operand.taken else {}
+        sizes |= {operand.taken: f"args->rows_{whole_of(name)}"} if operand.taken else {}
         described["sizes"] = _list(list(sizes.values()))
         described["strides"] = _list([f"args->{x}" if x else "1" for x in strides])
     return described
