@@ -48,7 +48,6 @@ def sketches(lines):
         "--streamk_tile_scheduling on",
         "--cotenant-cus 4",
         "--cotenant-max-occupancy 2",
-        "--int4_encoding signed",
     ],
 )
 def test_a_flag_that_steers_only_hipblaslt_is_noted(read, capsys, flags):
@@ -77,6 +76,16 @@ def test_ulp_verifies(read):
         ("adaptive: true, measure_time: 2.0, min_iters: 5, solution_index_list: [3, 1]", ""),
         ("swizzle_a: false, batch_offset_a: 0, a2a_world: 1, fast_check: 0, placement: ''", ""),
         ("scaleA: Scalar, scaleB: Vector, aux_type: invalid", "--scaleA 1 --scaleB 2"),
+        (
+            "a_type: f4_r, scaleA: Block_32_UE8M0, scaleABlockRowSize: 32, scaleBBlockColSize: 0",
+            "--a_type f4_r --scaleA 3 --scale_type e8_r",
+        ),
+        (
+            "a_type: f8_r, b_type: f8_r, scaleA: 4, scaleB: 4",
+            "-r f8_r --c_type h --d_type h --scaleA 4 --scaleB 4",
+        ),
+        ("a_type: i4_r, transA: T, scaleA: 1006, int4_encoding: 1", "--a_format int4:32"),
+        ("b_format: 'int4:32', int4_encoding: 0", "--b_format int4:32"),
         ("scaleA: none, log_function_name: true", ""),
         ("activation: RELU, transA: t", "--bias_vector --activation_type relu --transA T"),
         ("activation: None", "--bias_vector"),

@@ -1,7 +1,7 @@
 """The operands and the arithmetic that hipblaslt-bench's flags stand for."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from msgspec.structs import replace
@@ -9,12 +9,14 @@ from msgspec.structs import replace
 from gemmgen.calls.options import Settings
 from gemmgen.calls.types import reduced_type
 from gemmgen.cli.blas_gradients import bias_use, has_a_slope
-from gemmgen.cli.blas_layout import Stored, matrices, row_values, vector
+from gemmgen.cli.blas_layout import Stored, blocks, matrices, row_values, vector
+from gemmgen.cli.block_formats import format_of
 from gemmgen.cli.flags import Flags
 from gemmgen.cli.sizes import LineShape
 from gemmgen.cli.values import one_of
-from gemmgen.model.dtypes import DType
+from gemmgen.model.dtypes import UNSIGNED, DType
 from gemmgen.model.errors import ArgumentError
+from gemmgen.model.quantization import scales_of, zeros_of
 from gemmgen.model.roles import numbered
 from gemmgen.sketches.sketch import Matrices, Number
 from gemmgen.tracing.activations import GATED, PLAIN
@@ -29,12 +31,13 @@ def operands_of(
 ) -> dict[str, Operand]:
     """The operands by name. `e` is the auxiliary matrix, and `scale_c` will become an extra."""
     one_of("--function", flags.function, ("matmul",))
-    has_c = bool(flags.beta or (flags.betai and types["a"].parts > 1))
+    has_c = bool(flags.beta or (flags.betai and types["product"].parts > 1))
     letters = "ab" + "c" * has_c + "d" + "e" * flags.use_e
     stored = {**stored, "c": stored["d"]} if flags.c_equal_d else stored
     found: list[Operand] = [matrices(x, types[x], stored[x], shape) for x in letters]
-    found.append(_number("alpha", flags.alpha, flags.alphai, types["a"]))
-    found += [_number("beta", flags.beta, flags.betai, types["a"])] * has_c
+    found += [y for x in found[:2] for y in _parts(flags, cast(Matrices, x), types, stored[x.name])]
+    found.append(_number("alpha", flags.alpha, flags.alphai, types["product"]))
+    found += [_number("beta", flags.beta, flags.betai, types["product"])] * has_c
     if shape.split:
         found.append(Matrices("offsets", DType.INT32, "array", ("p",), ("1",)))
     if bias_use(flags) == "added":
@@ -117,12 +120,26 @@ def _number(name: str, real: float, imaginary: float, a: DType) -> Number:
     return Number(name, repr(int(real) if a == DType.INT8 and real.is_integer() else real))
 
 
+def _parts(
+    flags: Flags, factor: Matrices, types: Mapping[str, DType], layout: Stored
+) -> Iterator[Operand]:
+    """A factor's block scales and zero points, if it has them."""
+    if not (found := format_of(flags, name := factor.name)):
+        return
+    block = (found.lines, found.group) if name == "a" else (found.group, found.lines)
+    yield blocks(scales_of(name), types[scales_of(name)], block, factor, layout)
+    if found.zero is not None:
+        yield Number(zeros_of(name), repr(found.zero))
+    elif found.element in UNSIGNED:
+        yield blocks(zeros_of(name), DType.UINT8, block, factor, layout)
+
+
 def _scales(flags: Flags, shape: LineShape, has_c: bool) -> Iterator[Matrices]:
     kinds = {"a": flags.scale_a, "b": flags.scale_b, "c": flags.scale_c, "d": flags.scale_d}
+    # The further kinds are of blocks.
+    kinds |= {x: 0 for x in "ab" if kinds[x] > 2}
     for letter, kind in kinds.items():
         flag = f"--scale{letter.upper()}"
-        if kind >= 3 and letter in "ab":
-            raise ArgumentError(f"{flag} is {kind}, but block scales are not supported")
         one_of(flag, kind, (0, 1, 2) if letter in "ab" else (0, 1))
         if kind == 2:
             yield vector(f"scale_{letter}", DType.FLOAT32, {"a": "m", "b": "n"}[letter], shape)

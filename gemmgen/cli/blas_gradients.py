@@ -11,6 +11,7 @@ from gemmgen.cli.sizes import LineShape
 from gemmgen.cli.values import one_of
 from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError
+from gemmgen.model.quantization import scales_of
 from gemmgen.sketches.extents import packed
 from gemmgen.sketches.sketch import Matrices, Sketch
 
@@ -46,6 +47,8 @@ def factor_sums(
     ones, lost = ("b", "n") if summed == "a" else ("a", "m")
     if shape.split == lost:
         raise ArgumentError(f"--bias_source is {summed}, which every group has the same sums of")
+    if any(scales_of(x) in types for x in "ab"):
+        raise ArgumentError(f"--bias_source is {summed}, which is not supported with block scales")
     given = {x.name: x for x in product.operands if isinstance(x, Matrices)}
     dtype = types["bias"] if types["bias"] in types["a"].outputs else types["a"].sums
     operands = {name: given[name] for name in (summed, "offsets") if name in given}

@@ -1,19 +1,23 @@
 """Column-major storage, from leading dimensions and strides that are raised to what fits."""
 
+import re
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from gemmgen.cli.flags import Flags
 from gemmgen.cli.sizes import LineShape
 from gemmgen.cli.values import one_of
-from gemmgen.model.dtypes import DType
+from gemmgen.model.dtypes import NIBBLES, DType
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.roles import ROLES
 from gemmgen.sketches.extents import packed, times, value_of
 from gemmgen.sketches.sketch import Matrices, largest_of
 
 _LARGEST_PITCH = 2**40
+_PITCHES_IN_BYTES = {"a": "f", "b": "g"}
+"""The letters for half of each group's pitch."""
 
 
 class Stored(NamedTuple):
@@ -54,15 +58,49 @@ def stored(flags: Flags, shape: LineShape, letter: str, is_gated: bool) -> Store
 
 def matrices(name: str, dtype: DType, layout: Stored, shape: LineShape) -> Matrices:
     """A strided batch of one has no batch axis, nor has a shared factor."""
+    block: tuple[int, ...] = ()
+    if dtype in NIBBLES:
+        block = (2, 1) if layout.transpose == "N" else (1, 2)
+        layout = _in_bytes(name, layout, shape)
     strides = ("1", layout.pitch) if layout.transpose == "N" else (layout.pitch, "1")
     if shape.mode in ("array", "grouped"):
-        return Matrices(name, dtype, "table", layout.matrix, strides)
+        return Matrices(name, dtype, "table", layout.matrix, strides, block=block)
     if shape.split:
         has_batch = "p" in ROLES.get(name, ROLES["d"]).ragged_axes(shape.split)
     else:
         has_batch = shape.sizes["p"] != 1 and (layout.stride != "0" or name != "b")
     batch = ("p",) * has_batch, (layout.stride,) * has_batch
-    return Matrices(name, dtype, "array", batch[0] + layout.matrix, batch[1] + strides)
+    return Matrices(name, dtype, "array", batch[0] + layout.matrix, batch[1] + strides, block=block)
+
+
+def blocks(
+    name: str, dtype: DType, block: tuple[int, int], factor: Matrices, layout: Stored
+) -> Matrices:
+    """A value for each of a factor's blocks, in the factor's order and with no padding."""
+    rows, columns = layout.matrix
+    strides = ("1", rows) if layout.transpose == "N" else (columns, "1")
+    batch = ("0" if x == "0" else times(rows, columns) for x in factor.strides[:-2])
+    return replace(factor, name=name, dtype=dtype, strides=(*batch, *strides), block=block)
+
+
+def _in_bytes(name: str, layout: Stored, shape: LineShape) -> Stored:
+    """The flags count 4-bit elements. An extent that is the least already follows the block."""
+
+    def half(flag: str, count: int) -> int:
+        if count % 2:
+            raise ArgumentError(
+                f"{flag} is {count}, but two elements share a byte; it must be even"
+            )
+        return count // 2
+
+    def halved(flag: str, extent: str) -> str:
+        return re.sub(r"^[0-9]+", lambda x: str(half(flag, int(x[0]))), extent)
+
+    pitch = halved(f"--ld{name}", layout.pitch)
+    if isinstance(each := shape.sizes.get(name), tuple):
+        pitch = _PITCHES_IN_BYTES[name]
+        shape.sizes[pitch] = tuple(half(f"--ld{name}", x) for x in each)
+    return layout._replace(pitch=pitch, stride=halved(f"--stride_{name}", layout.stride))
 
 
 def vector(name: str, dtype: DType, axis: str, shape: LineShape, stride: int = 0) -> Matrices:

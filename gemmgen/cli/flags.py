@@ -86,6 +86,16 @@ class Flags:
     b_type: Annotated[str | None, _like("--b_type")] = None
     c_type: Annotated[str | None, _like("--c_type")] = None
     d_type: Annotated[str | None, _like("--d_type")] = None
+    a_format: Annotated[
+        str | None,
+        _value(
+            "NAME",
+            "A is quantized: block_fp8, mxfp4, nvfp4, int4:32... Likewise --b_format.",
+            "--a_format",
+        ),
+    ] = None
+    b_format: Annotated[str | None, _like("--b_format")] = None
+    int4_encoding: Annotated[str, _like("--int4_encoding")] = "signed"
     compute_type: Annotated[
         str | None, _value("TYPE", "xf32_r asks for TF32.", "--compute_type")
     ] = None
@@ -118,11 +128,15 @@ class Flags:
     amax_d: Annotated[bool, _switch("Also write D's largest magnitude.", "--amaxD")] = False
     aux_type: Annotated[str, _like("--aux_type")] = "default"
     scale_a: Annotated[
-        int, _value("0|1|2", "None, one, or a vector. Likewise to --scaleD.", "--scaleA")
+        int, _value("KIND", "0 none, 1 one, 2 a vector, 3 MX. Likewise to --scaleD.", "--scaleA")
     ] = 0
     scale_b: Annotated[int, _like("--scaleB")] = 0
     scale_c: Annotated[int, _like("--scaleC")] = 0
     scale_d: Annotated[int, _like("--scaleD")] = 0
+    block_rows_a: Annotated[int, _like("--scaleABlockRowSize", min=0)] = 0
+    block_columns_a: Annotated[int, _like("--scaleABlockColSize", min=0)] = 0
+    block_rows_b: Annotated[int, _like("--scaleBBlockRowSize", min=0)] = 0
+    block_columns_b: Annotated[int, _like("--scaleBBlockColSize", min=0)] = 0
     alpha_vector: Annotated[bool, _like("--scaleAlpha_vector")] = False
     array: Annotated[
         Texts,

@@ -23,12 +23,16 @@ from gemmgen.model.formula import (
     parse_number,
 )
 from gemmgen.model.problem import WIDEST_ACCESS
+from gemmgen.model.quantization import WHOLE
 from gemmgen.model.roles import ROLES, Place, numbered, role_of
 from gemmgen.sketches.extents import packed
+from gemmgen.sketches.line import WHOLE_SIDE
 from gemmgen.sketches.sketch import Matrices, Number
 
 _MATRICES = re.compile(
-    r"(?P<name>\w+):(?P<type>\w+):(?P<shape>[\w,]*)"
+    r"(?P<name>\w+):(?P<type>\w+)"
+    rf"(/(?P<block>([1-9][0-9]{{0,2}}|{WHOLE_SIDE})x([1-9][0-9]{{0,2}}|{WHOLE_SIDE})))?"
+    r":(?P<shape>[\w,]*)"
     r"(:(?P<strides>[\w,-]*)(:(?P<largest>[0-9]+(,[0-9]+)?))?)?(@(?P<alignment>[0-9]+))?"
 )
 _TAKE = re.compile(r"(?P<name>\w+)=(?P<dimension>[0-9]):(?P<rows>[1-9][0-9]*|0)")
@@ -48,6 +52,8 @@ def operands_of(flags: Flags) -> dict[str, Matrices | Number]:
         taken = parts and found.get(parts["name"])
         if not parts or not isinstance(taken, Matrices) or taken.storage != "array":
             raise ArgumentError(f"--take is {text!r}; it must be NAME=DIMENSION:ROWS, of an array")
+        if role_of(taken.name).part_of:
+            raise ArgumentError(f"--take is {text!r}, but that is taken as its operand is")
         check_size(f"the rows in --take {text}", int(parts["rows"]))
         picking = Picking(int(parts["dimension"]), int(parts["rows"]))
         found[taken.name] = replace(taken, picking=picking)
@@ -97,7 +103,9 @@ def _matrices(flags: Flags, storage: str, text: str) -> Matrices:
     shape, strides, largest = (
         tuple(parts[x].split(",")) if parts[x] else () for x in ("shape", "strides", "largest")
     )
-    strides = strides or packed(shape)
+    sides = parts["block"].split("x") if parts["block"] else []
+    block = tuple(WHOLE if x == WHOLE_SIDE else int(x) for x in sides)
+    strides = strides or packed(shape, block)
     if {len(strides), len(largest or shape)} != {len(shape)}:
         raise ArgumentError(f"--{storage} is {text!r}; its lists must be of one length")
     if storage == "table" and "".join(shape).lower() not in _entry_shapes(name):
@@ -114,6 +122,7 @@ def _matrices(flags: Flags, storage: str, text: str) -> Matrices:
         alignment,
         name in (flags.conjugate or ()),
         tuple(map(int, largest)) or None,
+        block=block,
     )
 
 

@@ -12,10 +12,14 @@ from gemmgen.cli import blas_flags, operand_flags
 from gemmgen.cli.blas_gradients import factor_sums
 from gemmgen.cli.blas_layout import Stored, stored
 from gemmgen.cli.blas_types import compute_of, types_of
+from gemmgen.cli.block_formats import defaults_for
 from gemmgen.cli.flags import Flags, Given
+from gemmgen.cli.quantized_operands import with_checked_blocks
 from gemmgen.cli.sizes import LineShape, shape_of
 from gemmgen.cli.values import activation_of, one_of
 from gemmgen.model.errors import ArgumentError
+from gemmgen.model.quantization import product_type
+from gemmgen.model.roles import whole_of
 from gemmgen.model.spec import Gate
 from gemmgen.sketches.sketch import Matrices, Sketch
 
@@ -44,7 +48,7 @@ class Line(NamedTuple):
 
 
 def line_from(given: Given) -> Line:
-    flags = Flags(**given)
+    flags = Flags(**defaults_for(given) | given)
     shape = shape_of(flags)
     is_outright = any(name in given for name in _OUTRIGHT)
     for name in given.keys() - {*_OUTRIGHT, *_IN_BOTH.split()} if is_outright else ():
@@ -52,7 +56,7 @@ def line_from(given: Given) -> Line:
     line = _outright(flags, shape) if is_outright else _in_blas_terms(flags, shape)
     spec = line.sketch.problem({}).spec
     for name, layout in line.sketch.layouts({}):
-        if spec[name].is_output and isinstance(layout, Layout):
+        if spec[whole_of(name)].is_output and isinstance(layout, Layout):
             check_own_elements(name, layout)
     return line
 
@@ -63,16 +67,19 @@ def _in_blas_terms(flags: Flags, shape: LineShape) -> Line:
     operands = blas_flags.operands_of(flags, shape, types, layouts)
     operands, settings = blas_flags.with_epilogue(flags, shape, operands, settings)
     conjugates = {f"conj_{x}": layouts[x].transpose == "C" for x in "ab"}
-    settings = replace(settings, compute=compute_of(flags, types["a"]), **conjugates)
-    sketch = Sketch.of(shape.mode, shape.sizes, operands, settings)
+    settings = replace(settings, compute=compute_of(flags, types["product"]), **conjugates)
+    sketch = Sketch.of(
+        shape.mode, shape.sizes, with_checked_blocks(operands, shape.sizes), settings
+    )
     return Line(flags, shape, sketch, layouts, factor_sums(flags, shape, sketch, types))
 
 
 def _outright(flags: Flags, shape: LineShape) -> Line:
-    operands = operand_flags.operands_of(flags)
+    operands = with_checked_blocks(operand_flags.operands_of(flags), shape.sizes)
     settings = operand_flags.with_epilogue(flags, _settings(flags))
-    if isinstance(a := operands.get("a"), Matrices):
-        settings = replace(settings, compute=compute_of(flags, a.dtype))
+    dtypes = {name: x.dtype for name, x in operands.items() if isinstance(x, Matrices)}
+    if "a" in dtypes:
+        settings = replace(settings, compute=compute_of(flags, product_type(dtypes)))
     return Line(flags, shape, Sketch.of(shape.mode, shape.sizes, operands, settings), {})
 
 

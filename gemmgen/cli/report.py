@@ -27,7 +27,7 @@ def operations(line: Line, scratch: Scratch) -> float:
             results * problem.shape("a")["k"] / (max(problem.count, 1) if spec.split == "k" else 1)
         )
     activating = _OPERATIONS_IN_AN_ACTIVATION.get(line.flags.activation, 0)
-    return float(2 * spec["a"].dtype.parts ** 2 * spec.width("n") * terms + activating * results)
+    return float(2 * spec.dtype.parts**2 * spec.width("n") * terms + activating * results)
 
 
 def columns(
@@ -73,9 +73,7 @@ def columns(
         **layout("c"),
         **layout("d"),
         **{f"{name}_type": types[name] for name in "abcd"},
-        "compute_type": "xf32_r"
-        if spec.compute == "tf32"
-        else TYPE_NAMES[spec["a"].dtype.sums.real][0],
+        "compute_type": "xf32_r" if spec.compute == "tf32" else TYPE_NAMES[spec.dtype.sums.real][0],
         **{f"scale{x.upper()}": getattr(flags, f"scale_{x}") for x in "abcd"},
         "amaxD": int(flags.amax_d),
         **dict.fromkeys(("swizzle_a", "swizzle_b"), 0),

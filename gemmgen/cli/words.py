@@ -19,9 +19,8 @@ STEERING_OPTIONS = (
     *("--skip_slow_solution_ratio", "--splitk", "--wgm", "--uniform_summation_order"),
     *("--sm_count_target", "--hybrid_assignment_policy", "--streamk_tile_scheduling"),
     *("--cotenant-cus", "--cotenant-max-occupancy"),
-    *("--scale_type", "--function_filter", "--int4_encoding"),
+    *("--scale_type", "--function_filter"),
     *(f"--adaptive_{name}" for name in ADAPTIVE_SETTINGS),
-    *(f"--scale{factor}Block{side}Size" for factor in "AB" for side in ("Row", "Col")),
 )
 REFUSED = {
     **dict.fromkeys(("--amaxScaleA", "--amaxScaleB"), "give the scale itself, with --scaleA or B"),

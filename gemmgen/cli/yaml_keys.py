@@ -34,7 +34,13 @@ _OPTIONAL = re.compile(
     r"trans[AB]|(bias|aux|scale)_type|compute_input_type[AB]|ld[a-e]|stride_[a-e]"
 )
 _UNSET = ("hipblaslt_datatype_invalid", "invalid", "non-supported type", "*", "", None)
-_SCALE_KINDS = {"none": "0", "Scalar": "1", "Vector": "2"}
+_SCALE_KINDS = {
+    **{"none": "0", "Scalar": "1", "Vector": "2", "Block": "3"},
+    **{"Block_32_UE8M0": "3", "Block_16_UE8M0": "4", "Block_32_UE4M3": "5", "Block_16_UE4M3": "6"},
+    **{"Block_32_UE5M3": "7", "Block_16_UE5M3": "8", "Block_32_UE8M0_32_8_EXT": "1001"},
+    **{"Block_32": "1006", "Block_64": "1007", "Block_128": "1008"},
+    **{"Block_32_ZP": "1009", "Block_64_ZP": "1010", "Block_128_ZP": "1011"},
+}
 _ALPHA_IS_A_VECTOR = 4
 
 
