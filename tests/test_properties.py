@@ -17,6 +17,7 @@ from tests.support.drawn.cases import (
     cases,
     cases_for_hopper,
     cases_that_fold,
+    partly_quantized,
     size_lists,
     sizes_that_fold,
 )
@@ -38,7 +39,7 @@ def test_every_element_is_right(request, anywhere, monkeypatch, mode, kind):
 
     @seed(f"{request.node.name} {request.config.getoption('hypothesis_seed')}")
     @given(
-        cases(mode, kind),
+        partly_quantized(cases(mode, kind)),
         size_lists(512 if is_card else 128),
         st.sampled_from(targets),
         st.integers(0, 2**32),

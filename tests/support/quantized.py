@@ -11,6 +11,8 @@ from tests.support.places import Stored
 
 E2M1 = np.array([sign * x for sign in (1, -1) for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 E4M3 = "float8_e4m3fn"
+NIBBLES = "uint4", "float4_e2m1fn"
+_RAW = *NIBBLES, "uint8"
 # As codes and as scales, these bytes are NaN, or else far from any value that a test draws.
 _POISON = 0xFF
 
@@ -41,8 +43,14 @@ ACTIVATIONS = Format(E4M3, "float32", (1, 128))
 
 def drawn(place, form, *shape, **layout):
     """A Quantized and its values. Those have few bits, so that sums of them are exact."""
-    form, random = FORMATS.get(form, form), place.random
-    if form.element in ("uint4", "float4_e2m1fn"):
+    form = FORMATS.get(form, form)
+    return quantized(place, form, *drawn_parts(place, form, shape), **layout)
+
+
+def drawn_parts(place, form, shape):
+    """Codes, scales and zero points."""
+    random = place.random
+    if form.element in NIBBLES:
         codes = random.integers(0, 16, shape)
     elif form.element == "uint8":
         codes = random.integers(120, 137, shape)
@@ -50,27 +58,21 @@ def drawn(place, form, *shape, **layout):
         codes = place.integers(*shape).astype(NUMPY_DTYPES[form.element]).view(np.uint8)
     counts = blocks_of(shape, form.block)
     zeros = random.integers(0, 16, counts) if form.zeros == "array" else form.zeros
-    return quantized(place, form, codes, 2.0 ** random.integers(-2, 2, counts), zeros, **layout)
+    return codes, 2.0 ** random.integers(-2, 2, counts), zeros
 
 
 def quantized(place, form, codes, scales, zeros=None, scale_layout=None, **layout):
     """`codes` has the bits of each element. The layouts are as for `Stored`."""
     codes, is_e8m0 = codes.astype(np.uint8), form.scales == "uint8"
     scales = np.asarray(scales).astype(NUMPY_DTYPES["float8_e8m0fnu" if is_e8m0 else form.scales])
-    is_raw = form.element in ("uint4", "uint8", "float4_e2m1fn")
-    if form.element == "float4_e2m1fn":
-        values = E2M1[codes]
-    else:
-        values = (codes if is_raw else codes.view(NUMPY_DTYPES[form.element])).astype(np.float64)
-    values -= spread(zeros, codes.shape, form.block) if np.ndim(zeros) else zeros or 0
-    values *= spread(scales.astype(np.float64), codes.shape, form.block)
+    is_raw, values = form.element in _RAW, values_of(form, codes, scales, zeros)
 
     def stored(x, dtype, own):
         raw = NUMPY_DTYPES[dtype]
         fill = np.full(raw.itemsize, _POISON, np.uint8).view(raw)[0]
         return Stored(place, x.view(raw), dtype, fill, **own).array
 
-    if form.element in ("uint4", "float4_e2m1fn"):
+    if form.element in NIBBLES:
         codes = codes[..., ::2] | codes[..., 1::2] << 4
     own = {"pitch": scales.shape[-1] + 1} if scale_layout is None else scale_layout
     made = gemmgen.Quantized(
@@ -81,6 +83,41 @@ def quantized(place, form, codes, scales, zeros=None, scale_layout=None, **layou
         zeros=stored(zeros.astype(np.uint8), "uint8", own) if np.ndim(zeros) else zeros,
     )
     return made, values
+
+
+def values_of(form, codes, scales, zeros):
+    if form.element == "float4_e2m1fn":
+        values = E2M1[codes]
+    else:
+        is_raw = form.element in _RAW
+        values = (codes if is_raw else codes.view(NUMPY_DTYPES[form.element])).astype(np.float64)
+    values -= spread(zeros, codes.shape, form.block) if np.ndim(zeros) else zeros or 0
+    return values * spread(scales.astype(np.float64), codes.shape, form.block)
+
+
+class QuantizedOutput:
+    """As a `Stored` output is, with codes and scales that must be those of NumPy's float32."""
+
+    def __init__(self, place, shape, block, dtype=E4M3, **layout):
+        self._block, self._dtype = block, dtype
+        self.codes = place.output(shape, dtype, **layout)
+        self.scales = place.output(blocks_of(shape, (1, block)), "float32")
+        self.array = gemmgen.Quantized(self.codes.array, self.scales.array, (1, block))
+
+    def reset(self):
+        self.codes.reset()
+        self.scales.reset()
+
+    def check(self, expected, written=True):
+        """Rows that are not `written` must be as they were."""
+        x, limits = np.asarray(expected, np.float32), ml_dtypes.finfo
+        largest = 127 if self._dtype == "int8" else limits(NUMPY_DTYPES[self._dtype]).max
+        amax = np.maximum.reduceat(abs(x), np.arange(0, x.shape[-1], self._block), axis=-1)
+        scales = np.maximum(amax, np.float32(1e-4)) / np.float32(largest)
+        codes = x / spread(scales, x.shape, (1, self._block))
+        for stored, values in (self.scales, scales), (self.codes, codes):
+            before = stored.initial.astype(np.float32)
+            stored.check(np.where(np.asarray(written)[..., None], values, before))
 
 
 def blocks_of(shape, block):

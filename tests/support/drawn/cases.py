@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from hypothesis import strategies as st
 
+from tests.support.quantized import FORMATS, Format
+
 MODES = ["strided", "array", "grouped", "ragged-m", "ragged-n", "ragged-k"]
 E4, E5, E4U, E5U = "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"
 _FROM_BYTES = ["bfloat16", "float16", "float32"]
@@ -26,6 +28,14 @@ class Layout(NamedTuple):
     padding: str
     shift: int
     oddity: str | None
+
+
+class Quantization(NamedTuple):
+    """A factor is the transpose of a matrix in this format if it `is_turned`."""
+
+    name: str
+    form: Format
+    is_turned: bool
 
 
 class Sizes(NamedTuple):
@@ -56,6 +66,8 @@ class Case(NamedTuple):
     has_device_sizes: bool
     is_unruly: bool
     is_exact: bool
+    quantized: tuple[Quantization, ...] = ()
+    output_block: int = 0
 
 
 def _one_of(*values):
@@ -110,6 +122,45 @@ def cases(draw, mode, kind):
         is_unruly=draw(st.booleans()),
         is_exact=is_exact,
     )
+
+
+@st.composite
+def partly_quantized(draw, plain):
+    """Of the `plain` cases whose types allow it, some get quantized factors or outputs."""
+    case = draw(plain)
+    a, _, d = case.types
+    if a in ("float64", "complex64", "complex128"):
+        return case
+    if names := draw(_one_of("", "", "", "", "b", "a", "b" if a in _FROM_BYTES else "ab")):
+        factors = draw(_formats(names) if a in _FROM_BYTES else _scaled_bytes(names, case.types))
+        case = case._replace(quantized=factors, has_device_sizes=False)
+        d = "float32" if "int" in d else d
+    # Past the last offset, a quantized output cannot be C.
+    can_hold = case.mode != "ragged-n" and (case.mode != "ragged-m" or case.beta is None)
+    if can_hold and case.is_exact and (block := draw(_one_of(*[0] * 6, 32, 128))):
+        case = case._replace(output_block=block, in_place=False, has_device_sizes=False)
+        d = draw(_one_of(E4, E4, E5, "int8"))
+    return case._replace(types=(*case.types[:2], d))
+
+
+_SIDES = _one_of(1, 1, 1, 16, 32, 128, 256, None)
+
+
+def _formats(name):
+    known = st.sampled_from(list(FORMATS.values()))
+    other = st.builds(lambda x, *block: x._replace(block=block), known, _SIDES, _SIDES)
+    return st.tuples(st.builds(Quantization, st.just(name), known | other, st.booleans()))
+
+
+@st.composite
+def _scaled_bytes(draw, names, types):
+    """Both have one block along k."""
+    depth, factors = draw(_one_of(128, 128, 16, 32, 64, 256, None)), []
+    for name in names:
+        is_turned, scales = draw(st.booleans()), draw(_one_of("float32", "uint8", "bfloat16"))
+        block = (draw(_SIDES), depth)[:: 1 if is_turned == (name == "b") else -1]
+        factors.append(Quantization(name, Format(types[name == "b"], scales, block), is_turned))
+    return tuple(factors)
 
 
 def cases_for_hopper(mode, kind):

@@ -10,12 +10,15 @@ from gemmgen.arrays.numpy_library import NUMPY_DTYPES
 from tests.support.drawn import oracle
 from tests.support.drawn.cases import EACH
 from tests.support.places import Host, rounded, unset
+from tests.support.quantized import NIBBLES, QuantizedOutput, drawn_parts, quantized, values_of
 
 
 class DrawnCall:
     def __init__(self, place, case, sizes):
         self._place, self._case, self._count = place, case, prod(sizes.batch)
         self._type = dict(zip("abcd", (*case.types, case.types[2]), strict=True))
+        self._type["c"] = "float32" if case.output_block else self._type["c"]
+        self._quantized, self._parts = {x.name: x for x in case.quantized}, {}
         self._type["sums"] = {"wide": case.types[0], "int": "int32"}.get(self._kind(), "float32")
         self._width = 2 if case.gate else 1
         self._outputs, self.options = [], {}
@@ -26,7 +29,7 @@ class DrawnCall:
             self._alphas = self._alphas * self._scalars("scale_a", EACH, "float32")
         self._add_epilogue()
         build = getattr(self, "_" + case.mode.partition("-")[0])
-        self.function, self.arrays = build(*sizes[1:])
+        self.function, self.arrays = build(*self._in_whole_bytes(sizes[1:]))
 
     def run_and_check(self, **more):
         for stored, _, _ in self._outputs:
@@ -61,7 +64,7 @@ class DrawnCall:
         random = self._place.random
         step = random.choice([1, 8])
         others = random.integers(0, np.array(largest) // step + 1, (self._count, 3)) * step
-        sizes = [largest, *others.tolist()][: self._count]
+        sizes = [largest, *map(self._in_whole_bytes, others.tolist())][: self._count]
         a, *rest = self._listed(sizes)
         if self._case.has_device_sizes and sizes:
             self._kept_alive, a = a, self._with_device_sizes(a)
@@ -125,6 +128,16 @@ class DrawnCall:
         arrays = self._input("a", a), self._input("b", b), offsets, self._addend(c, d)
         return gemmgen.gemm_ragged, arrays
 
+    def _in_whole_bytes(self, sizes):
+        """m, n and k, even where 4-bit codes are packed. A gate's halves may still be odd."""
+        packed = [
+            {"a": "km", "b": "nk"}[x.name][x.is_turned]
+            for x in self._case.quantized
+            if x.form.element in NIBBLES
+        ]
+        paired = (x in packed and not (x == "n" and self._case.gate) for x in "mnk")
+        return [x + x % 2 * is_paired for x, is_paired in zip(sizes, paired, strict=True)]
+
     def _kind(self):
         factors, _, output = self._case.types
         return "int" if output == "int32" else "wide" if NUMPY_DTYPES[factors].itemsize > 2 else ""
@@ -153,6 +166,13 @@ class DrawnCall:
     def _values(self, name, *shape):
         """What a scalar of 0 tells a kernel to ignore is NaN."""
         dtype, random = self._type[name], self._place.random
+        if own := self._quantized.get(name):
+            stored = (*shape[:-2], shape[-1], shape[-2]) if own.is_turned else shape
+            parts = drawn_parts(self._place, own.form, stored)
+            values = values_of(own.form, *parts)
+            values = values.mT if own.is_turned else values
+            self._parts[id(values)] = parts
+            return values
         values = self._place.numbers(dtype, *shape)
         if not self._case.is_exact:
             values = rounded(values * random.normal(0, 1 / 8, shape), NUMPY_DTYPES[dtype]).astype(
@@ -169,7 +189,11 @@ class DrawnCall:
         """C's values, the output, and room for its expected values and their bounds."""
         c = self._values("c", *shape[:-1], shape[-1] * self._width)
         initial = c if self._case.in_place else None
-        d = self._place.output(shape, self._type["d"], initial, **self._layout("d", shape))
+        dtype, layout = self._type["d"], self._layout("d", shape)
+        if block := self._case.output_block:
+            d = QuantizedOutput(self._place, shape, block, dtype, **layout)
+        else:
+            d = self._place.output(shape, dtype, initial, **layout)
         self._outputs.append((d, np.zeros(shape, c.dtype), np.zeros(shape)))
         return c, *self._outputs[-1]
 
@@ -183,7 +207,14 @@ class DrawnCall:
         return d.array if self._case.in_place else self._input("c", c)
 
     def _input(self, name, values):
-        return self._place.input(values, self._type[name], **self._layout(name, values.shape))
+        if not (own := self._quantized.get(name)):
+            return self._place.input(values, self._type[name], **self._layout(name, values.shape))
+        codes, scales, zeros = self._parts.pop(id(values))
+        *outer, inner = codes.shape
+        layout = self._layout(name, (*outer, inner // (1 + (own.form.element in NIBBLES))))
+        of_scales = self._layout("c", scales.shape)
+        made, _ = quantized(self._place, own.form, codes, scales, zeros, of_scales, **layout)
+        return made.mT if own.is_turned else made
 
     def _layout(self, name, shape):
         layout = self._case.layouts[name]
