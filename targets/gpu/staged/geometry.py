@@ -7,6 +7,7 @@ from gemmgen.model import facts, fields
 from gemmgen.model.config import StagedConfig, Tile
 from gemmgen.model.dtypes import DType
 from gemmgen.model.facts import Facts
+from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.model.quantization import OUTPUT_BLOCKS, WHOLE, scales_of
 from gemmgen.model.spec import Spec
 from gemmgen.model.terms import Size, divided_up, is_at_most, least, most, select
@@ -18,7 +19,7 @@ SLAB_PADDING = 8  # With this, the rows that a warp writes at once lie in differ
 PREFETCHED_DEPTH = 64
 _SMALL_SHARE, _FEWEST_ROWS = 32, 16
 _WIDEST_BLOCK = max(columns for _, columns in OUTPUT_BLOCKS)
-_BYTES_IN_AN_ATOM = 32
+_DEPTH_OF_A_BYTE_MMA = 32
 _REGISTERS_BESIDE_SUMS, _REGISTERS_TO_PIPELINE, _REGISTERS_TO_SCALE = 64, 32, 64
 _MOST_SLICED_RESIDENTS = 6
 # Every block scans ragged offsets from the first. With more groups, blocks stay for many tiles.
@@ -127,26 +128,24 @@ def multiplied(spec: Spec, scaled: bool) -> DType:
 def tilings(chip: GpuChip, spec: Spec, wide: bool = False, scaled: bool = False) -> list[Tiling]:
     """There are none that are `scaled` if every step would cross a block along k."""
     dtype, is_cuda = multiplied(spec, scaled), isinstance(chip, CudaChip)
+    # AMD holds the fp8 that it cannot multiply as bfloat16, which leaves less room for the rest.
+    is_held_wider = isinstance(chip, RocmChip) and dtype not in chip.instructions
+    size = max(dtype.size, 2 if is_held_wider and (scaled or spec.output_block) else 1)
     amd = _WAVES_OF_64 if chip.warp_size == 64 else _WAVES_OF_32
-    like = {1: DType.INT8, 2: DType.FLOAT16}.get(dtype.size, dtype)
+    like = {1: DType.INT8, 2: DType.FLOAT16}.get(size, dtype)
     every = list(_NVIDIA[like]) if is_cuda else [Tiling(*x) for x in amd[like]]
-    least = _least_depth(chip, dtype, every)
+    shortest = min(x.depth for x in every)
     # A wide sum takes two registers, and the sum of a step that is wide or scaled another.
     if wide or (scaled and chip.warp_size == 32):
         every = [x for x in every if x.down // x.warps[0] <= _SMALL_SHARE]
     every += _NVIDIA_SCALED if scaled and is_cuda else ()
     if block := spec.output_block:
         every = [x for x in every if block == _SMALL_SHARE <= x.across // x.warps[1]]
-        every += _spanning(chip, spec, wide, least)
+        every += _spanning(chip, spec, wide, shortest)
     if scaled and (side := spec[scales_of(spec.quantized[0])].block_along("k")) != WHOLE:
+        least = _DEPTH_OF_A_BYTE_MMA if is_cuda else shortest
         every = [x._replace(depth=min(x.depth, side)) for x in every if side >= least]
     return list(dict.fromkeys(every))
-
-
-def _least_depth(chip: GpuChip, dtype: DType, usual: list[Tiling]) -> int:
-    """Bytes take 32 at a time, but where the groups of a wave of 64 each take 16."""
-    is_deep = isinstance(chip, RocmChip) and chip.warp_size == 64 and dtype in chip.instructions
-    return min(x.depth for x in usual) if dtype.size > 1 or is_deep else _BYTES_IN_AN_ATOM
 
 
 def _spanning(chip: GpuChip, spec: Spec, wide: bool, depth: int) -> list[Tiling]:
@@ -167,7 +166,8 @@ def occupancy(config: StagedConfig, chip: GpuChip, sums: int, shared: int) -> in
     registers = _REGISTERS_BESIDE_SUMS + _REGISTERS_TO_PIPELINE * config.pipelined
     registers += _REGISTERS_TO_SCALE * config.scaled
     # An unaligned step is cut from loads of twice its size.
-    held = sums + 2 * shared // config.stages * config.buffered
+    loads = (1 if min(config.alignments) == WIDEST_ACCESS else 2) * config.buffered
+    held = sums + loads * shared // config.stages
     in_registers = chip.register_bytes // (held + 4 * registers * threads(config, chip))
     return max(1, min(in_registers, chip.shared_bytes // shared))
 
