@@ -41,7 +41,7 @@ SIGNATURES = {
     "quantize": "(x, block, dtype='float8_e4m3fn', *, power_of_two=False)",
     "torch.experts": (
         "(x, ids, weights, up, down, *, up_bias=None, down_bias=None, up_scale=None,"
-        " down_scale=None, activation=None, gate=None, epilogue=None)"
+        " down_scale=None, activation=None, gate=None, epilogue=None, quantize=None)"
     ),
     "torch.gemm": f"(a, b, c=None, *, {FUSED}, **options)",
     "torch.gemm_ragged": f"(a, b, offsets, c=None, *, {FUSED}, **options)",

@@ -15,7 +15,7 @@ from gemmgen.torch import gradients, operators
 from gemmgen.torch.endings import Ending
 from gemmgen.torch.operators import below_autograd
 from gemmgen.torch.packing import tensors_in
-from gemmgen.torch.picking import source_of, with_source
+from gemmgen.torch.picking import is_quantized, source_of, with_source
 from gemmgen.torch.product import Product, ragged
 from gemmgen.torch.registry import direct_way, library, needs_history
 from gemmgen.torch.saving import as_configured, save, saved
@@ -58,8 +58,13 @@ def _product(keys: Any, call: Product) -> Any:
 
 
 def _check_differentiable(call: Product) -> None:
+    for name, factor in (("a", call.a), ("b", call.b)):
+        if is_quantized(factor) and needs_history(*tensors_in(factor)):
+            raise ArgumentTypeError(
+                f"a part of {name} requires a gradient, which a Quantized never gets; detach it"
+            )
     for dtype in [call.sums_type] if call.more is None else call.result_types:
-        if dtype.itemsize == 1 or call.a.dtype.itemsize == 1:
+        if dtype.itemsize == 1 or call.dtype.itemsize == 1:
             raise ArgumentTypeError(
                 f"a has type {call.a.dtype} and the result {dtype}, and an input requires a"
                 " gradient; only types of 16 bits or more have one"

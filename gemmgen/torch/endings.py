@@ -87,7 +87,7 @@ class Ending(NamedTuple):
 
     def reads_the_sums(self, call: Product) -> bool:
         trained = [i for i, x in enumerate(self.operands, 1) if _is_trained(x)]
-        return 0 in self.read(call.a, (0, *trained))
+        return 0 in self.read(call, (0, *trained))
 
     def with_history(self, first: Tensor, results: Sequence[Tensor], tangent: Any = None) -> Any:
         """Returns the results, as a sequence."""
@@ -120,7 +120,7 @@ def _as_type(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _kind(x: Any) -> Kind:
-    x = number_like(x.dtype) if _is_an_array(x) else x
+    x = number_like(x.dtype) if isinstance(x, (Tensor, Taken, Product)) else x
     if x is LIVE or isinstance(x, bool):
         return Kind.BOOLEAN
     if isinstance(x, (int, torch.SymInt, Index)):

@@ -60,15 +60,19 @@ def keeping(activation: Activation) -> Trace:
 
 
 @lru_cache(maxsize=256)
-def backward(activation: Activation, for_down: bool, for_weights: bool, for_bias: bool) -> Trace:
+def backward(
+    activation: Activation, for_down: bool, for_weights: bool, for_bias: bool, is_rounded: bool
+) -> Trace:
     """Takes the unweighted gradient of the activation, the routing weight and the inputs.
 
     It gives the inputs' gradients, and then as asked the weighted activation, the routing weight's
-    gradient and the bias's. So no expert's output need be kept, nor any activation.
+    gradient and the bias's. So no expert's output need be kept, nor any activation, unless that
+    `is_rounded` by quantizing. Then it follows the inputs.
     """
 
-    def gradients(unweighted: Any, weight: Any, *inputs: Any) -> tuple[Any, ...]:
-        (activated,) = replayed(activation.formula, inputs)
+    def gradients(unweighted: Any, weight: Any, *rest: Any) -> tuple[Any, ...]:
+        inputs = rest[: activation.inputs]
+        (activated,) = rest[-1:] if is_rounded else replayed(activation.formula, inputs)
         found = pulled_back(activation.formula, inputs, [unweighted * weight])
         of_inputs = [np.zeros_like(unweighted) if x is None else x for x in found]
         return (
@@ -78,9 +82,10 @@ def backward(activation: Activation, for_down: bool, for_weights: bool, for_bias
             *[x.sum(-2) for x in of_inputs] * for_bias,
         )
 
-    return trace(gradients, 2 + activation.inputs)
+    return trace(gradients, 2 + activation.inputs + is_rounded)
 
 
+WEIGHTED = trace(lambda zero, row, weight: zero + row * weight, 3)
 WEIGHTED_SUM = trace(lambda zero, row, weight: (zero + row * weight).sum(-2), 3)
 WEIGHTED_IF_CHOSEN = trace(
     lambda x, weight, expert, experts: np.where((expert >= 0) & (expert < experts), x * weight, 0),

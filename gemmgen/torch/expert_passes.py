@@ -5,29 +5,34 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gemmgen.api import gemm, gemm_ragged
+from gemmgen.api import gemm, gemm_ragged, quantize
+from gemmgen.arrays.quantized import Quantized
 from gemmgen.arrays.taken import Taken
 from gemmgen.model.configuration import current
 from gemmgen.torch import expert_epilogues as epilogues
 from gemmgen.torch.expert_epilogues import Activation
+from gemmgen.torch.packing import mapped
 from gemmgen.torch.routing import Routes, check_ids, sorted_memory, summed
 
 # With this many experts for each choice, few are chosen twice, so sorting would save few reads.
 _EXPERTS_FOR_A_CHOICE = 4
+ROUNDED, BLOCK = torch.float8_e4m3fn, 128
+"""What a layer that quantizes makes of each product's input: so many columns share a scale."""
 
 
 class Layer(NamedTuple):
-    """The tensors of `experts`."""
+    """The operands of `experts`, and whether it quantizes its products' inputs."""
 
     x: Tensor
     ids: Tensor
     weights: Tensor
-    up: Tensor
-    down: Tensor
+    up: Tensor | Quantized
+    down: Tensor | Quantized
     up_bias: Tensor | None
     down_bias: Tensor | None
     up_scale: Tensor | None
     down_scale: Tensor | None
+    quantizes: bool
 
     @property
     def groups(self) -> int:
@@ -35,6 +40,41 @@ class Layer(NamedTuple):
 
     def sorted_weights(self, routes: Routes) -> Taken:
         return Taken(self.weights.reshape(-1, 1), routes.order, 0)
+
+    def tokens(self) -> Any:
+        """As the up product takes them."""
+        return quantize(self.x, (1, BLOCK), ROUNDED) if self.quantizes else self.x
+
+    def unset_hidden(self, *rows: Any) -> Any:
+        """What the up product writes, and the down product takes."""
+        x, width = self.x, self.down.shape[2]
+        if not self.quantizes:
+            return x.new_empty(*rows, width)
+        scales = x.new_empty(*rows, (width + BLOCK - 1) // BLOCK, dtype=torch.float32)
+        return _ROWS.with_parts(x.new_empty(*rows, width, dtype=ROUNDED), scales, None)
+
+
+class Kept(NamedTuple):
+    """What the backward pass needs: the activation's inputs, the Routes' memory, and where the
+    layer quantizes, the activation as it was rounded."""
+
+    inputs: Tensor
+    memory: Tensor
+    codes: Tensor
+    scales: Tensor
+
+    @staticmethod
+    def of(inputs: Tensor, memory: Tensor, hidden: Any) -> "Kept":
+        if isinstance(hidden, Quantized):
+            return Kept(inputs, memory, hidden.values, hidden.scales)
+        return Kept(inputs, memory, inputs.new_empty(0), inputs.new_empty(0))
+
+
+_ROWS = Quantized(
+    torch.empty(1, 1, dtype=ROUNDED, device="meta"),
+    torch.empty(1, 1, dtype=torch.float32, device="meta"),
+    (1, BLOCK),
+)
 
 
 def inferred(layer: Layer, activation: Activation) -> Tensor:
@@ -44,14 +84,16 @@ def inferred(layer: Layer, activation: Activation) -> Tensor:
     if is_few and not current().batch_invariant:
         return _unsorted(layer, activation)
     routes = Routes.within(sorted_memory(layer.ids, layer.groups), layer.ids)
-    return _down(layer, routes, _up(layer, routes, dict(activation.options)))
+    options = dict(activation.options)
+    if layer.quantizes:
+        options["out"] = layer.unset_hidden(layer.ids.numel())
+    return _down(layer, routes, _up(layer, routes, options))
 
 
-def forward(layer: Layer, activation: Activation) -> tuple[Tensor, Tensor, Tensor]:
-    """The result, and for the backward pass the activation's inputs and the Routes' memory."""
+def forward(layer: Layer, activation: Activation) -> tuple[Tensor, Kept]:
     memory = sorted_memory(layer.ids, layer.groups)
     routes, rows = Routes.within(memory, layer.ids), layer.ids.numel()
-    hidden, inputs = (layer.x.new_empty(rows, x) for x in (layer.down.shape[2], layer.up.shape[1]))
+    hidden, inputs = layer.unset_hidden(rows), layer.x.new_empty(rows, layer.up.shape[1])
     # Gate and up are kept apart whatever their order, so that each is contiguous.
     out = hidden, *inputs.tensor_split(activation.inputs, 1)
     _up(
@@ -59,16 +101,16 @@ def forward(layer: Layer, activation: Activation) -> tuple[Tensor, Tensor, Tenso
         routes,
         {"out": out, "gate": activation.gate, "epilogue": epilogues.keeping(activation)},
     )
-    return _down(layer, routes, hidden), inputs, memory
+    return _down(layer, routes, hidden), Kept.of(inputs, memory, hidden)
 
 
 def _up(layer: Layer, routes: Routes, options: dict[str, Any]) -> Any:
     options |= _given(bias=layer.up_bias, scale_b=layer.up_scale)
-    return gemm_ragged(Taken(layer.x, routes.owners, 0), layer.up.mT, routes.ends, **options)
+    return gemm_ragged(Taken(layer.tokens(), routes.owners, 0), layer.up.mT, routes.ends, **options)
 
 
-def _down(layer: Layer, routes: Routes, hidden: Tensor) -> Tensor:
-    options = _given(bias=layer.down_bias, scale_b=layer.down_scale)
+def _down(layer: Layer, routes: Routes, hidden: Any) -> Tensor:
+    options = _given(bias=layer.down_bias, scale_b=layer.down_scale) | _as_the_tokens(layer)
     weights = layer.sorted_weights(routes)
     rows = gemm_ragged(hidden, layer.down.mT, routes.ends, scale_d=weights, **options)
     return summed(Taken(rows, routes.places, 0), rows)
@@ -76,7 +118,7 @@ def _down(layer: Layer, routes: Routes, hidden: Tensor) -> Tensor:
 
 def _unsorted(layer: Layer, activation: Activation) -> Tensor:
     """Each choice is a product of one row, with its expert's matrix taken."""
-    x, ids, weights, up, down, *_ = layer
+    _, ids, weights, up, down, *_ = layer
     check_ids(ids, layer.groups)
     ids = ids.where(ids < layer.groups, -1) if ids.is_cpu else ids
 
@@ -85,9 +127,12 @@ def _unsorted(layer: Layer, activation: Activation) -> Tensor:
         return {name: Taken(x.reshape(layer.groups, 1, -1), ids, 0) for name, x in given.items()}
 
     options = dict(activation.options) | terms(layer.up_bias, layer.up_scale)
-    hidden = gemm(x.view(x.shape[0], 1, 1, x.shape[1]), Taken(up.mT, ids, 0), **options)
+    if layer.quantizes:
+        options["out"] = layer.unset_hidden(*ids.shape, 1)
+    tokens = mapped(lambda x: x.view(x.shape[0], 1, 1, x.shape[1]), layer.tokens())
+    hidden = gemm(tokens, Taken(up.mT, ids, 0), **options)
     extras = weights.view(*ids.shape, 1, 1), ids.view(*ids.shape, 1, 1), layer.groups
-    options = terms(layer.down_bias, layer.down_scale) | {"extras": extras}
+    options = terms(layer.down_bias, layer.down_scale) | _as_the_tokens(layer) | {"extras": extras}
     rows = gemm(hidden, Taken(down.mT, ids, 0), epilogue=epilogues.WEIGHTED_IF_CHOSEN, **options)
     return summed(rows.squeeze(2), rows)
 
@@ -97,22 +142,22 @@ def _given(**options: Tensor | None) -> dict[str, Any]:
     return {name: x for name, x in options.items() if x is not None}
 
 
+def _as_the_tokens(layer: Layer) -> dict[str, Any]:
+    return {"out_dtype": layer.x.dtype} if layer.quantizes else {}
+
+
 def backward(
-    layer: Layer,
-    activation: Activation,
-    kept: tuple[Tensor, Tensor],
-    gradient: Tensor,
-    needed: set[str],
+    layer: Layer, activation: Activation, kept: Kept, gradient: Tensor, needed: set[str]
 ) -> dict[str, Tensor]:
     """The gradients of the layer's `needed` tensors, by name. Each is in its tensor's layout."""
-    inputs, memory = kept
-    routes, (x, ids, _, up, down, *_) = Routes.within(memory, layer.ids), layer
+    routes, (x, ids, _, up, down, *_) = Routes.within(kept.memory, layer.ids), layer
     of_rows, weight = Taken(gradient, routes.owners, 0), layer.sorted_weights(routes)
     wide = torch.promote_types(x.dtype, torch.float32)
     found, asked = {}, [name in needed for name in ("down", "weights", "up_bias")]
 
-    of_inputs = torch.empty_like(inputs)
+    of_inputs = torch.empty_like(kept.inputs)
     out: list[Any] = [*activation.parts_of(of_inputs)]
+    extras = [weight, *kept.inputs.tensor_split(activation.inputs, 1)]
     if "down" in needed:
         out.append(weighted := x.new_empty(ids.numel(), down.shape[2]))
     if "weights" in needed:
@@ -121,13 +166,15 @@ def backward(
     if "up_bias" in needed:
         found["up_bias"] = x.new_empty(up.shape[:2], dtype=wide)
         out += activation.parts_of(found["up_bias"])
-    gemm_ragged(
-        *(of_rows, _scaled(down, layer.down_scale), routes.ends),
+    if is_rounded := layer.quantizes and "weights" in needed:
+        extras.append(_ROWS.with_parts(kept.codes, kept.scales, None).dequantize(x.dtype))
+    _transposed(
+        *(layer, of_rows, down, layer.down_scale, routes),
         out=tuple(out),
-        epilogue=epilogues.backward(activation, *asked),
-        extras=(weight, *inputs.tensor_split(activation.inputs, 1)),
+        epilogue=epilogues.backward(activation, *asked, is_rounded),
+        extras=tuple(extras),
     )
-    del out
+    del out, extras
 
     if "down" in needed:
         found["down"] = _of_weights(of_rows.T, weighted, routes, down, layer.down_scale)
@@ -135,11 +182,9 @@ def backward(
     if "weights" in needed and layer.down_bias is not None:
         found["weights"] += _through_the_bias(layer, routes, gradient, wide)
     if "down_bias" in needed:
-        nothing = x.new_empty(ids.numel(), 0), down.mT[:, :0], routes.ends
-        extras = of_rows, weight
-        found["down_bias"] = gemm_ragged(*nothing, epilogue=epilogues.WEIGHTED_SUM, extras=extras)
+        found["down_bias"] = _elementwise(layer, routes, epilogues.WEIGHTED_SUM, of_rows, weight)
     if "x" in needed:
-        rows = gemm_ragged(of_inputs, _scaled(up, layer.up_scale), routes.ends)
+        rows = _transposed(layer, of_inputs, up, layer.up_scale, routes)
         found["x"] = summed(Taken(rows, routes.places, 0), rows)
         del rows
     if "up" in needed:
@@ -148,11 +193,28 @@ def backward(
     return {name: each.to(getattr(layer, name).dtype) for name, each in found.items()}
 
 
-def _scaled(matrices: Tensor, scale: Tensor | None) -> Tensor:
-    """In the backward pass a column's scale runs along the sum, where no epilogue can apply it."""
-    if scale is None:
-        return matrices
-    return (matrices * scale.reshape(scale.shape[0], -1, 1)).to(matrices.dtype)
+def _transposed(
+    layer: Layer, rows: Any, matrices: Any, scale: Tensor | None, routes: Routes, **options: Any
+) -> Any:
+    """A product of the backward pass.
+
+    There a column's scale runs along the sum, where no epilogue can apply it, so it goes to the
+    rows. Each expert's largest is left for the epilogue, since float16 rows might underflow.
+    """
+    if scale is not None and scale.dim() == 3 and rows.shape[1]:
+        columns = scale.to(torch.promote_types(scale.dtype, torch.float32))
+        scale = columns.abs().amax((1, 2)).clamp(min=torch.finfo(torch.float32).tiny)
+        relative = columns / scale.view(-1, 1, 1)
+        rows = _elementwise(layer, routes, epilogues.WEIGHTED, rows, relative)
+    options |= _given(scale_b=scale if rows.shape[1] else None)
+    return gemm_ragged(rows, matrices, routes.ends, **options)
+
+
+def _elementwise(layer: Layer, routes: Routes, epilogue: Any, rows: Any, weights: Any) -> Tensor:
+    """The epilogue of a product of nothing, on sorted rows."""
+    (count, width), x = rows.shape, layer.x
+    nothing = x.new_empty(count, 0), x.new_empty(layer.groups, 0, width), routes.ends
+    return gemm_ragged(*nothing, epilogue=epilogue, extras=(rows, weights))
 
 
 def _of_weights(a: Any, b: Any, routes: Routes, like: Tensor, scale: Tensor | None) -> Tensor:

@@ -34,7 +34,7 @@ def gemm(
     Args:
         a: A tensor, or `gemmgen.take` of one, as any operand may be. Ranks and batches broadcast
             as in `torch.matmul`.
-        b: The right factor.
+        b: The right factor. Either may be `Quantized`, and then gets no gradient.
         c: A tensor to add, which broadcasts against the product.
         bias: Another.
         activation: "relu", "sigmoid", "silu", "gelu", "gelu_tanh", "swiglu" or "geglu".

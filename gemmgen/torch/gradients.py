@@ -1,6 +1,6 @@
 """The gradients of a product, which are made of the same operators."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,14 @@ from gemmgen.model.spec import Compute
 from gemmgen.torch import operators
 from gemmgen.torch.frames import Frame
 from gemmgen.torch.packing import NUMBERS, tensors_in
-from gemmgen.torch.picking import gathered, origin_of, scattered, source_of, with_source
+from gemmgen.torch.picking import (
+    gathered,
+    is_quantized,
+    origin_of,
+    scattered,
+    source_of,
+    with_source,
+)
 from gemmgen.torch.product import Product
 from gemmgen.torch.registry import direct_way, may_record
 
@@ -48,7 +55,7 @@ class Outline(Struct, frozen=True):
             b.shape,
             _is_transposed(a if more is None else source_of(a)),
             _is_transposed(b if more is None else source_of(b)),
-            a.dtype,
+            a.dtype if more is None else call.dtype,
             None if bias is None else (bias.shape, bias.dtype),
             alpha if more is None else None,
             compute,
@@ -99,8 +106,7 @@ class Outline(Struct, frozen=True):
         if gradient.dtype != self.dtype:
             if self.dtype == torch.float16:
                 # The gradient may not fit. TF32 has float16's digits and float32's range.
-                wide = gradient.dtype
-                a, b = (x if x is None else with_source(x, source_of(x).to(wide)) for x in (a, b))
+                a, b = (_widened(x, gradient.dtype) for x in (a, b))
                 compute = "tf32"
             else:
                 gradient = gradient.to(self.dtype)
@@ -119,22 +125,35 @@ class Outline(Struct, frozen=True):
         of_a = of_b = None
         if needs[0]:
             x, y = gradient, b.mT
-            if offsets is None and self.a[:-2] != batch:
+            is_shared = offsets is None and self.a[:-2] != batch
+            if is_shared and not is_quantized(b):
                 x, y = _with_batch_in_rows(x.mT, gathered(y), batch, self.a[:-2])
                 x = x.mT
-            if self.is_a_transposed:
+            if is_shared and is_quantized(b):
+                of_a = self._summed(self.a, multiply, Product(x, y, *options))
+            elif self.is_a_transposed:
                 of_a = self._like(self.a, multiply(Product(y.mT, x.mT, *options)).mT)
             else:
                 of_a = self._like(self.a, multiply(Product(x, y, *options)))
         if needs[1]:
             x, y = a, gradient
-            if offsets is None and self.b[:-2] != batch:
+            is_shared = offsets is None and self.b[:-2] != batch
+            if is_shared and not is_quantized(a):
                 x, y = _with_batch_in_rows(gathered(x), y, batch, self.b[:-2])
-            if self.is_b_transposed:
+            if is_shared and is_quantized(a):
+                of_b = self._summed(self.b, multiply, Product(x.mT, y, *options))
+            elif self.is_b_transposed:
                 of_b = self._like(self.b, multiply(Product(y.mT, x, *options)).mT)
             else:
                 of_b = self._like(self.b, multiply(Product(x.mT, y, *options)))
         return of_a, of_b
+
+    def _summed(
+        self, shape: tuple[Any, ...], multiply: Callable[[Product], Any], call: Product
+    ) -> Tensor:
+        """A quantized factor's batch cannot join its rows, so each matrix has its own product."""
+        each = multiply(call._replace(out_dtype=torch.float32))
+        return self._like(shape, each.sum_to_size(shape if len(shape) > 1 else each.shape[-2:]))
 
     def _like(self, shape: tuple[Any, ...], found: Tensor) -> Tensor:
         found = found if found.dim() == len(shape) else found.reshape(shape)
@@ -169,6 +188,12 @@ def _of_c(gradient: Tensor, beta: Any, frame: Frame) -> Tensor:
     scaled, number = _scaled(gradient, [beta], frame)
     scaled = scaled * (number.conjugate() if isinstance(number, complex) else number)
     return torch.where(frame.is_live(), scaled, gradient) if frame.split else scaled
+
+
+def _widened(factor: Any, dtype: torch.dtype) -> Any:
+    """A quantized factor follows the other's type by itself."""
+    is_plain = factor is not None and not is_quantized(factor)
+    return with_source(factor, source_of(factor).to(dtype)) if is_plain else factor
 
 
 def _is_transposed(x: Tensor) -> bool:

@@ -9,16 +9,19 @@ from torch.compiler import is_dynamo_compiling
 
 from gemmgen.arrays import torch_private
 from gemmgen.arrays.array import parse_dtype
+from gemmgen.arrays.quantized import Quantized
 from gemmgen.arrays.taken import Taken
 from gemmgen.calls.options import Options, settings_of
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.formula import Index
 from gemmgen.torch.epilogues import text_of, trace_from
+from gemmgen.torch.formats import arrays_of
 from gemmgen.torch.packing import NUMBERS, TENSORS
-from gemmgen.torch.picking import source_of, with_source
+from gemmgen.torch.picking import is_quantized, source_of, with_source
 from gemmgen.torch.product import Product
 
-_ARRAYS = (*TENSORS, Taken)
+_WRAPPED = Taken, Quantized
+_ARRAYS = (*TENSORS, *_WRAPPED)
 _NAMES = tuple(Options.__annotations__)
 _ONLY_PLAIN = {
     "out": "the result is a new tensor",
@@ -48,7 +51,7 @@ def product_of(given: tuple[Any, ...], c: Any, options: dict[str, Any]) -> Produ
         more["c"] = _array("c", c)
     if offsets is not None and isinstance(bias, (list, tuple)) and len(bias):
         bias = torch.stack([tensor("bias", x) for x in bias])
-    a, b, bias = _array("a", a), _array("b", b), None if bias is None else _array("bias", bias)
+    a, b, bias = _factor("a", a), _factor("b", b), None if bias is None else _array("bias", bias)
     if _is_set("conj_a", more.pop("conj_a", False)):
         a = with_source(a, source_of(a).conj())
     if _is_set("conj_b", more.pop("conj_b", False)):
@@ -68,8 +71,8 @@ def product_of(given: tuple[Any, ...], c: Any, options: dict[str, Any]) -> Produ
         more["check"] = True
     if batch_axis := more.pop("batch_axis", 0):
         a, b = _with_batch_first(a, b, offsets, more, batch_axis)
-    is_taken = any(isinstance(x, Taken) for x in (a, b, bias))
-    is_simple = len(more) == 0 and not is_taken and isinstance(alpha, NUMBERS)
+    is_wrapped = any(isinstance(x, _WRAPPED) for x in (a, b, bias))
+    is_simple = len(more) == 0 and not is_wrapped and isinstance(alpha, NUMBERS)
     own = a, b, offsets, bias, activation, gate, alpha, out_dtype, compute
     return Product(*own, None if is_simple else more)  # type: ignore[arg-type]
 
@@ -87,10 +90,10 @@ def tensor(name: str, value: Any) -> Any:
     return value
 
 
-def dtype_of(given: Any) -> Any:
+def dtype_of(given: Any, name: str = "out_dtype") -> Any:
     if given is None or isinstance(given, torch.dtype):
         return given
-    return getattr(torch, constant("out_dtype", _type_name, given))
+    return getattr(torch, constant(name, _type_name, name, given))
 
 
 def config_text(config: Any) -> Any:
@@ -103,8 +106,8 @@ def outputs_of(text: str) -> int:
     return len(formula.results) * returns_tuple
 
 
-def _type_name(given: Any) -> str:
-    return parse_dtype("out_dtype", given).value
+def _type_name(name: str, given: Any) -> str:
+    return parse_dtype(name, given).value
 
 
 def _config_text(config: Any) -> str | None:
@@ -123,11 +126,28 @@ def _without_defaults(options: dict[str, Any]) -> dict[str, Any]:
     return {name: x for name, x in options.items() if x is not None}
 
 
-def _array(name: str, value: Any) -> Any:
+def check_parts(name: str, x: Quantized) -> None:
+    for part, array in zip(("values", "scales", "zeros"), arrays_of(x), strict=True):
+        if array is not None:
+            tensor(f"{name}.{part}", array)
+
+
+def _factor(name: str, value: Any) -> Any:
+    whole = value
     if isinstance(value, Taken):
+        whole = value.source
         tensor(f"{name}'s index", value.index)
-    tensor(name, source_of(value))
+    if isinstance(whole, Quantized):
+        check_parts(name, whole)
+    else:
+        tensor(name, whole)
     return value
+
+
+def _array(name: str, value: Any) -> Any:
+    if is_quantized(value):
+        raise ArgumentTypeError(f"{name} is Quantized, which only a factor can be")
+    return _factor(name, value)
 
 
 def _value(name: str, value: Any) -> Any:
@@ -188,6 +208,10 @@ def _with_batch_first(a: Any, b: Any, offsets: Any, more: dict[str, Any], axis: 
         rule = "it must be 0 or -1" if offsets is None else "only gemm takes another than 0"
         raise ArgumentError(f"batch_axis is {axis!r}; {rule}")
     for name, x in (("a", a), ("b", b), ("c", more.get("c"))):
+        if is_quantized(x):
+            raise ArgumentError(
+                f"{name} is Quantized, so its batch comes first, and batch_axis is 0"
+            )
         if x is not None and len(x.shape) != 3:
             raise ArgumentError(
                 f"{name} has shape {tuple(x.shape)}; with batch_axis=-1 it must be 3-D"

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemmgen.arrays.quantized import Quantized
 from gemmgen.arrays.taken import Taken
 from gemmgen.model.formula import Index
+from gemmgen.torch.formats import arrays_of, assembled, format_of
 
 TENSORS = (Tensor, torch.fx.Proxy)
 NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat)
@@ -30,6 +32,8 @@ def mapped(function: Callable[[Any], Any], value: Any, kind: Any = TENSORS) -> A
     if isinstance(value, Taken):
         source, index = mapped(function, (value.source, value.index), kind)
         return Taken(source, index, value.axis)
+    if isinstance(value, Quantized):
+        return value.with_parts(*mapped(function, value.parts, kind))
     return value
 
 
@@ -70,6 +74,8 @@ def _form(value: Any, tensors: list[Any], integers: list[Any], reals: list[Any])
         return f"b'{value}'"
     if isinstance(value, Taken):
         return f"(b'taken',{of_each([value.source, value.index])}{value.axis})"
+    if isinstance(value, Quantized):
+        return f"(b'quantized',{of_each([*arrays_of(value), format_of(value)])})"
     if isinstance(value, dict):
         return "{" + "".join([f"'{name}':{of_each([x])}" for name, x in value.items()]) + "}"
     return f"[{of_each(value)}]" if isinstance(value, list) else f"({of_each(value)})"
@@ -98,6 +104,9 @@ def _reader_of(node: Any) -> _Reader:
         case (b"taken", *arrays, axis):
             of_arrays = _reader_of(arrays)
             return lambda *lists: Taken(*of_arrays(*lists), axis=axis)  # type: ignore[misc]
+        case (b"quantized", *parts):
+            of_parts = _reader_of(parts)
+            return lambda *lists: assembled(*of_parts(*lists))
         case tuple() | list():
             each, kind = [*map(_reader_of, node)], type(node)
             return lambda *lists: kind([read(*lists) for read in each])

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from gemmgen.arrays import torch_private
+from gemmgen.arrays.quantized import Quantized
 from gemmgen.arrays.taken import Taken
 from gemmgen.torch.registry import below_autograd, define, library, needs_history
 
@@ -20,12 +21,20 @@ Origin = tuple[Tensor, int, Any]
 
 
 def source_of(x: Any) -> Any:
-    return x.source if isinstance(x, Taken) else x
+    """The tensor that holds an operand's elements, or a quantized one's codes."""
+    whole = x.source if isinstance(x, Taken) else x
+    return whole.values if isinstance(whole, Quantized) else whole
+
+
+def is_quantized(x: Any) -> bool:
+    return isinstance(x.source if isinstance(x, Taken) else x, Quantized)
 
 
 def with_source(x: Any, source: Any) -> Any:
-    """An operand that is taken as `x` is, if at all, from another source."""
-    return Taken(source, x.index, x.axis) if isinstance(x, Taken) else source
+    """An operand that is taken and quantized as `x` is, if at all, from another source."""
+    if isinstance(x, Taken):
+        return Taken(with_source(x.source, source), x.index, x.axis)
+    return x.with_parts(source, x.scales, x.zeros) if isinstance(x, Quantized) else source
 
 
 def origin_of(x: Any) -> Origin | None:

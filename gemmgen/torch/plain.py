@@ -1,4 +1,4 @@
-"""The four plain calls as operators, which Dynamo records in their place."""
+"""The four plain calls and `quantize` as operators, which Dynamo records in their place."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from gemmgen import api
-from gemmgen.arrays.taken import Taken
+from gemmgen.arrays.quantized import Quantized, blocks_shape, checked_block
+from gemmgen.arrays.taken import Taken, _check_whole_rows
 from gemmgen.arrays.torch_library import lost_gradient
 from gemmgen.calls.options import stream_handle
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
@@ -17,14 +18,15 @@ from gemmgen.model.formula import Index
 from gemmgen.torch import options as reading
 from gemmgen.torch.epilogues import text_of, trace_from
 from gemmgen.torch.packing import NUMBERS, mapped, packed, tensors_in, unpacked
-from gemmgen.torch.picking import source_of, with_source
 from gemmgen.torch.product import Product
 from gemmgen.torch.registry import define
 
 _LISTED = ("gemm_array", "gemm_grouped")
-_READ = ("epilogue", "out_dtype", "config", "stream")
+_OPTIONAL = ("c", "dtype")
+_READ = ("epilogue", "out_dtype", "dtype", "config", "stream")
 _NOT_FOR_SHAPES = ("batch_axis", "counts", "stream")
-_PACKED = "str call, Tensor[] tensors, SymInt[] integers, float[] reals, str form"
+_LISTS = "Tensor[] tensors, SymInt[] integers, float[] reals, str form"
+_PACKED = f"str call, {_LISTS}"
 
 
 def recordable(
@@ -34,7 +36,7 @@ def recordable(
     given = {**dict(zip(positional, arrays, strict=False)), **options}
     if not is_dynamo_compiling() or len(given) < len(arrays) + len(options):
         return None
-    if not all(name in given for name in positional if name != "c"):
+    if not all(name in given for name in positional if name not in _OPTIONAL):
         return None
     can_pack = all(_can_pack(x) for name, x in given.items() if name not in _READ)
     return given if can_pack and len(tensors_in(given[positional[0]])) else None
@@ -45,6 +47,8 @@ def _can_pack(value: Any) -> bool:
         return all(_can_pack(x) for x in value)
     if isinstance(value, Taken):
         return _can_pack((value.source, value.index))
+    if isinstance(value, Quantized):
+        return _can_pack(value.parts)
     return value is None or isinstance(value, (Tensor, str, Index, *NUMBERS))
 
 
@@ -55,6 +59,8 @@ def recorded(call: str, given: dict[str, Any]) -> Any:
     for name, value in given.items() if torch.is_grad_enabled() else ():
         if name not in _READ and any(x.requires_grad for x in tensors_in(value)):
             raise lost_gradient(name)
+    if call == "quantize":
+        return _quantized(**given)
     out, outputs = given.pop("out", None), _read_options(given)
     results = [*reading.for_each("out", out, outputs)] if outputs else [out]
     missing = [i for i, x in enumerate(results) if x is None]
@@ -70,11 +76,18 @@ def recorded(call: str, given: dict[str, Any]) -> Any:
             made = made[count:]
     out = tuple(results) if outputs else results[0]
     if len(missing) < len(results):
-        # An index is only read.
-        written = tensors_in(mapped(source_of, out, (Taken, Tensor)))
-        given["out"] = mapped(lambda x: with_source(x, "written"), out, (Taken, Tensor))
+        written: list[Tensor] = []
+        given["out"] = mapped(lambda x: _moved_to(written, x), out, (Taken, Tensor))
         _write(call, *packed(given), written)
     return out
+
+
+def _moved_to(written: list[Tensor], out: Any) -> Any:
+    """`out`, with a word in place of each tensor that is written. An index is only read."""
+    if isinstance(out, Taken):
+        return Taken(mapped(lambda x: _moved_to(written, x), out.source), out.index, out.axis)
+    written.append(out)
+    return "written"
 
 
 def _read_options(given: dict[str, Any]) -> int:
@@ -112,9 +125,31 @@ def _check_counted(epilogue: str, missing: tuple[int, ...]) -> bool:
 
 def _taken(x: Any, index: Any) -> Taken:
     is_index = isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64)
-    if not (isinstance(x, Tensor) and x.dim() and is_index and index.dim() == 1):
+    if isinstance(x, Quantized) and len(x.shape) == 2:
+        _check_whole_rows(x)
+    if not (isinstance(x, (Tensor, Quantized)) and len(x.shape) and is_index and index.dim() == 1):
         raise ArgumentTypeError("take needs a tensor with rows, and a 1-D int32 or int64 index")
     return Taken(x, index, 0)
+
+
+def _quantized(x: Any, block: Any, dtype: Any = "float8_e4m3fn", **options: Any) -> Quantized:
+    block = checked_block(block)
+    given = {"x": x, "block": block, "dtype": reading.dtype_of(dtype, "dtype"), **options}
+    values, scales = _quantize(*packed(given))
+    return Quantized(values, scales, block)
+
+
+def _quantized_parts(*arguments: Any) -> tuple[Tensor, Tensor]:
+    return api.quantize(**unpacked(*arguments)).parts[:2]
+
+
+def _unset_parts(*arguments: Any) -> tuple[Tensor, Tensor]:
+    given = unpacked(*arguments)
+    like, shape = tensors_in(given["x"])[0], tuple(given["x"].shape)
+    if len(shape) < 2:
+        raise ArgumentError(f"x has shape {shape}; it must be a matrix, or a stack")
+    scales = like.new_empty(blocks_shape(shape, given["block"]), dtype=torch.float32)
+    return like.new_empty(shape, dtype=given["dtype"]), scales
 
 
 def _run(call: str, given: dict[str, Any]) -> Any:
@@ -157,7 +192,10 @@ def _unset(call: str, *arguments: Any) -> list[Tensor]:
             name: (*map(_one_value, x or ()),) or None if name in tuples else _one_value(x)
             for name, x in given.items()
         }
-        each = [_results(x[None], y, given) for x, y in zip(a, b, strict=False)]
+        each = [
+            _results(mapped(lambda part: part[None], x), y, given)
+            for x, y in zip(a, b, strict=False)
+        ]
         return [
             x.new_empty(x.shape[1:])
             for i, output in enumerate(zip(*each, strict=True))
@@ -191,3 +229,4 @@ def _written(call: str, *arguments: Any) -> None:
 
 _new = define(f"_plain({_PACKED}, bool is_computed) -> Tensor[]", _made, _unset)
 _write = define(f"_plain_into({_PACKED}, Tensor(a!)[] out) -> ()", _written, lambda *x: None)
+_quantize = define(f"_quantize({_LISTS}) -> (Tensor, Tensor)", _quantized_parts, _unset_parts)

@@ -9,21 +9,24 @@ from torch import Tensor
 
 from gemmgen.arrays import torch_private
 from gemmgen.arrays.array import parse_dtype
+from gemmgen.arrays.quantized import Quantized
 from gemmgen.arrays.taken import Taken
 from gemmgen.calls import shapes
 from gemmgen.calls.options import settings_of
+from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.formula import Reduction
+from gemmgen.model.quantization import product_type, scales_of
 from gemmgen.model.spec import Compute
 from gemmgen.torch import rehearsal, settings
 from gemmgen.torch.epilogues import trace_from
 from gemmgen.torch.frames import Frame
 from gemmgen.torch.packing import NUMBERS, mapped, packed, tensors_in, unpacked
-from gemmgen.torch.picking import source_of
+from gemmgen.torch.picking import is_quantized, source_of, with_source
 from gemmgen.tracing.activations import GATED
 
 _AFTER_THE_SUMS = ("epilogue", "extras", "scale_d", "out_dtype")
-_TAKEN = {"a": 0, "b": 1, "bias": 3}
+_WRAPPED = {"a": 0, "b": 1, "bias": 3}
 _ALPHA = 6
 
 
@@ -32,7 +35,7 @@ class Product(NamedTuple):
 
     `more` has any other options of the plain call. Its `epilogue` is a text, and its `out_dtype` a
     tuple. Its `batch_axis` says only how the results lie in memory, and its `settings` are those to
-    run under. If `more` is None, no operand is taken and `alpha` is a number.
+    run under. If `more` is None, no operand is taken or quantized, and `alpha` is a number.
     """
 
     a: Any
@@ -70,6 +73,14 @@ class Product(NamedTuple):
         return options
 
     @property
+    def dtype(self) -> torch.dtype:
+        """The factors' type, as far as sums and results go. A quantized one follows the other."""
+        a, b = self.a, self.b
+        if self.more is None or not (is_quantized(a) or is_quantized(b)):
+            return a.dtype
+        return _type_with_scales(source_of(a).dtype, source_of(b).dtype)
+
+    @property
     def tensors(self) -> Sequence[Tensor | None]:
         return self[:4] if self.more is None else tensors_in(tuple(self))
 
@@ -87,10 +98,9 @@ class Product(NamedTuple):
         if self.more is None:
             return *self[:-1], [], None, None, None
         own, more = [getattr(self, name) for name in _FIELDS], {**self.more}
-        for name, place in _TAKEN.items():
-            if isinstance(own[place], Taken):
-                more[name] = Taken(None, own[place].index, own[place].axis)
-                own[place] = own[place].source
+        for name, place in _WRAPPED.items():
+            if isinstance(own[place], (Taken, Quantized)):
+                more[name], own[place] = with_source(own[place], None), source_of(own[place])
         if not isinstance(self.alpha, NUMBERS):
             more["alpha"], own[_ALPHA] = self.alpha, 1
         tensors, *numbers, form = packed(more)
@@ -162,7 +172,9 @@ class Product(NamedTuple):
     def result_types(self) -> list[torch.dtype]:
         asked = self.option("out_dtype") or (self.out_dtype,)
         return [
-            rehearsal.reduced_type(self._by_name, i) if y else x or _default_type(self.a.dtype)
+            rehearsal.reduced_type(self._by_name, self.dtype, i)
+            if y
+            else x or _default_type(self.dtype)
             for i, (x, y) in enumerate(zip(asked, self.reductions, strict=True))
         ]
 
@@ -176,7 +188,7 @@ class Product(NamedTuple):
         # Rounding would make ties for a maximum, which share its gradient.
         results = zip(self.result_types, self.reductions, strict=True)
         types = [x for x, y in results if y is None or y.function == "max"]
-        return reduce(torch.promote_types, types, _default_type(self.a.dtype))
+        return reduce(torch.promote_types, types, _default_type(self.dtype))
 
     def unset_results(self) -> list[Tensor]:
         like, shape = source_of(self.a), self.shape
@@ -223,10 +235,9 @@ def ragged(*arguments: Any) -> Product:
     if len(arguments) < _COUNT + 4 or arguments[-1] is None:
         return Product(*arguments[:_COUNT])
     own, more = [*arguments[:-4]], unpacked(*arguments[-4:])
-    for name, place in _TAKEN.items():
+    for name, place in _WRAPPED.items():
         if name in more:
-            taken = more.pop(name)
-            own[place] = Taken(own[place], taken.index, taken.axis)
+            own[place] = with_source(more.pop(name), own[place])
     own[_ALPHA] = more.pop("alpha", own[_ALPHA])
     return Product._make((*own, more))
 
@@ -254,6 +265,12 @@ def _is_even(b: Sequence[Any]) -> bool:
 def _gate(activation: str | None, gate: str | None, has_epilogue: bool) -> str | None:
     epilogue = (lambda *x: x) if has_epilogue else None
     return settings_of({"activation": activation, "gate": gate, "epilogue": epilogue}).gate
+
+
+@cache
+def _type_with_scales(a: torch.dtype, b: torch.dtype) -> torch.dtype:
+    dtypes = {"a": parse_dtype("a", a), "b": parse_dtype("b", b), scales_of("b"): DType.FLOAT32}
+    return getattr(torch, product_type(dtypes).value)
 
 
 @cache

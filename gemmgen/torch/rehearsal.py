@@ -29,10 +29,10 @@ def check(given: dict[str, Any], shape_of: ShapeOf) -> None:
         _result_types(arrays, integers, reals, form)
 
 
-def reduced_type(given: dict[str, Any], output: int) -> torch.dtype:
+def reduced_type(given: dict[str, Any], factors: torch.dtype, output: int) -> torch.dtype:
     """The type of an output that the epilogue reduces."""
-    if (a := given["a"].dtype).is_floating_point:
-        return torch.float64 if a == torch.float64 else torch.float32
+    if factors.is_floating_point:
+        return torch.float64 if factors == torch.float64 else torch.float32
     described = _described(
         given, lambda x: x.shape, lambda x: 2 if (y := example_of(x)) is None else y
     )

@@ -1,0 +1,153 @@
+"""The operators that carry the passes of `experts` through autograd and compilers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
+
+from gemmgen.arrays.quantized import Quantized
+from gemmgen.model.errors import UnsupportedError
+from gemmgen.torch import expert_passes, settings
+from gemmgen.torch.expert_epilogues import Activation, activation_of
+from gemmgen.torch.expert_passes import Kept, Layer
+from gemmgen.torch.formats import arrays_of, assembled, format_of
+from gemmgen.torch.routing import Routes
+
+# Quantized weights have their codes as `up` and `down`.
+_TENSORS = (
+    "Tensor x, Tensor ids, Tensor weights, Tensor up, Tensor down, Tensor? up_bias,"
+    " Tensor? down_bias, Tensor? up_scale, Tensor? down_scale, Tensor? up_scales,"
+    " Tensor? up_zeros, Tensor? down_scales, Tensor? down_zeros"
+)
+_COMMON = (
+    f"{_TENSORS}, str? up_format, str? down_format, bool quantizes, str? activation, str? gate,"
+    " str? epilogue, str settings"
+)
+_TENSOR_COUNT, _COMMON_COUNT = (x.count(",") + 1 for x in (_TENSORS, _COMMON))
+
+
+def result_of(layer: Layer, function: Sequence[str | None], keeps: bool) -> Tensor:
+    """The `function` has the arguments of `activation_of`. Dynamo traces this."""
+    x, ids, weights, up, down, *terms, quantizes = layer
+    (up, *up_parts, up_format), (down, *down_parts, down_format) = _apart(up), _apart(down)
+    tensors = x, ids, weights, up, down, *terms, *up_parts, *down_parts
+    options = up_format, down_format, quantizes, *function, settings.now()
+    return _forward(*tensors, *options, keeps)[0]
+
+
+def _apart(x: Any) -> tuple[Any, ...]:
+    return (*arrays_of(x), format_of(x)) if isinstance(x, Quantized) else (x, None, None, None)
+
+
+def _read(arguments: Sequence[Any]) -> tuple[Layer, Activation, str]:
+    """Undoes `result_of`. The last is the settings."""
+    x, ids, weights, up, down, *terms = arguments[: _TENSOR_COUNT - 4]
+    parts = arguments[_TENSOR_COUNT - 4 : _TENSOR_COUNT]
+    up_format, down_format, quantizes, *function, held = arguments[_TENSOR_COUNT:_COMMON_COUNT]
+    up = assembled(up, parts[0], parts[1], up_format) if up_format else up
+    down = assembled(down, parts[2], parts[3], down_format) if down_format else down
+    layer = Layer._make((x, ids, weights, up, down, *terms, quantizes))
+    return layer, activation_of(*function), held
+
+
+def _forward_body(*arguments: Any) -> tuple[Tensor, ...]:
+    (layer, activation, held), keeps = _read(arguments), arguments[-1]
+    with settings.holding(held), torch.no_grad():
+        if not keeps:
+            return expert_passes.inferred(layer, activation), *_nothing_kept(layer)
+        result, kept = expert_passes.forward(layer, activation)
+        return result, *kept
+
+
+def _nothing_kept(layer: Layer) -> Kept:
+    return Kept.of(layer.x.new_empty(0), layer.ids.new_empty(0, dtype=torch.int32), None)
+
+
+def _unset_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    layer, keeps = _read(arguments)[0], arguments[-1]
+    x, ids, _, up, *_ = layer
+    if not keeps:
+        return x.new_empty(x.shape), *_nothing_kept(layer)
+    inputs, memory = x.new_empty(ids.numel(), up.shape[1]), Routes.memory_for(ids, up.shape[0])
+    return x.new_empty(x.shape), *Kept.of(inputs, memory, layer.unset_hidden(ids.numel()))
+
+
+def _backward_body(*arguments: Any) -> list[Tensor]:
+    (layer, activation, held), (*kept, gradient, needed) = (
+        _read(arguments),
+        arguments[_COMMON_COUNT:],
+    )
+    with settings.holding(held), torch.no_grad():
+        found = expert_passes.backward(layer, activation, Kept(*kept), gradient, {*needed.split()})
+    return [found[name] for name in needed.split()]
+
+
+def _unset_backward(*arguments: Any) -> list[Tensor]:
+    layer = _read(arguments)[0]
+    tensors = {name: getattr(layer, name) for name in arguments[-1].split()}
+    return [
+        torch.empty_like(x) if name in ("up", "down") else x.new_empty(x.shape)
+        for name, x in tensors.items()
+    ]
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.options, ctx.keeps = inputs[_TENSOR_COUNT:-1], inputs[-1]
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*inputs[:_TENSOR_COUNT], *output[1:])
+
+
+def _gradients(ctx: Any, gradient: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
+    common, kept = (*saved[:_TENSOR_COUNT], *ctx.options), saved[_TENSOR_COUNT:]
+    names = Layer._fields[: Layer._fields.index("up_scale")]
+    asked = zip(names, ctx.needs_input_grad, strict=False)
+    needed, found = [name for name, is_asked in asked if is_asked], {}
+    if gradient is not None:
+        if not ctx.keeps:
+            # A graph that was recorded with gradients off may be run with them on.
+            with torch.no_grad():
+                _, *kept = _forward(*common, True)
+        each = _backward(*common, *kept, gradient, " ".join(needed))
+        found = dict(zip(needed, each, strict=True))
+    return *map(found.get, names), *[None] * (_COMMON_COUNT + 1 - len(names))
+
+
+def _no_second_derivative(ctx: Any, *gradients: Any) -> None:
+    raise UnsupportedError("experts has no second derivative; build the layer from gemm_ragged")
+
+
+def _flops(*arguments: Any, out_val: Any = None) -> Any:
+    """Dropped choices count too."""
+    x, ids, _, up, down, *_ = _read(arguments)[0]
+    return 2 * ids.numel() * x.shape[1] * (up.shape[1] + down.shape[2])
+
+
+def _backward_flops(*arguments: Any, out_val: Any = None) -> Any:
+    (x, ids, _, up, down, *_), needed = _read(arguments)[0], arguments[-1].split()
+    of_down, of_up = 1 + ("down" in needed), ("x" in needed) + ("up" in needed)
+    return 2 * ids.numel() * x.shape[1] * (down.shape[2] * of_down + up.shape[1] * of_up)
+
+
+_KEPT = ", ".join(f"Tensor {name}" for name in Kept._fields)
+_forward = torch.library.custom_op(
+    "gemmgen::experts",
+    _forward_body,
+    mutates_args=(),
+    schema=f"({_COMMON}, bool keeps) -> (Tensor{', Tensor' * len(Kept._fields)})",
+)
+_backward = torch.library.custom_op(
+    "gemmgen::_experts_backward",
+    _backward_body,
+    mutates_args=(),
+    schema=f"({_COMMON}, {_KEPT}, Tensor gradient, str needed) -> Tensor[]",
+)
+_forward.register_fake(_unset_forward)
+_backward.register_fake(_unset_backward)
+_forward.register_autograd(_gradients, setup_context=_keep)
+_backward.register_autograd(_no_second_derivative)
+register_flop_formula(torch.ops.gemmgen.experts, get_raw=True)(_flops)
+register_flop_formula(torch.ops.gemmgen._experts_backward, get_raw=True)(_backward_flops)
