@@ -261,17 +261,11 @@ def test_autocast(device, family):
         assert 0 < (found[name] - expected).norm() < 0.03 * expected.norm(), name
 
 
-def test_quantized_experts_are_refused():
-    from transformers.integrations.finegrained_fp8 import FP8Experts, replace_with_fp8_linear
-
-    model = on_gemmgen(model_of("qwen3_moe"))
-    replace_with_fp8_linear(model, quantization_config=transformers.FineGrainedFP8Config())
-    assert isinstance(experts_in(model), FP8Experts)
+def test_narrow_weights_without_scales_are_refused():
     cast = layer_of("qwen3_moe", "cpu").to(torch.float8_e4m3fn)
     cast.config._experts_implementation = "gemmgen"
-    for module in (experts_in(model), cast):
-        with pytest.raises(gemmgen.Error, match="Experts has quantized weights"):
-            module(*routed("cpu"))
+    with pytest.raises(gemmgen.Error, match=r"Experts has quantized .* no gate_up_proj_scale_inv"):
+        cast(*routed("cpu"))
 
 
 def test_the_example_in_its_help_runs():

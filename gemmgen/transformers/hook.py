@@ -1,14 +1,16 @@
 """The function that transformers calls in place of a module of experts' own forward."""
 
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import gemmgen.torch
-from gemmgen.model.errors import ArgumentTypeError, UnsupportedError
+from gemmgen.model.errors import UnsupportedError
+from gemmgen.torch.picking import source_of
 from gemmgen.torch.routing import Routes, combined, route, spread
 from gemmgen.transformers.gates import Fused, fused_gate, own_gate
+from gemmgen.transformers.projections import Projection, projection, rounding
 
 _NAME = "gemmgen"
 
@@ -34,31 +36,7 @@ def register() -> None:
             f"register() needs transformers 5.17 or later: install gemmgen[transformers] ({error})"
         ) from error
     ALL_EXPERTS_FUNCTIONS.register(_NAME, _experts_forward)
-    # A name that only the other registry has passes the check at loading, and is then a KeyError.
-    ALL_FP8_EXPERTS_FUNCTIONS.register(_NAME, _refuse_quantized)
-
-
-def _refuse_quantized(module: nn.Module, *inputs: Tensor, **named: Tensor) -> NoReturn:
-    raise ArgumentTypeError(
-        f"{type(module).__name__} has quantized weights, which experts_implementation={_NAME!r}"
-        " does not take; choose another implementation, or load the model dequantized"
-    )
-
-
-class _Projection(NamedTuple):
-    """`weight` is (experts, outputs, inputs)."""
-
-    weight: Tensor
-    bias: Tensor | None
-
-
-def _projection(module: nn.Module, name: str) -> _Projection:
-    """It is read once in each call: PEFT computes it when it is read, and FSDP replaces it."""
-    weight = getattr(module, name)
-    if weight.dtype.itemsize == 1 or not weight.dtype.is_floating_point:
-        _refuse_quantized(module)
-    bias = getattr(module, f"{name}_bias") if module.has_bias else None
-    return _Projection(weight.mT if module.is_transposed else weight, bias)
+    ALL_FP8_EXPERTS_FUNCTIONS.register(_NAME, _experts_forward)
 
 
 def _has_norm(module: nn.Module) -> bool:
@@ -69,13 +47,13 @@ def _has_norm(module: nn.Module) -> bool:
 def _experts_forward(
     module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    up = _projection(module, "gate_up_proj" if module.has_gate else "up_proj")
-    down = _projection(module, "down_proj")
+    up = projection(module, "gate_up_proj" if module.has_gate else "up_proj")
+    down = projection(module, "down_proj")
     x, ids, weights = hidden_states, top_k_index, top_k_weights
     if weights.dtype != x.dtype:
         # Under autocast, a router may give a type that is neither float32 nor the tokens'.
         weights = weights.float()
-    fused = fused_gate(module, x, *up)
+    fused = fused_gate(module, x, source_of(up.weight), up.bias)
     if fused is None or _has_norm(module):
         return _in_steps(module, x, ids, weights, up, down, fused)
     return gemmgen.torch.experts(
@@ -89,6 +67,7 @@ def _experts_forward(
         activation=fused.activation,
         gate=fused.gate,
         epilogue=fused.epilogue,
+        quantize=rounding(module, up, down),
     )
 
 
@@ -97,8 +76,8 @@ def _in_steps(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
-    up: _Projection,
-    down: _Projection,
+    up: Projection,
+    down: Projection,
     fused: Fused | None,
 ) -> Tensor:
     """The layer, with the module's own gate or norm called on rows sorted by expert."""
@@ -117,8 +96,8 @@ def _in_steps(
     return combined(rows * weights, routes).to(x.dtype)
 
 
-def _product(rows: Tensor, projection: _Projection, routes: Routes, **options: Any) -> Tensor:
-    weight, bias = projection
+def _product(rows: Tensor, matrices: Projection, routes: Routes, **options: Any) -> Tensor:
+    weight, bias = matrices
     return gemmgen.torch.gemm_ragged(rows, weight.mT, routes.ends, bias=bias, **options)
 
 
