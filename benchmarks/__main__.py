@@ -19,7 +19,7 @@ try:
 except ImportError:
     sys.exit("the benchmarks need the torch extra: install gemmgen[torch]")
 
-from benchmarks import report  # noqa: E402
+from benchmarks import layer, report  # noqa: E402
 from benchmarks.everyday_sweep import everyday_draws  # noqa: E402
 from benchmarks.measure import Method, NoPeerError, WrongResultError, compile_ahead, measure  # noqa: E402
 from benchmarks.result import Result, Run  # noqa: E402
@@ -51,11 +51,12 @@ def main(
     if any(x.startswith("draw-") for x in asked):
         listed += [x for x in everyday_draws(device, seed) if x.name in asked]
     others = {"host": partial(report.print_host, device)}
-    others |= {"layer": partial(report.print_layer)} if device == "cuda" else {}
+    cases = layer.CASES if device == "cuda" else ()
     others["scaling"] = partial(
         report.print_scaling, [x for x in suite if "-" not in x.family], device
     )
-    for name in asked - {*_SWEEPS, *others, *(x for row in listed for x in (row.family, row.name))}:
+    known = {x for row in listed for x in (row.family, row.name)}.union(*(x.names for x in cases))
+    for name in asked - {*_SWEEPS, *others, *known}:
         sys.exit(f"the suite has no family or row called {name!r} for {device}")
     host = f"{host_chip().name}, {thread_count()} threads"
     machine = (
@@ -75,6 +76,7 @@ def main(
         results += swept
     if save:
         save.write_bytes(msgspec.json.encode(Run(machine, results)))
+    _run_layers([x for x in cases if not asked or x.names & asked], method, failures)
     for name in (x for x in others if not asked or x in asked):
         others[name]()
     if failures:
@@ -100,6 +102,16 @@ def _run(chosen: list[Row], method: Method, failures: list[str]) -> list[Result]
             report.print_family(family, results)
         every += results
     return every
+
+
+def _run_layers(cases: list[layer.Case], method: Method, failures: list[str]) -> None:
+    layer.compile_ahead(cases, method.device)
+    for case in cases:
+        try:
+            report.print_layer_row(layer.timed(case, method.device, method.rounds))
+        except (WrongResultError, Error) as error:
+            failures.append(f"{case.name}: {error}")
+            print(failures[-1], file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from torch.nn.functional import gelu, linear, relu, silu
 import gemmgen
 import gemmgen.torch
 from benchmarks.fused import FP8_SUMS_ERROR, SLOPE, Fused, swiglu_reference
+from benchmarks.peers import Peers
 from benchmarks.suite import Row
 from benchmarks.workload import Triple, reference
 
@@ -120,7 +121,10 @@ def _trained(row: Row, a: Tensor, b: Tensor, new: Callable[..., Tensor]) -> Ever
 
 
 def _quantized(row: Row, a: Tensor, b: Tensor) -> Everyday:
-    """int8 stays exact. fp8 has a scale for each row and each column."""
+    """int8 stays exact. fp8 has a scale for each row and each column.
+
+    PyTorch has no fast way with a row-major B, so there the peer is gemmgen on B's transpose.
+    """
     (m, _), (_, n), is_exact = a.shape, b.shape, a.dtype == torch.int8
     d = a.new_empty((m, n), dtype=torch.int32 if is_exact else torch.bfloat16)
     rows, columns = (torch.rand(x, device=a.device) for x in ((m, 1), (1, n)))
@@ -131,13 +135,18 @@ def _quantized(row: Row, a: Tensor, b: Tensor) -> Everyday:
         return reference(a.double() * rows, b.double() * columns, d, FP8_SUMS_ERROR)
 
     scaled = partial(torch._scaled_mm, a, b, rows, columns, out_dtype=d.dtype)
+    peers: Peers = {"_int_mm": partial(torch._int_mm, a, b)} if is_exact else {"_scaled_mm": scaled}
+    options: dict[str, Any] = {} if is_exact else {"scale_a": rows, "scale_b": columns}
+    if b.stride(0) != 1:
+        transposed = partial(gemmgen.gemm, a, b.T.contiguous().T, out=d, **options)
+        peers = {"gemmgen, B transposed": transposed}
     return Everyday(
         row,
         [(a, b, d)],
         call=partial(gemmgen.gemm, a, b, out=d),
-        options={} if is_exact else {"scale_a": rows, "scale_b": columns},
+        options=options,
         expected=expected,
-        peers={"_int_mm": partial(torch._int_mm, a, b)} if is_exact else {"_scaled_mm": scaled},
+        peers=peers,
     )
 
 

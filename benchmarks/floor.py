@@ -15,6 +15,8 @@ _MATRIX_SIDES = {"cuda": 4096, "cpu": 1024}
 def floor_seconds(work: Workload, device: str) -> float:
     """The longer of moving each operand once, and of the arithmetic at the peers' best rate."""
     dtype = work.parts[0][0].dtype
+    if device == "cpu" and dtype.itemsize < 4:
+        dtype = torch.float32  # NumPy has no fast product of narrower types.
     rate = _fp8_rate() if dtype.itemsize == 1 else _flop_rate(dtype.to_real(), device)
     if "tf32" in work.row.steps:
         rate = _flop_rate(torch.float16, device) / 2

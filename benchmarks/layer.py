@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import cycle, islice
 from typing import Literal, NamedTuple
@@ -10,12 +11,15 @@ import torch
 from torch import Tensor
 
 from benchmarks.layer_workload import Batch, Contender, Layer, Model
-from benchmarks.measure import WrongResultError
-from benchmarks.timing import ROUNDS, Call, median_seconds
+from benchmarks.measure import WrongResultError, compiling_processes
+from benchmarks.peers import or_left_out
+from benchmarks.timing import ROUNDS, Call, captured, median_seconds
 
 QWEN3 = Model("qwen3", experts=128, top=8, hidden=2048, width=768)
 GPT_OSS = Model("gpt-oss", experts=32, top=4, hidden=2880, width=2880)
-_MOST_DIFFERENCE = 0.03
+_QUANTIZED = GPT_OSS.in_format("mxfp4"), GPT_OSS.in_format("int4"), QWEN3.in_format("block-fp8")
+# As shares of the largest element. Rounding each product's input to fp8 costs about 0.05.
+_MOST_DIFFERENCE, _MOST_DIFFERENCE_IN_FP8 = 0.03, 0.12
 _STEPS_IN_A_LOOP = 32
 
 
@@ -31,13 +35,24 @@ class Case(NamedTuple):
     def name(self) -> str:
         return f"{self.model.name}-{self.tokens}-{self.kind}"
 
+    @property
+    def names(self) -> set[str]:
+        """Each of these asks for it."""
+        return {"layer", self.model.name, self.name}
+
+    @property
+    def is_a_loop(self) -> bool:
+        return self.kind in ("eager", "changing")
+
 
 class Timed(NamedTuple):
-    """Each contender's time for one step, and on a GPU the memory that it keeps for backward."""
+    """Each contender's time for one step. On a GPU, also the memory that it keeps for backward, and
+    the most that it takes beyond the weights and its inputs."""
 
     case: Case
     seconds: dict[str, float]
     kept_bytes: dict[str, int]
+    peak_bytes: dict[str, int]
 
 
 CASES = (
@@ -46,30 +61,66 @@ CASES = (
     Case(QWEN3, 1, "eager"),
     Case(QWEN3, 2048, "changing"),
     Case(GPT_OSS, 4096, "forward"),
+    *(Case(model, tokens, "forward") for model in _QUANTIZED for tokens in (1, 16, 128, 4096)),
+    Case(_QUANTIZED[0], 4096, "backward"),
+    Case(_QUANTIZED[0], 1, "eager"),
 )
 
 
+def compile_ahead(cases: Sequence[Case], device: str) -> None:
+    with compiling_processes(len(cases)) as each:
+        each(_run_once, [(case, device) for case in cases])
+
+
+def _run_once(case: Case, device: str) -> None:
+    """Whatever fails here fails again, and is reported, when the case is timed."""
+    with suppress(Exception):
+        layer = Layer(case.model, device)
+        batch, gradient = _inputs(case, layer)
+        for contender in _contenders(case, layer).values():
+            with suppress(Exception):
+                _step(contender, layer, batch, gradient)
+        del layer, batch, gradient, contender
+    torch.cuda.empty_cache()
+
+
 def timed(case: Case, device: str, rounds: int = ROUNDS) -> Timed:
-    layer, has_backward = Layer(case.model, device), case.kind == "backward"
-    batch, contenders = layer.batch(case.tokens), layer.contenders(has_backward)
-    is_loop = case.kind in ("eager", "changing")
-    if not is_loop:
-        contenders["gemmgen, batch_invariant"] = layer.batch_invariant
-    gradient = layer.normal(*batch.x.shape) if has_backward else None
-    steps = {name: partial(_step, x, layer, batch, gradient) for name, x in contenders.items()}
+    layer = Layer(case.model, device)
+    batch, gradient = _inputs(case, layer)
     expected = _step(layer.in_float32, layer, batch, gradient)
-    for name, step in steps.items():
-        _check(f"{case.name}: {name}", step(), expected)
-    if is_loop:
-        loops = {name: _loop(x, batch, case.kind == "changing") for name, x in contenders.items()}
-        # The host's clock: a flush of L2 would hide the time that the host takes.
-        totals = median_seconds(loops, "cpu", rounds)
-        return Timed(case, {name: x / _STEPS_IN_A_LOOP for name, x in totals.items()}, {})
-    if device != "cuda":
-        return Timed(case, median_seconds(steps, device, rounds), {})
-    kept = {name: _kept_bytes(x, batch) for name, x in contenders.items() if has_backward}
-    replays = {name: _captured(step) for name, step in steps.items()}
-    return Timed(case, median_seconds(replays, device, rounds), kept)
+    calls, kept, peaks = dict[str, Call](), dict[str, int](), dict[str, int]()
+    for name, contender in _contenders(case, layer).items():
+        step = partial(_step, contender, layer, batch, gradient)
+        with nullcontext() if "gemmgen" in name else or_left_out(f"{case.name}: {name}"):
+            # The first step's peak has any copy of the weights that later ones would reuse.
+            with _noting_the_peak(peaks, name) if device == "cuda" else nullcontext():
+                found = step()
+            _check(name, found, expected, case.model)
+            del found
+            if device == "cuda" and gradient is not None:
+                kept[name] = _kept_bytes(contender, batch)
+            if case.is_a_loop:
+                calls[name] = _loop(contender, batch, case.kind == "changing")
+            else:
+                calls[name] = captured(step) if device == "cuda" else step
+    if not case.is_a_loop:
+        return Timed(case, median_seconds(calls, device, rounds, leaves_l2_clean=True), kept, peaks)
+    # The host's clock: a flush of L2 would hide the time that the host takes.
+    totals = median_seconds(calls, "cpu", rounds)
+    return Timed(case, {name: x / _STEPS_IN_A_LOOP for name, x in totals.items()}, {}, {})
+
+
+def _inputs(case: Case, layer: Layer) -> tuple[Batch, Tensor | None]:
+    """With a backward pass, the result's gradient is one."""
+    batch = layer.batch(case.tokens)
+    return batch, layer.normal(*batch.x.shape) if case.kind == "backward" else None
+
+
+def _contenders(case: Case, layer: Layer) -> dict[str, Contender]:
+    found = layer.contenders(has_backward=case.kind == "backward")
+    if not case.is_a_loop and not layer.quantized:
+        found["gemmgen, batch_invariant"] = layer.batch_invariant
+    return found
 
 
 def _step(
@@ -84,9 +135,10 @@ def _step(
     return [result.detach(), *torch.autograd.grad(result, inputs, gradient.to(result.dtype))]
 
 
-def _check(name: str, found: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+def _check(name: str, found: Sequence[Tensor], expected: Sequence[Tensor], model: Model) -> None:
+    most = _MOST_DIFFERENCE_IN_FP8 if model.quantized == "block-fp8" else _MOST_DIFFERENCE
     for ours, exact in zip(found, expected, strict=True):
-        if not (ours - exact).abs().max() <= _MOST_DIFFERENCE * exact.abs().max():
+        if not (ours - exact).abs().max() <= most * exact.abs().max():
             raise WrongResultError(f"{name}: the result or a gradient differs from float32's")
 
 
@@ -108,11 +160,12 @@ def _loop(contender: Contender, batch: Batch, is_changing: bool) -> Call:
     return loop
 
 
-def _captured(step: Call) -> Call:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step()
-    return partial(graph.replay)
+@contextmanager
+def _noting_the_peak(peaks: dict[str, int], name: str) -> Iterator[None]:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    yield
+    peaks[name] = torch.cuda.max_memory_allocated() - before
 
 
 def _kept_bytes(contender: Contender, batch: Batch) -> int:

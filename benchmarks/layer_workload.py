@@ -1,6 +1,7 @@
 """The weights and tokens of an expert layer, its float32 result, and who can compute it."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -12,6 +13,10 @@ from torch import Tensor, nn
 import gemmgen
 import gemmgen.torch
 import gemmgen.transformers
+from benchmarks.formats import expanded, part, random_weights
+from benchmarks.peers import or_left_out
+from benchmarks.suite import Format
+from benchmarks.workload import router_logits
 
 ALPHA, LIMIT = 1.702, 7.0
 
@@ -24,10 +29,14 @@ class Model(NamedTuple):
     top: int
     hidden: int
     width: int
+    quantized: Format | None = None
 
     @property
     def is_gpt_oss(self) -> bool:
-        return self.name == "gpt-oss"
+        return self.name.startswith("gpt-oss")
+
+    def in_format(self, name: Format) -> "Model":
+        return self._replace(name=f"{self.name}-{name}", quantized=name)
 
 
 class Batch(NamedTuple):
@@ -43,36 +52,45 @@ Contender = Callable[[Batch], Tensor]
 
 
 class Layer:
-    """Its `parameters` have the names and layouts that they have in transformers."""
+    """Its `parameters` have the names and layouts that they have in transformers.
+
+    Weights that are `quantized` are not among those, and lie as checkpoints have them.
+    """
 
     def __init__(self, model: Model, device: str) -> None:
         self.model, self.device = model, device
         self.dtype = torch.bfloat16 if device == "cuda" else torch.float32
         torch.manual_seed(0)
         self.parameters: dict[str, Tensor] = {}
+        self.quantized: dict[str, gemmgen.Quantized] = {}
         sides = {
             "gate_up_proj": (2 * model.width, model.hidden),
             "down_proj": (model.hidden, model.width),
         }
         for name, (n, k) in sides.items():
             shape = (k, n) if model.is_gpt_oss else (n, k)
-            self.parameters[name] = nn.Parameter(self.normal(model.experts, *shape) / k**0.5)
+            if model.quantized:
+                self.quantized[name] = random_weights(
+                    model.quantized, (model.experts, n, k), device
+                )
+            else:
+                self.parameters[name] = nn.Parameter(self.normal(model.experts, *shape) / k**0.5)
             if model.is_gpt_oss:
                 self.parameters[f"{name}_bias"] = nn.Parameter(self.normal(model.experts, n) / 10)
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, dtype=self.dtype, device=self.device)
 
-    def projection(self, name: str) -> tuple[Tensor, Tensor | None]:
+    def projection(self, name: str) -> tuple[Any, Tensor | None]:
         """Its weights, as (experts, n, k), and its bias."""
+        bias = self.parameters.get(f"{name}_bias")
+        if self.quantized:
+            return self.quantized[name], bias
         weight = self.parameters[name]
-        return weight.mT if self.model.is_gpt_oss else weight, self.parameters.get(f"{name}_bias")
+        return weight.mT if self.model.is_gpt_oss else weight, bias
 
     def batch(self, tokens: int) -> Batch:
-        """Each expert has a popularity of its own, so groups are uneven."""
-        torch.manual_seed(tokens + self.model.experts)
-        logits = torch.randn(tokens, self.model.experts, device=self.device)
-        logits += torch.randn(self.model.experts, device=self.device) / 4
+        logits = router_logits(tokens, self.model.experts, self.device)
         chosen, ids = logits.topk(self.model.top)
         x, weights = self.normal(tokens, self.model.hidden), chosen.softmax(1).to(self.dtype)
         return Batch(x.requires_grad_(), ids, weights.requires_grad_(), logits)
@@ -83,9 +101,12 @@ class Layer:
         x, weights = batch.x.float(), batch.weights.float()
 
         def project(rows: Tensor, name: str, expert: int) -> Tensor:
-            if self.model.is_gpt_oss:
-                return rows @ each[name][expert] + each[f"{name}_bias"][expert]
-            return rows @ each[name][expert].T
+            if self.quantized:
+                found = rows @ expanded(part(self.quantized[name], expert), torch.float32).T
+            else:
+                weight = each[name][expert]
+                found = rows @ (weight if self.model.is_gpt_oss else weight.T)
+            return found + each[f"{name}_bias"][expert] if self.model.is_gpt_oss else found
 
         result = torch.zeros_like(x)
         for expert in batch.ids.unique().tolist():
@@ -101,11 +122,13 @@ class Layer:
             result.index_add_(0, tokens, rows)
         return result
 
-    def on_gemmgen(self, batch: Batch) -> Tensor:
+    def on_gemmgen(self, batch: Batch, may_quantize: bool = True) -> Tensor:
         (up, up_bias), (down, down_bias) = map(self.projection, ("gate_up_proj", "down_proj"))
-        gate = _CLAMPED if self.model.is_gpt_oss else _SWIGLU
+        options = _CLAMPED if self.model.is_gpt_oss else _SWIGLU
+        if may_quantize and self.model.quantized == "block-fp8":
+            options = options | {"quantize": "float8_e4m3fn"}
         return gemmgen.torch.experts(
-            *batch[:3], up, down, up_bias=up_bias, down_bias=down_bias, **gate
+            *batch[:3], up, down, up_bias=up_bias, down_bias=down_bias, **options
         )
 
     def batch_invariant(self, batch: Batch) -> Tensor:
@@ -115,11 +138,16 @@ class Layer:
     def contenders(self, has_backward: bool) -> dict[str, Contender]:
         """gemmgen, and what is installed. triton_kernels has no backward pass."""
         found: dict[str, Contender] = {"gemmgen": self.on_gemmgen}
-        if find_spec("transformers"):
-            gemmgen.transformers.register()
-            found |= {f"transformers, {x}": self._module(x) for x in ("gemmgen", "grouped_mm")}
-        if self.device == "cuda" and not has_backward and find_spec("triton_kernels"):
-            found |= import_module("benchmarks.triton_layer").contenders(self)
+        if self.model.quantized == "block-fp8":
+            found["gemmgen, without quantize"] = partial(self.on_gemmgen, may_quantize=False)
+        if not self.quantized and find_spec("transformers"):
+            with or_left_out("transformers"):
+                gemmgen.transformers.register()
+                found |= {f"transformers, {x}": self._module(x) for x in ("gemmgen", "grouped_mm")}
+        is_for_triton = self.model.quantized in (None, "mxfp4") and not has_backward
+        if self.device == "cuda" and is_for_triton and find_spec("triton_kernels"):
+            with or_left_out("triton_kernels"):
+                found |= import_module("benchmarks.triton_layer").contenders(self)
         return found
 
     def _module(self, implementation: str) -> Contender:

@@ -2,7 +2,6 @@
 
 import multiprocessing
 import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
@@ -11,12 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks import everyday, peers, workload
+from benchmarks import everyday, peers, quantized, workload
 from benchmarks.floor import floor_seconds
 from benchmarks.fused import Fused, fuse
+from benchmarks.quantized_peers import quantized_peers
 from benchmarks.result import Result
 from benchmarks.suite import Row
-from benchmarks.timing import Call, median_seconds
+from benchmarks.timing import Call, captured, median_seconds
 from gemmgen import Error, configure
 from gemmgen.model.config import Config
 from gemmgen.plans.planned import planned_call
@@ -47,6 +47,8 @@ class Method(NamedTuple):
 def workload_of(row: Row, device: str) -> workload.Workload:
     if row.is_everyday:
         return everyday.build(row, device)
+    if row.quantized:
+        return quantized.build(row, device)
     work = workload.build(row, device)
     return fuse(work) if row.fused else work
 
@@ -96,14 +98,18 @@ def measure(row: Row, method: Method) -> Result:
         if (error := work.error()) is None:
             raise WrongResultError(f"the result of {name} is wrong")
         errors[name] = error
-    offered, theirs = _peers(work, method), {}
+    # Some of these rows' peers take longer on the host than a flush of L2 hides.
+    in_graphs = bool(row.quantized) and method.device == "cuda"
+    offered, theirs = _peers(work, method), dict[str, Call]()
     for name, call in offered.items():
-        if (error := _peer_error(work, name, call)) is not None:
-            theirs[name], errors[name] = call, error
+        with peers.or_left_out(f"{row.name}: {name}"):
+            errors[name] = _peer_error(work, call)
+            theirs[name] = captured(call) if in_graphs else call
     if not theirs:
         raise NoPeerError(f"{row.name} is left out: no peer runs it here")
     asides |= work.asides if isinstance(work, Fused) else {}
-    seconds = median_seconds(ours | theirs | asides, method.device, method.rounds)
+    timed = {name: captured(x) if in_graphs else x for name, x in (ours | asides).items()}
+    seconds = median_seconds(timed | theirs, method.device, method.rounds, in_graphs)
     own, other = errors[next(iter(ours))], errors[min(theirs, key=seconds.__getitem__)]
     return Result(
         row,
@@ -133,19 +139,16 @@ def _our_calls(work: workload.Workload, every_config: bool) -> dict[str, Call]:
 def _peers(work: workload.Workload, method: Method) -> peers.Peers:
     if isinstance(work, Fused):
         return work.peers
+    if isinstance(work, quantized.QuantizedWorkload):
+        return quantized_peers(work)
     if method.device == "cpu":
         return peers.cpu_peers(work)
     return peers.gpu_peers(work) | (peers.triton_peers(work) if method.triton else {})
 
 
-def _peer_error(work: workload.Workload, name: str, call: Call) -> float | None:
+def _peer_error(work: workload.Workload, call: Call) -> float:
     work.poison_outputs()
-    try:
-        result = call()
-    except RuntimeError as refusal:
-        print(f"{work.row.name}: {name} is left out: {refusal}", file=sys.stderr)
-        return None
-    work.keep(result)
+    work.keep(call())
     if (error := work.error()) is None:
-        print(f"{work.row.name}: {name} is left out: its result is wrong", file=sys.stderr)
+        raise WrongResultError("its result is wrong")
     return error

@@ -1,6 +1,8 @@
 """What users would run in gemmgen's place."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,6 +15,15 @@ from benchmarks.workload import Workload
 Peers = dict[str, Callable[[], torch.Tensor | list[torch.Tensor] | None]]
 """A peer writes the workload's outputs, or returns them."""
 _TRITON_TYPES = ("float16", "bfloat16", "float32")
+
+
+@contextmanager
+def or_left_out(peer: str) -> Iterator[None]:
+    """Whatever a peer raises is reported, and the run goes on without it."""
+    try:
+        yield
+    except Exception as error:
+        print(f"{peer} is left out: {type(error).__name__}: {error}", file=sys.stderr)
 
 
 def gpu_peers(work: Workload) -> Peers:

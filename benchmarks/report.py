@@ -26,7 +26,10 @@ def print_row(result: Result, every_config: bool = False) -> None:
     ratios = ("" if x is None else f"{x:.2f}" for x in shares)
     remark = f"{peer}: {row.spelled()}" if row.is_everyday else peer
     print(_COLUMNS.format(row.family, row.name, *times, *ratios, remark), flush=True)
-    for name, seconds in (result.asides | (result.configs if every_config else {})).items():
+    slower = {name: x for name, x in result.peers.items() if row.quantized and name != peer}
+    for name, seconds in (
+        slower | result.asides | (result.configs if every_config else {})
+    ).items():
         _print_pair("", "", seconds, others[0], name)
 
 
@@ -64,20 +67,17 @@ def print_host(device: str) -> None:
         _print_pair("host", *row)
 
 
-def print_layer() -> None:
-    for case in layer.CASES:
-        print_layer_row(layer.timed(case, "cuda"))
-
-
 def print_layer_row(timed: layer.Timed) -> None:
     """A line for gemmgen against each other contender, or against itself if it is alone."""
-    case, seconds, kept = timed
+    case, seconds, kept, peak = timed
     for name in list(seconds)[1:] or seconds:
-        sizes = [f"{kept[x] / 2**20:.1f}" for x in ("gemmgen", name) if kept]
-        remark = f"{name}; MiB kept {' and '.join(sizes)}" if kept else name
+        remark = name
+        for what, sizes in (("at the peak", peak), ("kept", kept)):
+            shown = [f"{sizes[x] / 2**20:.1f}" for x in ("gemmgen", name) if sizes]
+            remark += f"; MiB {what} {' and '.join(shown)}" if sizes else ""
         _print_pair("layer", case.name, seconds["gemmgen"], seconds[name], remark)
 
 
 def _print_pair(family: str, row: str, own: float, other: float, remark: str) -> None:
     figures = f"{own * 1e6:.1f}", f"{other * 1e6:.1f}", "", f"{other / own:.2f}", "", ""
-    print(_COLUMNS.format(family, row, *figures, remark))
+    print(_COLUMNS.format(family, row, *figures, remark), flush=True)

@@ -21,7 +21,8 @@ class Cost(NamedTuple):
 
 def tenfold_growth(rows: Iterable[Row], device: str) -> Iterator[tuple[Row, list[Cost]]]:
     """For each family's first large batch in each mode, a tenth of it and ten such tenths."""
-    large = [x for x in rows if x.batch >= _FACTOR * _LEAST_BATCH and not x.fused]
+    plain = (x for x in rows if not x.fused and not x.quantized)
+    large = [x for x in plain if x.batch >= _FACTOR * _LEAST_BATCH]
     for row in reversed({(x.family, x.mode, x.split): x for x in reversed(large)}.values()):
         tenth = row.batch // _FACTOR
         yield row, [_cost(_with_batch(row, x), device) for x in (tenth, _FACTOR * tenth)]

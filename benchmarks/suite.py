@@ -20,6 +20,8 @@ Step = Literal[
     "backward",  # The gradients of both factors are taken too.
 ]
 
+Format = Literal["block-fp8", "mxfp4", "int4"]
+
 
 class Row(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     family: str
@@ -37,6 +39,8 @@ class Row(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     batch_last: bool = False
     sizes_on_device: bool = False
     fused: Literal["", "gelu", "swiglu", "fp8"] = ""
+    quantized: Format | None = None
+    top: int = 1
     a: str = ""
     b: str = ""
     problems: tuple[tuple[int, int, int, int], ...] = ()

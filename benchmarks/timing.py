@@ -8,7 +8,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -21,9 +21,11 @@ _SECONDS_FOR_THREADS_TO_SLEEP = 0.15
 
 
 def median_seconds(
-    calls: Mapping[str, Call], device: str, rounds: int = ROUNDS
+    calls: Mapping[str, Call], device: str, rounds: int = ROUNDS, leaves_l2_clean: bool = False
 ) -> dict[str, float]:
-    time_round = _on_card if device == "cuda" else _on_host
+    """A GPU's L2 is flushed by writing, whose dirty lines the call then evicts, or by reading."""
+    flush = torch.Tensor.sum if leaves_l2_clean else torch.Tensor.zero_
+    time_round = partial(_on_card, flush) if device == "cuda" else _on_host
     samples: dict[str, list[float]] = {name: [] for name in calls}
     order = random.Random(0)
     for _ in range(rounds):
@@ -32,12 +34,21 @@ def median_seconds(
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def _on_card(call: Call) -> list[float]:
+def captured(call: Call) -> Call:
+    """What replays it as a CUDA graph. It must have run before."""
+    graph = torch.cuda.CUDAGraph()
+    # A capture that fails would leave its own stream current.
+    with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph):
+        call()
+    return partial(graph.replay)
+
+
+def _on_card(flush: Callable[[torch.Tensor], object], call: Call) -> list[float]:
     """CUDA events around each call. L2 is flushed before it, while the host issues it."""
     events = [torch.cuda.Event(enable_timing=True) for _ in range(2 * _CALLS_IN_A_ROUND)]
     spans, stream = list(zip(events[::2], events[1::2], strict=True)), torch.cuda.current_stream()
     for start, end in [spans[0], *spans]:
-        _flushed().zero_()
+        flush(_flushed())
         start.record(stream)
         call()
         end.record(stream)
@@ -58,4 +69,4 @@ def _on_host(call: Call) -> list[float]:
 
 @cache
 def _flushed() -> torch.Tensor:
-    return torch.empty(_FLUSHED_BYTES // 4, dtype=torch.int32, device="cuda")
+    return torch.zeros(_FLUSHED_BYTES // 4, dtype=torch.float32, device="cuda")

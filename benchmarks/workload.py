@@ -133,6 +133,12 @@ def build(row: Row, device: str) -> Workload:
     return Workload(row, [whole], whole)
 
 
+def router_logits(tokens: int, experts: int, device: str) -> torch.Tensor:
+    """Each expert has a popularity of its own, so groups are uneven."""
+    torch.manual_seed(tokens + experts)
+    return torch.randn(tokens, experts, device=device) + torch.randn(experts, device=device) / 4
+
+
 def addresses_of(
     matrices: Sequence[torch.Tensor], sizes_on_device: bool = False
 ) -> gemmgen.Pointers:

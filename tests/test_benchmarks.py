@@ -5,10 +5,11 @@ import pytest
 
 pytest.importorskip("torch")
 
-from benchmarks import everyday, layer, peers, report, samples, timing, workload
+from benchmarks import everyday, layer, peers, quantized, report, samples, timing, workload
 from benchmarks.everyday_sweep import everyday_draws
 from benchmarks.layer_workload import Layer
 from benchmarks.measure import WrongResultError
+from benchmarks.quantized_peers import quantized_peers
 from benchmarks.result import Result, Run
 from benchmarks.suite import Row, Step, everyday_rows, rows
 from benchmarks.sweep import random_rows
@@ -146,5 +147,45 @@ def test_a_layer_with_a_wrong_gradient_is_caught(monkeypatch):
         return self.in_float32(batch._replace(x=2 * batch.x - batch.x.detach()))
 
     monkeypatch.setattr(Layer, "on_gemmgen", wrong)
-    with pytest.raises(WrongResultError, match="qwen3-5-backward: gemmgen:"):
+    with pytest.raises(WrongResultError, match=r"^gemmgen: the result or a gradient differs"):
         layer.timed(small_case(layer.QWEN3, "backward"), "cpu")
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        {"quantized": "block-fp8", "mode": "ragged", "batch": 5, "top": 2},
+        {"quantized": "mxfp4"},
+        pytest.param({"quantized": "int4", "mode": "ragged", "batch": 5}, marks=pytest.mark.gpu),
+        pytest.param({"quantized": "block-fp8"}, marks=pytest.mark.gpu),
+    ],
+    ids=lambda kind: "-".join(map(str, kind.values())),
+)
+def test_every_contender_of_a_quantized_row_is_checked(device, kind):
+    work = quantized.build(Row("test", "small", "bfloat16", m=72, n=1152, k=512, **kind), device)
+    for call in [*quantized_peers(work).values(), work.gemmgen_call()]:
+        work.poison_outputs()
+        assert work.error() is None
+        work.keep(call())
+        assert work.error() < 10
+    work.out[-1, -1] += 1
+    assert work.error() is None
+
+
+def test_a_quantized_layer_goes_on_without_a_peer_that_fails(device, monkeypatch, capsys):
+    def contenders(self, has_backward):
+        wrong = {"wrong": lambda batch: 2 * self.on_gemmgen(batch), "broken": lambda batch: 1 / 0}
+        return {"gemmgen": self.on_gemmgen} | wrong
+
+    monkeypatch.setattr(timing, "_SECONDS_FOR_THREADS_TO_SLEEP", 0)
+    monkeypatch.setattr(Layer, "contenders", contenders)
+    model = layer.GPT_OSS.in_format("mxfp4")._replace(experts=8, top=2, hidden=160, width=192)
+    case = layer.Case(model, 40, "forward")
+    timed = layer.timed(case, device, rounds=1)
+    report.print_layer_row(timed)
+    printed = capsys.readouterr()
+    assert [*timed.seconds] == ["gemmgen"]
+    assert "gpt-oss-mxfp4-40-forward" in case.names & {*printed.out.split()}
+    assert ("MiB at the peak" in printed.out) == (device == "cuda")
+    assert "wrong is left out: WrongResultError" in printed.err
+    assert "broken is left out: ZeroDivisionError" in printed.err
