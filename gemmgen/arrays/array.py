@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
-from gemmgen.model.dtypes import DType
+from gemmgen.model.dtypes import OF_ARRAYS, DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.model.quantization import WHOLE
@@ -30,6 +30,7 @@ class Device(NamedTuple):
 CPU = Device("cpu")
 NOWHERE = Device("no device")
 _gcd = in_one_step(gcd)
+_BY_NAME = {x.value: x for x in OF_ARRAYS}
 
 
 class Picking(NamedTuple):
@@ -214,10 +215,10 @@ def packed_strides(shape: Iterable[int], element: int) -> tuple[int, ...]:
 
 
 def parse_dtype(name: str, dtype: Any) -> DType:
-    """A NumPy or PyTorch type, or its name."""
+    """A NumPy or PyTorch type, or its name. Theirs of 4 bits take a byte, so are none of ours."""
     try:
         if isinstance(dtype, type):
             dtype = np.dtype(dtype)
-        return DType(str(dtype).removeprefix("torch."))
-    except (TypeError, ValueError):
+        return _BY_NAME[str(dtype).removeprefix("torch.")]
+    except (TypeError, KeyError):
         raise ArgumentTypeError(refusal(name, str(dtype))) from None

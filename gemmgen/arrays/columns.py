@@ -1,6 +1,7 @@
 """A table's columns, and what holds for all of its entries: which stride is 1, and how their rows
 are aligned."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,8 +53,8 @@ class Columns:
         is_used = self._where(*(1 + (x == dimension) for x in range(len(self.shape))))
         return np.broadcast_to(stride * self.unit, self.problems).compress(is_used)
 
-    def unit_dimension(self) -> int | None:
-        steps = {x: self._steps(x) for x in reversed(range(len(self.shape)))}
+    def unit_dimension(self, among: Sequence[int]) -> int | None:
+        steps = {x: self._steps(x) for x in reversed(among)}
         dense = {
             x: y.size for x, y in steps.items() if y is not None and (y == self.dtype.size).all()
         }

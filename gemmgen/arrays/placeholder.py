@@ -95,6 +95,14 @@ def swapped(array: Any, first: int, second: int) -> Any:
     return made
 
 
+def transposed(array: Any) -> Any:
+    """Any array's mT."""
+    if not isinstance(array, Placeholder):
+        return array.mT
+    rank = len(array._ranges)
+    return swapped(array, rank - 2, rank - 1)
+
+
 def largest_and_ranges(shape: Any) -> tuple[Any, Ranges]:
     """A call is checked at its largest sizes. What is not a shape is left for that to refuse."""
     if not isinstance(shape, Iterable):

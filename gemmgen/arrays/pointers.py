@@ -11,7 +11,8 @@ from gemmgen.arrays.columns import Column, host_column
 from gemmgen.arrays.libraries import view
 from gemmgen.arrays.members import Member, Window, members_of
 from gemmgen.arrays.placeholder import Ranges, integers, largest_and_ranges
-from gemmgen.arrays.table import Table, entries_of, owners_of
+from gemmgen.arrays.quantized import of_lists
+from gemmgen.arrays.table import Table, TableOwner, entries_of, owners_of
 from gemmgen.arrays.torch_private import hidden_from_dynamo
 from gemmgen.model.dtypes import INDICES, DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
@@ -19,7 +20,7 @@ from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.runtime import holds
 
 
-class Pointers:
+class Pointers(TableOwner):
     """Matrices given by their addresses, for `gemm_array` and `gemm_grouped`.
 
     `Pointers.of` makes one from arrays. Work on a stream or in a graph keeps the table alive, so it
@@ -95,14 +96,15 @@ class Pointers:
 
     @classmethod
     @hidden_from_dynamo
-    def of(cls, arrays: Sequence[Any]) -> "Pointers":
+    def of(cls, arrays: Sequence[Any]) -> Any:
         """Build the table of some arrays once, for calls that would otherwise take their list.
 
         It stands for that list: it keeps the arrays alive, follows a tensor whose memory moves,
         obeys autograd, and is copied or pickled together with its arrays.
 
         Args:
-            arrays: A sequence of 2-D arrays of one type, on one device.
+            arrays: A sequence of 2-D arrays of one type, on one device. For a sequence of
+                `Quantized`, the result is a `Quantized` whose parts are `Pointers`.
 
         Example:
             >>> import numpy as np, gemmgen
@@ -113,10 +115,21 @@ class Pointers:
             >>> float(results[1][4, 2])
             8.0
         """
+        if listed := of_lists("arrays", arrays):
+            return listed.with_parts(*(cls.of(x) if type(x) is list else x for x in listed.parts))
         pointers = cls.__new__(cls)
         pointers._members, entries = members_of(entries_of("arrays", arrays, 2))
         pointers._build("arrays", entries)
         return pointers
+
+    def _transposed(self) -> "Pointers":
+        """Raw addresses can say in no other way that nibbles pair up along the rows."""
+        if not self._is_raw:
+            raise ArgumentError("mT cannot follow the arrays of Pointers.of; give that their mT")
+        table, turned = self._current("Pointers"), Pointers.__new__(Pointers)
+        turned._is_raw = True
+        turned._adopt(table.transposed())
+        return turned
 
     def _current(self, name: str) -> Table:
         """The table, for the arrays as they are now. They are refused as a list's would be."""

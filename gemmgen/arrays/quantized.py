@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, cast
 
-from gemmgen.arrays.array import Array, blocks_in, parse_dtype
+import numpy as np
+
+from gemmgen.arrays.array import blocks_in, parse_dtype
 from gemmgen.arrays.dequantizing import dequantized
-from gemmgen.arrays.libraries import is_array, view
-from gemmgen.arrays.placeholder import outline, swapped
+from gemmgen.arrays.libraries import is_array
+from gemmgen.arrays.placeholder import Placeholder, outline, transposed
+from gemmgen.arrays.table import TableOwner
 from gemmgen.model.dtypes import NIBBLES, REALS, UNSIGNED, DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.quantization import BLOCK_SIDES, BYTES, SCALES, WHOLE
 
-_ELEMENTS = DType.UINT8, DType.UINT4, DType.E2M1
+_ELEMENTS = {x.value: x for x in (DType.UINT8, DType.UINT4, DType.E2M1)}
 _RAW_BYTES = DType.UINT8, DType.INT8
+_TYPES = {"values": BYTES, "scales": (*SCALES, DType.UINT8), "zeros": (DType.UINT8,)}
+_SIDES = {x: x for x in (None, *BLOCK_SIDES)}
 _LARGEST_WHOLE_ZERO = 255
+_NO_ARRAY = type(None), int, float
 
 Block = tuple[int | None, int | None]
 
 
 class Quantized:
-    """Stands for `(q[..., i, j] - zeros[..., i // r, j // c]) * scales[..., i // r, j // c]` as a
-    factor. Nothing is copied, padded or repacked.
+    """Stands for `(q[..., i, j] - zeros[..., i // r, j // c]) * scales[..., i // r, j // c]`, as a
+    factor or as `out`. Nothing is copied, padded or repacked.
+
+    It has `shape`, `T`, `mT` and `dequantize(dtype)`, and its arguments as attributes. For
+    `gemm_array` and `gemm_grouped`, list several, or give `Pointers` in place of each array.
 
     Args:
         values: The codes q, as fp8 or int8; or with `element`, their bytes as uint8 or int8.
@@ -47,24 +57,22 @@ class Quantized:
     def __init__(
         self, values: Any, scales: Any, block: Block, *, element: Any = None, zeros: Any = None
     ) -> None:
-        for name, given in (("values", values), ("scales", scales)):
-            if not is_array(given):
-                raise ArgumentTypeError(
-                    f"{name} is a {type(given).__name__}; it must be an array or a Placeholder"
-                )
         self.values, self.scales, self.block = values, scales, checked_block(block)
         self.element, self.packed_axis = _checked_element(element), -1
         self.zeros = _checked_zeros(zeros, self.element)
-        self._check_types()
-        self._check_shapes()
+        self._check()
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        sizes = list(outline(self.values)[0])
-        if self.element in NIBBLES:
-            x = sizes[self.packed_axis]
-            doubled = range(2 * x.start, 2 * x[-1] + 1, 2 * x.step) if type(x) is range else 2 * x
-            sizes[self.packed_axis] = doubled
+        if isinstance(self.values, TableOwner):
+            raise _no_one_shape()
+        stored = outline(self.values)[0]
+        if self.element not in NIBBLES:
+            return tuple(stored)
+        sizes = [*stored]
+        x = sizes[self.packed_axis]
+        doubled = range(2 * x.start, 2 * x[-1] + 1, 2 * x.step) if type(x) is range else 2 * x
+        sizes[self.packed_axis] = doubled
         return tuple(sizes)
 
     @property
@@ -74,16 +82,15 @@ class Quantized:
 
     @property
     def T(self) -> Quantized:
-        if len(self.shape) > 2:
+        if not isinstance(self.values, TableOwner) and len(self.shape) > 2:
             raise ArgumentError(f"T would move the blocks of a {self.shape} stack; use mT")
         return self.mT
 
     @property
     def mT(self) -> Quantized:
-        rank = len(self.shape)
-        parts = (swapped(x, rank - 2, rank - 1) if is_array(x) else x for x in self.parts)
-        turned = self.with_parts(*parts)
-        turned.block, turned.packed_axis = self.block[::-1], -3 - self.packed_axis
+        zeros = self.zeros if isinstance(self.zeros, _NO_ARRAY) else _transposed(self.zeros)
+        turned = self.with_parts(_transposed(self.values), _transposed(self.scales), zeros)
+        turned.block, turned.packed_axis = (self.block[1], self.block[0]), -3 - self.packed_axis
         return turned
 
     def dequantize(self, dtype: Any) -> Any:
@@ -96,8 +103,9 @@ class Quantized:
         result = parse_dtype("dtype", dtype)
         if result not in REALS:
             raise ArgumentTypeError(f"dtype is {result}; it must be {' or '.join(REALS)}")
-        self._check_types()
-        self._check_shapes()
+        self._check()
+        if isinstance(self.values, TableOwner):
+            raise _no_one_shape()
         return dequantized(*self.parts, self.block, self.element, self.packed_axis, result)
 
     @property
@@ -112,91 +120,113 @@ class Quantized:
         return made
 
     def __repr__(self) -> str:
+        if isinstance(self.values, TableOwner):
+            return f"<quantized {self.values!r}, in blocks of {self.block}>"
         return f"<quantized {self.dtype} of shape {self.shape}, in blocks of {self.block}>"
 
-    def _check_types(self) -> None:
-        allowed: dict[str, tuple[DType, ...]] = {"values": _RAW_BYTES if self.element else BYTES}
-        allowed |= {"scales": (*SCALES, DType.UINT8), "zeros": (DType.UINT8,)}
-        for (name, choices), part in zip(allowed.items(), self.parts, strict=True):
-            dtype = str(outline(part)[1]).removeprefix("torch.") if is_array(part) else None
-            if dtype and dtype not in choices:
-                advice = ", or else give element" * (choices is BYTES and dtype == DType.UINT8)
-                raise ArgumentTypeError(
-                    f"{name} has type {dtype}; it must be {' or '.join(choices)}{advice}"
+    def _check(self) -> None:
+        """Tables are left for the call, which checks them against each other."""
+        parts = [("values", self.values), ("scales", self.scales)]
+        parts += [] if isinstance(self.zeros, _NO_ARRAY) else [("zeros", self.zeros)]
+        is_listed, whole = isinstance(self.values, TableOwner), None
+        for name, part in parts:
+            if not (isinstance(part, TableOwner) if is_listed else is_array(part)):
+                needed = "Pointers, as values is" if is_listed else "an array or a Placeholder"
+                raise ArgumentTypeError(f"{name} is a {type(part).__name__}; it must be {needed}")
+            if is_listed:
+                continue
+            shape, dtype = outline(part)
+            check_type(name, name, _name_of(dtype), self.element)
+            if whole is not None:
+                check_blocks(name, _largest(part, shape), whole, self.block)
+            elif len(shape) < 2:
+                raise ArgumentError(
+                    f"values has shape {tuple(shape)}; it must be a matrix, or a stack"
                 )
-
-    def _check_shapes(self) -> None:
-        if len(stored := tuple(outline(self.values)[0])) < 2:
-            raise ArgumentError(f"values has shape {stored}; it must be a matrix, or a stack")
-        for name, part in (("scales", self.scales), ("zeros", self.zeros)):
-            if is_array(part):
-                given, whole = (
-                    tuple(x[-1] if type(x) is range else x for x in each)
-                    for each in (outline(part)[0], self.shape)
-                )
-                _check_blocks(name, given, whole, self.block)
+            else:
+                whole = _largest(part, self.shape)
 
 
-def values_view(name: str, quantized: Quantized) -> Array:
-    """Its layout counts elements, and so has blocks of two where those share a byte."""
-    array = view(name, quantized.values)
-    layout = array.layout._replace(dtype=quantized.element or array.layout.dtype)
-    if quantized.element in NIBBLES:
-        block = [1] * len(layout.shape)
-        block[quantized.packed_axis] = 2
-        shape = tuple(x * y for x, y in zip(layout.shape, block, strict=True))
-        layout = layout._replace(shape=shape, block=tuple(block))
-    return array._replace(layout=layout)
+def _no_one_shape() -> ArgumentTypeError:
+    return ArgumentTypeError(
+        "a Quantized of Pointers has no one shape; it is for gemm_array and gemm_grouped"
+    )
 
 
-def blocks_view(name: str, quantized: Quantized, part: str, whole: tuple[int, ...]) -> Array:
-    """That of its "scales" or its "zeros", with the shape of the `whole`."""
-    array = view(name, getattr(quantized, part))
-    dtype, sides = array.layout.dtype, (x or WHOLE for x in quantized.block)
-    _check_blocks(name, array.layout.shape, whole, quantized.block)
-    dtype = DType.E8M0 if dtype == DType.UINT8 and part == "scales" else dtype
-    block = *[1] * (len(whole) - 2), *sides
-    return array._replace(layout=array.layout._replace(dtype=dtype, shape=whole, block=block))
+def of_lists(name: str, given: Any) -> Quantized | None:
+    """A sequence of Quantized, as one whose parts are lists. None for anything else."""
+    if not (isinstance(given, Sequence) and given and isinstance(first := given[0], Quantized)):
+        return None
+    expected = _format_of(first)
+    for number, each in enumerate(given):
+        if not isinstance(each, Quantized) or isinstance(each.values, TableOwner):
+            shown = repr(each) if isinstance(each, Quantized) else f"a {type(each).__name__}"
+            raise ArgumentTypeError(
+                f"{name}[{number}] is {shown}; where one entry is a Quantized array, all must be"
+            )
+        if (own := _format_of(each)) != expected:
+            key = next(x for x in own if own[x] != expected[x])
+            raise ArgumentError(
+                f"{name}[{number}]'s {key} is {own[key]}, but {name}[0]'s is {expected[key]};"
+                " all entries must have one format"
+            )
+    zeros = first.zeros if isinstance(first.zeros, _NO_ARRAY) else [x.zeros for x in given]
+    return first.with_parts([x.values for x in given], [x.scales for x in given], zeros)
+
+
+def _format_of(x: Quantized) -> dict[str, Any]:
+    return {
+        "block": x.block,
+        "element": x.element,
+        "packed axis": x.packed_axis if x.element in NIBBLES else None,
+        "zeros": x.zeros if isinstance(x.zeros, _NO_ARRAY) else "an array",
+    }
+
+
+def check_type(name: str, part: str, dtype: str, element: DType | None) -> None:
+    choices = _RAW_BYTES if element and part == "values" else _TYPES[part]
+    if dtype not in choices:
+        is_packed = part == "values" and dtype not in (*REALS, *BYTES)
+        advice = "; for packed or unsigned codes, give their bytes and element" * is_packed
+        raise ArgumentTypeError(
+            f"{name} has type {dtype}; it must be {' or '.join(choices)}{advice}"
+        )
 
 
 def blocks_shape(whole: tuple[int, ...], block: Block) -> tuple[int, ...]:
-    (*batch, rows, columns), (height, width) = whole, block
-    return *batch, blocks_in(rows, height or WHOLE), blocks_in(columns, width or WHOLE)
+    rows, columns = blocks_in(whole[-2], block[0] or WHOLE), blocks_in(whole[-1], block[1] or WHOLE)
+    return *whole[:-2], rows, columns
 
 
-def _check_blocks(name: str, given: tuple[int, ...], whole: tuple[int, ...], block: Block) -> None:
-    if tuple(given) != (needed := blocks_shape(whole, block)):
+def check_blocks(name: str, given: tuple[int, ...], whole: tuple[int, ...], block: Block) -> None:
+    if given != (needed := blocks_shape(whole, block)):
         raise ArgumentError(
-            f"{name} has shape {tuple(given)}; for {whole} elements in blocks of {block},"
+            f"{name} has shape {given}; for {whole} elements in blocks of {block},"
             f" it must have shape {needed}"
         )
 
 
 def checked_block(block: Any) -> Block:
-    is_a_pair = isinstance(block, tuple | list) and len(block) == 2
-    if not is_a_pair or not all(x is None or _is_a_side(x) for x in block):
-        raise ArgumentError(
-            f"block is {block!r}; it must be two sides, each of which is"
-            f" {', '.join(map(str, BLOCK_SIDES))} or None"
-        )
-    rows, columns = (x and int(x) for x in block)
-    return rows, columns
+    if isinstance(block, (tuple, list)) and len(block) == 2 and all(map(_is_a_side, block)):
+        return _SIDES[block[0]], _SIDES[block[1]]
+    raise ArgumentError(
+        f"block is {block!r}; it must be two sides, each of which is"
+        f" {', '.join(map(str, BLOCK_SIDES))} or None"
+    )
 
 
 def _is_a_side(side: Any) -> bool:
-    return isinstance(side, Integral) and not isinstance(side, bool) and side in BLOCK_SIDES
+    is_integer = type(side) is int or (isinstance(side, Integral) and not isinstance(side, bool))
+    return side is None or (is_integer and side in _SIDES)
 
 
 def _checked_element(element: Any) -> DType | None:
     if element is None:
         return None
-    if isinstance(element, str) and element not in _ELEMENTS:
+    name = element if isinstance(element, str) else getattr(element, "__name__", None)
+    if (found := _ELEMENTS.get(name or _name_of(element))) is None:
         raise ArgumentError(f"element is {element!r}; it must be {' or '.join(_ELEMENTS)}, or None")
-    return (
-        DType(element)
-        if isinstance(element, str)
-        else _checked_element(parse_dtype("element", element).value)
-    )
+    return found
 
 
 def _checked_zeros(zeros: Any, element: DType | None) -> Any:
@@ -204,9 +234,26 @@ def _checked_zeros(zeros: Any, element: DType | None) -> Any:
     if (zeros is None) == (element in UNSIGNED):
         shown = "None, but" if zeros is None else "given, but only"
         raise ArgumentError(f"zeros is {shown} uint4 and uint8 elements need zero points")
-    if zeros is None or is_array(zeros):
+    if zeros is None or is_array(zeros) or isinstance(zeros, TableOwner):
         return zeros
-    if not isinstance(zeros, Real):
-        raise ArgumentTypeError(f"zeros is {zeros!r}; it must be a number or a uint8 array")
+    if not isinstance(zeros, (int, Real)) or not -(2**63) < cast(float, zeros) < 2**63:
+        raise ArgumentTypeError(f"zeros is {zeros!r}; it must be a finite number or a uint8 array")
     number = float(zeros)
     return int(number) if number.is_integer() and 0 <= number <= _LARGEST_WHOLE_ZERO else number
+
+
+def _name_of(dtype: Any) -> str:
+    """NumPy takes microseconds to print a type."""
+    if isinstance(dtype, np.dtype) and dtype.isnative:
+        return str(dtype.type.__name__)
+    return str(dtype).removeprefix("torch.")
+
+
+def _largest(part: Any, shape: Sequence[Any]) -> tuple[int, ...]:
+    if isinstance(part, Placeholder):
+        return tuple([x[-1] if type(x) is range else x for x in shape])
+    return tuple(shape)
+
+
+def _transposed(part: Any) -> Any:
+    return part._transposed() if isinstance(part, TableOwner) else transposed(part)

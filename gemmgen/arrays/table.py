@@ -14,7 +14,7 @@ from gemmgen.arrays.libraries import view
 from gemmgen.arrays.placeholder import PLACEHOLDERS, Ranges, ranges_of
 from gemmgen.arrays.table_layout import TableLayout
 from gemmgen.model import fields
-from gemmgen.model.dtypes import DType
+from gemmgen.model.dtypes import NIBBLES, DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.forks import cached_property
 from gemmgen.model.problem import Placement
@@ -28,13 +28,21 @@ FIRST_MAPPED_BYTE = 4096
 STREAM_OF_EACH_THREAD = 2
 
 
+class TableOwner:
+    """The base of Pointers, for modules that it imports."""
+
+    def _transposed(self) -> "TableOwner":
+        raise NotImplementedError
+
+
 @dataclass
 class Table(Columns):
     """An operand with a matrix or a vector for each problem.
 
     Where entries repeat along some of the result's axes, `axes` holds the others; a reduced
     output's has _ for its axis of one element. Its `home` is the stream that it was made on,
-    since freed memory is reused only after that one's work.
+    since freed memory is reused only after that one's work. A `block` is as in a Layout, but a
+    table's sizes count stored elements.
     """
 
     max_shape: tuple[int, ...] | None = None
@@ -42,6 +50,7 @@ class Table(Columns):
     axes: str | None = None
     ranges: Ranges = ()
     home: int | None = None
+    block: tuple[int, ...] = ()
     serial: int = field(default_factory=count().__next__)
     _uploaded: Array | None = None
     _fields: dict[str, dict[str, int]] = field(default_factory=dict)
@@ -87,7 +96,7 @@ class Table(Columns):
             None if isinstance(x, Array) else x if isinstance(x, int) else Interned.of(x)
             for x in self.shape
         )
-        unit_dimension = self.unit_dimension()
+        unit_dimension = self.unit_dimension(self._dimensions_of_runs())
         strides = tuple(x * self.unit if isinstance(x, int) else None for x in self.strides)
         return TableLayout(
             self.dtype,
@@ -99,7 +108,15 @@ class Table(Columns):
             self.max_shape,
             any(entry.layout.conjugate for entry in self.entries[:1]),
             self.axes,
+            self.block,
         )
+
+    def _dimensions_of_runs(self) -> Sequence[int]:
+        """Nibbles adjoin only along the axis of their pairs. Scales and zero points have no unit
+        stride, so that one kernel takes any."""
+        if not self.block:
+            return range(len(self.shape))
+        return [self.block.index(2)] if self.dtype in NIBBLES else []
 
     @cached_property
     def without_repeats(self) -> "Table":
@@ -117,6 +134,16 @@ class Table(Columns):
         if len(table._host_columns) < len(self._host_columns) and self._uploaded:
             table._uploaded = None
             table.upload(None)
+        return table
+
+    def transposed(self) -> "Table":
+        """A new table, of one that has no entries."""
+        columns = self.addresses, self.offset, self.shape[::-1], self.strides[::-1], self.unit
+        promises = self.promised_alignment, self.max_shape and self.max_shape[::-1]
+        place, ranges = (self.device, self.library), self.ranges[::-1]
+        table = Table(self.dtype, self.problems, *columns, *place, *promises, ranges=ranges)
+        table.settle(None)
+        table.upload(None)
         return table
 
     def downloaded(self) -> "Table":

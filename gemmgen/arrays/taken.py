@@ -44,7 +44,7 @@ class Taken:
 
     @property
     def mT(self) -> Taken:
-        if (rank := len(outline(self.source)[0])) < 2:
+        if (rank := len(outline(_values_of(self.source))[0])) < 2:
             raise ArgumentError(f"mT needs two dimensions, but the shape is {self.shape}")
         return self._swapped(rank - 2, rank - 1)
 
@@ -55,7 +55,7 @@ class Taken:
         x, axis = self.source, {first: second, second: first}.get(self.axis, self.axis)
         if not isinstance(x, Quantized):
             return Taken(swapped(x, first, second), self.index, axis)
-        return Taken(x.mT if first == len(x.shape) - 2 else x.T, self.index, axis)
+        return Taken(x.mT if second == first + 1 else x.T, self.index, axis)
 
 
 def take(x: Any, index: Any) -> Taken:
@@ -82,9 +82,9 @@ def take(x: Any, index: Any) -> Taken:
             raise ArgumentTypeError(
                 f"take's {name} is a {type(given).__name__}; it must be an array or a Placeholder"
             )
-    if not outline(x)[0]:
+    if not (rank := len(x.shape if isinstance(x, Quantized) else outline(x)[0])):
         raise ArgumentError("take's x has shape (); it must have rows")
-    if isinstance(x, Quantized) and len(x.shape) == 2:
+    if rank == 2 and isinstance(x, Quantized):
         _check_whole_rows(x)
     shape, dtype = outline(index)
     if len(shape) != 1:
@@ -93,6 +93,10 @@ def take(x: Any, index: Any) -> Taken:
     if dtype not in _INDEX_TYPES and str(dtype).removeprefix("torch.") not in _INDEX_TYPES:
         raise ArgumentTypeError(f"take's index has type {dtype}; it must be int32 or int64")
     return Taken(x, index, 0)
+
+
+def _values_of(x: Any) -> Any:
+    return x.values if isinstance(x, Quantized) else x
 
 
 def _check_whole_rows(x: Quantized) -> None:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, cast
 from gemmgen.arrays.array import NOWHERE, Array, Device, Layout, Library, parse_dtype
 from gemmgen.arrays.placeholder import PLACEHOLDERS
 from gemmgen.arrays.pointers import Pointers
+from gemmgen.arrays.quantized import Quantized
 from gemmgen.arrays.table import Table
 from gemmgen.calls import shapes, table_shapes
 from gemmgen.calls.axes import frame_of
@@ -69,7 +70,7 @@ def bind(
     place, handle = _common_place(inputs, dry), stream_handle(options.get("stream"))
 
     outputs = slots(mode, settings.outputs, settings.extras)[-settings.outputs :]
-    given = {x.name: inputs.pop(x.name) for x in outputs if x.name in inputs}
+    given = {name: inputs.pop(name) for name in [*inputs] if role_of(name).is_written}
     stream = _stream(handle, place, inputs)
     results = list(settings.for_each_output("out", arrays.get("out")))
     asked = settings.for_each_output("out_dtype", options.get("out_dtype"))
@@ -77,7 +78,7 @@ def bind(
         name, number = slot.name, slot.number
         dtype = None if asked[number] is None else parse_dtype("out_dtype", asked[number])
         if name not in given:
-            has_pointers = isinstance(arrays["a"], Pointers) or isinstance(arrays["b"], Pointers)
+            has_pointers = _is_pointers(arrays["a"]) or _is_pointers(arrays["b"])
             if has_pointers and settings.reduced.get(name) != "mn":
                 raise ArgumentError(
                     f"{argument_name(name)} is None; a call with Pointers needs out"
@@ -129,6 +130,10 @@ def bind(
         tuple(results) if settings.returns_tuple else results[0],
         [x.name for x in outputs if x.name not in given],
     )
+
+
+def _is_pointers(factor: Any) -> bool:
+    return isinstance(factor.values if isinstance(factor, Quantized) else factor, Pointers)
 
 
 def _check_counted(mode: Mode, out: Any, settings: Settings) -> None:

@@ -50,7 +50,7 @@ def _checked_download(problem: Problem, operands: Operands) -> Operands:
     arrays = {name: x for name, x in operands.items() if isinstance(x, Array)}
     for name in (x for x in arrays if not problem.spec[x].reduced):
         table_shapes.check_covers(name, problem.shape(name), sizes, is_gated)
-    inputs = {name: x for name, x in tables.items() if not problem.spec[name].is_output}
+    inputs = {name: x for name, x in tables.items() if name not in problem.spec.written}
     check_outputs({x: y for x, y in tables.items() if x not in inputs}, {**inputs, **arrays})
     return {**operands, **tables}
 

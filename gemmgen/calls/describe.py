@@ -83,13 +83,8 @@ def describe(mode: Mode, layouts: Layouts, settings: Settings) -> Description:
             operand, alignment = describe_array(name, layout, axes[name], split, own_gate)
         else:
             (operand, alignment), placement = _table(name, tables, own_gate), layout.placement
-        if (
-            name == "d"
-            and operand.unit_axis == "m"
-            and any(role_of(x).part_of == "d" for x in typed)
-        ):
-            # A block's columns must lie in one thread, or in neighbours.
-            operand, alignment = replace(operand, unit_axis=""), Alignment(1, 1)
+        if any(role_of(x).part_of == "d" for x in typed):
+            operand, alignment = beside_quantized_output(operand, alignment)
         if reduced := frame.reduced.get(name):
             whole = operand.axes if "_" not in operand.axes else "mn"
             operand = replace(operand, axes=whole, unit_axis="", reduced=reduced)
@@ -113,7 +108,7 @@ def describe(mode: Mode, layouts: Layouts, settings: Settings) -> Description:
         stays_integer,
         settings.batch_invariant,
     )
-    _check_blocks(spec)
+    _check_blocks(spec, frame)
     values = ((fields.COUNT, count), *fields_of(axes))
     m, n, k = (sizes[axis] for axis in "mnk")
     problem = Problem(
@@ -143,7 +138,14 @@ def describe(mode: Mode, layouts: Layouts, settings: Settings) -> Description:
     return Description(problem, labels)
 
 
-def _check_blocks(spec: Spec) -> None:
+def beside_quantized_output(operand: Operand, alignment: Alignment) -> tuple[Operand, Alignment]:
+    """Vectors run along n, since a block's columns must lie in one thread, or in neighbours."""
+    if (operand.name, operand.unit_axis) == ("d", "m"):
+        return replace(operand, unit_axis=""), Alignment(1, 1)
+    return operand, alignment
+
+
+def _check_blocks(spec: Spec, frame: Frame) -> None:
     for scales in spec.output_scales:
         whole = spec[whole_of(scales.name)]
         name, block = argument_name(whole.name), tuple(x or None for x in scales.block)
@@ -151,12 +153,23 @@ def _check_blocks(spec: Spec) -> None:
             raise ArgumentError(
                 f"{name} has blocks of {block}; they must be {' or '.join(map(str, OUTPUT_BLOCKS))}"
             )
-        is_copied = spec.split == "m" and any(x.name == "c" for x in spec.operands)
-        if whole.reduced or spec.packed_axis == "n" or (spec.packed_axis and is_copied):
+        if "n" not in frame.matrix:
+            raise ArgumentError(f"{name} is Quantized, but b is 1-D, so it has no columns")
+        if spec.packed_axis == "n":
+            raise ArgumentError(f"{name} is Quantized, but offsets cut its columns, and its blocks")
+        has_c = any(x.name == "c" for x in spec.operands)
+        if spec.packed_axis == "m" and has_c and whole.name == "d" and not spec["b"].gate:
             raise ArgumentError(
-                f"{name} is Quantized, which a reduction cannot be, nor a ragged result whose"
-                " columns are cut or that has a c"
+                f"{name} is Quantized, so c cannot be copied past the last offset;"
+                " pass it in extras=, and add it in the epilogue"
             )
+    if any(
+        x.gate == "halves" and x.storage == "table" and x.block_along("n") > 1
+        for x in spec.parts_of("b")
+    ):
+        raise ArgumentError(
+            "gate is 'halves', but b lists Quantized matrices whose columns share scales"
+        )
     if spec.quantized == "ab":
         a, b = (spec[scales_of(x)].block_along("k") or None for x in "ab")
         if a != b or a == 1:
@@ -242,10 +255,10 @@ def _table(
     layout, axes = tables[name], table_axes(name, tables[name])
     unit_axis = "" if layout.unit_dimension is None else axes[layout.unit_dimension]
     operand = Operand(name, layout.dtype, "table", axes, unit_axis, gate if "n" in axes else None)
-    start, end = layout.alignment
+    operand, (start, end) = replace(operand, block=layout.block), layout.alignment
     if operand.has_halved_rows:
         columns = layout.sizes(axes.index("n"))
-        half = 1 if columns is None else int(np.gcd.reduce(columns // 2))
+        half = 1 if columns is None or layout.block else int(np.gcd.reduce(columns // 2))
         start = alignment_of(start, half * layout.dtype.size)
     # The smallest size counts, so one that only the device knows may end these rows anywhere.
     for other, table in tables.items():

@@ -12,13 +12,14 @@ from msgspec.structs import replace
 
 from gemmgen.arrays.array import Layout, alignment_of
 from gemmgen.calls.axes import Axes, Dimension
-from gemmgen.calls.describe import describe_array, fields_of
+from gemmgen.calls.describe import beside_quantized_output, describe_array, fields_of
 from gemmgen.model import fields
 from gemmgen.model.formula import COLUMN, PROBLEM, ROW
 from gemmgen.model.problem import LARGEST_SIZE, Alignment, Fold, Placement, Problem
+from gemmgen.model.quantization import scales_of, zeros_of
 from gemmgen.model.recorded import cached_unless_recorded, in_one_step
-from gemmgen.model.roles import Place
-from gemmgen.model.spec import BATCH_AXES, Operand
+from gemmgen.model.roles import Place, whole_of
+from gemmgen.model.spec import BATCH_AXES, Operand, Spec
 
 # With this many rows, a problem fills its own tiles well enough.
 _LONGEST_RUN = 512
@@ -66,23 +67,31 @@ def forms_of(problem: Problem) -> list[Problem]:
     merged = reduce(_merged, sides, given)
     picked = (reduce(partial(_picked, leaders), sides, merged) for leaders in _LEADERS)
     shapes = {x.fold: x for x in (*picked, merged) if x.fold != given.fold}
-    return [*(_folded(problem, x) for x in shapes.values()), problem]
+    folded = (_folded(problem, x) for x in shapes.values())
+    return [*(x for x in folded if not _picks_quantized_rows(x.spec)), problem]
+
+
+def _picks_quantized_rows(spec: Spec) -> bool:
+    return any(x.picked and spec.parts_of(whole_of(x.name)) for x in spec.operands)
 
 
 def _foldable_sides(problem: Problem) -> str:
-    """An epilogue must still see the call's own indices, and a gate its pairs of columns."""
+    """An epilogue must still see the call's own indices, a gate its pairs of columns, and a block
+    its own elements. `quantize` is a product with no k."""
     spec = problem.spec
     is_plain = spec.mode == "strided" and not (spec.has_indices or spec.has_reductions)
-    if not is_plain or spec.quantized or spec.output_block or PROBLEM.name in spec.extras:
+    if not is_plain or PROBLEM.name in spec.extras:
         return ""
     sides = "".join(
         side
         for side, name in _OTHER_FACTOR.items()
         if _INDEX[side] not in spec.extras
         and spec.width(side) == 1
+        and all(x.block_along(side) == 1 for x in spec.operands)
         and any(problem.strides(name)[axis] == 0 for axis in spec[name].batch_axes)
     )
-    return sides if sides and problem.count > 1 and problem.k and not problem.is_empty else ""
+    has_work = (problem.k or spec.output_block) and not problem.is_empty if sides else False
+    return sides if has_work and problem.count > 1 else ""
 
 
 def _merged(shape: _Shape, side: str) -> _Shape:
@@ -117,7 +126,9 @@ def _gathered(axis: _Axis, batch: list[_Axis], side: str, most: int) -> tuple[_A
 
 
 def _shared(batch: Sequence[_Axis], side: str) -> Iterator[_Axis]:
-    return (x for x in reversed(batch) if x.strides[_OTHER_FACTOR[side]] == 0)
+    other = _OTHER_FACTOR[side]
+    names = other, scales_of(other), zeros_of(other)
+    return (x for x in reversed(batch) if all(x.strides.get(name, 0) == 0 for name in names))
 
 
 def _without(batch: Sequence[_Axis], axis: _Axis) -> list[_Axis]:
@@ -145,7 +156,7 @@ def _folded(problem: Problem, shape: _Shape) -> Problem:
     for number, operand in enumerate(spec.operands):
         if operand.storage == "array":
             axes, jumps = _axes_of(problem, operand, shape)
-            described[number] = _array(operand, problem.base(operand.name), axes, jumps, sides)
+            described[number] = _array(problem, operand, axes, jumps, sides)
             values += fields_of({operand.name: axes})
             for side, jump in jumps.items():
                 gap = jump - sides[side][-1].size * axes[side].stride
@@ -162,7 +173,7 @@ def _axes_of(problem: Problem, operand: Operand, shape: _Shape) -> tuple[Axes, d
     name, role, jumps = operand.name, operand.role, {}
     batch = [Dimension(x.size, x.strides[name]) for x in shape.batch] or [Dimension(1, 0)]
     axes = dict(zip(BATCH_AXES, batch, strict=False))
-    is_matrix = role.place in (Place.FACTOR, Place.OUTPUT)
+    is_matrix = role.place in (Place.FACTOR, Place.BLOCKS, Place.OUTPUT)
     for axis in role.axes if is_matrix else "mn":
         levels = shape.sides.get(axis)
         if levels is None or (levels[-1].letters == axis and len(levels) == 1):
@@ -177,9 +188,14 @@ def _axes_of(problem: Problem, operand: Operand, shape: _Shape) -> tuple[Axes, d
 
 
 def _array(
-    given: Operand, base: int, axes: Axes, jumps: dict[str, int], sides: dict[str, list[_Axis]]
+    problem: Problem,
+    given: Operand,
+    axes: Axes,
+    jumps: dict[str, int],
+    sides: dict[str, list[_Axis]],
 ) -> tuple[Operand, Alignment, Placement]:
-    layout = Layout(given.dtype, (), (), base)
+    base, is_empty = problem.base(given.name), "k" in axes and not problem.k
+    layout = Layout(given.dtype, (0,) * is_empty, (), base, block=given.block)
     operand, (start, end) = describe_array(given.name, layout, axes, "", given.gate)
     for side, jump in jumps.items():
         # Along the unit axis, each run is a row of its own.
@@ -187,6 +203,8 @@ def _array(
         start = alignment_of(start, jump, length) if jump >= 0 else 1
     placement = Placement(base, tuple(x.stride for x in axes.values()))
     alignment = Alignment(start, alignment_of(start, end))
+    if problem.spec.output_block:
+        operand, alignment = beside_quantized_output(operand, alignment)
     return replace(operand, picked="".join(jumps)), alignment, placement
 
 

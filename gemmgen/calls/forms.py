@@ -6,6 +6,7 @@ are few, here and in the modules that replay.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import islice
 from operator import attrgetter, itemgetter
 from string import digits
 from typing import Any, NamedTuple, get_args
@@ -14,11 +15,13 @@ import numpy as np
 
 from gemmgen.arrays.libraries import is_array
 from gemmgen.arrays.pointers import Pointers, table_of
+from gemmgen.arrays.quantized import Quantized
 from gemmgen.arrays.taken import Taken
 from gemmgen.calls.options import Settings, stream_handle
 from gemmgen.model.config import Config
 from gemmgen.model.configuration import current
 from gemmgen.model.formula import Index
+from gemmgen.model.quantization import scales_of, zeros_of
 from gemmgen.model.roles import ARGUMENTS, ROLES, argument_name, index_of, numbered
 from gemmgen.tracing.tracer import Trace, trace
 
@@ -29,6 +32,7 @@ Selector = Callable[[Values], Values]
 _CONSTANTS = (type(None), int, np.integer, str, Index, Trace, *get_args(Config))
 _NUMBERS = (int, float, complex, np.integer, np.floating)
 _OPERANDS = {argument: role.name for argument, role in ARGUMENTS.items()}
+_FORMATS = {Taken: attrgetter("axis"), Quantized: attrgetter("block", "element", "packed_axis")}
 
 
 class Places(NamedTuple):
@@ -43,29 +47,39 @@ class Form(NamedTuple):
 
     A replay serves those whose `constants` are equal: the values that cannot change, and for each
     epilogue, stream and Pointers what it now stands for. Only the `arrays` and the `numbers` may
-    differ. What is `taken` has its source and its index among the arrays.
+    differ. The `composites` are taken or Quantized, and have their parts among all those.
     """
 
     constants: Selector
     arrays: Places
     numbers: Places
     pointers: Places
-    taken: Places
+    composites: Places
 
 
 def flattened(given: Values, options: Mapping[str, Any]) -> tuple[Values, Values]:
     """The values, with those of tuples spread out, and the kinds that tell their Form and the
-    process's settings. The source and the index of each that is taken come last."""
+    process's settings. Then come the source and the index of each that is taken, and last the
+    parts of each Quantized."""
     values = (*given, *options.values())
     kinds = (current(), *options, *map(type, values))
     if tuple in kinds:
         groups = [x if type(x) is tuple else (x,) for x in values]
         values = tuple([x for group in groups for x in group])
         kinds = (*kinds, *map(len, groups), *map(type, values))
-    if Taken not in kinds:
-        return values, kinds
-    parts = [part for x in values if type(x) is Taken for part in (x.source, x.index)]
-    return (*values, *parts), (*kinds, *map(type, parts))
+    return with_their_parts(values, kinds)
+
+
+def with_their_parts(values: Values, kinds: Values) -> tuple[Values, Values]:
+    if Taken in kinds:
+        parts = [part for x in values if type(x) is Taken for part in (x.source, x.index)]
+        values, kinds = (*values, *parts), (*kinds, *map(type, parts))
+    if Quantized in kinds:
+        for x in values:
+            if type(x) is Quantized:
+                values += (codes := x.values), (scales := x.scales), (zeros := x.zeros)
+                kinds += type(codes), type(scales), type(zeros)
+    return values, kinds
 
 
 def form_of(
@@ -76,7 +90,9 @@ def form_of(
     names = list(_operand_names(arguments, (*given, *options.values())))
     whole = [name for name, x in zip(names, values, strict=False) if type(x) is Taken]
     names += [part for name in whole for part in (name, index_of(name))]
-    plain, arrays, numbers, pointers, taken = (list[int]() for _ in range(5))
+    whole = [name for name, x in zip(names, values, strict=False) if type(x) is Quantized]
+    names += [part for name in whole for part in (name, scales_of(name), zeros_of(name))]
+    plain, arrays, numbers, pointers, composites = (list[int]() for _ in range(5))
     readers: list[tuple[int, Callable[[Any], object]]] = []
     for place, (name, value) in enumerate(zip(names, values, strict=True)):
         if isinstance(value, _NUMBERS) and name.rstrip(digits) in ROLES:
@@ -88,9 +104,10 @@ def form_of(
         elif isinstance(value, Pointers):
             pointers.append(place)
             readers.append((place, partial(_serial, argument_name(name))))
-        elif type(value) is Taken:
-            taken.append(place)
-            readers.append((place, attrgetter("axis")))
+        elif type(value) in _FORMATS:
+            # A later one of the same name is a source, and the outermost must come last.
+            composites.insert(0, place)
+            readers.append((place, _FORMATS[type(value)]))
         elif name == "stream":
             readers.append((place, stream_handle))
         elif name == "epilogue":
@@ -103,7 +120,9 @@ def form_of(
     def constants(values: Values) -> Values:
         return *select(values), *[read(values[place]) for place, read in readers]
 
-    kinds = (Places([names[i] for i in x], selector(x)) for x in (arrays, numbers, pointers, taken))
+    kinds = (
+        Places([names[i] for i in x], selector(x)) for x in (arrays, numbers, pointers, composites)
+    )
     return Form(constants if readers else select, *kinds)
 
 
@@ -116,16 +135,16 @@ def selector(places: Sequence[int]) -> Selector:
 
 def with_arrays(values: Values, arrays: Sequence[Any]) -> Values:
     """The values, with other arrays in place of those that `flattened` would give."""
-    flat = flattened(values, {})[0]
-    plain = sum(map(is_array, flat)) - 2 * sum(type(x) is Taken for x in flat)
-    wholes, parts = iter(arrays), iter(arrays[plain:])
-
-    def replaced(x: Any) -> Any:
-        if type(x) is Taken:
-            return Taken(next(parts), next(parts), x.axis)
-        return tuple(map(replaced, x)) if type(x) is tuple else next(wholes) if is_array(x) else x
-
-    return tuple(map(replaced, values))
+    others = iter(arrays)
+    flat = [next(others) if is_array(x) else x for x in flattened(values, {})[0]]
+    for kind, count in ((Quantized, 3), (Taken, 2)):
+        for place in reversed([i for i, x in enumerate(flat) if type(x) is kind]):
+            old, parts, flat = flat[place], flat[-count:], flat[:-count]
+            flat[place] = (
+                Taken(parts[0], parts[1], old.axis) if kind is Taken else old.with_parts(*parts)
+            )
+    each = iter(flat)
+    return tuple(tuple(islice(each, len(x))) if type(x) is tuple else next(each) for x in values)
 
 
 def _traced(arguments: int, epilogue: Any) -> Trace:

@@ -30,6 +30,9 @@ class Lists:
     def doubled(self, column: Column) -> Column:
         return [2 * x for x in column]
 
+    def divided_up(self, column: Column, divisor: int) -> Column:
+        return column if divisor == 1 else [-(-x // divisor) for x in column]
+
     def bounds_and_sum(self, column: Column) -> tuple[int, int, int]:
         return min(column), max(column), sum(column)
 
@@ -75,6 +78,9 @@ class Arrays(Lists):
 
     def doubled(self, column: Column) -> Column:
         return 2 * column
+
+    def divided_up(self, column: Column, divisor: int) -> Column:
+        return -(-column // divisor)
 
     def bounds_and_sum(self, column: Column) -> tuple[int, int, int]:
         return int(column.min()), int(column.max()), int(column.sum())

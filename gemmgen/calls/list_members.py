@@ -12,7 +12,7 @@ from gemmgen.arrays.readers import WORD
 from gemmgen.arrays.table import Table
 from gemmgen.calls.bind import Call
 from gemmgen.model import fields
-from gemmgen.model.dtypes import DType
+from gemmgen.model.dtypes import NIBBLES, DType
 from gemmgen.model.roles import role_of
 
 
@@ -21,7 +21,7 @@ class Member(NamedTuple):
 
     Its `entries` are among all of the call's. Its shapes and its strides start at these words of
     the table, and a stride counts `unit` bytes. A list's dimension has one of the `axes`, or else
-    "" if it is broadcast.
+    "" if it is broadcast. Its `block` is as in a Table.
     """
 
     name: str
@@ -32,6 +32,11 @@ class Member(NamedTuple):
     unit: int
     shapes_at: int
     strides_at: int
+    block: tuple[int, ...] = ()
+
+    def packing(self, dimension: int) -> int:
+        """The elements that share a stored one."""
+        return self.block[dimension] if self.dtype in NIBBLES else 1
 
     def own(self, geometry: bytes) -> tuple[bytes, bytes]:
         """Its shapes and its strides."""
@@ -58,7 +63,8 @@ def members_of(call: Call, given: Sequence[str]) -> list[Member]:
         for name, (axes, count) in zip(names, shapes, strict=True):
             dtype, is_list = operands[name].layout.dtype, isinstance(operands[name], Table)
             unit, entries = dtype.size if in_elements else 1, slice(entry, entry + count)
-            members.append(Member(name, dtype, is_list, entries, axes, unit, word, word + half))
+            rest = unit, word, word + half, operands[name].layout.block
+            members.append(Member(name, dtype, is_list, entries, axes, *rest))
             entry, word = entries.stop, word + len(axes) * count
         word += half
     return members

@@ -35,7 +35,7 @@ class Overlaps:
 
     def __init__(self, members: Sequence[Member], tables: Mapping[str, Table], call: Call) -> None:
         self._members, self._place = members, (call.device, call.library)
-        self._outputs = outputs = [x.name for x in call.problem.spec.outputs]
+        self._outputs = outputs = call.problem.spec.written
         self._math = LISTS if call.problem.count <= _SHORT else ARRAYS
         self._entries = members[-1].entries.stop
         lists = {x.name: x for x in members if x.is_list}

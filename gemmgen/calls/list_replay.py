@@ -85,13 +85,14 @@ class ListReplay:
         self._form, self._library, self._device = form, library, device
         self._choose = choose and partial(choose, call.settings, device)
         self._count, self._is_gated = call.problem.count, bool(call.settings.gate)
-        self._outputs = [x.name for x in call.problem.spec.outputs]
+        self._outputs = call.problem.spec.written
         self._members = members = members_of(call, form.arrays.names)
         given = [x for x in members if x.name not in call.made]
         self._made = made = members[len(given) :]
         # Where A's rows and B's columns are.
         starts = [x.shapes_at + (x.name == "b") for x in given if x.name in ("a", "b")]
         self._factors = [slice(x, x + 2 * self._count - 1, 2) for x in starts]
+        self._packings = [x.packing(int(x.name == "b")) for x in given if x.name in ("a", "b")]
 
         places = form.arrays.of(tuple(range(len(values))))
         place_of = dict(zip(form.arrays.names, places, strict=True))
@@ -106,7 +107,9 @@ class ListReplay:
         self._written = written[0] if written else None
         self._note_writes = library.shortcuts().note_writes
         everything = [*(x.name for x in given if x.is_list), *form.pointers.names, *call.made]
-        results = [everything.index(name) for name in self._outputs]
+        # A Quantized output is returned itself, and not its part.
+        order = {name: i for i, name in enumerate([*everything, *form.composites.names])}
+        results = [order[x.name] for x in call.problem.spec.outputs]
         self._result = selector(results) if call.settings.returns_tuple else itemgetter(*results)
 
         stream = call.stream if call.is_stream_given else None
@@ -120,7 +123,7 @@ class ListReplay:
         scalars = {name: x for name, x in operands.items() if isinstance(x, Scalar)}
         self._arguments = arguments_of({**scalars, **tables}, call.stream)
         # Their values, and k, decide int8's types; and their values whether a null address is read.
-        is_int8 = call.problem.spec["a"].dtype == DType.INT8
+        is_int8 = call.problem.spec.dtype == DType.INT8
         are_free = not (is_int8 or any(x.null_entries.size for x in tables.values()))
         # An integer's may decide its own type too, or the bounds of edited IR.
         are_free &= all(x in scalars and scalars[x].layout in FLOATS for x in form.numbers.names)
@@ -191,7 +194,8 @@ class ListReplay:
         self._launch(sized, placed, values, stream)
         if tables:
             keep_alive(tables, self._homes, self._device, stream)
-        return self._result((*self._lists(values), *pointers, *made))
+        composites = self._form.composites.of(values)
+        return self._result((*self._lists(values), *pointers, *made, *composites))
 
     def _serves(self, values: Values) -> bool:
         return (
@@ -229,6 +233,11 @@ class ListReplay:
             return (), ()
         words, (a, b) = memoryview(geometry).cast("q"), self._factors
         rows, columns = words[a].tolist(), words[b].tolist()
+        if 2 in self._packings:
+            rows, columns = (
+                [x * packing for x in each]
+                for each, packing in zip((rows, columns), self._packings, strict=True)
+            )
         if max(rows + columns) > LARGEST_SIZE:
             return None
         columns = [x // 2 for x in columns] if self._is_gated else columns

@@ -5,10 +5,17 @@ from operator import is_
 from typing import Any, NamedTuple
 
 from gemmgen.arrays.array import Array, QuickLibrary
-from gemmgen.arrays.libraries import is_array
+from gemmgen.arrays.quantized import Quantized
 from gemmgen.arrays.table import Table
 from gemmgen.calls.bind import Call
 from gemmgen.calls.forms import Form, Values, flattened, form_of
+from gemmgen.calls.list_arguments import (
+    SEQUENCES,
+    as_given,
+    first_entries,
+    lists_quantized,
+    wrapped,
+)
 from gemmgen.calls.list_replay import Choose, ListReplay
 from gemmgen.calls.prepared import Prepared
 from gemmgen.calls.replays import Make, Replays, Resolve
@@ -16,7 +23,6 @@ from gemmgen.model.configuration import current
 from gemmgen.tracing.tracer import Trace
 
 _MOST_CONSTANTS, _MOST_VARIANTS = 1024, 16
-_SEQUENCES = list, tuple
 
 
 class _Listed(NamedTuple):
@@ -48,14 +54,14 @@ class ListReplays(Replays):
             constants = form.constants(values)
             for replay in replays.get((constants, _count(values)), ()):
                 if (result := replay.run(values)) is not None:
-                    return result
+                    return as_given(result) if Quantized in kinds else result
         return super()._in_full(given, options, constants)
 
     def remember(
         self, given: Values, options: Mapping[str, Any], call: Call, prepared: Prepared
     ) -> None:
         values = self._flattened(given, options)[0] if isinstance(call.operands["a"], Table) else ()
-        if not any(type(x) in _SEQUENCES for x in values):
+        if not any(type(x) in SEQUENCES for x in values):
             super().remember(given, options, call, prepared)
         elif not (call.may_wait or call.settings.reduced) and issubclass(
             type(call.library), QuickLibrary
@@ -92,45 +98,32 @@ class ListReplays(Replays):
                 alike[:] = [replay, *alike][:_MOST_VARIANTS]
 
     def _form_of(self, given: Values, options: Mapping[str, Any], call: Call) -> Form | None:
-        whole = [*map(_first_entries, self._whole(given, options))]
+        whole = [*map(first_entries, self._whole(given, options))]
         named = dict(zip(options, whole[len(given) :], strict=True))
         return form_of(self._names, tuple(whole[: len(given)]), named, call.settings)
 
     def _flattened(self, given: Values, options: Mapping[str, Any]) -> tuple[Values, Values]:
         values = (*given, *options.values())
         kinds = (current(), *options, *map(type, values))
-        if tuple not in kinds:
+        if tuple not in kinds and Quantized not in kinds and not lists_quantized(values):
             return values, kinds
         whole = self._whole(given, options)
         flat, more = flattened(whole, {})
         return flat, (*kinds, *more, *map(is_, whole, values))
 
     def _whole(self, given: Values, options: Mapping[str, Any]) -> Values:
-        """The values, with a tuple around each tuple that is a list, such as `unbind` gives. It
-        would be taken for several operands."""
-        named = (_wrapped(x) if name in ("c", "bias", "out") else x for name, x in options.items())
-        return *map(_wrapped, given), *named
-
-
-def _wrapped(value: Any) -> Any:
-    return (value,) if type(value) is tuple and value and is_array(value[0]) else value
-
-
-def _first_entries(value: Any) -> Any:
-    """The argument, with an array in place of each list."""
-    if type(value) is tuple:
-        return tuple(x[0] if type(x) in _SEQUENCES else x for x in value)
-    return value[0] if type(value) is list else value
+        named = (wrapped(x) if name in ("c", "bias", "out") else x for name, x in options.items())
+        return *map(wrapped, given), *named
 
 
 def _count(values: Values) -> int:
     first = values[0]
-    return len(first) if type(first) in _SEQUENCES else 0
+    return len(first) if type(first) in SEQUENCES else 0
 
 
 def _is_given(call: Call, name: str, given: Any) -> bool:
     operand = call.operands.get(name)
-    if type(given) in _SEQUENCES and isinstance(operand, Table):
+    if type(given) in SEQUENCES and isinstance(operand, Table):
         entries = operand.entries
     elif isinstance(operand, Array):
         entries, given = [operand], [given]

@@ -16,7 +16,8 @@ from gemmgen.calls.list_columns import ARRAYS, LISTS, Column, Lists, Traits
 from gemmgen.calls.list_members import Member, column_fields, dimensions_of
 from gemmgen.calls.overlap import span_of
 from gemmgen.model.problem import LARGEST_SIZE, LONGEST_MAPPED_STRIDE, WIDEST_ACCESS, Kind, Problem
-from gemmgen.model.roles import role_of
+from gemmgen.model.quantization import WHOLE
+from gemmgen.model.roles import role_of, whole_of
 
 Numbers = tuple[tuple[int, ...], ...]
 """The average m, n and k; the largest; each dimension's one stride in bytes or 0; the Kinds."""
@@ -59,17 +60,26 @@ class Surveyor:
 
         # A vector or a number counts as a matrix, by two more columns: of ones and of zeros.
         self._padding = [self._math.words(np.full(count, x, np.int64).tobytes()) for x in (1, 0)]
-        self._traits: list[tuple[Traits, list[int]]] = []
+        self._traits: list[tuple[Traits, list[int], bool]] = []
         for member in (x for x in members if x.is_list):
             own = [at for at, (x, _) in enumerate(rows) if x is member]
             places = [*own, -2, -2][:2] + [*(len(rows) + x for x in own), -1, -1][:2]
             is_halved = is_gated and role_of(member.name).is_before_the_gate
             halved = member.axes.index("n") if is_halved and "n" in member.axes else None
             traits = _traits_of_all(self._math, member.unit, member.dtype.size, halved)
-            self._traits.append((traits, places))
+            # No Problem shows how scales and zero points lie.
+            self._traits.append((traits, places, not role_of(member.name).part_of))
+
+        self._packed = [at for at, (x, i) in enumerate(rows) if x.packing(i) > 1]
+        where = {(x.name, i): at for at, (x, i) in enumerate(rows)}
+        self._blocks = [
+            (at, where[whole_of(x.name), i], x.block[i])
+            for at, (x, i) in enumerate(rows)
+            if role_of(x.name).part_of
+        ]
 
         # The last list with an axis is an output if that has it, so n is the output's.
-        axes = [x.axes[i] for x, i in rows]
+        axes = ["" if role_of(x.name).part_of else x.axes[i] for x, i in rows]
         self._sources = {axis: at for at, axis in enumerate(axes) if axis}
         self._fixed = [at for axis, at in self._sources.items() if axis in fixed]
         wide = [
@@ -86,9 +96,12 @@ class Surveyor:
         """None if sizes disagree."""
         math = self._math
         columns = [*map(math.words(geometry).__getitem__, self._places)]
+        elements = self._in_elements(columns) if self._blocks else columns
+        if elements is None:
+            return None
         for own, source, is_doubled in self._peers:
-            expected = math.doubled(columns[source]) if is_doubled else columns[source]
-            if not math.are_equal(columns[own], expected):
+            expected = math.doubled(elements[source]) if is_doubled else elements[source]
+            if not math.are_equal(elements[own], expected):
                 return None
         constants = [*map(math.constant, columns)]
         signature: list[Hashable] = [x is None for x in constants]
@@ -102,19 +115,32 @@ class Surveyor:
         for at in self._fixed:
             signature.append(math.key(columns[at]))
         columns += self._padding
-        for traits, (rows, length, pitch, step) in self._traits:
+        for traits, (rows, length, pitch, step), is_seen in self._traits:
             bits, low, high = traits(columns[rows], columns[length], columns[pitch], columns[step])
-            signature.append(bits >> _UNSEEN_BITS)
+            signature.append(is_seen and bits >> _UNSEEN_BITS)
             lows.append(low)
             highs.append(high)
             is_plain.append(bits & _IS_NEITHER != _IS_NEITHER)
             every |= bits
         sizes = {
-            x: (columns[y], *math.bounds_and_sum(columns[y])) for x, y in self._sources.items()
+            x: (elements[y], *math.bounds_and_sum(elements[y])) for x, y in self._sources.items()
         }
         return Survey(
             tuple(signature), constants, sizes, lows, highs, is_plain, bool(every & _IS_EMPTY)
         )
+
+    def _in_elements(self, columns: list[Column]) -> list[Column] | None:
+        """The columns, with both elements of a byte counted. None if some blocks do not fit."""
+        math, elements = self._math, columns.copy()
+        for at in self._packed:
+            if 2 * math.bounds_and_sum(columns[at])[1] > LARGEST_SIZE:
+                return None
+            elements[at] = math.doubled(columns[at])
+        for own, whole, side in self._blocks:
+            needed = self._padding[0] if side == WHOLE else math.divided_up(elements[whole], side)
+            if not math.are_equal(columns[own], needed):
+                return None
+        return elements
 
     def numbers(self, survey: Survey, like: Problem, known: Mapping[str, np.ndarray]) -> Numbers:
         """`like` is a Problem of the same signature, and `known` has its sizes."""

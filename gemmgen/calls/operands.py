@@ -9,7 +9,8 @@ import numpy as np
 from gemmgen.arrays.array import CPU, Array
 from gemmgen.arrays.libraries import is_array, view
 from gemmgen.arrays.pointers import Pointers, table_of
-from gemmgen.arrays.quantized import Quantized, blocks_view, values_view
+from gemmgen.arrays.quantized import Quantized, of_lists
+from gemmgen.arrays.quantized_views import part_table, part_view
 from gemmgen.arrays.table import Table
 from gemmgen.arrays.taken import Taken, taken_view
 from gemmgen.calls.options import Settings
@@ -17,7 +18,7 @@ from gemmgen.calls.reductions import reduced_table
 from gemmgen.model.dtypes import INTEGERS, DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.quantization import scales_of
-from gemmgen.model.roles import ROLES, Mode, Place, Slot, argument_name, slots
+from gemmgen.model.roles import ROLES, Mode, Place, Slot, argument_name, role_of, slots, whole_of
 
 
 class Scalar(NamedTuple):
@@ -47,7 +48,7 @@ def operands_of(mode: Mode, arguments: Mapping[str, Any], settings: Settings) ->
                 " list the matrices themselves"
             )
         if role.part_of:
-            operands |= _part_of(slot, given)
+            operands |= _part_of(slot, given, settings)
             continue
         if role.picks_for:
             if isinstance(given, Taken):
@@ -71,10 +72,8 @@ def operand_of(slot: Slot, given: Any, settings: Settings) -> Value:
     is_taken = isinstance(given, Taken)
     if is_taken and role.place == Place.INDEX:
         raise ArgumentTypeError(f"{name} is given by take; it must be an array")
-    if quantized := _quantized_in(given):
-        _check_quantizable(slot, settings)
-        values = values_view(name, quantized)
-        return taken_view(name, given, values) if is_taken else values
+    if quantized := _quantized_in(slot, given, settings):
+        return _read(name, given, quantized, "values")
     if "array" not in storages:
         if (reduced := settings.reduced.get(slot.name)) is None:
             return table_of(name, given)
@@ -98,31 +97,41 @@ def operand_of(slot: Slot, given: Any, settings: Settings) -> Value:
     return _last_axis_first(operand)
 
 
-def _quantized_in(given: Any) -> Quantized | None:
-    source = given.source if isinstance(given, Taken) else given
-    return source if isinstance(source, Quantized) else None
-
-
-def _check_quantizable(slot: Slot, settings: Settings) -> None:
-    name = argument_name(slot.name)
-    if scales_of(slot.role.name) not in ROLES:
+def _quantized_in(slot: Slot, given: Any, settings: Settings) -> Quantized | None:
+    """The Quantized that an argument is, is taken from or lists, once it is seen to be allowed."""
+    source, whole = given.source if isinstance(given, Taken) else given, whole_of(slot.name)
+    name, is_listed = argument_name(whole), "array" not in slot.storages
+    if not isinstance(source, Quantized) and (source := of_lists(name, source)) is None:
+        return None
+    if scales_of(role_of(whole).name) not in ROLES:
         raise ArgumentTypeError(f"{name} is Quantized, which only a factor or out can be")
-    if "array" not in slot.storages:
-        raise ArgumentTypeError(f"{name} is one Quantized; it must be a sequence of them")
+    if whole in settings.reduced:
+        raise ArgumentTypeError(f"{name} is Quantized, which a reduction cannot be")
+    if is_array(source.values) == is_listed:
+        needed = "a sequence of them, or one of Pointers" if is_listed else "one of arrays"
+        shown = "is one Quantized" if is_listed else "is a list or a table of Quantized"
+        raise ArgumentTypeError(f"{name} {shown}; it must be {needed}")
     if settings.batch_axis:
-        raise ArgumentError(f"{name} is Quantized, so its batch comes first, and batch_axis is 0")
+        raise ArgumentError(f"{name} is Quantized, whose batch comes first, but batch_axis is -1")
+    return source
 
 
-def _part_of(slot: Slot, given: Any) -> dict[str, Value]:
+def _read(name: str, given: Any, quantized: Quantized, part: str) -> Array | Table:
+    if not is_array(quantized.values):
+        return part_table(name, quantized, part)
+    array = part_view(name, quantized, part)
+    return taken_view(name, given, array) if isinstance(given, Taken) else array
+
+
+def _part_of(slot: Slot, given: Any, settings: Settings) -> dict[str, Value]:
     """The scales or the zero points of an operand, if it has them."""
-    quantized, part = _quantized_in(given), slot.role.name.rpartition("_")[2]
+    quantized, part = _quantized_in(slot, given, settings), slot.role.name.rpartition("_")[2]
     if quantized is None or (value := getattr(quantized, part)) is None:
         return {}
     name = argument_name(slot.name)
-    if not is_array(value):
+    if isinstance(value, int | float):
         return {slot.name: number_of(name, value)}
-    array = blocks_view(name, quantized, part, values_view(name, quantized).layout.shape)
-    return {slot.name: taken_view(name, given, array) if isinstance(given, Taken) else array}
+    return {slot.name: _read(name, given, quantized, part)}
 
 
 def _last_axis_first(array: Array) -> Array:
@@ -149,9 +158,8 @@ def _scalar(name: str, value: Any) -> Scalar | Array:
     dtype = array.layout.dtype
     if dtype == DType.BOOL:
         return number_of(name, bool(value))
-    return number_of(
-        name, (complex if dtype.parts > 1 else int if dtype in INTEGERS else float)(value)
-    )
+    is_whole = dtype in (*INTEGERS, DType.UINT8)
+    return number_of(name, (complex if dtype.parts > 1 else int if is_whole else float)(value))
 
 
 def number_of(name: str, value: Any) -> Scalar:

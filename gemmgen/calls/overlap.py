@@ -95,7 +95,7 @@ def _check_on_the_device(own: str, out: Table, others: Mapping[str, Array | Tabl
     if len(shape) == len(steps) == 2:
         _check_entry(own, shape, tuple(x * out.unit for x in steps), out.dtype.size)
     for name, other in others.items() if out.device != NOWHERE else ():
-        if other is out and not _may_be_one(own, name):
+        if isinstance(other, Table) and other.serial == out.serial and not _may_be_one(own, name):
             raise ArgumentError(
                 f"{argument_name(own)} overlaps {argument_name(name)}: they are the same Pointers"
             )

@@ -1,10 +1,10 @@
 """Quantizes an array, as the epilogue of a product of nothing."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from gemmgen.arrays.arithmetic import Arithmetic, in_blocks
-from gemmgen.arrays.array import NOWHERE, Device, Library, parse_dtype
+from gemmgen.arrays.array import NOWHERE, Device, QuickLibrary, packed_strides, parse_dtype
 from gemmgen.arrays.libraries import view
 from gemmgen.arrays.quantized import Block, Quantized, blocks_shape, checked_block
 from gemmgen.arrays.taken import Taken
@@ -12,6 +12,7 @@ from gemmgen.calls.options import flag
 from gemmgen.model.dtypes import REALS, DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.quantization import BYTES, LEAST_AMAX, OUTPUT_BLOCKS, WIDENED, largest_code
+from gemmgen.model.recorded import cached_unless_recorded
 from gemmgen.tracing.tracer import trace
 
 Multiply = Callable[[tuple[Any, ...], Mapping[str, Any]], Any]
@@ -25,13 +26,11 @@ _FRACTION_MASK = 2**23 - 1
 class _Home(NamedTuple):
     """Where the arrays that go with `x` are made."""
 
-    library: Library
+    library: QuickLibrary
     device: Device
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
-        return self.library.empty(
-            shape, dtype, self.device, self.library.current_stream(self.device)
-        )
+        return self.library.allocator(dtype, self.device, None)(shape, packed_strides(shape, 1))
 
 
 def quantized(multiply: Multiply, x: Any, block: Any, dtype: Any, power_of_two: Any) -> Quantized:
@@ -45,7 +44,7 @@ def quantized(multiply: Multiply, x: Any, block: Any, dtype: Any, power_of_two: 
         raise ArgumentTypeError(f"x has type {given}; it must be {' or '.join(REALS)}")
     if len(shape := tuple(x.shape)) < 2:
         raise ArgumentError(f"x has shape {shape}; it must be a matrix, or a stack")
-    home = _Home(source.library, source.device)
+    home = _Home(cast(QuickLibrary, source.library), source.device)
     values, scales = home.empty(shape, codes), home.empty(blocks_shape(shape, block), DType.FLOAT32)
     result, rounds_up = Quantized(values, scales, block), flag("power_of_two", power_of_two)
     if given not in WIDENED:
@@ -69,8 +68,9 @@ def _write(multiply: Multiply, home: _Home, x: Any, out: Any, factors: DType) ->
     multiply((a, b, None, out), {"epilogue": _THE_EXTRA, "extras": (x,)})
 
 
+@cached_unless_recorded(256)
 def _nothing(home: _Home, shape: tuple[int, ...], dtype: DType) -> tuple[Any, Any]:
-    """Factors with a k of 0, whose product has the shape."""
+    """Factors with a k of 0, whose product has the shape. They hold no memory."""
     return home.empty((*shape[:-1], 0), dtype), home.empty((shape[-1], 0), dtype).T
 
 

@@ -93,18 +93,19 @@ class Replay:
             for x in self._made
         ]
         self._names = names = [*form.arrays.names, *self._made]
-        self._layouts = [cast(Array, operands[x]).layout for x in names]
+        # As they are stored, where a call reads them as the parts of a Quantized.
+        self._layouts = [library.view(x, cast(Array, operands[x]).owner).layout for x in names]
         self._alignments = [x.alignment for x in self._layouts]
         self._is_aligned = {*self._alignments} <= {WIDEST_ACCESS}
         self._bound = binder_on(device)
         self._address_fields = list(map(fields.address, names))
-        self._outputs = [x.name for x in call.problem.spec.outputs]
+        self._outputs = call.problem.spec.written
         self._given = [i for i, x in enumerate(form.arrays.names) if x in self._outputs]
         self._written = selector(self._given)
-        everything = [*names, *form.pointers.names, *form.taken.names]
-        # A taken output is returned itself, and not its source.
+        everything = [*names, *form.pointers.names, *form.composites.names]
+        # An output that is taken or Quantized is returned itself, and not its part.
         places = {name: i for i, name in enumerate(everything)}
-        results = [places[name] for name in self._outputs]
+        results = [places[x.name] for x in call.problem.spec.outputs]
         self._result = selector(results) if isinstance(call.result, tuple) else itemgetter(*results)
 
         tables = [x for x in operands.values() if isinstance(x, Table)]
@@ -116,7 +117,7 @@ class Replay:
         self._number_types = _number_types(call)
         # The numbers' values decide int8's types, and whether a null address is read.
         self._are_numbers_free = (
-            call.problem.spec["a"].dtype != DType.INT8
+            call.problem.spec.dtype != DType.INT8
             and not any(x.null_entries.size for x in tables)
             and self._number_types.keys() >= {*form.numbers.names}
         )
@@ -158,7 +159,7 @@ class Replay:
         stream, workspace = self._stream(), 0
         if has_workspace:
             _owner, workspace = workspace_for(prepared, self._device, self._library, stream)
-        _, _, (_, numbers), (tables, pointers), (is_taken, taken) = self._form
+        _, _, (_, numbers), (tables, pointers), (has_parts, composites) = self._form
         # As text, since 0.0 equals -0.0 and a result can tell them apart.
         key = number, stream, workspace, *map(self._address, arrays), *map(repr, numbers(values))
         launch = _launches.get(key) or self._bind(key, geometry, sized, values)
@@ -173,7 +174,7 @@ class Replay:
             arrays += pointers(values)
         else:
             launch()
-        return self._result(arrays + taken(values) if is_taken else arrays)
+        return self._result(arrays + composites(values) if has_parts else arrays)
 
     def _has_seen(self, geometry: Geometry) -> bool:
         """Sizes that may never come again are not kept, since fresh memory costs a page fault."""

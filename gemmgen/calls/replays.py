@@ -7,9 +7,8 @@ from typing import Any, NamedTuple, cast
 
 from gemmgen.arrays.array import Array, Device, QuickLibrary
 from gemmgen.arrays.table import Table
-from gemmgen.arrays.taken import Taken
 from gemmgen.calls.bind import Call
-from gemmgen.calls.forms import Form, Values, flattened, form_of, with_arrays
+from gemmgen.calls.forms import Form, Values, flattened, form_of, with_arrays, with_their_parts
 from gemmgen.calls.prepared import Prepared
 from gemmgen.calls.replay import Replay
 from gemmgen.model.configuration import current
@@ -42,10 +41,14 @@ class Replays:
     def run(self, given: Values, options: Mapping[str, Any]) -> Any:
         values = (*given, *options.values()) if options else given
         kinds = (current(), *options, *map(type, values))
-        if tuple in kinds or Taken in kinds:
-            values, kinds = flattened(given, options)
+        # The kinds of a call that needs flattening are never known as they stand.
         if (known := self._known.get(kinds)) is None:
-            return self._in_full(given, options)
+            is_flat = tuple not in kinds
+            values, kinds = (
+                with_their_parts(values, kinds) if is_flat else flattened(given, options)
+            )
+            if (known := self._known.get(kinds)) is None:
+                return self._in_full(given, options)
         form, strides, replays = known
         arrays = form.arrays.of(values)
         try:

@@ -1,14 +1,17 @@
 """The shape rules of calls whose operands are tables."""
 
 from collections.abc import Mapping
+from typing import cast
 
 import numpy as np
 
+from gemmgen.arrays.array import blocks_in
 from gemmgen.arrays.table_layout import TableLayout
 from gemmgen.calls.shapes import check_size
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.problem import LARGEST_SIZE
-from gemmgen.model.roles import Broadcasting, argument_name, role_of
+from gemmgen.model.quantization import WHOLE
+from gemmgen.model.roles import Broadcasting, argument_name, role_of, whole_of
 
 _TYPICAL_UNKNOWN_SIZE = 512
 
@@ -38,7 +41,7 @@ def known_sizes(
                 " row (m, 1) or one a column (1, n)"
             )
         for dimension, axis in enumerate(table_axes(operand, table)):
-            sizes = table.sizes(dimension)
+            sizes = table.elements(dimension)
             if is_uniform and problems and not isinstance(table.shape[dimension], int):
                 raise _varying(name, table, sizes)
             if axis == "_" and problems and table.shape[dimension] != 1:
@@ -46,7 +49,7 @@ def known_sizes(
                     f"{name} has entries of shape {_entry(table, 0)}, but is a reduction, whose"
                     f" entries have one {('row', 'column')[dimension]}"
                 )
-            if sizes is None or axis == "_":
+            if sizes is None or axis == "_" or role.part_of:
                 continue
             check_size(f"a dimension in {name}", int(sizes.max(initial=0)))
             is_halved = is_gated and axis == "n"
@@ -59,7 +62,27 @@ def known_sizes(
                     f" {name}[{i}] has shape {_entry(table, i)}: {'after the gate ' * is_halved}"
                     f"{axis} is {expected[i]} in one and {sizes[i]} in the other"
                 )
+    for operand in (x for x in tables if role_of(x).part_of):
+        _check_blocks(operand, tables[operand], tables[whole_of(operand)])
     return {axis: sizes for axis, (_, sizes) in known.items()}
+
+
+def _check_blocks(operand: str, part: TableLayout, whole: TableLayout) -> None:
+    """Refuses scales or zero points that are not one for each block."""
+    for dimension, side in enumerate(part.block):
+        given, sizes = part.sizes(dimension), whole.elements(dimension)
+        if given is None or (sizes is None and side != WHOLE):
+            continue
+        for i in np.flatnonzero(given != blocks_in(cast(int, sizes), side))[:1]:
+            shape, block = _entry(whole, i), tuple(x or None for x in part.block)
+            needed = tuple(
+                None if x is None and y else blocks_in(x or 0, y)
+                for x, y in zip(shape, part.block, strict=True)
+            )
+            raise ArgumentError(
+                f"{argument_name(operand)}[{i}] has shape {_entry(part, i)}; for {shape} elements"
+                f" in blocks of {block}, it must have shape {needed}"
+            )
 
 
 def check_count(name: str, table: TableLayout, problems: int) -> None:
@@ -103,9 +126,12 @@ def largest_size(
     if axis in known:
         return int(known[axis].max(initial=0))
     promised = [
-        table.max_shape[table_axes(name, table).index(axis)]
+        most * side
         for name, table in tables.items()
-        if table.max_shape and axis in table_axes(name, table)
+        for own, most, side in zip(
+            table_axes(name, table), table.max_shape or (), table.block or (1, 1), strict=False
+        )
+        if own == axis and side != WHOLE
     ]
     return min([*promised, LARGEST_SIZE])
 
@@ -131,5 +157,5 @@ def _varying(name: str, table: TableLayout, sizes: np.ndarray | None) -> Argumen
 
 
 def _entry(table: TableLayout, problem: int) -> tuple[int | None, ...]:
-    columns = (table.sizes(dimension) for dimension in range(len(table.shape)))
+    columns = (table.elements(dimension) for dimension in range(len(table.shape)))
     return tuple(None if sizes is None else int(sizes[problem]) for sizes in columns)

@@ -13,15 +13,17 @@ from gemmgen.model.roles import Place, argument_name, role_of
 
 def check_types(dtypes: Mapping[str, DType], numbers: Collection[str], settings: Settings) -> bool:
     """Returns whether all stays integer. The `numbers` among the operands are no arrays."""
+    if dtypes["a"] not in FACTORS and scales_of("a") not in dtypes:
+        raise ArgumentTypeError(refusal("a", dtypes["a"]))
+    is_quantized = any(scales_of(x) in dtypes for x in "ab")
     dtypes = _as_if_plain(dtypes)
     a = dtypes["a"]
-    if a not in FACTORS:
-        raise ArgumentTypeError(refusal("a", a))
+    factors = f"{'the factors multiply as' if is_quantized else 'a has type'} {a}"
     reduced = {name: x for name, x in dtypes.items() if name in settings.reduced}
     dtypes = {name: x for name, x in dtypes.items() if name not in reduced}
-    _check_operands(dtypes, numbers, settings)
+    _check_operands(dtypes, numbers, settings, factors)
     if settings.compute == "tf32" and a.real != DType.FLOAT32:
-        raise ArgumentError(f"compute is 'tf32', but a has type {a}, not float32 or complex64")
+        raise ArgumentError(f"compute is 'tf32', but {factors}, not float32 or complex64")
     for name in ("activation", "gate") if a.parts > 1 else ():
         if value := getattr(settings, name):
             raise ArgumentError(f"{name} is {value!r}, but a has complex type {a}")
@@ -58,8 +60,17 @@ def _as_if_plain(dtypes: Mapping[str, DType]) -> Mapping[str, DType]:
     for name in (x for x in plain if not _is_input(x) and scales_of(x) in dtypes):
         _check_quantized_output(name, dtypes)
         plain[name] = DType.FLOAT32
+        if name == "d" and "c" in plain:
+            if plain["c"] not in WIDENED:
+                raise ArgumentTypeError(
+                    f"c has type {plain['c']}; where out is Quantized, it must be"
+                    f" {' or '.join(WIDENED)}"
+                )
+            plain["c"] = DType.FLOAT32
     if not (quantized := [x for x in "ab" if scales_of(x) in dtypes]):
         return plain
+    if "b" not in dtypes:
+        return plain | {"a": product_type(dtypes)}  # An empty list is refused for its length.
     a, b = dtypes["a"], dtypes["b"]
     is_widened = len(quantized) == 1 and dtypes["b" if "a" in quantized else "a"] in WIDENED
     if not (is_widened or (a in BYTES and b in a.partners)):
@@ -100,7 +111,7 @@ def _stays_integer(dtypes: Mapping[str, DType], settings: Settings) -> bool:
 
 
 def _check_operands(
-    dtypes: Mapping[str, DType], numbers: Collection[str], settings: Settings
+    dtypes: Mapping[str, DType], numbers: Collection[str], settings: Settings, factors: str
 ) -> None:
     def is_accepted(name: str, dtype: DType) -> bool:
         try:
@@ -118,9 +129,10 @@ def _check_operands(
         if dtypes[name] not in choices and other in dtypes:
             # With none, the call has a second mistake.
             accepted = [x for x in choices if is_accepted(name, x)] or choices
+            where = factors if other == "a" else f"out has type {d}"
             raise ArgumentTypeError(
-                f"{argument_name(name)} has type {dtypes[name]}; where {argument_name(other)} has"
-                f" type {dtypes[other]}, it must be {' or '.join(accepted)}"
+                f"{argument_name(name)} has type {dtypes[name]}; where {where},"
+                f" it must be {' or '.join(accepted)}"
             )
 
 

@@ -15,4 +15,6 @@ def refusal(argument: str, dtype: str) -> str:
     kind = re.split(r"\W", argument.removeprefix("an entry of "))[0]
     cause = "cannot multiply" if kind in ("a", "b") else "has no kernels for"
     advice = _ADVICE.get(kind, f"the types are {', '.join(OF_ARRAYS)}")
+    if kind in ("a", "b") and re.search("uint[48]|float4", dtype):
+        advice += "; or give its bytes to Quantized, with their scales"
     return f"{argument} has type {dtype}, which gemmgen {cause}; {advice}"

@@ -150,6 +150,10 @@ class Role:
         return self.option or self.name
 
     @property
+    def is_written(self) -> bool:
+        return self.place == Place.OUTPUT or self.part_of == "d"
+
+    @property
     def repeats(self) -> bool:
         """Whether it may lack rows or columns in every mode, even in a table."""
         return self.broadcasting in (Broadcasting.LINES, Broadcasting.ANY)

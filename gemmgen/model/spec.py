@@ -114,6 +114,11 @@ class Spec(Struct, frozen=True, cache_hash=True, dict=True):
     def output_scales(self) -> list[Operand]:
         return [x for x in self.operands if x.role.part_of == "d"]
 
+    @cached_property
+    def written(self) -> list[str]:
+        """The names of the outputs and of their scales."""
+        return [x.name for x in self.operands if x.role.is_written]
+
     @property
     def output_block(self) -> int:
         """The most columns that share an output's scale, or 0 if no output is quantized."""
