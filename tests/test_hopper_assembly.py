@@ -131,3 +131,25 @@ def test_one_binary_serves_all_sizes():
 
     large = recipe(4096, 4096, 4096, 2)
     assert recipe(3, 24, 8, 1000, config=large.config) == large
+
+
+def quantized_experts(element, block, scales):
+    values = Placeholder((8, SIDE, SIDE // 2), "uint8") if element else matrices("float8_e4m3fn", 8)
+    counts = Placeholder((8, SIDE // block[0], SIDE // block[1]), scales)
+    return gemmgen.Quantized(values, counts, block, element=element).mT
+
+
+@pytest.mark.parametrize("pattern", ["32x128x256", "256x256x64"])
+def test_four_bit_weights_are_widened_in_registers(pattern):
+    function, (a, _, offsets) = arguments("ragged")
+    arrays = a, quantized_experts("float4_e2m1fn", (1, 32), "uint8"), offsets
+    (config,) = configs(f"hopper-{pattern}", function, *arrays, target="sm_90a")
+    assert "mul.rn.bf16x2" in check_assembles_cleanly(function, arrays, config=config)
+
+
+def test_block_scales_keep_the_largest_tile():
+    function, (a, _, offsets) = arguments("ragged", "float8_e4m3fn")
+    a = gemmgen.Quantized(a, Placeholder((SIDE, SIDE // 128), "float32"), (1, 128))
+    arrays = a, quantized_experts(None, (128, 128), "float32"), offsets
+    (config,) = configs("hopper-128x256.*tma-scaled", function, *arrays, target="sm_90a")
+    check_assembles_cleanly(function, arrays, config=config)

@@ -91,6 +91,8 @@ FP8_TILINGS = (
     Tiling(128, 256, 4, "cooperative"),
     Tiling(256, 128, 4, "cooperative"),
     Tiling(128, 128, 5, "pingpong"),
+    Tiling(256, 256, 4, "cooperative", cluster=2),
+    Tiling(128, 256, 4, "cooperative", claims=True),
     *_FEW_ROWS,
 )
 # Across are the codes, which are wgmma's rows. The fewer rows each is multiplied by, the deeper

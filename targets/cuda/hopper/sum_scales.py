@@ -47,9 +47,10 @@ class SumScales:
             self._scale(number)
 
     def add(self, number: int, total: ir.Value, step: ir.Value) -> ir.Value:
-        return Number(step).to(total.type).times_plus(self._scale(number), Number(total)).value
+        own, scale = Number(step).to(total.type), self._scale(number)
+        return own.times_plus(1 if scale is None else scale, Number(total)).value
 
-    def _scale(self, register: int) -> Number:
+    def _scale(self, register: int) -> Number | None:
         product, own = divmod(register, self._layout.product_columns // 2)
         below, column = own // RUN % 2 * ROWS_AT_ONCE, own // 4 * COLUMNS_AT_ONCE + own % RUN
 
@@ -60,4 +61,5 @@ class SumScales:
                 return self._read(table, self._left, column)
             return self._read(table, None, column // table.group)
 
-        return reduce(self._times, map(of, self._tables[product]))
+        tables = self._tables[product]
+        return reduce(self._times, map(of, tables)) if tables else None
