@@ -23,7 +23,7 @@ from gemmgen.calls.quantizing import quantized
 from gemmgen.model.problem import Problem
 from gemmgen.model.roles import Mode, positional_names
 
-Matrices = Sequence[Any] | Pointers
+Matrices = Sequence[Any] | Pointers | Quantized
 
 _RETURNS = """Returns:
     `scale_d * epilogue(activation(alpha * scale_a * scale_b * (a @ b) + beta * c + bias))`, rounded
@@ -100,10 +100,11 @@ def gemm(a: Any, b: Any, c: Any = None, *, out: Any = None, **options: Unpack[Op
     """Multiply a strided batch of matrices.
 
     Args:
-        a: A NumPy, CuPy or PyTorch array. Ranks and batches broadcast as in `numpy.matmul`.
+        a: A NumPy, CuPy or PyTorch array, or a `Quantized`. Ranks and batches broadcast as in
+            `numpy.matmul`.
         b: The right factor, on the same device.
         c: An array to add, which broadcasts against the product.
-        out: The array to write, which may be `c`.
+        out: The array to write, which may be `c`, or a `Quantized`.
 
     Example:
         >>> import numpy as np, gemmgen
@@ -126,7 +127,7 @@ def gemm_array(
     """Multiply matrices of one shape, each at its own address.
 
     Args:
-        a: A sequence of 2-D arrays, or a `Pointers`.
+        a: A sequence of 2-D arrays or of `Quantized`, or a `Pointers`.
         b: The right factors, likewise.
         c: Matrices to add.
         out: The matrices to write, which may be `c`. `Pointers` need it; the default is a new list.
@@ -152,7 +153,7 @@ def gemm_grouped(
     """Multiply matrices that have sizes and strides of their own.
 
     Args:
-        a: A sequence of 2-D arrays, or a `Pointers`.
+        a: A sequence of 2-D arrays or of `Quantized`, or a `Pointers`.
         b: The right factors, likewise.
         c: Matrices to add.
         out: The matrices to write, which may be `c`. `Pointers` need it; the default is a new list.
@@ -178,7 +179,7 @@ def gemm_ragged(
         offsets: Each group's end, as int32 or int64 on the operands' device. Wrong ones are
             refused on the CPU, and clamped on a GPU.
         c: An array to add. Output past the last offset is C if given, and otherwise zero.
-        out: The array to write, which may be `c`.
+        out: The array to write, which may be `c`, or a `Quantized`.
 
     Example:
         >>> import numpy as np, gemmgen
@@ -190,7 +191,7 @@ def gemm_ragged(
     return _ragged((a, b, offsets, c, out), options)
 
 
-@hidden_from_dynamo
+@_compilable
 def quantize(
     x: Any, block: Block, dtype: Any = "float8_e4m3fn", *, power_of_two: bool = False
 ) -> Quantized:

@@ -4,6 +4,7 @@ import pytest
 import gemmgen
 from tests.support import calls
 from tests.support.places import Host
+from tests.test_quantize import check_quantized
 
 pytestmark = pytest.mark.gpu
 cupy = pytest.importorskip("cupy")
@@ -104,3 +105,23 @@ def test_elements_that_are_not_aligned_are_refused():
     gemmgen.gemm(a, a)
     with pytest.raises(ValueError, match="b has complex64 elements that do not start on multiples"):
         gemmgen.gemm(a, shifted)
+
+
+@pytest.mark.parametrize("block", [(1, 128), (128, 128)])
+def test_quantizing_and_back_in_a_graph(place, block):
+    """CuPy holds fp8 only as a view of bytes."""
+    values, stream = place.integers(150, 200), cupy.cuda.Stream(non_blocking=True)
+    with stream:
+        x = cupy.zeros(values.shape, np.float32)
+        gemmgen.quantize(x, block).dequantize("float32")
+        stream.begin_capture()
+        found = gemmgen.quantize(x, block)
+        again = found.dequantize("float32")
+        graph = stream.end_capture()
+        x.set(values.astype(np.float32))
+        graph.launch()
+        stream.synchronize()
+    codes = found.values.view(np.uint8).get().view(found.values.dtype)
+    same = gemmgen.Quantized(codes, found.scales.get(), block)
+    check_quantized(Host(), same, values)
+    place.check(again, same.dequantize("float32"))

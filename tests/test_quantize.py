@@ -169,3 +169,15 @@ def test_a_checkpoints_tensors_mean_what_transformers_reads(device, form):
         )
     assert torch.equal(w.dequantize(torch.float32), expected)
     assert torch.equal(gemmgen.gemm(torch.eye(k, device=device), w.mT), expected.mT)
+
+
+def test_compiled_code_makes_and_reads_a_quantized(device):
+    import torch
+
+    def there_and_back(x):
+        made = gemmgen.quantize(x, (1, 128))
+        return Quantized(made.values, made.scales, (1, 128)).mT.dequantize(torch.float32)
+
+    x = torch.randn(20, 200, dtype=torch.bfloat16, device=device)
+    compiled = torch.compile(there_and_back, fullgraph=True, backend="eager")
+    assert torch.equal(compiled(x), there_and_back(x))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any, cast
@@ -130,7 +131,7 @@ class Quantized:
         parts += [] if isinstance(self.zeros, _NO_ARRAY) else [("zeros", self.zeros)]
         is_listed, whole = isinstance(self.values, TableOwner), None
         for name, part in parts:
-            if not (isinstance(part, TableOwner) if is_listed else is_array(part)):
+            if not (isinstance(part, TableOwner) if is_listed else _is_an_array(part)):
                 needed = "Pointers, as values is" if is_listed else "an array or a Placeholder"
                 raise ArgumentTypeError(f"{name} is a {type(part).__name__}; it must be {needed}")
             if is_listed:
@@ -234,12 +235,20 @@ def _checked_zeros(zeros: Any, element: DType | None) -> Any:
     if (zeros is None) == (element in UNSIGNED):
         shown = "None, but" if zeros is None else "given, but only"
         raise ArgumentError(f"zeros is {shown} uint4 and uint8 elements need zero points")
-    if zeros is None or is_array(zeros) or isinstance(zeros, TableOwner):
+    if zeros is None or isinstance(zeros, TableOwner):
+        return zeros
+    if not isinstance(zeros, (int, float)) and _is_an_array(zeros):
         return zeros
     if not isinstance(zeros, (int, Real)) or not -(2**63) < cast(float, zeros) < 2**63:
         raise ArgumentTypeError(f"zeros is {zeros!r}; it must be a finite number or a uint8 array")
     number = float(zeros)
     return int(number) if number.is_integer() and 0 <= number <= _LARGEST_WHOLE_ZERO else number
+
+
+def _is_an_array(part: Any) -> bool:
+    """Dynamo traces this for a tensor, and could not follow `is_array`."""
+    torch = sys.modules.get("torch")
+    return (torch is not None and isinstance(part, torch.Tensor)) or is_array(part)
 
 
 def _name_of(dtype: Any) -> str:
