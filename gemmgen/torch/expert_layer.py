@@ -131,7 +131,8 @@ def _lowered(layer: Layer, low: torch.dtype) -> Layer:
     lowered: dict[str, Any] = {
         name: y.to(low) for name, y in factors if isinstance(y, Tensor) and y.dtype in _LOWERED
     }
-    return Layer(*[lowered.get(name, y) for name, y in zip(Layer._fields, layer, strict=True)])
+    fields: dict[str, Any] = dict(zip(Layer._fields, layer, strict=True))
+    return Layer(**fields | lowered)
 
 
 def _check_shapes(layer: Layer, inputs: int) -> None:
