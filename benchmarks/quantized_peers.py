@@ -30,11 +30,10 @@ def quantized_peers(work: QuantizedWorkload) -> Peers:
 
 
 def _block_fp8_peers(is_ragged: bool) -> dict[str, Callable[[QuantizedWorkload], Peer]]:
-    if not find_spec("deep_gemm"):
-        return {"a loop of torch._scaled_mm" if is_ragged else "torch._scaled_mm": _scaled_mm}
-    if is_ragged:
-        return {"DeepGEMM, contiguous": _contiguous, "DeepGEMM, masked": _masked}
-    return {"DeepGEMM": _dense, "torch._scaled_mm": _scaled_mm}
+    grouped = {"DeepGEMM, contiguous": _contiguous, "DeepGEMM, masked": _masked}
+    forms = grouped if is_ragged else {"DeepGEMM": _dense}
+    pytorchs = "a loop of torch._scaled_mm" if is_ragged else "torch._scaled_mm"
+    return {**(forms if find_spec("deep_gemm") else {}), pytorchs: _scaled_mm}
 
 
 class _Padded:

@@ -40,7 +40,12 @@ def captured(call: Call) -> Call:
     # A capture that fails would leave its own stream current.
     with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph):
         call()
-    return partial(graph.replay)
+    return partial(_replay, graph, call)
+
+
+def _replay(graph: torch.cuda.CUDAGraph, call: Call) -> None:
+    """Holding the `call` keeps alive the tensors that the graph reads."""
+    graph.replay()
 
 
 def _on_card(flush: Callable[[torch.Tensor], object], call: Call) -> list[float]:

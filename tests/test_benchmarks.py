@@ -5,6 +5,8 @@ import pytest
 
 pytest.importorskip("torch")
 
+import torch
+
 from benchmarks import everyday, layer, peers, quantized, report, samples, timing, workload
 from benchmarks.everyday_sweep import everyday_draws
 from benchmarks.layer_workload import Layer
@@ -162,6 +164,8 @@ def test_a_layer_with_a_wrong_gradient_is_caught(monkeypatch):
     ids=lambda kind: "-".join(map(str, kind.values())),
 )
 def test_every_contender_of_a_quantized_row_is_checked(device, kind):
+    if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("the peers of block fp8 need a Hopper card")
     work = quantized.build(Row("test", "small", "bfloat16", m=72, n=1152, k=512, **kind), device)
     for call in [*quantized_peers(work).values(), work.gemmgen_call()]:
         work.poison_outputs()
