@@ -19,7 +19,6 @@ from gemmgen.cli.sizes import LineShape, shape_of
 from gemmgen.cli.values import activation_of, one_of
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.quantization import product_type
-from gemmgen.model.roles import whole_of
 from gemmgen.model.spec import Gate
 from gemmgen.sketches.sketch import Matrices, Sketch
 
@@ -56,7 +55,7 @@ def line_from(given: Given) -> Line:
     line = _outright(flags, shape) if is_outright else _in_blas_terms(flags, shape)
     spec = line.sketch.problem({}).spec
     for name, layout in line.sketch.layouts({}):
-        if spec[whole_of(name)].is_output and isinstance(layout, Layout):
+        if name in spec.written and isinstance(layout, Layout):
             check_own_elements(name, layout)
     return line
 

@@ -43,7 +43,8 @@ def _as_a_part(part: Matrices | Number, operands: Mapping[str, Any]) -> Matrices
         raise ArgumentError(f"{part.name} needs both {name} and {scales_of(name)}")
     if isinstance(part, Number):
         return part
-    if part.shape != whole.shape or len(part.shape) < 2:
+    # A table's size may be known where its operand's is not.
+    if [*map(str.lower, part.shape)] != [*map(str.lower, whole.shape)] or len(part.shape) < 2:
         raise ArgumentError(
             f"{part.name} has shape {','.join(part.shape)} and {name} has {','.join(whole.shape)};"
             " they must have one shape, that of a matrix or a stack"

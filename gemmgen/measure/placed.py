@@ -81,7 +81,7 @@ class Placed:
 
     def results(self, prepared: Prepared) -> Results:
         """The outputs after one launch, from their initial bytes."""
-        outputs = {name: self._buffers[name] for name in self._scratch.written}
+        outputs = {name: self._buffers[name] for name in self._scratch.problem.spec.written}
         if prepared.unchecked:
             prepared.unchecked.check(self._operands)
         for name, buffer in outputs.items():

@@ -12,6 +12,7 @@ from gemmgen.arrays.table import Table
 from gemmgen.model.dtypes import NIBBLES, DType
 from gemmgen.model.problem import WIDEST_ACCESS, Problem
 from gemmgen.model.spec import Operand
+from gemmgen.sketches.sketch import dense_dimension
 
 ALIGNMENT = 256
 """Of a region's memory, as a card's allocations have."""
@@ -67,7 +68,7 @@ def table_region(table: Table, operand: Operand, sizes: Mapping[str, np.ndarray]
     if not table.problems:
         nothing = (0,) * (1 + len(operand.axes))
         return Region(operand, "p" + operand.axes, [Window(0, nothing, nothing)], 0)
-    element, unit = operand.dtype.size, table.layout.unit_dimension
+    element, unit = operand.dtype.size, dense_dimension(table)
     alignment = max(table.promised_alignment or 1, element)
     shape = [sizes[axis] * (2 if operand.gate and axis == "n" else 1) for axis in operand.axes]
     shape = [

@@ -41,13 +41,11 @@ class Filling(NamedTuple):
 
 
 class Scratch:
-    """`memory` holds each region's bytes as they are before any launch, which changes those
-    that are `written`."""
+    """`memory` holds each region's bytes as they are before any launch."""
 
     def __init__(self, sketch: Sketch, sizes: Values, filling: Filling) -> None:
         self.problem = problem = sketch.problem(sizes)
         self.numbers, self.filling = sketch.numbers, filling
-        self.written = [x.name for x in (*problem.spec.outputs, *problem.spec.output_scales)]
         self._random = np.random.default_rng(0)
         self.tables = {
             x.name: x.table({**sketch.largest, **sizes})
@@ -66,7 +64,7 @@ class Scratch:
         }
         self.size = sum(region.size for region in self.regions.values())
         # A kernel gets a copy of all, and verifying takes two more of each output.
-        _check_room(2 * (self.size + sum(self.regions[x].size for x in self.written)))
+        _check_room(2 * (self.size + sum(self.regions[x].size for x in problem.spec.written)))
         self.memory = {name: self._filled(region) for name, region in self.regions.items()}
         if filling.is_in_place:
             self.memory["d"] = self.memory["c"]
@@ -91,20 +89,22 @@ class Scratch:
             found[axis] = np.full(problem.count, problem.size(axis))
             if axis in problem.guessed:
                 found[axis] = self._random.integers(0, 2 * problem.size(axis) - 1, problem.count)
-        for operand in (
-            x for x in problem.spec.operands if x.storage != "number" and not x.reduced
-        ):
+                found[axis] -= found[axis] % max(problem.spec[x].block_along(axis) for x in "ab")
+        for operand in problem.spec.operands:
+            if operand.storage == "number" or operand.reduced or operand.role.part_of:
+                continue
             table = self.tables.get(operand.name)
             shape = table.shape if table else problem.shape(operand.name).values()
             for axis, size in zip(operand.axes, shape, strict=True):
                 if axis in found and not isinstance(size, Array):
-                    found[axis][...] = size // (2 if operand.gate and axis == "n" else 1)
+                    width = 2 if operand.gate and axis == "n" else 1
+                    found[axis][...] = size * operand.block_along(axis) // width
         return found
 
     def _filled(self, region: Region) -> np.ndarray:
         memory, operand = aligned_bytes(region.size), region.operand
         memory[...] = _UNSET
-        if operand.name in self.written:
+        if operand.role.is_written:
             return memory
         is_an_index = operand.role.place == Place.INDEX
         pool = self._index(operand) if is_an_index else self._values(operand, region.size)

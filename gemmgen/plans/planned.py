@@ -24,7 +24,7 @@ from gemmgen.model.forks import cached_property
 from gemmgen.model.formula import Formula, Index
 from gemmgen.model.problem import Problem
 from gemmgen.model.recorded import cached_unless_recorded
-from gemmgen.model.roles import ARGUMENTS, Mode, argument_name, numbered, positional_names
+from gemmgen.model.roles import ARGUMENTS, Mode, argument_name, numbered, positional_names, role_of
 from gemmgen.sketches.extents import Values
 from gemmgen.sketches.of_call import sketch_of
 from gemmgen.sketches.sketch import Matrices, Sketch
@@ -209,10 +209,12 @@ def _check_layouts(sketch: Sketch, layouts: Layouts) -> None:
 def _ranged_sizes(sketch: Sketch, given: Mapping[str, Described]) -> Values:
     """The size in each range. Those that differ within a table are checked, and left open."""
     ranges, chosen = sketch.ranges, dict[str, int | None]()
-    for operand in (x for x in sketch.operands if isinstance(x, Matrices)):
+    for operand in sketch.operands:
+        if not isinstance(operand, Matrices) or role_of(operand.name).part_of:
+            continue
         layout = given.get(operand.name)
         if isinstance(layout, TableLayout):
-            sizes = [layout.problems, *map(layout.sizes, range(len(layout.shape)))]
+            sizes = [layout.problems, *map(layout.elements, range(len(layout.shape)))]
         else:
             sizes = [None, *layout.shape] if isinstance(layout, Layout) else []
         for letter, size in zip(("p", *operand.shape), sizes, strict=False):

@@ -13,6 +13,7 @@ import numpy as np
 
 from gemmgen.arrays.array import blocks_in
 from gemmgen.model.errors import ArgumentError
+from gemmgen.model.quantization import WHOLE
 
 UNKNOWN = "x"
 Values = Mapping[str, int | tuple[int, ...] | None]
@@ -50,11 +51,13 @@ def stride_of(in_bytes: int, element: int) -> str:
 
 
 def in_blocks(sizes: Values, shape: tuple[str, ...], block: tuple[int, ...]) -> Values:
-    """The letters' values in the strides of an operand with that `block` for its last two axes."""
+    """The letters' values as counts of blocks, for an operand whose last two axes have those."""
     found = dict(sizes)
     for extent, side in zip(shape[-2:], block, strict=False):
         letter, width = ("n", 2) if extent == "h" else (extent, 1)
-        if isinstance(size := sizes.get(letter), tuple):
+        if side == WHOLE:
+            found[letter] = width
+        elif isinstance(size := sizes.get(letter), tuple):
             found[letter] = tuple(blocks_in(x // width, side) * width for x in size)
         elif size is not None:
             found[letter] = blocks_in(size // width, side) * width

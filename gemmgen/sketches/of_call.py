@@ -12,9 +12,10 @@ from gemmgen.arrays.table import Table
 from gemmgen.calls.bind import Call
 from gemmgen.calls.operands import Scalar
 from gemmgen.model.errors import ArgumentError
+from gemmgen.model.quantization import WHOLE
 from gemmgen.model.roles import argument_name, index_of, role_of, whole_of
 from gemmgen.sketches.extents import UNKNOWN, stored_shape, stride_of, times, value_of
-from gemmgen.sketches.sketch import Matrices, Number, Sketch, Span
+from gemmgen.sketches.sketch import Matrices, Number, Sketch, Span, dense_dimension
 
 Sizes = dict[str, int | tuple[int, ...]]
 
@@ -26,7 +27,7 @@ def sketch_of(call: Call) -> Sketch:
     described = {
         name: _array(name, x, letters[name], sizes)
         if isinstance(x, Array)
-        else _table(name, x, letters[name])
+        else _table(name, x, letters[name], cast(Table, given[whole_of(name)]))
         for name, x in given.items()
     }
     return Sketch(
@@ -45,10 +46,13 @@ def _sizes(given: Mapping[str, Array | Table], letters: Mapping[str, str]) -> Si
     sizes: Sizes = {}
     for name in ("d", "offsets", *given):
         operand = given.get(name)
-        if isinstance(operand, Table):
+        if isinstance(operand, Table) and not role_of(name).part_of:
             sizes["p"] = operand.problems
-            shape: tuple[Column, ...] = operand.shape
-        elif operand and name in ("a", "b", "d", "offsets"):
+            sides = zip(operand.shape, operand.block or (1, 1), strict=False)
+            shape: tuple[Column, ...] = tuple(
+                x if isinstance(x, Array) else x * y for x, y in sides
+            )
+        elif isinstance(operand, Array) and name in ("a", "b", "d", "offsets"):
             shape = operand.layout.shape
         else:
             continue
@@ -101,12 +105,16 @@ def _strides(
     return tuple(found)
 
 
-def _table(name: str, table: Table, letters: str) -> Matrices:
-    layout, element, unit = table.layout, table.dtype.size, table.layout.unit_dimension
-    shape = tuple(
-        x.upper() if isinstance(size, Array) else x.replace("_", "1")
-        for x, size in zip(letters, table.shape, strict=True)
-    )
+def _table(name: str, table: Table, letters: str, whole: Table) -> Matrices:
+    """`whole` is the table itself, or the one that it has the scales or zero points of."""
+    layout, element, unit = table.layout, table.dtype.size, dense_dimension(table)
+
+    def extent(dimension: int, letter: str) -> str:
+        is_one = table.block and table.block[dimension] == WHOLE
+        sizes = table.shape[dimension], 1 if is_one else whole.shape[dimension]
+        return letter.upper() if any(isinstance(x, Array) for x in sizes) else letter
+
+    shape = tuple(extent(i, x).replace("_", "1") for i, x in enumerate(letters))
 
     def stride(dimension: int) -> str:
         step, row = table.strides[dimension], None if unit is None else table.shape[unit]
@@ -114,16 +122,16 @@ def _table(name: str, table: Table, letters: str) -> Matrices:
             return "1"
         if isinstance(step, Array):
             return UNKNOWN
-        is_known = unit is not None and not isinstance(row, Array | None)
+        is_known = unit is not None and not shape[unit].isupper()
         if is_known and np.all(step * table.unit == np.maximum(np.asarray(row), 1) * element):
             return shape[1 - dimension]
         return stride_of(step * table.unit, element) if isinstance(step, int) else UNKNOWN
 
     strides = tuple(map(stride, range(len(shape))))
-    alignment = layout.alignment.start if UNKNOWN in strides else layout.placement.base
-    return Matrices(
-        name, table.dtype, "table", shape, strides, alignment, layout.conjugate, table.max_shape
-    )
+    has_pitches = UNKNOWN in strides and table is whole
+    alignment = layout.alignment.start if has_pitches else layout.placement.base
+    rest = alignment, layout.conjugate, table.max_shape
+    return Matrices(name, table.dtype, "table", shape, strides, *rest, block=table.block)
 
 
 def _spans(

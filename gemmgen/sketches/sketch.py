@@ -15,7 +15,7 @@ from gemmgen.arrays.table_layout import TableLayout
 from gemmgen.calls.describe import Layouts, describe
 from gemmgen.calls.operands import Scalar, number_of
 from gemmgen.calls.options import Settings
-from gemmgen.model.dtypes import DType
+from gemmgen.model.dtypes import NIBBLES, DType
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.formula import parse_number
 from gemmgen.model.problem import WIDEST_ACCESS, Problem
@@ -39,6 +39,13 @@ Sizes = dict[str, int | Span | tuple[int, ...]]
 
 def largest_of(sizes: Sizes) -> dict[str, int | tuple[int, ...]]:
     return {letter: x.last if isinstance(x, Span) else x for letter, x in sizes.items()}
+
+
+def dense_dimension(table: Table) -> int | None:
+    """The one whose stored elements are adjacent. Scales may have one, though no kernel knows."""
+    if table.block and table.dtype not in NIBBLES:
+        return table.unit_dimension(range(len(table.shape)))
+    return table.layout.unit_dimension
 
 
 class Number(Struct, frozen=True, tag="number"):
@@ -83,6 +90,7 @@ class Matrices(Struct, frozen=True, tag="matrices"):
         """A table with a Placeholder for its addresses, and for each column that is unknown."""
         count = self._one("p", sizes, None)
         unknown = PLACEHOLDERS.view(self.name, Placeholder((count,), DType.INT64))
+        sizes = in_blocks(sizes, self.shape, self.block)
 
         def column(extent: str, element: int | None) -> Column:
             value = value_of(extent, sizes, element)
@@ -107,6 +115,7 @@ class Matrices(Struct, frozen=True, tag="matrices"):
             PLACEHOLDERS,
             *promises,
             axes=axes,
+            block=self.block,
         )
 
     def _one(self, extent: str, sizes: Values, element: int | None) -> int:

@@ -105,7 +105,10 @@ class CBundle:
                 strides = {x: y // operand.dtype.size for x, y in problem.strides(name).items()}
             elif isinstance(given, Table):
                 members[name] = self._address(given.addresses)
-                sizes = dict(zip(operand.axes, given.shape, strict=True))
+                stored = dict(zip(operand.axes, given.shape, strict=True))
+                sizes = {x: y * operand.block_along(x) for x, y in stored.items()}
+                if name == "b":
+                    members["half_n"] = self._columns(stored, problem.count)["n"]
                 steps = (x * given.unit // operand.dtype.size for x in given.strides)
                 strides = dict(zip(operand.axes, steps, strict=True))
                 known = {"alignment": given.layout.placement.base}

@@ -171,6 +171,12 @@ static inline int gg_check_sizes(const int64_t *sizes, int64_t count, int width,
   return 0;
 }
 
+static inline int gg_check_halves(const int64_t *halves, const int64_t *sizes, int64_t count) {
+  for (int64_t p = 0; !GG_ON_A_CARD && p < count; p++)
+    if (halves[p] != sizes[p] / 2) return GEMMGEN_BAD_SIZE;
+  return 0;
+}
+
 static inline int64_t gg_integer(const void *entries, int element, int64_t place) {
   return element == 4 ? ((const int32_t *)entries)[place] : ((const int64_t *)entries)[place];
 }

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import reduce
 
-from gemmgen.bundles.c.reader import COMMON, Slots
+from gemmgen.bundles.c.reader import COMMON, Slots, rows_of
 from gemmgen.model import facts, fields
 from gemmgen.model.problem import Fold
 from gemmgen.model.spec import BATCH_AXES, Operand, Spec
@@ -79,7 +79,7 @@ def _array(operand: Operand, old: Slots, new: Slots) -> Iterator[str]:
         "element": size,
         "rank": len(operand.axes),
         "unit": operand.axes.index(unit) if unit else -1,
-        "is_halved": int(operand.has_halved_rows),
+        **{member: x for member, x in rows_of(operand).items() if x},
         "sizes": f"{{{', '.join(f'along_{x}.size' for x in operand.axes)}}}",
         "strides": f"{{{', '.join(f'along_{x}.step / {size}' for x in operand.axes)}}}",
     }

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gemmgen.model.dtypes import INTEGERS, NIBBLES
 from gemmgen.model.quantization import WHOLE
-from gemmgen.model.roles import Place, argument_name, index_of, whole_of
+from gemmgen.model.roles import Place, argument_name, index_of
 from gemmgen.model.spec import Operand, Spec
 
 _SIZES = {"": "sizes", "offsets": "{} is that of all groups", "counts": "{} is the capacity"}
@@ -20,8 +20,9 @@ def batch_member(spec: Spec, name: str, axis: str) -> str:
     return f"{name}[{axes.index(axis)}]" if len(axes) > 1 else name
 
 
-def is_written(spec: Spec, operand: Operand) -> bool:
-    return spec[whole_of(operand.name)].is_output
+def needs_half_n(spec: Spec) -> bool:
+    """A kernel finds a gate's second half from b's own size, which then counts bytes."""
+    return spec.mode == "grouped" and spec["b"].gate == "halves" and spec["b"].block_along("n") > 1
 
 
 def is_a_whole_zero_point(operand: Operand) -> bool:
@@ -52,6 +53,8 @@ def members(spec: Spec) -> Iterator[tuple[str, str]]:
             "int64_t typical_m, typical_n, typical_k",
             "these guide only the speed; 0 for as planned",
         )
+        if needs_half_n(spec):
+            yield "const int64_t *half_n", "likewise, each n / 2"
         if spec.has_exact_sums:
             yield "int64_t largest_k", "promised of every k, or 0; up to 131071 is faster"
         if spec.has_reductions:
@@ -94,7 +97,7 @@ def _of_operand(spec: Spec, operand: Operand, dimension: str) -> Iterator[tuple[
     dtype = "conjugated " * (name in spec.conjugated) + operand.dtype
     said = f"{argument_name(name)}: {dtype}, {matrix}"
     said += f", contiguous along {operand.unit_axis}" * bool(operand.unit_axis) + _blocks(operand)
-    pointer = "void *" if is_written(spec, operand) else "const void *"
+    pointer = "void *" if operand.role.is_written else "const void *"
     pointer = f"const {operand.dtype}_t *" if operand.role.place == Place.INDEX else pointer
     if operand.storage == "table":
         yield f"{pointer}const *{name}", f"{said}; a table on the device"

@@ -116,7 +116,7 @@ static inline int gg_table(int64_t *v, const gg_operand *x) {
   v[GG_BASE] = gg_alignment(promised, x->offset * x->element);
   if (x->is_grouped) {
     int64_t length = gg_alignment(gg_most(x->length_alignment, x->element), 0);
-    v[GG_START] = x->unit < 0 ? 1 : gg_alignment(v[GG_BASE], x->is_halved ? length : 0);
+    v[GG_START] = x->unit < 0 || x->is_cut ? 1 : gg_alignment(v[GG_BASE], x->is_halved ? length : 0);
     v[GG_END] = gg_alignment(v[GG_START], length);
   } else if (gg_align_rows(v, x, v[GG_BASE])) {
     return GEMMGEN_BAD_STRIDE;

@@ -8,7 +8,7 @@ from gemmgen.bundles.c.members import (
     batch_axes,
     batch_member,
     is_a_whole_zero_point,
-    is_written,
+    needs_half_n,
     stride_member,
 )
 from gemmgen.bundles.c.names import identifier
@@ -163,6 +163,8 @@ def _checks(spec: Spec) -> Iterator[str]:
         largest = f"args->largest_{axis}" if spec.has_reductions and axis != "k" else "INT32_MAX"
         arguments = f"args->{axis}, v[GG_count], {1 + _is_even(spec, axis)}, {largest}"
         yield f"if ((status = gg_check_sizes({arguments}))) return status;"
+    if needs_half_n(spec):
+        yield "if ((status = gg_check_halves(args->half_n, args->n, v[GG_count]))) return status;"
     if spec.split:
         cutter, length = f"args->{spec.cutter}", f"args->{spec.split}"
         arguments = (
@@ -181,6 +183,7 @@ def _described(spec: Spec, operand: Operand) -> dict[str, str | int]:
     name = operand.name
     is_table, unit = operand.storage == "table", operand.unit_axis
     strides = [stride_member(spec, operand, axis) for axis in operand.axes]
+    columns = {x: "0" if operand.repeats_along(x) else f"args->{x}" for x in operand.axes}
     # The command line's --scaleC makes C an extra.
     may_be_c = operand.role.may_be_the_output or operand.role.place == Place.EXTRA
     described: dict[str, str | int] = {
@@ -191,15 +194,11 @@ def _described(spec: Spec, operand: Operand) -> dict[str, str | int]:
         "is_table": int(is_table),
         "is_ignored": _is_ignored(spec, operand),
         "may_be_the_output": _is_placed_like_the_output(spec, operand) if may_be_c else 0,
-        "is_output": int(is_written(spec, operand)),
-        "is_halved": int(operand.has_halved_rows),
-        # The halves of a row of 4-bit elements may meet within a byte.
-        "is_cut": int(
-            (bool(unit) and unit == spec.split) or (operand.has_halved_rows and bool(operand.block))
-        ),
-        "blocks": _list([str(operand.block_along(x) or "GG_WHOLE") for x in operand.axes])
-        * bool(operand.block),
+        "is_output": int(operand.role.is_written),
+        **rows_of(operand, spec.split),
     }
+    if name == "b" and needs_half_n(spec):
+        described["blocks"], columns["n"] = "", "args->half_n"
     if operand.taken:
         described["taken"] = 1 + operand.axes.index(operand.taken)
         described["picks"] = _size(spec, operand, operand.taken)
@@ -213,9 +212,7 @@ def _described(spec: Spec, operand: Operand) -> dict[str, str | int]:
             "halved_columns": sum(
                 _is_half_as_wide(spec, operand, axis) << i for i, axis in enumerate(operand.axes)
             ),
-            "size_columns": _list(
-                ["0" if operand.repeats_along(x) else f"args->{x}" for x in operand.axes]
-            ),
+            "size_columns": _list(list(columns.values())),
             "stride_columns": _list([f"args->{x}" if x else "0" for x in strides]),
         }
     else:
@@ -226,6 +223,18 @@ def _described(spec: Spec, operand: Operand) -> dict[str, str | int]:
         described["sizes"] = _list(list(sizes.values()))
         described["strides"] = _list([f"args->{x}" if x else "1" for x in strides])
     return described
+
+
+def rows_of(operand: Operand, split: str = "") -> dict[str, str | int]:
+    """The members of a gg_operand that say where its rows start and how long they are."""
+    sides = [str(operand.block_along(x) or "GG_WHOLE") for x in operand.axes if operand.block]
+    # The halves of a row of 4-bit elements may meet within a byte.
+    is_cut = (split and operand.unit_axis == split) or (operand.has_halved_rows and operand.block)
+    return {
+        "is_halved": int(operand.has_halved_rows),
+        "is_cut": int(bool(is_cut)),
+        "blocks": _list(sides),
+    }
 
 
 def _is_placed_like_the_output(spec: Spec, operand: Operand) -> str | int:
