@@ -90,6 +90,19 @@ def test_a_bundle_keeps_its_indices_counts_and_reductions(host, plans):
     host.check(found, np.where(np.arange(8)[:, None] < [[[8]], [[3]]], a @ b, 0))
 
 
+@pytest.mark.parametrize("plans", range(5, manifest.FORMAT + 1), indirect=True)
+def test_a_bundle_keeps_its_quantized_operands(plans):
+    a, scales = np.eye(8, dtype=np.float32), np.full((8, 1), 127, np.float32)
+    int4 = gemmgen.Quantized(
+        np.full((8, 4), 0xA7, np.uint8), scales, (1, 32), element="uint4", zeros=8
+    )
+    for function in (plans["quantized"], gemmgen.gemm):
+        out = gemmgen.Quantized(np.zeros((8, 8), np.int8), 0 * scales, (1, 32))
+        function(a, int4.T, out=out)
+        assert (out.values.T == [-127, 127] * 4).all()
+        assert out.scales.ravel().tolist() == [1, 2] * 4
+
+
 @pytest.mark.parametrize("number", range(1, records.FORMAT + 1))
 def test_a_record_is_found(number, tmp_path, monkeypatch):
     sample = FOLDER / f"record-{number}.json"

@@ -21,6 +21,9 @@ def plans():
     up = Placeholder((range(1, 65), 64), "float16"), Placeholder((64, 128), "float16")
     square, ends = Placeholder((8, 8), "float32"), Placeholder((2,), "int64")
     stack = Placeholder((2, 8, 8), "float32")
+    codes, scales = Placeholder((8, 4), "uint8"), Placeholder((8, 1), "float32")
+    int4 = gemmgen.Quantized(codes, scales, (1, 32), element="uint4", zeros=8)
+    out = gemmgen.Quantized(Placeholder((8, 8), "int8"), scales, (1, 32))
     plain = gemmgen.plan(gemmgen.gemm, square, square, alpha=3, target=TARGET)
     return {
         "up": [
@@ -44,6 +47,7 @@ def plans():
             target=TARGET,
         ),
         "counted": gemmgen.plan(gemmgen.gemm, stack, stack, out=stack, counts=ends, target=TARGET),
+        "quantized": gemmgen.plan(gemmgen.gemm, square, int4.T, out=out, target=TARGET),
     }
 
 
