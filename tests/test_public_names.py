@@ -64,6 +64,8 @@ PROBLEM_FLAGS = """
 --conjugate --epilogue --extras --config --workspace --name -v --verify --verify_strict -i --iters
 -j --cold_iters --rotating --initialization --device --print_kernel_info --log_function_name --from
 --yaml --take --max_sms --batch_invariant --gradient --amaxD
+--a_format --b_format --int4_encoding --scaleABlockRowSize --scaleABlockColSize --scaleBBlockRowSize
+--scaleBBlockColSize
 """
 OWN_FLAGS = {
     "bench": "--target --json",
