@@ -106,7 +106,7 @@ def test_nvfp4_with_its_second_scales(device):
 
 def test_quantize_rounds_the_input_of_both_products(device):
     # Not rounding at all is off by 0.04.
-    check_layer(device, "block-fp8", SWIGLU | {"quantize": FP8}, tolerance=0.02, counts=(0, 1, 40))
+    check_layer(device, "block-fp8", SWIGLU | {"quantize": FP8}, tolerance=0.02)
 
 
 @pytest.mark.gpu

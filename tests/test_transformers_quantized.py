@@ -85,7 +85,7 @@ def test_deepseek_v4s_fp4_and_its_clamped_gate(device, is_compiled, fused_calls)
 @pytest.mark.parametrize(
     "scheme",
     [
-        {"width": 128},
+        pytest.param({}, marks=GPU),
         {"width": 48, "scale_fmt": "ue8m0"},
         pytest.param({"weight_block_size": None}, marks=GPU),
     ],
