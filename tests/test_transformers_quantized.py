@@ -69,7 +69,7 @@ def check(ours, theirs, tokens, tolerance=1e-4):
 
 def test_a_dynamic_scheme_quantizes_the_tokens(device, fused_calls):  # noqa: F811
     ours, theirs = models(device, "qwen3_moe")
-    check(ours, theirs, tokens_on(device), 0.1)
+    check(ours, theirs, tokens_on("cpu").to(device), 0.1)
     assert [x["quantize"] for x in fused_calls] == ["float8_e4m3fn"]
 
 

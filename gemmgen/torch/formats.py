@@ -4,14 +4,10 @@ from ast import literal_eval
 from functools import lru_cache
 from typing import Any
 
-from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from gemmgen import api
-from gemmgen.arrays.libraries import is_array
 from gemmgen.arrays.quantized import Quantized
-from gemmgen.arrays.torch_private import hidden_from_dynamo, traced_instead
 from gemmgen.model.dtypes import DType
 
 
@@ -43,19 +39,3 @@ def _hollow(text: str) -> Quantized:
     made.element = DType(element) if element else None
     made.zeros = None if zero == "None" else int(zero) if zero.isdigit() else float(zero)
     return made
-
-
-def is_an_array(value: object) -> bool:
-    """`is_array`, as Dynamo traces it in a Quantized. Other libraries break the graph."""
-    if value is None or isinstance(value, (Tensor, int, float)):
-        return isinstance(value, Tensor)
-    return _as_it_is(value)
-
-
-@hidden_from_dynamo
-def _as_it_is(value: object) -> bool:
-    return is_array(value)
-
-
-traced_instead(is_array, is_an_array)
-api._compilable(api.quantize)
