@@ -350,3 +350,10 @@ def test_the_types_of_parts_are_no_plain_operands(dtype):
         gemmgen.gemm_ragged(x, x, ends)
     with pytest.raises(TypeError, match=f"has type {dtype}"):
         gemmgen.gemm_grouped([narrow], [narrow])
+
+
+def test_the_halves_of_listed_weights_start_within_a_block(place):
+    a, (b, values) = place.integers(5, 64), drawn(place, "block-fp8", 140, 64)
+    options = {"gate": "halves", "epilogue": lambda x, y: x - y, **FLOAT32}
+    (found,) = gemmgen.gemm_grouped([place.input(a, "bfloat16")], [b.T], **options)
+    place.check(found, a @ values[:70].T - a @ values[70:].T)

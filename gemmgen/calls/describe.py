@@ -163,13 +163,6 @@ def _check_blocks(spec: Spec, frame: Frame) -> None:
                 f"{name} is Quantized, so c cannot be copied past the last offset;"
                 " pass it in extras=, and add it in the epilogue"
             )
-    if any(
-        x.gate == "halves" and x.storage == "table" and x.block_along("n") > 1
-        for x in spec.parts_of("b")
-    ):
-        raise ArgumentError(
-            "gate is 'halves', but b lists Quantized matrices whose columns share scales"
-        )
     if spec.quantized == "ab":
         a, b = (spec[scales_of(x)].block_along("k") or None for x in "ab")
         if a != b or a == 1:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, reduce
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith
@@ -120,7 +120,14 @@ class Scope:
         """Where one half of a gate starts among its operand's columns."""
         if access.operand.gate == "interleaved" or not access.part:
             return Int.of(access.part)
-        return self.arguments.extent(access.operand, "n", self.indices["p"])
+        operands = [access.operand]
+        if access.operand.storage == "table" and (whole := access.operand.role.part_of):
+            # A table counts whole blocks, so only the codes say where the half is.
+            assert self.program.gather
+            sources = map(gemm.operand_of, self.program.gather.sources)
+            operands += [x for x in sources if x.name == whole]
+        extents = (self.arguments.extent(x, "n", self.indices["p"]) for x in operands)
+        return reduce(Int.at_most, extents)
 
     def window(self, access: Access) -> View:
         """The elements of an access, from the tile's corner."""
