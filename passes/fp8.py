@@ -8,6 +8,8 @@ from gemmgen.model.dtypes import FNUZ_FP8, FP8_FORMATS, DType
 
 _SIGN, _SIZE = 0x80, 0x7F
 _HALF_FRACTION, _HALF_BIAS, _HALF_NAN = 10, 15, 0x7E00
+_HALF_TOP = 0x4000
+"""The highest bit of its exponent."""
 _SINGLE_FRACTION, _SINGLE_BIAS = 23, 127
 
 
@@ -17,9 +19,16 @@ def widen(byte: Number, dtype: DType, scalar: ir.Type) -> Number:
     word, half = byte.to(types.integer(16)), types.element(DType.FLOAT16)
     if dtype == DType.E5M2:
         return (word << 8).reinterpreted(half).to(scalar)
+    wide = types.element(DType.FLOAT32) if isinstance(scalar, ir.BF16Type) else scalar
     # With masks for conditions, all of this works on two elements in a register.
+    if dtype == DType.E4M3:
+        # Carries move the sign up a place, and fill the exponent where all other bits are ones.
+        bits = (word & 0xFF) << _HALF_FRACTION - fraction
+        bits += bits & _HALF_TOP
+        bits |= bits + (1 << _HALF_FRACTION - fraction) & _HALF_TOP
+        return (bits.reinterpreted(half).to(wide) * 2.0 ** (_HALF_BIAS - bias)).to(scalar)
     size = word & _SIZE
-    unlike_nan = (word & 0xFF) ^ _SIGN if dtype in FNUZ_FP8 else size ^ _SIZE
+    unlike_nan = (word & 0xFF) ^ _SIGN
     bits = (word & _SIGN) << 8 | size << _HALF_FRACTION - fraction
     factor = word.like(2 * _HALF_BIAS - bias << _HALF_FRACTION)
     if dtype == DType.E5M2_FNUZ:
@@ -27,7 +36,6 @@ def widen(byte: Number, dtype: DType, scalar: ir.Type) -> Number:
         one_if_last = size + 4 >> 7 << _HALF_FRACTION
         bits, factor = bits - one_if_last, factor + one_if_last
     bits |= (unlike_nan + 0x7F >> 7) - 1 & _HALF_NAN
-    wide = types.element(DType.FLOAT32) if isinstance(scalar, ir.BF16Type) else scalar
     return (bits.reinterpreted(half).to(wide) * factor.reinterpreted(half).to(wide)).to(scalar)
 
 

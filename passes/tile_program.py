@@ -7,6 +7,7 @@ positions stay values of the IR, which a target evaluates where it needs them.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 from typing import TypeAlias
 
 from iree.compiler import ir
@@ -124,6 +125,10 @@ class Elementwise:
     op: ir.Operation
     inputs: tuple[Expression, ...]
 
+    @property
+    def scalar(self) -> ir.Type:
+        return types.scalar_of(self.op.result.type)
+
 
 @dataclass(frozen=True, eq=False)
 class Amax:
@@ -158,9 +163,13 @@ class Scale:
 
 
 def leaves_of(expression: Expression) -> list[Expression]:
-    if not isinstance(expression, Elementwise):
-        return [expression]
-    return list(dict.fromkeys(x for each in expression.inputs for x in leaves_of(each)))
+    @cache
+    def within(each: Expression) -> list[Expression]:
+        if not isinstance(each, Elementwise):
+            return [each]
+        return list(dict.fromkeys(x for y in each.inputs for x in within(y)))
+
+    return within(expression)
 
 
 @dataclass(frozen=True)

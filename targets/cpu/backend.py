@@ -18,6 +18,7 @@ from gemmgen.model.sorting import Sorting
 from gemmgen.passes.legalize import convert_fp8, expand_elementary, use_intrinsics
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.passes.traversal import find, run_passes
+from gemmgen.passes.unrounded import unrounded
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu import shells, workers
 from gemmgen.targets.cpu.reducing import tile_partials
@@ -43,7 +44,7 @@ class CpuBackend:
 
     def lower(self, program: TileProgram, config: Config) -> Lowered:
         with self._kernel() as (module, arguments):
-            scope = Scope(program, arguments)
+            scope = Scope(unrounded(program), arguments)
             worker = workers.claim(scope, fields.NEXT_WORKER, Int.of(1))
             workspace = load(family_of(config).lowering)(scope, self.chip, config, worker)
         launches = (Launch("run"),) * (2 if config.sliced or program.reductions else 1)

@@ -7,7 +7,7 @@ from gemmgen.model import facts, fields
 from gemmgen.model.config import CpuConfig, Tile
 from gemmgen.model.dtypes import DType
 from gemmgen.model.facts import Facts
-from gemmgen.model.spec import Spec
+from gemmgen.model.spec import Operand, Spec
 from gemmgen.model.terms import Size, divided_up, is_at_most, least, most
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.parts.geometry import has_uneven_sizes, slices_among, tile_count
@@ -15,6 +15,7 @@ from gemmgen.targets.parts.geometry import has_uneven_sizes, slices_among, tile_
 # Rows down, columns across, and one part's bytes along k. The widest packed factor, 256 KiB, stays
 # in L2. The first tile's buffers fit on the stack, so it needs no workspace.
 TILES = ((48, 64, 512), (132, 128, 1024), (264, 256, 1024), (528, 256, 1024))
+FEW_ROWS = 4  # A tile of so many packs nothing. They share the widening of a quantized factor.
 STACK_BUDGET = 104 * 1024  # IREE's worker threads have stacks of 128 KiB.
 CACHE_LINE = 64
 PLACES_FOR_A_WORKER = 2  # For slices of unequal tiles. With more, threads end closer together.
@@ -129,7 +130,9 @@ def grid(call: Facts, spec: Spec, config: CpuConfig, chip: CpuChip) -> dict[str,
         workers = tile_count(call, config.tile) * call[fields.SLICES]
         values = {fields.SLICES: slices(call, spec, config.tile, chip), fields.WORKERS: workers}
         return values | {fields.TILES_PER_CLAIM: 1}
-    threads = useful_threads(call, spec, chip, config.tile.size(spec.down) == 1)
+    threads = useful_threads(
+        call, spec, chip, config.tile if is_in_place(spec, config.tile) else None
+    )
     return claiming_grid(call, threads, call[fields.COUNT])
 
 
@@ -149,12 +152,23 @@ def slices(call: Facts, spec: Spec, tile: Tile, chip: CpuChip) -> Size:
     return threads if has_uneven_sizes(spec) else slices_among(call, tile, threads)
 
 
-def useful_threads(call: Facts, spec: Spec, chip: CpuChip, by_rows: bool = False) -> Size:
-    """How many threads get enough work to repay waking them. `by_rows`, a tile is one row."""
+def is_in_place(spec: Spec, tile: Tile) -> bool:
+    return tile.size(spec.down) <= FEW_ROWS
+
+
+def across_factor(spec: Spec) -> Operand:
+    return spec["a" if spec.across == "m" else "b"]
+
+
+def useful_threads(call: Facts, spec: Spec, chip: CpuChip, in_place: Tile | None = None) -> Size:
+    """How many threads get enough work to repay waking them, in packed tiles or in that one."""
     blocking, m, n, k = blocking_for(spec, chip), call["m"], call["n"], call["k"]
-    if by_rows:
-        items = call[fields.COUNT] * call[spec.down]
-        each = streamed_bytes(call, spec, chip) // _STREAMED_IN_A_CYCLE
+    if in_place:
+        rows = in_place.size(spec.down)
+        items = call[fields.COUNT] * divided_up(call[spec.down], rows)
+        each = (
+            streamed_bytes(call, spec, chip, least(call[spec.down], rows)) // _STREAMED_IN_A_CYCLE
+        )
     else:
         items, vectors = call[fields.COUNT], most(m, blocking.rows) * divided_up(n, blocking.lanes)
         each = vectors * (k // _FMAS_IN_A_CYCLE + _CYCLES_FOR_A_VECTOR)
@@ -167,8 +181,14 @@ def useful_threads(call: Facts, spec: Spec, chip: CpuChip, by_rows: bool = False
     return most(1, least(call[facts.PROCESSORS], cycles // _CYCLES_FOR_A_THREAD))
 
 
-def streamed_bytes(call: Facts, spec: Spec, chip: CpuChip) -> Size:
-    """What one row of the output reads of the across factor, in whole vectors."""
+def streamed_bytes(call: Facts, spec: Spec, chip: CpuChip, rows: Size) -> Size:
+    """What a pass for so many `rows` reads of the across factor, in whole vectors of sums.
+
+    Codes are narrower. They count as twice their bytes, for their widening, and as more for each
+    row that they are multiplied by.
+    """
     blocking, products = blocking_for(spec, chip), spec.widened.parts**2 * spec.width("n")
     elements = (call[spec.across] + blocking.lanes) * (call["k"] + blocking.lanes)
+    if (factor := across_factor(spec)).name in spec.quantized:
+        return elements * products * (factor.dtype.bits + 3 * rows) // 4
     return elements * (products * blocking.dtype.size)

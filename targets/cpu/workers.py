@@ -13,8 +13,8 @@ from gemmgen.model.config import CpuConfig, TinyCpuConfig
 from gemmgen.model.errors import UnsupportedError
 from gemmgen.model.kernel import Field, Workspace
 from gemmgen.targets.chip import CpuChip
-from gemmgen.targets.cpu.geometry import CACHE_LINE, PLACES_FOR_A_WORKER, STACK_BUDGET
-from gemmgen.targets.cpu.one_row import OneRow
+from gemmgen.targets.cpu.few_rows import FewRows
+from gemmgen.targets.cpu.geometry import CACHE_LINE, FEW_ROWS, PLACES_FOR_A_WORKER, STACK_BUDGET
 from gemmgen.targets.cpu.reducing import tile_partials
 from gemmgen.targets.cpu.scratch import Scratch
 from gemmgen.targets.cpu.tile import TileEmitter
@@ -96,9 +96,9 @@ def claim_tiles(scope: Scope, chip: CpuChip, config: CpuConfig, worker: Int) -> 
 
 def _claim_whole_tiles(scope: Scope, chip: CpuChip, worker: Int) -> Workspace:
     walker, workspace = make_walker(scope, Solo(), Order()), Workspace()
-    if scope.program.tile[scope.program.down] == 1:
+    if scope.program.tile[scope.program.down] <= FEW_ROWS:
         with _Claims(scope).each(walker.seek) as number:
-            OneRow(walker.tile(number), chip).emit()
+            FewRows(walker.tile(number), chip).emit()
     else:
         workspace = _claim_packed_tiles(scope, chip, worker, walker)
     rows = Share(worker, scope.arguments.integer(fields.WORKERS))

@@ -15,21 +15,14 @@ from gemmgen.targets.heuristics.estimates import CpuCase, average_tiles, needs_w
 from gemmgen.targets.parts.geometry import has_uneven_sizes, tile_count
 
 _RUNS_IN_A_ROW_TILE, _BYTES_IN_A_RUN = 64, 4096
+_RUNS_OF_CODES, _CODES_ALONG_K, _CODES_ACROSS = 128, 4096, 1024
 _CYCLES_TO_GATHER = 2  # An element of a factor whose rows no vector can load.
 
 
 def candidates(case: CpuCase) -> Iterator[CpuConfig]:
     problem, call, chip, _ = case
     spec, dtype, wide = problem.spec, problem.spec.widened, needs_wide_sums(problem)
-    factor = spec["a" if spec.across == "m" else "b"]
-    is_dense = factor.unit_axis not in factor.picked
-    is_dense &= (factor.gate, factor.unit_axis) != ("interleaved", "n")
-    if is_dense and problem.size(spec.down) <= chip.register_rows:
-        # Long runs along the unit stride, and few enough of them to stay in L2 for another product.
-        sizes = dict.fromkeys((spec.across, "k"), _RUNS_IN_A_ROW_TILE)
-        sizes[factor.unit_axis] = _BYTES_IN_A_RUN // factor.dtype.sums.size
-        sizes[spec.across] = max(sizes[spec.across], spec.output_block)
-        yield CpuConfig(Tile(**{spec.down: 1}, **sizes), wide=wide)
+    yield from (CpuConfig(x, wide=wide) for x in _tiles_in_place(case))
     threads = known(geometry.useful_threads(call, spec, chip))
     factors = _factors(spec, spec.down, spec.across)
     for number, (down, across, depth) in enumerate(geometry.TILES):
@@ -53,8 +46,26 @@ def candidates(case: CpuCase) -> Iterator[CpuConfig]:
             yield sliced
 
 
+def _tiles_in_place(case: CpuCase) -> Iterator[Tile]:
+    spec, rows = case.problem.spec, case.problem.size(case.problem.spec.down)
+    factor = geometry.across_factor(spec)
+    if factor.unit_axis in factor.picked or (factor.gate, factor.unit_axis) == ("interleaved", "n"):
+        return
+    # Long runs along the unit stride, and few enough of them to stay in L2 for another product.
+    sizes = dict.fromkeys((spec.across, "k"), _RUNS_IN_A_ROW_TILE)
+    sizes[factor.unit_axis] = _BYTES_IN_A_RUN // factor.dtype.sums.size
+    heights = [1]
+    if factor.name in spec.quantized:
+        heights += [geometry.FEW_ROWS] * (factor.unit_axis == "k")
+        sizes = dict.fromkeys(sizes, _RUNS_OF_CODES)
+        sizes[factor.unit_axis] = _CODES_ALONG_K if factor.unit_axis == "k" else _CODES_ACROSS
+    sizes[spec.across] = max(sizes[spec.across], spec.output_block)
+    for height in (x for x in heights if rows <= x * case.chip.register_rows):
+        yield Tile(**{spec.down: height}, **sizes)
+
+
 def is_invariant(case: CpuCase, config: CpuConfig) -> bool:
-    return not config.sliced and config.tile.size(case.problem.spec.down) > 1
+    return not config.sliced and not geometry.is_in_place(case.problem.spec, config.tile)
 
 
 def _factors(spec: Spec, down: str, across: str) -> tuple[int, int]:
@@ -80,11 +91,13 @@ def _depth_on_the_stack(spec: Spec, chip: CpuChip, wide: bool, *axes: str) -> in
 def cycles(case: CpuCase, config: CpuConfig) -> float:
     problem, call, chip, costs = case
     spec, tile, k = problem.spec, config.tile, problem.k
-    by_rows = tile.size(spec.down) == 1
-    threads = known(geometry.useful_threads(call, spec, chip, by_rows))
-    if by_rows:
-        each = known(geometry.streamed_bytes(call, spec, chip)) // costs.streamed_bytes
-        total = problem.count * problem.size(spec.down) * (each + costs.tile_start)
+    in_place = tile if geometry.is_in_place(spec, tile) else None
+    threads = known(geometry.useful_threads(call, spec, chip, in_place))
+    if in_place:
+        rows, height = problem.size(spec.down), tile.size(spec.down)
+        each = known(geometry.streamed_bytes(call, spec, chip, min(rows, height)))
+        passes = average_tiles(problem, spec.down, height) if spec.quantized else rows
+        total = problem.count * passes * (each // costs.streamed_bytes + costs.tile_start)
         return total / max(min(threads, known(tile_count(call, tile))), 1)
     blocking = geometry.blocking_for(spec, chip)
     tiles = {x: average_tiles(problem, x, tile.size(x)) for x in (spec.down, spec.across)}
@@ -92,7 +105,7 @@ def cycles(case: CpuCase, config: CpuConfig) -> float:
     vectors = max(down, blocking.rows) * ceil(across / blocking.lanes)
     arithmetic = vectors * (k / costs.vector_fmas + 2 * ceil(k / tile.k) + 1)
     packing = (down + across) * k * blocking.dtype.size / costs.packed_bytes
-    factor = spec["a" if spec.across == "m" else "b"]
+    factor = geometry.across_factor(spec)
     packing += across * k * _CYCLES_TO_GATHER * (factor.unit_axis in factor.picked)
     each = spec.widened.parts**2 * spec.width("n") * (arithmetic + packing + costs.tile_start)
     if config.sliced and not has_uneven_sizes(spec):

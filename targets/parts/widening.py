@@ -1,14 +1,23 @@
 """Reads runs of a quantized factor, and clones the expression that widens it onto them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from functools import cache
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, vector
 
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.values import Int
+from gemmgen.model.dtypes import DType
 from gemmgen.model.quantization import WHOLE
-from gemmgen.passes.tile_program import Access, Expression, Uniform
+from gemmgen.passes.tile_program import (
+    Access,
+    Elementwise,
+    Expression,
+    Uniform,
+    Widening,
+    leaves_of,
+)
 from gemmgen.targets.parts.arguments import View
 from gemmgen.targets.parts.expressions import evaluator
 from gemmgen.targets.parts.picks import Blocks
@@ -28,6 +37,28 @@ def computed(
         return given.get(each)
 
     return evaluator(lanes, known)(expression)
+
+
+def parts_on(widening: Widening, reads: Collection[Access]) -> list[Expression]:
+    """The largest expressions in float32 that depend on these reads alone, or else the reads."""
+
+    @cache
+    def within(each: Expression) -> list[Expression]:
+        own = {x for x in leaves_of(each) if isinstance(x, Access)}
+        if own.isdisjoint(reads):
+            return []
+        if not isinstance(each, Elementwise):
+            return [each]
+        if own.issubset(reads) and each.scalar == types.element(DType.FLOAT32):
+            return [each]
+        return list(dict.fromkeys(x for y in each.inputs for x in within(y)))
+
+    return within(widening.value)
+
+
+def side_along(read: Access, axis: str) -> int:
+    """How many positions along a loop share a stored element."""
+    return read.operand.block_along(read.labels[read.axes.index(axis)])
 
 
 def unpacked(bytes_: ir.Value) -> ir.Value:
@@ -79,7 +110,7 @@ class Widener:
             self.windows[read],
             is_aligned and starts_on_blocks(self._scope, read, axis),
         )
-        side = read.operand.block_along(read.labels[read.axes.index(axis)])
+        side = side_along(read, axis)
         if read.unbroken_axis == axis and (side == 1 or (is_aligned and count % side == 0)):
             stored = None if inside is None else inside.divided_up(side)
             loaded = window.load(window.at(corner), count // side, stored)
