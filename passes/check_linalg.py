@@ -2,7 +2,8 @@
 
 from iree.compiler import ir
 
-from gemmgen.dialects import gemm
+from gemmgen.dialects import gemm, types
+from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError
 from gemmgen.passes.traversal import find, producer, walk
 from gemmgen.passes.views import LOADS
@@ -51,6 +52,8 @@ def check_structure(module: ir.Module) -> None:
     (epilogue,) = generics
     for generic in widenings(module.operation):
         _check_widening(generic)
+    for amax in find(module.operation, gemm.Amax.NAME):
+        _check_amax(amax, epilogue)
     if "reduction" in str(epilogue.attributes["iterator_types"]):
         raise ArgumentError("the IR's linalg.generic must be elementwise, with no reduction")
     products = find(module.operation, *PRODUCTS)
@@ -76,6 +79,17 @@ def _check_widening(generic: ir.Operation) -> None:
             "a linalg.generic that feeds a product must have one result, identity maps, and no"
             " reduction or linalg.index"
         )
+
+
+def _check_amax(op: ir.Operation, epilogue: ir.Operation) -> None:
+    if op.parent != epilogue:
+        raise ArgumentError(
+            f"{op.name} can only be in the linalg.generic that follows the products"
+        )
+    single, columns = types.element(DType.FLOAT32), op.attributes.get("columns")
+    is_typed = [x.type for x in op.operands] == [x.type for x in op.results] == [single]
+    if not (is_typed and isinstance(columns, ir.IntegerAttr)):
+        raise ArgumentError(f"{op.name} must take one f32 and give one, and have its columns")
 
 
 def check_edit(edited: ir.Module, original: ir.Module) -> None:

@@ -1,6 +1,7 @@
 """Rewrites an edit's arith and math ops, in the `linalg` stage, as ones that every target lowers.
 
-Those have one result, never trap, and compute in float32 or float64.
+Those have one result, never trap, and compute in float32 or float64. A widening may also compute in a
+half, where that is exact or is its last step.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,12 +11,13 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith
 from iree.compiler.dialects import math as math_ops
 
-from gemmgen.dialects import types
+from gemmgen.dialects import gemm, types
 from gemmgen.dialects.numbers import Number
-from gemmgen.model.dtypes import DType
+from gemmgen.model.dtypes import HALVES, DType
 from gemmgen.model.errors import ArgumentError
 from gemmgen.passes.floats import FLOAT32_BITS, shortened_to_odd
 from gemmgen.passes.traversal import producer, walk
+from gemmgen.passes.widenings import widenings
 
 Rewrite = Callable[..., Sequence[Number]]
 
@@ -23,20 +25,53 @@ _REFUSED = {
     "arith.scaling_extf": "write it with arith.extf and arith.mulf",
     "arith.scaling_truncf": "write it with arith.divf and arith.truncf",
 }
+_ONLY_READ = DType.E2M1, DType.E8M0
 _MOVES_BITS = ("arith.constant", "arith.bitcast", "arith.select", "arith.extf")
 _DIVISIONS = ("divsi", "divui", "remsi", "remui", "ceildivsi", "ceildivui", "floordivsi")
 
 
 def make_plain(module: ir.Module) -> None:
+    kept = {x for generic in widenings(module.operation) for x in _rounded_once(generic)}
     for step in (_check, _rewrite, _widen, _keep_rounding):
         for op in walk(module.operation):
-            if op.name.startswith(("arith.", "math.")):
+            if op.name.startswith(("arith.", "math.")) and (step is _check or op not in kept):
                 with ir.InsertionPoint(op):
                     results = step(op)
                 for old, new in zip(op.results, results, strict=True) if results else ():
                     old.replace_all_uses_with(new.value)
                 if results:
                     op.erase()
+
+
+def _rounded_once(widening: ir.Operation) -> list[ir.Operation]:
+    """Its ops in a half that round nothing, and a last product of such values."""
+    *ops, end = (x.operation for x in widening.regions[0].blocks[0].operations)
+    halves = [types.element(x) for x in HALVES]
+    found = [x for x in ops if x.results[0].type in halves and _is_exact(x.results[0])]
+    last = producer(end.operands[0], "arith.mulf")
+    is_last = last and last.result.type in halves and len(list(last.result.uses)) == 1
+    return [*found, last] if last and is_last and all(map(_is_exact, last.operands)) else found
+
+
+def _is_exact(half: ir.Value) -> bool:
+    """Whether it is as stored, or a whole number that any half holds."""
+    if isinstance(half, ir.BlockArgument) or producer(half, "arith.extf"):
+        return True
+    if difference := producer(half, "arith.subf"):
+        return all(map(_is_a_byte, difference.operands))
+    signed = producer(half, "arith.sitofp")
+    return _is_a_byte(half) or bool(signed and signed.operands[0].type.width <= 8)
+
+
+def _is_a_byte(half: ir.Value) -> bool:
+    """Whether it is a whole number from 0 to 255, as a zero point of an integer type is."""
+    if unsigned := producer(half, "arith.uitofp"):
+        return bool(unsigned.operands[0].type.width <= 8)
+    signed = producer(half, "arith.sitofp")
+    if not (signed and isinstance(number := signed.operands[0], ir.BlockArgument)):
+        return False
+    is_given = number.owner.owner.operation.name == "func.func"
+    return is_given and bool(gemm.operand_of(number).role.part_of)
 
 
 def _check(op: ir.Operation) -> Sequence[Number]:
@@ -50,6 +85,12 @@ def _check(op: ir.Operation) -> Sequence[Number]:
         if isinstance(type_, ir.ShapedType) or not _is_lowered(type_):
             raise ArgumentError(
                 f"the IR applies {op.name} to {type_}, which gemmgen does not lower"
+            )
+        is_read = op.name == "arith.extf" and op.result.type.width >= 16
+        if type_ in map(types.element, _ONLY_READ) and not (is_read or op.name == "arith.bitcast"):
+            raise ArgumentError(
+                f"the IR applies {op.name} to {type_}; gemmgen only takes that type's bits, or"
+                " widens it to 16 bits or more with arith.extf"
             )
     return ()
 

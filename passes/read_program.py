@@ -149,8 +149,7 @@ class _Reader:
                 return self._read(value, axes)
             case "math.absf" if gemm.Amax.NAME in op.attributes:
                 columns = op.attributes[gemm.Amax.NAME].value
-                dtype = types.dtype_of(value.type)
-                return Amax(self._expression(op.operands[0], axes), columns, dtype)
+                return Amax(self._expression(op.operands[0], axes), columns)
             case "vector.step":
                 return Position(axes)
             case "vector.broadcast" | "vector.shape_cast" | "vector.transpose":
@@ -208,7 +207,10 @@ def _widened(value: Expression, type_: ir.Type) -> Access:
     codes = [x for x in reads if x.operand.role.place == Place.FACTOR]
     blocked = tuple(x for x in reads if x.operand.role.part_of)
     if len(codes) != 1 or len(reads) != 1 + len(blocked):
-        raise ArgumentError("a widened factor must read a or b, and else only scales and zeros")
+        shown = ", ".join(x.operand.name for x in reads) or "nothing"
+        raise ArgumentError(
+            f"a widened factor must read a or b once, and else only scales and zeros, not {shown}"
+        )
     return replace(codes[0], widening=Widening(value, types.dtype_of(type_), codes[0], blocked))
 
 

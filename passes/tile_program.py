@@ -136,7 +136,6 @@ class Amax:
 
     value: Expression
     columns: int
-    dtype: DType
 
 
 Expression = Amax | Sums | Uniform | Position | Access | Elementwise

@@ -9,8 +9,11 @@ from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import loop, on_stack
 from gemmgen.dialects.numbers import Number
 from gemmgen.dialects.values import Int
+from gemmgen.model.dtypes import DType
 from gemmgen.passes.tile_program import Amax, Elementwise, Expression, TileProgram
 from gemmgen.targets.cpu.geometry import CACHE_LINE
+
+_DTYPE = DType.FLOAT32
 
 
 def amaxes_of(program: TileProgram) -> list[Amax]:
@@ -35,7 +38,7 @@ class RowAmax:
 
     def __init__(self, program: TileProgram, amax: Amax, lanes: int, columns: Int) -> None:
         self._amax, self._lanes, self._columns = amax, lanes, columns
-        self._vector, self._size = types.lanes(lanes, types.element(amax.dtype)), amax.dtype.size
+        self._vector, self._size = types.lanes(lanes, types.element(_DTYPE)), _DTYPE.size
         room = program.tile[program.across] + amax.columns
         self._values, self._largest = (
             on_stack(self._vector.element_type, room, CACHE_LINE) for _ in range(2)
