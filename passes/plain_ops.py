@@ -1,7 +1,7 @@
 """Rewrites an edit's arith and math ops, in the `linalg` stage, as ones that every target lowers.
 
-Those have one result, never trap, and compute in float32 or float64. A widening may also compute in a
-half, where that is exact or is its last step.
+Those have one result, never trap, and compute in float32 or float64. A widening may also compute
+in a half, where that is exact or is its last step.
 """
 
 from collections.abc import Callable, Sequence
