@@ -234,6 +234,10 @@ class TileProgram:
     """Those of quantized outputs. Each block's is the value of its first element."""
 
     @property
+    def results(self) -> list[Write | Reduction]:
+        return [*self.writes, *self.scales, *self.reductions]
+
+    @property
     def output_block(self) -> int:
         """The most columns that share a scale, or 0."""
         return max((x.access.operand.block_along("n") for x in self.scales), default=0)

@@ -28,7 +28,7 @@ def amaxes_of(program: TileProgram) -> list[Amax]:
         for x in each.inputs if isinstance(each, Elementwise) else ():
             visit(x)
 
-    for result in (*program.writes, *program.scales, *program.reductions):
+    for result in program.results:
         visit(result.value)
     return found
 

@@ -68,7 +68,7 @@ class BlockValues:
         return found
 
     def _at(self, part: Expression, block: Int) -> Pointer:
-        return self._buffers[part] + block * (_scalar(part).width // 8)
+        return self._buffers[part] + block * int(_scalar(part).width // 8)
 
     def _load(self, window: View, start: Pointer, first: Int, lanes: int, count: Int) -> ir.Value:
         """Only at run time is it known whether scales adjoin."""

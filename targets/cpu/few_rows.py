@@ -10,6 +10,7 @@ from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import Variable, loop, on_stack, when
 from gemmgen.dialects.numbers import Number
 from gemmgen.dialects.values import Int, Pointer
+from gemmgen.model.dtypes import DType
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu.code_lines import CodeLines, are_code_lines
 from gemmgen.targets.cpu.factor import Factor
@@ -27,9 +28,9 @@ _SUMS_IN_FLIGHT = 8
 class _Rows:
     """A buffer with a row for each of the tile's."""
 
-    def __init__(self, scalar: ir.Type, rows: int, length: int) -> None:
-        self._size, self._pitch = scalar.width // 8, length + CACHE_LINE * 8 // scalar.width
-        self._start = on_stack(scalar, rows * self._pitch, CACHE_LINE)
+    def __init__(self, dtype: DType, rows: int, length: int) -> None:
+        self._size, self._pitch = dtype.size, length + CACHE_LINE // dtype.size
+        self._start = on_stack(types.element(dtype), rows * self._pitch, CACHE_LINE)
 
     def at(self, row: Int | int, position: Int | int = 0) -> Pointer:
         return self._start + (row * self._pitch + position) * self._size
@@ -48,7 +49,7 @@ class FewRows:
         tile, program, lanes = self._tile, self._program, self._lanes
         down, across, stop = program.down, program.across, tile.stop("k")
         axes = "k", *(across for _ in program.products)
-        rows, *sums = (_Rows(self._scalar, self._most, program.tile[x]) for x in axes)
+        rows, *sums = (_Rows(program.sums_dtype, self._most, program.tile[x]) for x in axes)
         # Whole pieces are added to the sums, and a piece of codes is several vectors.
         is_widened = any(x.widening for x in program.factors(across))
         piece = 2 * self._chip.vector_bytes if is_widened else max(lanes, PlainLines.streams)

@@ -95,9 +95,9 @@ def cycles(case: CpuCase, config: CpuConfig) -> float:
     threads = known(geometry.useful_threads(call, spec, chip, in_place))
     if in_place:
         rows, height = problem.size(spec.down), tile.size(spec.down)
-        each = known(geometry.streamed_bytes(call, spec, chip, min(rows, height)))
+        streamed = known(geometry.streamed_bytes(call, spec, chip, min(rows, height)))
         passes = average_tiles(problem, spec.down, height) if spec.quantized else rows
-        total = problem.count * passes * (each // costs.streamed_bytes + costs.tile_start)
+        total = problem.count * passes * (streamed // costs.streamed_bytes + costs.tile_start)
         return total / max(min(threads, known(tile_count(call, tile))), 1)
     blocking = geometry.blocking_for(spec, chip)
     tiles = {x: average_tiles(problem, x, tile.size(x)) for x in (spec.down, spec.across)}

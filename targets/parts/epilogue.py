@@ -16,11 +16,9 @@ from gemmgen.passes.tile_program import (
     Amax,
     Expression,
     Position,
-    Reduction,
     Sums,
     TileProgram,
     Uniform,
-    Write,
 )
 from gemmgen.targets.parts.arguments import View
 from gemmgen.targets.parts.expressions import evaluator
@@ -42,8 +40,9 @@ def evaluate(
 
 
 def _results(program: TileProgram, compute: Callable[[Expression], ir.Value]) -> list[ir.Value]:
-    results: list[Write | Reduction] = [*program.writes, *program.scales, *program.reductions]
-    return [vectors.reinterpret(compute(x.value), types.held(x.access.dtype)) for x in results]
+    return [
+        vectors.reinterpret(compute(x.value), types.held(x.access.dtype)) for x in program.results
+    ]
 
 
 class Neighbours(NamedTuple):
