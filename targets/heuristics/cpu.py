@@ -26,7 +26,7 @@ def candidates(case: CpuCase) -> Iterator[CpuConfig]:
     threads = known(geometry.useful_threads(call, spec, chip))
     factors = _factors(spec, spec.down, spec.across)
     for number, (down, across, depth) in enumerate(geometry.TILES):
-        down, across = down // factors[0], max(across // factors[1], spec.output_block)
+        down, across = _sides(spec, down, across, factors)
         depth = depth * dtype.parts // dtype.sums.size
         if spec.is_batch_invariant:
             # Each step is summed from zero, so all tiles must take the same steps.
@@ -74,6 +74,13 @@ def _factors(spec: Spec, down: str, across: str) -> tuple[int, int]:
     return parts * spec.width(down), parts * spec.width(across)
 
 
+def _sides(spec: Spec, down: int, across: int, factors: tuple[int, int]) -> tuple[int, int]:
+    """A tile that is widened to a quantized output's block has fewer rows, so no more sums."""
+    down, across = down // factors[0], across // factors[1]
+    whole = max(across, spec.output_block)
+    return down * across // whole, whole
+
+
 def _depth_on_the_stack(spec: Spec, chip: CpuChip, wide: bool, *axes: str) -> int:
     """That of the first tile. Halves that are narrower than a register tile are each padded."""
     (down, across, depth), dtype, factors = (
@@ -81,7 +88,7 @@ def _depth_on_the_stack(spec: Spec, chip: CpuChip, wide: bool, *axes: str) -> in
         spec.widened,
         _factors(spec, *axes),
     )
-    sizes = down // factors[0], max(across // factors[1], spec.output_block), factors
+    sizes = *_sides(spec, down, across, factors), factors
     blocking = geometry.blocking_for(spec, chip, depth * dtype.parts // dtype.sums.size, wide)
     while blocking.scratch_bytes(*sizes) > geometry.STACK_BUDGET:
         blocking = replace(blocking, depth=blocking.depth // 2)
