@@ -173,3 +173,12 @@ def test_invariant_calls_pass_over_other_bundles(tmp_path, no_bundles, uninstall
         assert plan(a, a)[0, 0] == 8
         with pytest.raises(gemmgen.Error, match=r"no .* kernel .* batch_invariant"):
             gemmgen.gemm(a, a)
+
+
+def test_an_invariant_call_may_copy_more_than_others_do_unasked():
+    tokens = Placeholder((2**16, 2048), "bfloat16")
+    rows = gemmgen.take(tokens, Placeholder((2**20,), "int32"))
+    gradient = Placeholder((1536, 2**20), "bfloat16", (1, 1536))
+    arrays = gradient, rows, Placeholder((128,), "int32")
+    with gemmgen.configure(batch_invariant=True):
+        assert "repacked_b" in str(configs("", gemmgen.gemm_ragged, *arrays, target="sm_90a")[0])

@@ -1,6 +1,7 @@
 """Choosing a configuration: a pure function of the problem's cell and the machine."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import count
 from math import sqrt
@@ -210,5 +211,10 @@ def _conditions(spec: Spec, config: Config, target: str) -> list[terms.Size]:
 @lru_cache(maxsize=1024)
 def _shortlist(typical: Problem, machine: Machine, limit: int | None, costs: Costs) -> set[Config]:
     cases = (case_of(x, machine, limit, costs) for x in shortlist.samples(typical))
-    chosen = shortlist.shortlist([{y: cycles_of(x, y) for y in _offered(x, True)} for x in cases])
+    estimates = []
+    for case in cases:
+        # The call itself may have a candidate, though one with more rows would have none.
+        with suppress(ArgumentError):
+            estimates.append({x: cycles_of(case, x) for x in _offered(case, True)})
+    chosen = shortlist.shortlist(estimates)
     return {listed(x) for x in chosen if (listed := family_of(x).shortlisted_as)}

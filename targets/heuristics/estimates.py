@@ -116,7 +116,9 @@ def repackable(call: Mapping[str, int], spec: Spec, picks: bool = False) -> str:
     speed needs no copy of those."""
     names = "".join(x for x in "ab" if _may_repay_a_copy(call, spec, spec[x], picks))
     limit = call[facts.LIMIT]
-    limit = _MOST_BYTES_REPACKED_UNASKED if limit == facts.NO_LIMIT else limit
+    # Under batch_invariant, no other kernel may stand in for one that needs a copy.
+    is_unasked = limit == facts.NO_LIMIT and not spec.is_batch_invariant
+    limit = _MOST_BYTES_REPACKED_UNASKED if is_unasked else limit
     return names if known(copied_bytes(call, spec, names)) <= limit else ""
 
 

@@ -74,6 +74,9 @@ TILINGS = (
     Tiling(128, 256, 8, "pingpong", cluster=4, elastic=True),
     Tiling(192, 128, 5, "pingpong", elastic=True),
     Tiling(128, 128, 6, "cooperative", elastic=True),
+    Tiling(128, 256, 4, "cooperative", elastic=True),
+    Tiling(192, 256, 4, "cooperative", elastic=True),
+    Tiling(192, 128, 5, "pingpong", elastic=True, claims=True),
     Tiling(64, 128, 8, "pingpong", elastic=True),
     Tiling(32, 64, 16, "pingpong", elastic=True),
     Tiling(128, 128, 5, "pingpong", claims=True),
@@ -116,7 +119,6 @@ WIDENING_TILINGS = (
 # Few columns for each row, since those may have to be transposed in every stage.
 TALL_TILINGS = (
     Tiling(256, 128, 4, "cooperative"),
-    Tiling(128, 256, 4, "cooperative", elastic=True),
     Tiling(256, 128, 4, "cooperative", sliced=True),
 )
 
