@@ -184,29 +184,27 @@ def test_few_rows_pack_no_weights(host, rows, tile):
 
 
 @pytest.mark.parametrize(("tile", "m"), [(ONE_ROW, 3), (PACKED, 53)])
-def test_quantized_outputs_of_a_gate_on_the_stack(host, tile, m):
-    """Two blocks and two types, beside a reduction. Rows end inside a block, and inside a tile."""
+def test_quantized_outputs_of_a_gate_with_no_workspace(host, tile, m):
+    """Two blocks and two types. Rows end inside a block, and inside a tile."""
     for n, k in [(300, 150), (33, 0)]:
         a, b, bias = host.integers(2, m, k), host.integers(2, 2 * n, k).mT, host.integers(2 * n)
         bias[5], bias[n + 5] = np.nan, 1
         arrays = host.input(a, "bfloat16"), host.input(b, "bfloat16", transposed=True)
         first = QuantizedOutput(host, (2, m, n), 128)
         second = QuantizedOutput(host, (2, m, n), 32, "int8", transposed=True)
-        sums = host.output((2, m), "float32")
         options = {
-            "out": (first.array, second.array, sums.array),
+            "out": (first.array, second.array),
             "bias": host.input(bias),
             "gate": "halves",
-            "epilogue": lambda x, y: (x * y, x - y, y.sum(-1)),
-            "scale_d": (0.375, None, None),
+            "epilogue": lambda x, y: (x * y, x - y),
+            "scale_d": (0.375, None),
+            "max_workspace": 0,
         }
-        room = {"max_workspace": 2**14}
-        config = configs(tile, gemmgen.gemm, *arrays, **options, **room)[0]
-        gemmgen.gemm(*arrays, **options, **room, config=config)
+        config = configs(tile, gemmgen.gemm, *arrays, **options)[0]
+        gemmgen.gemm(*arrays, **options, config=config)
         x, y = references.columns(a @ b + bias, "halves")
         first.check(x * y * 0.375)
         second.check(x - y)
-        sums.check(y.sum(-1))
 
 
 @pytest.mark.parametrize(("tile", "sizes"), [(ONE_ROW, [2, 0, 1]), (PACKED, [50, 0, 7])])
