@@ -108,16 +108,13 @@ class QuantizedOutput:
         self.codes.reset()
         self.scales.reset()
 
-    def check(self, expected, written=True):
-        """Rows that are not `written` must be as they were."""
+    def check(self, expected):
         x, limits = np.asarray(expected, np.float32), ml_dtypes.finfo
         largest = 127 if self._dtype == "int8" else limits(NUMPY_DTYPES[self._dtype]).max
         amax = np.maximum.reduceat(abs(x), np.arange(0, x.shape[-1], self._block), axis=-1)
         scales = np.maximum(amax, np.float32(1e-4)) / np.float32(largest)
-        codes = x / spread(scales, x.shape, (1, self._block))
-        for stored, values in (self.scales, scales), (self.codes, codes):
-            before = stored.initial.astype(np.float32)
-            stored.check(np.where(np.asarray(written)[..., None], values, before))
+        self.scales.check(scales)
+        self.codes.check(x / spread(scales, x.shape, (1, self._block)))
 
 
 def blocks_of(shape, block):
