@@ -135,6 +135,11 @@ def partly_quantized(draw, plain):
         factors = draw(_formats(names) if a in _FROM_BYTES else _scaled_bytes(names, case.types))
         case = case._replace(quantized=factors, has_device_sizes=False)
         d = "float32" if "int" in d else d
+        last = factors[-1]
+        shares_scales = last.name == "b" and last.form.block[not last.is_turned] != 1
+        if case.gate and shares_scales and case.mode in ("array", "grouped"):
+            # A table of such matrices cannot be cut into halves.
+            case = case._replace(gate="interleaved")
     # Past the last offset, a quantized output cannot be C.
     can_hold = case.mode != "ragged-n" and (case.mode != "ragged-m" or case.beta is None)
     if can_hold and case.is_exact and (block := draw(_one_of(*[0] * 6, 32, 128))):
