@@ -38,7 +38,7 @@ def check_types(dtypes: Mapping[str, DType], numbers: Collection[str], settings:
 def reduced_type(output: str, dtypes: Mapping[str, DType], settings: Settings) -> DType:
     """That of the epilogue's arithmetic, which is real if the value that it reduces is."""
     assert settings.epilogue
-    dtypes = _as_if_plain(dtypes)
+    dtypes = _as_if_plain({x: y for x, y in dtypes.items() if role_of(x).part_of != "d"})
     a, number = dtypes["a"], int(output.removeprefix("d") or 0)
     if a == DType.INT8 and _why_floating(dtypes, settings) is None:
         return DType.INT64

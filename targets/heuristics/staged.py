@@ -126,6 +126,10 @@ def cycles(case: GpuCase, config: StagedConfig) -> float:
     realigned = sum(x <= 2 for x in config.alignments) / 2
     wait += costs.realigned_latency * realigned * (tile.m + tile.n) * tile.k * dtype.size / warps
     wait = costs.buffered_latency if config.buffered else wait
+    # An index along k is read anew at each step, before the copies that it places.
+    wait += costs.copy_latency * any(
+        "k" in with_copies(spec, config.repacked)[x].taken for x in "ab"
+    )
     own_step = step * max(1, _SCHEDULERS / warps) * costs.running_alone
     own_step = slowest(own_step, wait, norm=costs.step_norm)
     ends = costs.tile_latency + storing * _SCHEDULERS / warps
