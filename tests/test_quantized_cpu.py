@@ -219,11 +219,11 @@ def test_a_quantized_output_with_taken_rows_and_a_tail(host, tile, sizes):
     gemmgen.gemm_ragged(*arrays, **options, config=config)
     exact = np.zeros((rows + 2, 270))
     exact[order[: rows - 3]] = references.ragged(a[:-3], b, sizes)[0]
-    d.check(exact, np.isin(np.arange(rows + 2), index))
+    d.check(np.where(np.isin(np.arange(rows + 2), index)[:, None], exact, np.nan))
 
 
 def test_a_quantized_output_with_counts(host):
     a, b, counts = host.integers(3, 20, 40), host.integers(3, 40, 70), np.array([20, 0, 9])
     d = QuantizedOutput(host, (3, 20, 70), 32, "float8_e5m2")
     gemmgen.gemm(host.input(a, E4M3), host.input(b, E4M3), out=d.array, counts=counts)
-    d.check(a @ b, np.arange(20) < counts[:, None])
+    d.check(np.where(np.arange(20)[:, None] < counts[:, None, None], a @ b, np.nan))

@@ -130,10 +130,7 @@ def grid(call: Facts, spec: Spec, config: CpuConfig, chip: CpuChip) -> dict[str,
         workers = tile_count(call, config.tile) * call[fields.SLICES]
         values = {fields.SLICES: slices(call, spec, config.tile, chip), fields.WORKERS: workers}
         return values | {fields.TILES_PER_CLAIM: 1}
-    threads = useful_threads(
-        call, spec, chip, config.tile if is_in_place(spec, config.tile) else None
-    )
-    return claiming_grid(call, threads, call[fields.COUNT])
+    return claiming_grid(call, useful_threads(call, spec, chip, config.tile), call[fields.COUNT])
 
 
 def claiming_grid(call: Facts, threads: Size, items: Size) -> dict[str, Size]:
@@ -160,15 +157,14 @@ def across_factor(spec: Spec) -> Operand:
     return spec["a" if spec.across == "m" else "b"]
 
 
-def useful_threads(call: Facts, spec: Spec, chip: CpuChip, in_place: Tile | None = None) -> Size:
-    """How many threads get enough work to repay waking them, in packed tiles or in that one."""
+def useful_threads(call: Facts, spec: Spec, chip: CpuChip, tile: Tile | None = None) -> Size:
+    """How many threads get enough work to repay waking them. With no tile, any that packs."""
     blocking, m, n, k = blocking_for(spec, chip), call["m"], call["n"], call["k"]
-    if in_place:
-        rows = in_place.size(spec.down)
+    if tile and is_in_place(spec, tile):
+        rows = tile.size(spec.down)
         items = call[fields.COUNT] * divided_up(call[spec.down], rows)
-        each = (
-            streamed_bytes(call, spec, chip, least(call[spec.down], rows)) // _STREAMED_IN_A_CYCLE
-        )
+        streamed = streamed_bytes(call, spec, chip, least(call[spec.down], rows))
+        each = streamed // _STREAMED_IN_A_CYCLE
     else:
         items, vectors = call[fields.COUNT], most(m, blocking.rows) * divided_up(n, blocking.lanes)
         each = vectors * (k // _FMAS_IN_A_CYCLE + _CYCLES_FOR_A_VECTOR)

@@ -98,9 +98,8 @@ def _depth_on_the_stack(spec: Spec, chip: CpuChip, wide: bool, *axes: str) -> in
 def cycles(case: CpuCase, config: CpuConfig) -> float:
     problem, call, chip, costs = case
     spec, tile, k = problem.spec, config.tile, problem.k
-    in_place = tile if geometry.is_in_place(spec, tile) else None
-    threads = known(geometry.useful_threads(call, spec, chip, in_place))
-    if in_place:
+    threads = known(geometry.useful_threads(call, spec, chip, tile))
+    if geometry.is_in_place(spec, tile):
         rows, height = problem.size(spec.down), tile.size(spec.down)
         streamed = known(geometry.streamed_bytes(call, spec, chip, min(rows, height)))
         passes = average_tiles(problem, spec.down, height) if spec.quantized else rows
