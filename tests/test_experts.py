@@ -148,7 +148,7 @@ def test_its_operators_follow_pytorchs_rules(device):
     tensors = [given[x].nan_to_num().detach() for x in ("x", "ids", "weights", "up", "down")]
     tensors = [x.requires_grad_(x.is_floating_point()) for x in tensors]
     for keeps in (True, False):
-        arguments = *tensors, *[None] * 10, False, "swiglu", None, None, "0 0 0", keeps
+        arguments = *tensors, *[None] * 8, "None,None,False,'swiglu',None,None,'0 0 0'", keeps
         assert {*torch.library.opcheck(torch.ops.gemmgen.experts, arguments).values()} == {
             "SUCCESS"
         }

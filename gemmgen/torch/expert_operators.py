@@ -1,6 +1,8 @@
 """The operators that carry the passes of `experts` through autograd and compilers."""
 
+from ast import literal_eval
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -21,11 +23,10 @@ _TENSORS = (
     " Tensor? down_bias, Tensor? up_scale, Tensor? down_scale, Tensor? up_scales,"
     " Tensor? up_zeros, Tensor? down_scales, Tensor? down_zeros"
 )
-_COMMON = (
-    f"{_TENSORS}, str? up_format, str? down_format, bool quantizes, str? activation, str? gate,"
-    " str? epilogue, str settings"
-)
+# One text holds the rest, since PyTorch's time for a call grows as the square of its arguments.
+_COMMON = f"{_TENSORS}, str form"
 _TENSOR_COUNT, _COMMON_COUNT = (x.count(",") + 1 for x in (_TENSORS, _COMMON))
+_options_in = lru_cache(maxsize=256)(literal_eval)
 
 
 def result_of(layer: Layer, function: Sequence[str | None], keeps: bool) -> Tensor:
@@ -34,7 +35,7 @@ def result_of(layer: Layer, function: Sequence[str | None], keeps: bool) -> Tens
     (up, *up_parts, up_format), (down, *down_parts, down_format) = _apart(up), _apart(down)
     tensors = x, ids, weights, up, down, *terms, *up_parts, *down_parts
     options = up_format, down_format, quantizes, *function, settings.now()
-    return _forward(*tensors, *options, keeps)[0]
+    return _forward(*tensors, ",".join([repr(x) for x in options]), keeps)[0]
 
 
 def _apart(x: Any) -> tuple[Any, ...]:
@@ -45,7 +46,7 @@ def _read(arguments: Sequence[Any]) -> tuple[Layer, Activation, str]:
     """Undoes `result_of`. The last is the settings."""
     x, ids, weights, up, down, *terms = arguments[: _TENSOR_COUNT - 4]
     parts = arguments[_TENSOR_COUNT - 4 : _TENSOR_COUNT]
-    up_format, down_format, quantizes, *function, held = arguments[_TENSOR_COUNT:_COMMON_COUNT]
+    up_format, down_format, quantizes, *function, held = _options_in(arguments[_TENSOR_COUNT])
     up = assembled(up, parts[0], parts[1], up_format) if up_format else up
     down = assembled(down, parts[2], parts[3], down_format) if down_format else down
     layer = Layer._make((x, ids, weights, up, down, *terms, quantizes))

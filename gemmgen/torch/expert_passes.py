@@ -129,12 +129,16 @@ def _unsorted(layer: Layer, activation: Activation) -> Tensor:
     options = dict(activation.options) | terms(layer.up_bias, layer.up_scale)
     if layer.quantizes:
         options["out"] = layer.unset_hidden(*ids.shape, 1)
-    tokens = mapped(lambda x: x.view(x.shape[0], 1, 1, x.shape[1]), layer.tokens())
-    hidden = gemm(tokens, Taken(up.mT, ids, 0), **options)
+    hidden = gemm(mapped(_as_single_rows, layer.tokens()), Taken(up.mT, ids, 0), **options)
     extras = weights.view(*ids.shape, 1, 1), ids.view(*ids.shape, 1, 1), layer.groups
     options = terms(layer.down_bias, layer.down_scale) | _as_the_tokens(layer) | {"extras": extras}
     rows = gemm(hidden, Taken(down.mT, ids, 0), epilogue=epilogues.WEIGHTED_IF_CHOSEN, **options)
     return summed(rows.squeeze(2), rows)
+
+
+def _as_single_rows(x: Tensor) -> Tensor:
+    tokens, width = x.shape
+    return x.view(tokens, 1, 1, width)
 
 
 def _given(**options: Tensor | None) -> dict[str, Any]:
