@@ -82,10 +82,14 @@ class _Writer:
             # The fullest branch is not indented, which keeps the depth far below Python's limit.
             *others, usual = sorted(branches, key=lambda x: len(branches[x]))
             paths, place = branches[usual], place + 1
-            yield from self._computed(names, known)
-            yield f"if not {self._test(names, usual)}:"
+            # A condition is seldom needed twice, and in place it is one instruction with its jump.
+            is_condition = all(isinstance(x, bool) for x in branches) and names[0] not in known
+            step = self._steps.get(names[0]) if is_condition else None
+            tested = [self._expression(step)] if step else names
+            yield from self._computed(step.operands if step else names, known)
+            yield f"if not {self._test(tested, usual)}:"
             for outcome in others:
-                yield f" if {self._test(names, outcome)}:"
+                yield f" if {self._test(tested, outcome)}:"
                 yield from (f"  {x}" for x in self._lines(branches[outcome], place, set(known)))
             yield " return None"
         needed: list[Name] = []
@@ -95,7 +99,7 @@ class _Writer:
 
     def _test(self, names: Sequence[Name], outcome: Any) -> str:
         if isinstance(outcome, bool):
-            return f"({'not ' * (not outcome)}{names[0]})"
+            return f"({'not ' * (not outcome)}({names[0]}))"
         if len(names) == 1:
             return f"{names[0]} == {self._object(outcome[0])}"
         return f"({', '.join(names)}) == {self._object(outcome)}"
@@ -103,13 +107,15 @@ class _Writer:
     def _computed(self, names: Sequence[Name | int], known: set[Name]) -> Iterator[str]:
         for name in names:
             if isinstance(name, Name) and name in self._steps and name not in known:
-                function, operands = self._steps[name]
                 known.add(name)
-                yield from self._computed(operands, known)
-                if isinstance(function, str):
-                    yield f"{name} = {function.format(*operands)}"
-                else:
-                    yield f"{name} = {self._object(function)}({', '.join(map(str, operands))})"
+                yield from self._computed(self._steps[name].operands, known)
+                yield f"{name} = {self._expression(self._steps[name])}"
+
+    def _expression(self, step: Step) -> str:
+        function, operands = step
+        if isinstance(function, str):
+            return function.format(*operands)
+        return f"{self._object(function)}({', '.join(map(str, operands))})"
 
     def _spelled(self, value: Any, needed: list[Name]) -> str:
         before = len(needed)

@@ -120,6 +120,11 @@ def form_of(
     def constants(values: Values) -> Values:
         return *select(values), *[read(values[place]) for place, read in readers]
 
+    def with_one_reader(values: Values) -> Values:
+        return *select(values), read_one(values[place_of_one])
+
+    if len(readers) == 1:
+        (place_of_one, read_one), constants = readers[0], with_one_reader
     kinds = (
         Places([names[i] for i in x], selector(x)) for x in (arrays, numbers, pointers, composites)
     )

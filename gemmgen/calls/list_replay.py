@@ -1,6 +1,5 @@
 """An earlier call with lists, ready to run again on other lists, of other sizes too."""
 
-import os
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -26,9 +25,11 @@ from gemmgen.calls.list_survey import Survey, Surveyor
 from gemmgen.calls.operands import Scalar, number_of
 from gemmgen.calls.options import Settings
 from gemmgen.calls.prepared import Prepared
+from gemmgen.calls.replay import LOG
 from gemmgen.calls.table_shapes import known_sizes
 from gemmgen.model import fields
 from gemmgen.model.dtypes import FLOATS, DType
+from gemmgen.model.environment import getenv
 from gemmgen.model.problem import LARGEST_SIZE, WIDEST_ACCESS, Problem
 from gemmgen.runtime.cards import card
 from gemmgen.runtime.cpu_threads import thread_count
@@ -278,7 +279,7 @@ class ListReplay:
 
     def _chosen(self, sized: _Sized, bases: Bases) -> tuple[Prepared, _Like] | None:
         like = self._likes.get((sized.survey.signature, bases))
-        if like is None or self._choose is None or "GEMMGEN_LOG" in os.environ:
+        if like is None or self._choose is None or getenv(LOG):
             return None
         numbers = self._surveyor.numbers(sized.survey, like.problem, like.known)
         if 0 in numbers[0][:2]:

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache, partial, wraps
 from hashlib import blake2b
+from inspect import isfunction
 from typing import Any, NamedTuple, TypeVar, cast
 
 from msgspec import Struct, structs
@@ -56,13 +57,16 @@ def recording() -> Iterator[Recording]:
         _recording.reset(token)
 
 
+_NEUTRAL = {"*": 1, "//": 1, "+": 0, "-": 0}
+
+
 def _operator(spelling: str, function: Callable[..., int], is_reflected: bool = False) -> Any:
     def apply(own: Recorded, other: object) -> Any:
         if not isinstance(other, int | Recorded):
             return NotImplemented
         if other is own and spelling in ("==", "!=", "<", "<=", ">", ">="):
             return function(0, 0)
-        if isinstance(other, int) and other == {"*": 1, "+": 0}.get(spelling):
+        if isinstance(other, int) and other == _NEUTRAL.get(spelling) and not is_reflected:
             return own
         return _step(
             f"{{}} {spelling} {{}}", function, (other, own) if is_reflected else (own, other)
@@ -170,12 +174,14 @@ def _replaced(whole: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
 def in_one_step(function: Function, spelling: str = "") -> Function:
     """For a pure function of integers, whose own branches are to be no decisions. A `spelling` as
     an expression spares a call."""
+    # Of the sizes that have ever changed, most are as they were in the last call.
+    repeated = spelling or (lru_cache(64)(function) if isfunction(function) else function)
 
     @wraps(function)
     def apply(*operands: Any) -> Any:
         if _recording.get() is None or not any(isinstance(x, Recorded) for x in operands):
             return function(*operands)
-        return _step(spelling or function, function, operands)
+        return _step(repeated, function, operands)
 
     return cast(Function, apply)
 

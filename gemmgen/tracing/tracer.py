@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
+from itertools import repeat
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -41,7 +42,7 @@ _Raw = tuple[str, tuple[int, ...], str]
 def trace(function: Callable[..., Any], arguments: int) -> Trace:
     tape = _Tape(_arguments(arguments))
     try:
-        returned = function(*[Tracer(tape, place) for place in range(arguments)])
+        returned = function(*map(Tracer, repeat(tape), range(arguments)))
     except Error:
         raise
     except Exception as error:
@@ -103,7 +104,8 @@ class _Tape(dict[_Raw, int]):
             if value._tape is not self:
                 raise advice.refusal("uses a value kept from another call", "compute it anew")
             return value._place
-        return self.add((CONSTANT, (), repr(value if type(value) is float else _constant(value))))
+        is_plain = type(value) is float or (type(value) is int and -(2**63) <= value < 2**63)
+        return self.add((CONSTANT, (), repr(value if is_plain else _constant(value))))
 
 
 def _constant(value: Any) -> complex:
