@@ -4,7 +4,8 @@ import pytest
 import gemmgen
 from gemmgen.arrays.libraries import view
 from gemmgen.arrays.taken import Taken
-from gemmgen.calls.sorting import sort
+from gemmgen.calls.launch import bound, workspace_for
+from gemmgen.calls.sorting import prepared_sort
 from gemmgen.model.sorting import MOST_GROUPS
 from tests.support.calls import picked
 from tests.support.products import configs
@@ -28,8 +29,9 @@ def test_choices_are_sorted_stably_and_the_dropped_go_last(anywhere, tokens, top
     outputs = {name: place.output((size,), "int32") for name, size in sizes.items()}
     given = view("ids", place.put(ids))
     values = {name: place.address(x.array) for name, x in outputs.items()}
-    values |= {"ids": given.address, "choices": count, "top": top, "groups": groups}
-    sort(given.layout.dtype, values, given.device, given.library, 0)
+    prepared = prepared_sort(given.layout.dtype, count, top, groups, given.device)
+    _owner, workspace = workspace_for(prepared, given.device, given.library, 0)
+    bound(prepared, prepared.fields | values | {"ids": given.address}, given.device, 0, workspace)()
 
     is_kept = (ids >= 0) & (ids < groups)
     kept = np.argsort(np.where(is_kept, ids, groups), kind="stable")[: is_kept.sum()]

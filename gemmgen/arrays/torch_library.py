@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -66,8 +66,10 @@ class TorchLibrary:
             return torch.empty(shape, dtype=_TORCH_DTYPES[dtype], device=_torch_device(device))
 
     def scratch(self, size: int, device: Device, stream: int) -> tuple[object, int]:
-        is_current = device == CPU or stream == _stream_finder(device)()
-        memory = _allocator(DType.INT8, device, None if is_current else stream)((size,), (1,))
+        current, allocate = _for_scratch(device)
+        if current and stream != current():
+            allocate = _allocator(DType.INT8, device, stream)
+        memory = allocate((size,), (1,))
         return memory, memory.data_ptr()
 
     def upload(self, values: np.ndarray, device: Device, stream: int | None) -> torch.Tensor:
@@ -116,12 +118,17 @@ def _allocator(dtype: DType, device: Device, stream: int | None) -> Allocator:
 
     def empty(shape: tuple[int, ...], strides: tuple[int, ...]) -> torch.Tensor:
         with _on(device, stream):
-            return torch.empty(shape, dtype=kind, device=place)
+            return torch.empty_strided(shape, strides, dtype=kind, device=place)
 
     if device == CPU:
-        return lambda shape, strides: torch.empty(shape, dtype=kind, device=place)
+        return partial(torch.empty_strided, dtype=kind, device=place)
     given = None if stream is None else _wrapped(stream, device)
     return torch_private.allocator(device.ordinal, kind, given, empty)
+
+
+@cache
+def _for_scratch(device: Device) -> tuple[Callable[[], int] | None, Allocator]:
+    return None if device == CPU else _stream_finder(device), _allocator(DType.INT8, device, None)
 
 
 def _on(device: Device, stream: int | None) -> Any:
@@ -206,13 +213,18 @@ def _described(
     element = parse_dtype(name, dtype)
     in_bytes = tuple(stride * element.size for stride in strides)
     layout = Layout(element, tuple(shape), in_bytes, alignment_of(misalignment))
-    if device.type == "cuda":
+    if (place := device_of(name, device)).is_card:
         check_elements_aligned(name, layout)
+    return layout, place
+
+
+def device_of(name: str, device: torch.device) -> Device:
+    if device.type == "cuda":
         # ROCm's builds call their devices "cuda" too.
-        return layout, Device("hip" if torch.version.hip else "cuda", device.index)
+        return Device("hip" if torch.version.hip else "cuda", device.index)
     if device.type != "cpu":
         raise UnsupportedError(f"{name} is on {device}; kernels run on the CPU and on CUDA or ROCm")
-    return layout, CPU
+    return CPU
 
 
 @cache

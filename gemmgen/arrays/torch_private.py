@@ -16,6 +16,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Value = TypeVar("Value")
 
 _DYNAMO = "torch._dynamo"
+_ONE_LEVEL = "_functorch.utils.enable_single_level_autograd_function"
 
 
 @cache
@@ -117,14 +118,22 @@ def may_have_observers() -> bool:
     return not modes or not all(x.is_infra_mode() for x in modes())
 
 
+def watchers() -> tuple[Callable[[], Any], Callable[[], Any]]:
+    """Whether a function mode, and whether the profiler, may be on. Neither has a dispatch key."""
+    modes, profiler = (
+        _found(f"_C.{x}") or (lambda: True)
+        for x in ("_len_torch_function_stack", "_autograd._profiler_enabled")
+    )
+    return modes, profiler
+
+
 def keys_finder(make: Callable[[Any], Value]) -> Callable[[Sequence[Any]], Value | None]:
     """Returns what `make`s something of the dispatch keys that an operator on some tensors would
     have, once for each set. It gives None for a subclass, or where operators may be watched in a
     way that has no key."""
     names = "_dispatch_tls_local_include_set", "_dispatch_tls_local_exclude_set", "_dispatch_keys"
-    watchers = "_len_torch_function_stack", "_autograd._profiler_enabled"
-    found = [_found(f"_C.{x}") for x in (*names, "DispatchKeySet.raw_repr", *watchers)]
-    included, excluded, keys_of, number, function_modes, is_profiled = found
+    found = [_found(f"_C.{x}") for x in (*names, "DispatchKeySet.raw_repr")]
+    (included, excluded, keys_of, number), (function_modes, is_profiled) = found, watchers()
     plain, made = frozenset([_found("Tensor"), _found("nn.Parameter")]), dict[Any, Value]()
 
     def find(tensors: Sequence[Any]) -> Value | None:
@@ -170,14 +179,17 @@ def apply_at_this_level(function: Any, *arguments: Any) -> Any:
     torch.func runs that kernel once for each transform, as it does PyTorch's own. Without the
     private switch it raises an error there.
     """
-    allowed = _found("_functorch.utils.enable_single_level_autograd_function")
-    if not allowed:
-        return function.apply(*arguments)
-    apply = super(_found("autograd.Function"), function).apply
-    if not may_be_transformed():
-        return apply(*arguments)
+    if not (may_be_transformed() and (allowed := _found(_ONE_LEVEL))):
+        return applier(function)(*arguments)
     with allowed():
-        return apply(*arguments)
+        return applier(function)(*arguments)
+
+
+@cache
+def applier(function: Any) -> Callable[..., Any]:
+    """An autograd.Function's `apply`, less what that does for torch.func's transforms."""
+    base: Any = super(_found("autograd.Function"), function) if _found(_ONE_LEVEL) else function
+    return base.apply  # type: ignore[no-any-return]
 
 
 def example_of(number: Any) -> Any:

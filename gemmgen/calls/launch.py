@@ -35,11 +35,20 @@ def workspace_for(
 ) -> tuple[object, int]:
     """Its owner and its address. The owner may go once the kernel is launched, since a library
     reuses memory only in stream order."""
-    if device.kind == "cpu":
-        return None, cpu.workspace(prepared.workspace_bytes)
     if prepared.workspace_bytes or prepared.kernel.interface.repacked:
-        return library.scratch(prepared.workspace_bytes, device, stream)
+        return scratch_on(device, library)(prepared.workspace_bytes, device, stream)
     return None, 0
+
+
+def scratch_on(
+    device: Device, library: Library
+) -> Callable[[int, Device, int], tuple[object, int]]:
+    """What gives a workspace, as a library's `scratch` does."""
+    return _scratch_of_the_thread if device.kind == "cpu" else library.scratch
+
+
+def _scratch_of_the_thread(size: int, device: Device, stream: int) -> tuple[object, int]:
+    return None, cpu.workspace(size)
 
 
 def arguments_of(operands: Mapping[str, Value], stream: int) -> dict[str, float]:
@@ -75,8 +84,15 @@ def binder_on(device: Device) -> Callable[[Kernel, dict[str, float], int], Calla
     return card(device).bound
 
 
-def fields_read_by(kernel: Kernel) -> set[str]:
-    """Those that its launch needs."""
+def trimmed(prepared: Prepared, arguments: Mapping[str, float]) -> Prepared:
+    """With those arguments, and no field that its launch does not read, which would have to be
+    computed for each new size."""
+    every, read = {**prepared.fields, **arguments}, _fields_read_by(prepared.kernel)
+    values = {name: x for name, x in every.items() if name in read}
+    return prepared._replace(fields={**values, fields.WORKSPACE: 0})
+
+
+def _fields_read_by(kernel: Kernel) -> set[str]:
     interface = kernel.interface
     mapped = (x for each in interface.tensor_maps for x in (*each.extents, *each.strides))
     return {

@@ -19,7 +19,7 @@ Multiply = Callable[[tuple[Any, ...], Mapping[str, Any]], Any]
 """`gemm`, on A, B, C and the output."""
 
 # Adding the product's 0 would lose the sign of -0.
-_THE_EXTRA = trace(lambda nothing, x: x - nothing, 2)
+THE_EXTRA = trace(lambda nothing, x: x - nothing, 2)
 _FRACTION_MASK = 2**23 - 1
 
 
@@ -65,7 +65,7 @@ def quantized(multiply: Multiply, x: Any, block: Any, dtype: Any, power_of_two: 
 def _write(multiply: Multiply, home: _Home, x: Any, out: Any, factors: DType) -> None:
     """Narrows as any output is. The type of the `factors` must be one that has such outputs."""
     a, b = _nothing(home, tuple(x.shape), factors)
-    multiply((a, b, None, out), {"epilogue": _THE_EXTRA, "extras": (x,)})
+    multiply((a, b, None, out), {"epilogue": THE_EXTRA, "extras": (x,)})
 
 
 @cached_unless_recorded(256)

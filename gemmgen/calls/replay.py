@@ -1,7 +1,7 @@
 """An earlier call, ready to run again on other arrays, of other sizes too."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import count
 from math import gcd
@@ -25,10 +25,10 @@ from gemmgen.calls.indices import Limit, check_index, limits_of
 from gemmgen.calls.launch import (
     arguments_of,
     binder_on,
-    fields_read_by,
     keep_alive,
     place_workspace,
-    workspace_for,
+    scratch_on,
+    trimmed,
 )
 from gemmgen.calls.operands import Scalar, number_of
 from gemmgen.calls.overlap import check_outputs, span_of
@@ -55,6 +55,19 @@ _next_number = count(1).__next__
 _alignment = partial(gcd, WIDEST_ACCESS)
 
 
+class Seen(set[int]):
+    """Sizes that may never come again are not kept, since fresh memory costs a page fault."""
+
+    def has(self, value: Hashable) -> bool:
+        """Whether it was asked about before."""
+        if (code := hash(value)) in self:
+            return True
+        if len(self) >= _MOST_SIZES:
+            self.clear()
+        self.add(code)
+        return False
+
+
 class _Sized(NamedTuple):
     """All of a call that depends on its arrays' sizes and strides.
 
@@ -76,10 +89,12 @@ class Replay:
     def __init__(self, form: Form, call: Call, values: Values, geometry: Geometry) -> None:
         library, device, operands = cast(QuickLibrary, call.library), call.device, call.operands
         self._form, self._library, self._device = form, library, device
+        # A plain tuple is unpacked far sooner than named ones.
+        self._selectors = form.numbers.of, *form.pointers, *form.composites
         self.matches = library.matcher(form.arrays.of(values))
         _, self._in_elements, self._address, self._note_writes = library.shortcuts()
         self._sizes: dict[Geometry, tuple[int, _Sized]] = {}
-        self._decisions, self._seen = Decisions[_Sized](geometry), set[int]()
+        self._decisions, self._seen = Decisions[_Sized](geometry), Seen()
 
         given = call.stream if call.is_stream_given else None
         self._stream = library.stream_finder(device) if given is None else lambda: given
@@ -97,7 +112,7 @@ class Replay:
         self._layouts = [library.view(x, cast(Array, operands[x]).owner).layout for x in names]
         self._alignments = [x.alignment for x in self._layouts]
         self._is_aligned = {*self._alignments} <= {WIDEST_ACCESS}
-        self._bound = binder_on(device)
+        self._bound, self._scratch = binder_on(device), scratch_on(device, library)
         self._address_fields = list(map(fields.address, names))
         self._outputs = call.problem.spec.written
         self._given = [i for i, x in enumerate(form.arrays.names) if x in self._outputs]
@@ -151,15 +166,15 @@ class Replay:
         if (found := self._sizes.get(geometry)) is None:
             if (new := self._decisions.run(geometry)) is None or getenv(LOG):
                 return None
-            found = self._add(geometry, new) if self._has_seen(geometry) else (0, new)
+            found = self._add(geometry, new) if self._seen.has(geometry) else (0, new)
         number, sized = found
         prepared, has_workspace, made, _, limits = sized
         for allocate, shape_and_strides in zip(self._allocators, made):  # noqa: B905
             arrays += (allocate(*shape_and_strides),)
         stream, workspace = self._stream(), 0
         if has_workspace:
-            _owner, workspace = workspace_for(prepared, self._device, self._library, stream)
-        _, _, (_, numbers), (tables, pointers), (has_parts, composites) = self._form
+            _owner, workspace = self._scratch(prepared.workspace_bytes, self._device, stream)
+        numbers, tables, pointers, has_parts, composites = self._selectors
         # As text, since 0.0 equals -0.0 and a result can tell them apart.
         key = number, stream, workspace, *map(self._address, arrays), *map(repr, numbers(values))
         launch = _launches.get(key) or self._bind(key, geometry, sized, values)
@@ -175,15 +190,6 @@ class Replay:
         else:
             launch()
         return self._result(arrays + composites(values) if has_parts else arrays)
-
-    def _has_seen(self, geometry: Geometry) -> bool:
-        """Sizes that may never come again are not kept, since fresh memory costs a page fault."""
-        if (code := hash(geometry)) in self._seen:
-            return True
-        if len(self._seen) >= _MOST_SIZES:
-            self._seen.clear()
-        self._seen.add(code)
-        return False
 
     def _takes_other_numbers(self, prepared: Prepared) -> bool:
         return self._are_numbers_free and not prepared.unchecked
@@ -271,12 +277,9 @@ class Replay:
         arrays = [cast(Array, call.operands[x]) for x in self._names]
         given = len(self._form.arrays.names)
         shapes = [x.library.view("out", x.owner).layout.shape for x in arrays[given:]]
-        # Sizes that the launch does not read need not be computed.
-        every, read = prepared.fields | self._arguments, fields_read_by(prepared.kernel)
-        values = {x: y for x, y in every.items() if x in read}
         limits = limits_of(call.problem) if self._device == CPU else {}
         return _Sized(
-            prepared._replace(fields={**values, fields.WORKSPACE: 0}),
+            trimmed(prepared, self._arguments),
             bool(prepared.kernel.interface.repacked) or prepared.workspace_bytes > 0,
             tuple((x, packed_strides(x, 1)) for x in shapes),
             tuple(span_of(x.layout) for x in arrays[:given]) if self._given else (),

@@ -1,6 +1,8 @@
 """The warm path: finds an earlier call that a new one is like, so that it can skip the checks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple, cast
@@ -18,9 +20,22 @@ Make = Callable[[Values, Mapping[str, Any]], tuple[Call, Prepared | None]]
 """Makes a call in full. It gives no kernel for one that is empty, or is not to be replayed."""
 Resolve = Callable[[Values, Mapping[str, Any], Device], tuple[Call, Prepared]]
 """Checks a call on Placeholders, and finds the kernel that the device would run."""
+Diversion = Callable[[Resolve, Values, Mapping[str, Any]], Any]
+"""Takes a call in place of making it, and gives its result."""
 
+_diversion: ContextVar[Diversion | None] = ContextVar("diversion", default=None)
 _MOST_CONSTANTS, _MOST_VARIANTS = 1024, 16
 _shape = attrgetter("shape")
+
+
+@contextmanager
+def diverted(diversion: Diversion) -> Iterator[None]:
+    """It gets this thread's calls that are not warm, as none on stand-ins for arrays is."""
+    token = _diversion.set(diversion)
+    try:
+        yield
+    finally:
+        _diversion.reset(token)
 
 
 class _Known(NamedTuple):
@@ -65,6 +80,8 @@ class Replays:
         return self._in_full(given, options, constants)
 
     def _in_full(self, given: Values, options: Mapping[str, Any], constants: Values = ()) -> Any:
+        if diversion := _diversion.get():
+            return diversion(self._resolve, given, options)
         # An epilogue is called once in each call.
         traced = next((x for x in constants if type(x) is Trace), None)
         call, prepared = self._make(given, {**options, "epilogue": traced} if traced else options)

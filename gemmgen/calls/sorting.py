@@ -1,11 +1,9 @@
-"""Launches the kernel that sorts an expert layer's choices."""
-
-from collections.abc import Mapping
+"""Fits the kernel that sorts an expert layer's choices."""
 
 from gemmgen import cache
-from gemmgen.arrays.array import Device, Library
-from gemmgen.calls.launch import binder_on
+from gemmgen.arrays.array import Device
 from gemmgen.calls.machines import machine_of
+from gemmgen.calls.prepared import Prepared
 from gemmgen.calls.shapes import check_size
 from gemmgen.model import fields, sorting
 from gemmgen.model.dtypes import DType
@@ -18,25 +16,18 @@ _MOST_CHOICES_ALONE = 2 * sorting.THREADS
 _MOST_BLOCKS = 64
 
 
-def sort(
-    ids: DType, values: Mapping[str, int], device: Device, library: Library, stream: int
-) -> None:
-    """`values` has the addresses and the sizes that `model/sorting.py` names."""
-    (target, warps), choices, groups = (
-        _chip_of(device),
-        values[sorting.CHOICES],
-        values[sorting.GROUPS],
-    )
+def prepared_sort(ids: DType, choices: int, top: int, groups: int, device: Device) -> Prepared:
+    """It lacks only the addresses that `model/sorting.py` names."""
+    target, warps = _chip_of(device)
     check_size("the number of choices", choices)
-    is_alone = not device.is_card or choices <= _MOST_CHOICES_ALONE
+    is_alone = not device.is_card or bool(choices <= _MOST_CHOICES_ALONE)
     blocks = 1 if is_alone else min(-(-choices // sorting.THREADS), _MOST_BLOCKS)
     counters = min(warps, (sorting.SHARED_BYTES // COUNT_BYTES - 1) // max(groups, 1) - 1)
     counts = (not is_alone) * blocks * groups if device.is_card else 2 * groups + 2
-    _owner, workspace = (
-        library.scratch(counts * COUNT_BYTES, device, stream) if counts else (None, 0)
-    )
-    own = {fields.WORKERS: blocks, fields.WORKSPACE: workspace, sorting.COUNTERS: counters}
-    binder_on(device)(cache.kernel_for(Sorting(ids, target, is_alone)), {**values, **own}, stream)()
+    values: dict[str, float] = {sorting.CHOICES: choices, sorting.TOP: top, sorting.GROUPS: groups}
+    values |= {fields.WORKERS: blocks, sorting.COUNTERS: counters}
+    kernel = cache.kernel_for(Sorting(ids, target, is_alone))
+    return Prepared(kernel, values, counts * COUNT_BYTES, 0)
 
 
 def _chip_of(device: Device) -> tuple[str, int]:

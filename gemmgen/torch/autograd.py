@@ -18,9 +18,11 @@ from gemmgen.torch.packing import tensors_in
 from gemmgen.torch.picking import is_quantized, source_of, with_source
 from gemmgen.torch.product import Product, ragged
 from gemmgen.torch.registry import direct_way, library, needs_history
+from gemmgen.torch.routines import Routine
 from gemmgen.torch.saving import as_configured, save, saved
 
 _MULTIPLIERS = ("alpha", "beta", "scale_a", "scale_b", "scale_d")
+_direct = Routine()
 
 
 def register() -> None:
@@ -35,10 +37,27 @@ def register() -> None:
 
 def called(call: Product) -> Any:
     """What its operator returns, without the dispatcher's host time where that adds nothing."""
-    way = direct_way(call[:4] if call.more is None else call.tensors)
+    a, b, offsets, bias, activation, gate, alpha, out_dtype, compute, more = call
+    operands = a, b, offsets, bias
+    if more is None:
+        # As text, since 0.0 equals -0.0 and a result can tell them apart.
+        key = torch.is_grad_enabled(), activation, gate, repr(alpha), out_dtype, compute
+        if found := _direct.replayed(key, operands):
+            result, outline = found
+            return _apply([call, result, None, outline], a, b, bias) if outline else result
+    way = direct_way(operands if more is None else call.tensors)
     if way is None:
         return call.dispatch()
-    return _product(None, call) if way == "autograd" else operators.computed(call)
+    result = _product(None, call) if way == "autograd" else operators.computed(call)
+    # An activation has a node of its own.
+    if more is None and not (result.requires_grad and activation):
+        _direct.learn(partial(_with_outline, call[4:], result.requires_grad), key, operands)
+    return result
+
+
+def _with_outline(options: Sequence[Any], has_history: bool, *operands: Any) -> tuple[Any, Any]:
+    call = Product._make((*operands, *options))
+    return operators.computed(call), gradients.Outline.of(call) if has_history else None
 
 
 def _from_the_dispatcher(form: Callable[..., Product], keys: Any, *arguments: Any) -> Any:
@@ -126,7 +145,8 @@ def _keeping(keys: Any, *arguments: Any) -> list[Tensor]:
 
 def _with_history(call: Product, result: Tensor | None) -> Tensor:
     """The tangent is computed here, since `jvp` runs with an outer transform's switched off."""
-    made = [call, result, _tangent(call) if torch_private.may_have_tangents() else None]
+    tangent = _tangent(call) if torch_private.may_have_tangents() else None
+    made = [call, result, tangent, gradients.Outline.of(call)]
     if call.more is None:
         return apply_at_this_level(_Product, made, call.a, call.b, call.bias)
     sources = map(source_of, (call.a, call.b, call.bias, call.option("c")))
@@ -157,8 +177,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, made: list[Any], a: Tensor, b: Tensor, *addends: Any) -> Tensor:
-        call, result, ctx.tangent = made
-        ctx.outline = gradients.Outline.of(call)
+        call, result, ctx.tangent, ctx.outline = made
         # Each factor is needed only for the other's gradient.
         kept = call.a if b.requires_grad else None, call.b if a.requires_grad else None
         if call.more is None:
@@ -176,3 +195,6 @@ class _Product(torch.autograd.Function):
     @as_configured
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return None, *ctx.outline.gradients(gradient, ctx.needs_input_grad[1:], *saved(ctx))
+
+
+_apply = torch_private.applier(_Product)

@@ -1,6 +1,7 @@
 """`experts` and its checks. Dynamo traces all of this."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,11 +16,12 @@ from gemmgen.model.sorting import MOST_GROUPS
 from gemmgen.model.spec import Gate
 from gemmgen.torch import expert_operators, expert_passes
 from gemmgen.torch.epilogues import text_of
-from gemmgen.torch.expert_epilogues import activation_of
+from gemmgen.torch.expert_epilogues import Activation, activation_of
 from gemmgen.torch.expert_passes import BLOCK, ROUNDED, Layer
 from gemmgen.torch.formats import arrays_of
 from gemmgen.torch.options import check_parts
 from gemmgen.torch.registry import direct_way
+from gemmgen.torch.routines import Routine
 from gemmgen.tracing.activations import GATED
 
 _LOWERED = torch.float32, torch.float16, torch.bfloat16
@@ -27,6 +29,7 @@ _FLOATS = *_LOWERED, torch.float64
 _OPERANDS = Layer._fields[:-1]
 _REQUIRED = _OPERANDS[: _OPERANDS.index("up_bias")]
 _MATRICES = "up", "down"
+_inference = Routine()
 
 
 def experts(
@@ -75,25 +78,42 @@ def experts(
         tensor([20., 10.])
     """
     operands = x, ids, weights, up, down, up_bias, down_bias, up_scale, down_scale
-    layer = Layer(*operands, quantize is not None)
     for name, value in (("activation", activation), ("gate", gate)):
         if value is not None and not isinstance(value, str):
             raise ArgumentTypeError(f"{name} is {value!r}; it must be a name, or None")
+    text = None if epilogue is None else text_of(epilogue, 2 if gate and not activation else 1)
+    function, is_eager = (activation, gate, text), not is_dynamo_compiling()
+    if is_eager:
+        is_plain = not (isinstance(up, Quantized) or isinstance(down, Quantized))
+        parts, formats = (operands, (None, None)) if is_plain else expert_operators.apart(operands)
+        key = torch.is_grad_enabled(), function, formats, repr(quantize)
+        if found := _inference.replayed(key, parts):
+            return found[0]
+    layer, inputs = Layer(*operands, quantize is not None), 2 if gate or activation in GATED else 1
     tensors = _checked_tensors(layer)
     if x.device.type != "meta" and torch.is_autocast_enabled(x.device.type):
         layer = _lowered(layer, torch.get_autocast_dtype(x.device.type))
-    _check_shapes(layer, 2 if gate or activation in GATED else 1)
+    _check_shapes(layer, inputs)
     if quantize is not None:
         _check_quantize(layer, quantize)
-    text = None if epilogue is None else text_of(epilogue, 2 if gate and not activation else 1)
     keeps = torch.is_grad_enabled() and any(y.requires_grad for y in tensors)
-    if not is_dynamo_compiling():
+    if is_eager:
         if torch_private.may_have_tangents() and any(map(has_tangent, tensors)):
             raise UnsupportedError("an input has a forward-mode gradient, which experts would lose")
         if not keeps and direct_way(tensors):
-            result = expert_passes.inferred(layer, activation_of(activation, gate, text))
-            return result if layer.x is x else result.to(x.dtype)
-    return expert_operators.result_of(layer, (activation, gate, text), keeps).to(x.dtype)
+            result = expert_passes.inferred(layer, applied := activation_of(*function))
+            _inference.learn(partial(_inferred, applied, formats, layer.quantizes), key, parts)
+            return result
+    return expert_operators.result_of(layer, function, keeps).to(x.dtype)
+
+
+def _inferred(
+    activation: Activation, formats: Sequence[str | None], quantizes: bool, *parts: Any
+) -> tuple[Tensor]:
+    """With the one check that other sizes could fail."""
+    layer = expert_operators.joined(parts, formats, quantizes)
+    _check_shapes(layer, activation.inputs)
+    return (expert_passes.inferred(layer, activation),)
 
 
 def _checked_tensors(layer: Layer) -> list[Tensor]:

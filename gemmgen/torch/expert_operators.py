@@ -31,25 +31,34 @@ _options_in = lru_cache(maxsize=256)(literal_eval)
 
 def result_of(layer: Layer, function: Sequence[str | None], keeps: bool) -> Tensor:
     """The `function` has the arguments of `activation_of`. Dynamo traces this."""
-    x, ids, weights, up, down, *terms, quantizes = layer
-    (up, *up_parts, up_format), (down, *down_parts, down_format) = _apart(up), _apart(down)
-    tensors = x, ids, weights, up, down, *terms, *up_parts, *down_parts
-    options = up_format, down_format, quantizes, *function, settings.now()
+    tensors, formats = apart(layer[:-1])
+    options = *formats, layer.quantizes, *function, settings.now()
     return _forward(*tensors, ",".join([repr(x) for x in options]), keeps)[0]
 
 
-def _apart(x: Any) -> tuple[Any, ...]:
+def apart(operands: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[str | None, ...]]:
+    """A Layer's operands as `_TENSORS` has them, and the formats of its weights."""
+    x, ids, weights, up, down, *terms = operands
+    (up, *up_parts, up_format), (down, *down_parts, down_format) = _parts(up), _parts(down)
+    return (x, ids, weights, up, down, *terms, *up_parts, *down_parts), (up_format, down_format)
+
+
+def _parts(x: Any) -> tuple[Any, ...]:
     return (*arrays_of(x), format_of(x)) if isinstance(x, Quantized) else (x, None, None, None)
+
+
+def joined(tensors: Sequence[Any], formats: Sequence[str | None], quantizes: bool) -> Layer:
+    """Undoes `apart`."""
+    x, ids, weights, up, down, *terms = tensors[: len(Layer._fields) - 1]
+    up = assembled(up, tensors[-4], tensors[-3], formats[0]) if formats[0] else up
+    down = assembled(down, tensors[-2], tensors[-1], formats[1]) if formats[1] else down
+    return Layer._make((x, ids, weights, up, down, *terms, quantizes))
 
 
 def _read(arguments: Sequence[Any]) -> tuple[Layer, Activation, str]:
     """Undoes `result_of`. The last is the settings."""
-    x, ids, weights, up, down, *terms = arguments[: _TENSOR_COUNT - 4]
-    parts = arguments[_TENSOR_COUNT - 4 : _TENSOR_COUNT]
     up_format, down_format, quantizes, *function, held = _options_in(arguments[_TENSOR_COUNT])
-    up = assembled(up, parts[0], parts[1], up_format) if up_format else up
-    down = assembled(down, parts[2], parts[3], down_format) if down_format else down
-    layer = Layer._make((x, ids, weights, up, down, *terms, quantizes))
+    layer = joined(arguments[:_TENSOR_COUNT], (up_format, down_format), quantizes)
     return layer, activation_of(*function), held
 
 

@@ -5,14 +5,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gemmgen.api import gemm, gemm_ragged, quantize
+from gemmgen.api import gemm, gemm_ragged
 from gemmgen.arrays.quantized import Quantized
 from gemmgen.arrays.taken import Taken
+from gemmgen.calls.quantizing import THE_EXTRA
 from gemmgen.model.configuration import current
 from gemmgen.torch import expert_epilogues as epilogues
 from gemmgen.torch.expert_epilogues import Activation
 from gemmgen.torch.packing import mapped
-from gemmgen.torch.routing import Routes, check_ids, sorted_memory, summed
+from gemmgen.torch.routing import Routes, as_an_index, sorted_choices, summed
+from gemmgen.torch.stand_ins import StandIn
 
 # With this many experts for each choice, few are chosen twice, so sorting would save few reads.
 _EXPERTS_FOR_A_CHOICE = 4
@@ -43,15 +45,21 @@ class Layer(NamedTuple):
 
     def tokens(self) -> Any:
         """As the up product takes them."""
-        return quantize(self.x, (1, BLOCK), ROUNDED) if self.quantizes else self.x
+        if not self.quantizes:
+            return self.x
+        x, rounded = self.x, self._unset_rounded(*self.x.shape)
+        a, b = (x.new_empty(size, 0, dtype=torch.float16) for size in x.shape)
+        return gemm(a, b.mT, out=rounded, epilogue=THE_EXTRA, extras=(x,))
 
     def unset_hidden(self, *rows: Any) -> Any:
         """What the up product writes, and the down product takes."""
-        x, width = self.x, self.down.shape[2]
-        if not self.quantizes:
-            return x.new_empty(*rows, width)
-        scales = x.new_empty(*rows, (width + BLOCK - 1) // BLOCK, dtype=torch.float32)
-        return _ROWS.with_parts(x.new_empty(*rows, width, dtype=ROUNDED), scales, None)
+        shape = *rows, self.down.shape[2]
+        return self._unset_rounded(*shape) if self.quantizes else self.x.new_empty(*shape)
+
+    def _unset_rounded(self, *shape: Any) -> Quantized:
+        x, blocks = self.x, (shape[-1] + BLOCK - 1) // BLOCK
+        scales = x.new_empty(*shape[:-1], blocks, dtype=torch.float32)
+        return _ROWS.with_parts(x.new_empty(*shape, dtype=ROUNDED), scales, None)
 
 
 class Kept(NamedTuple):
@@ -83,7 +91,7 @@ def inferred(layer: Layer, activation: Activation) -> Tensor:
     # The products of single rows take other kernels, and so give other bits.
     if is_few and not current().batch_invariant:
         return _unsorted(layer, activation)
-    routes = Routes.within(sorted_memory(layer.ids, layer.groups), layer.ids)
+    _, routes = sorted_choices(layer.ids, layer.groups)
     options = dict(activation.options)
     if layer.quantizes:
         options["out"] = layer.unset_hidden(layer.ids.numel())
@@ -91,8 +99,7 @@ def inferred(layer: Layer, activation: Activation) -> Tensor:
 
 
 def forward(layer: Layer, activation: Activation) -> tuple[Tensor, Kept]:
-    memory = sorted_memory(layer.ids, layer.groups)
-    routes, rows = Routes.within(memory, layer.ids), layer.ids.numel()
+    (memory, routes), rows = sorted_choices(layer.ids, layer.groups), layer.ids.numel()
     hidden, inputs = layer.unset_hidden(rows), layer.x.new_empty(rows, layer.up.shape[1])
     # Gate and up are kept apart whatever their order, so that each is contiguous.
     out = hidden, *inputs.tensor_split(activation.inputs, 1)
@@ -119,8 +126,7 @@ def _down(layer: Layer, routes: Routes, hidden: Any) -> Tensor:
 def _unsorted(layer: Layer, activation: Activation) -> Tensor:
     """Each choice is a product of one row, with its expert's matrix taken."""
     _, ids, weights, up, down, *_ = layer
-    check_ids(ids, layer.groups)
-    ids = ids.where(ids < layer.groups, -1) if ids.is_cpu else ids
+    ids = as_an_index(ids, layer.groups)
 
     def terms(bias: Tensor | None, scale: Tensor | None) -> dict[str, Any]:
         given = _given(bias=bias, scale_b=scale)
@@ -129,7 +135,8 @@ def _unsorted(layer: Layer, activation: Activation) -> Tensor:
     options = dict(activation.options) | terms(layer.up_bias, layer.up_scale)
     if layer.quantizes:
         options["out"] = layer.unset_hidden(*ids.shape, 1)
-    hidden = gemm(mapped(_as_single_rows, layer.tokens()), Taken(up.mT, ids, 0), **options)
+    tokens = mapped(_as_single_rows, layer.tokens(), (Tensor, StandIn))
+    hidden = gemm(tokens, Taken(up.mT, ids, 0), **options)
     extras = weights.view(*ids.shape, 1, 1), ids.view(*ids.shape, 1, 1), layer.groups
     options = terms(layer.down_bias, layer.down_scale) | _as_the_tokens(layer) | {"extras": extras}
     rows = gemm(hidden, Taken(down.mT, ids, 0), epilogue=epilogues.WEIGHTED_IF_CHOSEN, **options)

@@ -1,10 +1,10 @@
 """The gradients of a product, which are made of the same operators."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from math import prod
+from typing import Any, NamedTuple
 
 import torch
-from msgspec import Struct
 from torch import Tensor
 
 from gemmgen.model.spec import Compute
@@ -21,6 +21,9 @@ from gemmgen.torch.picking import (
 )
 from gemmgen.torch.product import Product
 from gemmgen.torch.registry import direct_way, may_record
+from gemmgen.torch.routines import Routine
+
+_direct = Routine()
 
 
 def others_of(call: Product) -> dict[str, Any]:
@@ -35,16 +38,16 @@ def others_of(call: Product) -> dict[str, Any]:
     }
 
 
-class Outline(Struct, frozen=True):
+class Outline(NamedTuple):
     """What the backward pass knows of a Product without keeping its tensors."""
 
     a: tuple[Any, ...]
     b: tuple[Any, ...]
+    bias: tuple[tuple[Any, ...], torch.dtype] | None
+    alpha: Any
     is_a_transposed: bool
     is_b_transposed: bool
     dtype: torch.dtype
-    bias: tuple[tuple[Any, ...], torch.dtype] | None
-    alpha: Any
     compute: Compute
 
     @staticmethod
@@ -53,11 +56,11 @@ class Outline(Struct, frozen=True):
         return Outline(
             a.shape,
             b.shape,
+            None if bias is None else (bias.shape, bias.dtype),
+            alpha if more is None else None,
             _is_transposed(a if more is None else source_of(a)),
             _is_transposed(b if more is None else source_of(b)),
             a.dtype if more is None else call.dtype,
-            None if bias is None else (bias.shape, bias.dtype),
-            alpha if more is None else None,
             compute,
         )
 
@@ -72,7 +75,9 @@ class Outline(Struct, frozen=True):
     ) -> Sequence[Tensor | None]:
         """Those of the factors and the bias, and with `others` that of C."""
         if others is None:
-            of_factors = self._of_factors(gradient, needs, a, b, offsets, self.alpha, None)
+            given = gradient, a, b, offsets
+            key = torch.is_grad_enabled(), needs, repr(self.alpha), self[_KIND]
+            of_factors = _direct.replayed(key, given, self[:2]) or self._learned(key, needs, given)
             return *of_factors, self._of_bias(gradient, offsets) if needs[2] else None
         frame = Frame.of(gradient.shape, self.a, self.b, offsets)
         found: list[Any] = [None] * len(needs)
@@ -80,7 +85,9 @@ class Outline(Struct, frozen=True):
             scaled, alpha = _scaled(gradient, others["multipliers"], frame)
             limit = others["max_workspace"]
             more = {} if limit is None else {"max_workspace": limit}
-            found[:2] = self._of_factors(scaled, needs, a, b, offsets, alpha, more)
+            given = scaled, a, b, offsets
+            multiply = operators.computed if _is_direct(tensors_in(given)) else Product.dispatch
+            found[:2] = self._of_factors(multiply, needs, *given, alpha, more)
         if needs[2]:
             found[2] = self._of_bias(gradient, offsets)
         if needs[3]:
@@ -88,20 +95,34 @@ class Outline(Struct, frozen=True):
         pairs = zip(found, others["origins"], strict=True)
         return [None if x is None else scattered(x, origin) for x, origin in pairs]
 
+    def _learned(
+        self, key: Hashable, needs: Sequence[bool], given: tuple[Tensor, Any, Any, Any]
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """The gradients of plain factors. If nothing watches, the next such call is replayed."""
+        if not _is_direct(given):
+            return self._of_factors(Product.dispatch, needs, *given, self.alpha, None)
+
+        def of_factors(*arguments: Any) -> tuple[Tensor | None, Tensor | None]:
+            gradient, a, b, offsets, a_shape, b_shape = arguments
+            return self._replace(a=a_shape, b=b_shape)._of_factors(
+                operators.computed, needs, gradient, a, b, offsets, self.alpha, None
+            )
+
+        found = of_factors(*given, *self[:2])
+        _direct.learn(of_factors, key, given, self[:2])
+        return found
+
     def _of_factors(
         self,
-        gradient: Tensor,
+        multiply: Callable[[Product], Any],
         needs: Sequence[bool],
+        gradient: Tensor,
         a: Any,
         b: Any,
         offsets: Tensor | None,
         alpha: Any,
         more: dict[str, Any] | None,
     ) -> tuple[Tensor | None, Tensor | None]:
-        given = (gradient, a, b, offsets) if more is None else tensors_in((gradient, a, b, offsets))
-        multiply = (
-            operators.computed if not may_record() and direct_way(given) else Product.dispatch
-        )
         compute = self.compute
         if gradient.dtype != self.dtype:
             if self.dtype == torch.float16:
@@ -168,6 +189,13 @@ class Outline(Struct, frozen=True):
         return (summed if dtype.is_complex else summed.real).to(dtype)
 
 
+_KIND = slice(Outline._fields.index("is_a_transposed"), None)
+
+
+def _is_direct(tensors: Sequence[Tensor | None]) -> bool:
+    return not may_record() and bool(direct_way(tensors))
+
+
 def _scaled(gradient: Tensor, multipliers: Sequence[Any], frame: Frame) -> tuple[Tensor, Any]:
     """The gradient times those multipliers that are arrays, and the product of the others."""
     number: Any = 1
@@ -198,7 +226,7 @@ def _widened(factor: Any, dtype: torch.dtype) -> Any:
 
 def _is_transposed(x: Tensor) -> bool:
     strides = x.stride()
-    return len(strides) > 1 and strides[-2] == 1 and strides[-1] != 1
+    return bool(len(strides) > 1 and strides[-2] == 1 and strides[-1] != 1)
 
 
 def _with_batch_in_rows(
@@ -207,7 +235,7 @@ def _with_batch_in_rows(
     """The batch axes along which a factor was broadcast join the sum, which runs along rows."""
     if not own:
         # Not flatten, for which a vectorized jacobian has no rule.
-        rows = x.shape[:-1].numel()
+        rows = prod(x.shape[:-1])
         return x.reshape(rows, x.shape[-1]), y.reshape(rows, y.shape[-1])
     padded = (1,) * (len(batch) - len(own)) + tuple(own)
     summed = [i for i, (size, full) in enumerate(zip(padded, batch, strict=True)) if size != full]
@@ -219,7 +247,7 @@ def _folded(factor: Tensor, batch: torch.Size, summed: list[int]) -> Tensor:
     first = len(batch) - len(summed)
     kept = [i for i in range(len(batch)) if i not in summed]
     whole = factor.expand(*batch, -1, -1).permute(*kept, *summed, len(batch), len(batch) + 1)
-    return whole.reshape(*whole.shape[:first], whole.shape[first:-1].numel(), whole.shape[-1])
+    return whole.reshape(*whole.shape[:first], prod(whole.shape[first:-1]), whole.shape[-1])
 
 
 def _by_group(gradient: Tensor, offsets: Tensor, cuts_columns: bool, has_rows: bool) -> Tensor:

@@ -1,19 +1,22 @@
 """Sorts tokens' choices of experts, and moves rows between the tokens' order and the sorted one."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gemmgen import api
-from gemmgen.arrays.libraries import view
+from gemmgen.arrays.array import parse_dtype
 from gemmgen.arrays.taken import Taken
-from gemmgen.calls.sorting import sort
+from gemmgen.calls.sorting import prepared_sort
 from gemmgen.model import sorting
 from gemmgen.model.errors import ArgumentError
+from gemmgen.torch.scripts import launch_on, on_tensors
 
 # In entries. Each array starts on 16 bytes, so that a new number of tokens needs no new kernel.
 _ALIGNMENT = 4
+_SORTS_TENSORS = sorting.IDS, sorting.ORDER, sorting.OWNERS, sorting.PLACES, sorting.ENDS
 _ones: dict[tuple[torch.device, torch.dtype], Tensor] = {}
 
 
@@ -45,32 +48,50 @@ def _padded(count: int) -> int:
 def check_ids(ids: Tensor, groups: int) -> None:
     """Where the host can read them. A GPU drops any choice outside the experts."""
     if ids.is_cpu and ids.numel():
-        least, most = map(int, ids.aminmax())
-        if least < -1 or most > groups:
-            place = ((ids < -1) | (ids > groups)).nonzero()[0].tolist()
-            raise ArgumentError(
-                f"ids{place} is {ids[*place]}; it must be an expert's, from 0 to {groups - 1},"
-                f" or -1 or {groups} for none"
-            )
+        on_tensors(_check_ids, ids, groups)
 
 
-def sorted_memory(ids: Tensor, groups: int) -> Tensor:
-    """What holds the Routes of `ids`, which is (tokens, top)."""
+def _check_ids(ids: Tensor, groups: int) -> None:
+    least, most = map(int, ids.aminmax())
+    if least < -1 or most > groups:
+        place = ((ids < -1) | (ids > groups)).nonzero()[0].tolist()
+        raise ArgumentError(
+            f"ids{place} is {ids[*place]}; it must be an expert's, from 0 to {groups - 1},"
+            f" or -1 or {groups} for none"
+        )
+
+
+def as_an_index(ids: Tensor, groups: int) -> Tensor:
+    """On the CPU, `take` refuses any entry for none but -1."""
     check_ids(ids, groups)
-    memory, given = Routes.memory_for(ids, groups), view("ids", ids.contiguous())
-    start, pitch = memory.data_ptr(), _padded(ids.numel()) * sorting.COUNT_BYTES
-    names = sorting.ORDER, sorting.OWNERS, sorting.PLACES, sorting.ENDS
-    values = {name: start + i * pitch for i, name in enumerate(names)}
-    values |= {sorting.IDS: given.address, sorting.GROUPS: groups}
-    values |= {sorting.CHOICES: ids.numel(), sorting.TOP: ids.shape[1]}
-    stream = given.library.current_stream(given.device)
-    sort(given.layout.dtype, values, given.device, given.library, stream)
-    return memory
+    if not ids.is_cpu:
+        return ids
+    index = ids.new_empty(ids.shape)
+    on_tensors(_write_index, index, ids, groups)
+    return index
+
+
+def _write_index(index: Tensor, ids: Tensor, groups: int) -> None:
+    index.copy_(ids).masked_fill_(ids == groups, -1)
+
+
+def sorted_choices(ids: Tensor, groups: int) -> tuple[Tensor, Routes]:
+    """The Routes of `ids`, which is (tokens, top), after the memory that holds them."""
+    check_ids(ids, groups)
+    routes = Routes.within(memory := Routes.memory_for(ids, groups), ids)
+    sizes = parse_dtype("ids", ids.dtype), ids.numel(), ids.shape[1], groups
+    tensors = dict(zip(_SORTS_TENSORS, (ids.contiguous(), *routes), strict=True))
+    launch_on(partial(prepared_sort, *sizes), tensors)
+    return memory, routes
+
+
+def _sorted_memory(ids: Tensor, groups: int) -> Tensor:
+    return sorted_choices(ids, groups)[0]
 
 
 def summed(rows: Tensor | Taken, like: Tensor) -> Tensor:
     """The sums in float32 along the middle axis, for rows of the type and device of `like`."""
-    ones = _one(like).expand(1, rows.shape[1])
+    ones = _one(like).expand(1, int(rows.shape[1]))
     return api.gemm(ones, rows).squeeze(1)
 
 
@@ -112,7 +133,7 @@ def _move_back(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     return _moved(gradient, *ctx.saved_tensors[::-1]), None, None
 
 
-_route = torch.library.custom_op("gemmgen::_route", sorted_memory, mutates_args=())
+_route = torch.library.custom_op("gemmgen::_route", _sorted_memory, mutates_args=())
 _route.register_fake(Routes.memory_for)
 _moved = torch.library.custom_op("gemmgen::_moved", _move, mutates_args=())
 _moved.register_fake(lambda rows, picks, inverse: rows.new_empty(picks.shape[0], rows.shape[1]))
