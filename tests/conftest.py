@@ -101,6 +101,13 @@ def device(request):
 
 
 @pytest.fixture
+def no_scripts(monkeypatch):
+    """For tests that watch plain calls, which a script repeats on stand-ins and then leaves out."""
+    for name in ("learn", "replayed"):
+        monkeypatch.setattr(f"gemmgen.torch.routines.Routine.{name}", lambda *arguments: None)
+
+
+@pytest.fixture
 def lanes(monkeypatch, pytestconfig):
     pytest.importorskip("llvmlite")
     from tests.support.lanes.place import Lanes

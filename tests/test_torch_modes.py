@@ -173,6 +173,7 @@ def test_a_float32_gradient_need_not_fit_float16(device, factor, gradient):
 
 @pytest.mark.parametrize("activation", [None, "relu", "sigmoid", "swiglu"])
 @pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.usefixtures("no_scripts")
 def test_a_checkpoints_policy_saves_the_product(device, activation, is_compiled, monkeypatch):
     inputs, ends, products = leaves(device, *RAGGED["m"]), ends_on(device), []
     saved = [torch.ops.gemmgen.gemm.default, torch.ops.gemmgen.gemm_ragged.default]

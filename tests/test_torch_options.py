@@ -215,6 +215,7 @@ def test_exported_and_traced_programs_keep_the_options(device, name):
 
 
 @pytest.mark.parametrize("name", ["ragged c", "gated experts", "taken rows"])
+@pytest.mark.usefixtures("no_scripts")
 def test_a_checkpoints_policy_saves_the_product_and_flops_are_counted(device, name, monkeypatch):
     (function, inputs), products, call = prepared(device, name), [], api.gemm_ragged
     saved = [torch.ops.gemmgen.gemm_ragged.default]
@@ -280,6 +281,7 @@ def test_a_backward_pass_has_its_forwards_settings_and_options(device, monkeypat
 
 
 @pytest.mark.parametrize("options", [{}, {"max_workspace": 0}])
+@pytest.mark.usefixtures("no_scripts")
 def test_a_compiled_backward_pass_has_its_forwards_settings(device, monkeypatch, options):
     inputs, seen, call = leaves(device, (5, 3), (3, 4)), [], api.gemm
 
