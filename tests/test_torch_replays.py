@@ -120,6 +120,20 @@ def test_a_replayed_step_keeps_autograds_rules(device, replays):
     assert kept() is None
 
 
+def test_a_step_under_autocast_is_replayed_in_the_lower_type(device, replays):
+    a, b = leaves(device, (6, 8), (8, 4), dtype=torch.float32)
+    for dtype in (torch.bfloat16,) * 3 + (torch.float16,):
+        with torch.autocast(device, dtype):
+            found, expected = gemm(a, b), unscripted(gemm, a, b)
+            with pytest.raises(gemmgen.Error, match="shape"):
+                gemm(a, b[1:])
+            assert torch.is_autocast_enabled(device)
+        assert found.dtype == dtype
+        assert_same_bits([found], [expected])
+        assert_same_bits(*(torch.autograd.grad(x.sum(), (a, b)) for x in (found, expected)))
+    assert any(replays)
+
+
 def test_a_replay_checks_offsets_and_ids_on_the_host(replays):
     (a, b), given = leaves("cpu", (9, 16), (3, 16, 40)), test_experts.layer("cpu", 1)
     with torch.no_grad():

@@ -17,7 +17,7 @@ from gemmgen.torch.operators import below_autograd
 from gemmgen.torch.packing import tensors_in
 from gemmgen.torch.picking import is_quantized, source_of, with_source
 from gemmgen.torch.product import Product, ragged
-from gemmgen.torch.registry import direct_way, library, needs_history
+from gemmgen.torch.registry import autocast_device, direct_way, library, needs_history
 from gemmgen.torch.routines import Routine
 from gemmgen.torch.saving import as_configured, save, saved
 
@@ -45,14 +45,24 @@ def called(call: Product) -> Any:
         if found := _direct.replayed(key, operands):
             result, outline = found
             return _apply([call, result, None, outline], a, b, bias) if outline else result
-    way = direct_way(operands if more is None else call.tensors)
-    if way is None:
-        return call.dispatch()
+    tensors = operands if more is None else call.tensors
+    if (way := direct_way(tensors)) is None:
+        device = autocast_device(tensors)
+        return _under_autocast(device, call) if device else call.dispatch()
     result = _product(None, call) if way == "autograd" else operators.computed(call)
     # An activation has a node of its own.
     if more is None and not (result.requires_grad and activation):
         _direct.learn(partial(_with_outline, call[4:], result.requires_grad), key, operands)
     return result
+
+
+def _under_autocast(device: str, call: Product) -> Any:
+    """torch.autocast would take as long to enter and leave as the call does."""
+    torch.set_autocast_enabled(device, False)
+    try:
+        return called(operators.with_lowered_types(device, call))
+    finally:
+        torch.set_autocast_enabled(device, True)
 
 
 def _with_outline(options: Sequence[Any], has_history: bool, *operands: Any) -> tuple[Any, Any]:

@@ -129,6 +129,11 @@ def kept_below_autograd(keys: Any, call: Product) -> list[Tensor]:
 
 
 def _autocast(device: str, call: Product) -> Any:
+    with torch.autocast(device, enabled=False):
+        return with_lowered_types(device, call).dispatch()
+
+
+def with_lowered_types(device: str, call: Product) -> Product:
     """As for torch.addmm, but the bias keeps its precision, since it joins float32 sums."""
     low, (a, b, *rest, _, more) = torch.get_autocast_dtype(device), call
 
@@ -140,8 +145,7 @@ def _autocast(device: str, call: Product) -> Any:
     # C has the result's type.
     if more and "c" in more and more.get("out_dtype", [call.out_dtype])[0] is None:
         more = more | {"c": lowered(more["c"])}
-    with torch.autocast(device, enabled=False):
-        return Product._make((lowered(a), lowered(b), *rest, "strict", more)).dispatch()
+    return Product._make((lowered(a), lowered(b), *rest, "strict", more))
 
 
 def _flops(form: Callable[..., Product], *arguments: Any, out_val: Any = None) -> Any:

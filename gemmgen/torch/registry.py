@@ -28,6 +28,7 @@ _PASSED = (
     DispatchKey.Conjugate,
     DispatchKey.BackendSelect,
 )
+_AUTOCAST = {DispatchKey.AutocastCPU: "cpu", DispatchKey.AutocastCUDA: "cuda"}
 _BODIES: dict[Any, Callable[..., Any]] = {}
 _known_keys: dict[int, Any] = {}
 
@@ -83,5 +84,12 @@ def _way(keys: Any) -> Way | None:
     return way if keys.highestPriorityTypeId() in (DispatchKey.CPU, DispatchKey.CUDA) else None
 
 
+def _autocast_device(keys: Any) -> str | None:
+    first = keys.highestPriorityTypeId()
+    return _AUTOCAST[first] if first in _AUTOCAST and _way(keys.remove(first)) else None
+
+
 direct_way = torch_private.keys_finder(_way)
 """Where the dispatcher would take an operator on some tensors, if nothing else would see it."""
+autocast_device = torch_private.keys_finder(_autocast_device)
+"""The type of device whose autocast would see an operator, if nothing else would."""

@@ -56,7 +56,7 @@ def _recorded(module: nn.Module, width: int, dtype: torch.dtype, like: Tensor) -
     gate = own_gate(module)
     if is_dynamo_compiling():
         return record(gate, width, dtype, like)
-    attempt = id(getattr(gate, "__func__", gate)), *map(id, module.children()), dtype
+    attempt = id(getattr(gate, "__func__", gate)), *map(id, module._modules.values()), dtype
     if _failures.get(module) == attempt:
         return None
     if (expression := record(gate, width, dtype, like)) is None:
@@ -75,10 +75,17 @@ def _has_hooks(module: nn.Module) -> bool:
     every_module = nn.modules.module
     if every_module._global_forward_hooks or every_module._global_forward_pre_hooks:
         return True
-    return any(
-        x._forward_hooks or x._forward_pre_hooks or x._backward_hooks or _has_hooks(x)
-        for x in module.children()
-    )
+    return _parts_have_hooks(module)
+
+
+def _parts_have_hooks(module: nn.Module) -> bool:
+    # `children` takes several times as long.
+    for x in module._modules.values():
+        if x is not None and (
+            x._forward_hooks or x._forward_pre_hooks or x._backward_hooks or _parts_have_hooks(x)
+        ):
+            return True
+    return False
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
