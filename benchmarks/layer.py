@@ -1,11 +1,11 @@
 """An expert layer, from the router's choices to the sum, beside transformers and triton_kernels."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
-from itertools import cycle, islice
-from typing import Literal, NamedTuple
+from itertools import cycle, islice, repeat
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,14 +13,14 @@ from torch import Tensor
 from benchmarks.layer_workload import Batch, Contender, Layer, Model
 from benchmarks.measure import WrongResultError, compiling_processes
 from benchmarks.peers import or_left_out
-from benchmarks.timing import ROUNDS, Call, captured, median_seconds
+from benchmarks.timing import CALLS_IN_A_ROUND, ROUNDS, Call, captured, median_seconds
 
 QWEN3 = Model("qwen3", experts=128, top=8, hidden=2048, width=768)
 GPT_OSS = Model("gpt-oss", experts=32, top=4, hidden=2880, width=2880)
 _QUANTIZED = GPT_OSS.in_format("mxfp4"), GPT_OSS.in_format("int4"), QWEN3.in_format("block-fp8")
 # As shares of the largest element. Rounding each product's input to fp8 costs about 0.05.
 _MOST_DIFFERENCE, _MOST_DIFFERENCE_IN_FP8 = 0.03, 0.12
-_STEPS_IN_A_LOOP = 32
+_STEPS_IN_A_LOOP, _FEWEST_CHANGING_TOKENS = 32, 128
 
 
 class Case(NamedTuple):
@@ -100,11 +100,14 @@ def timed(case: Case, device: str, rounds: int = ROUNDS) -> Timed:
             if device == "cuda" and gradient is not None:
                 kept[name] = _kept_bytes(contender, batch)
             if case.is_a_loop:
-                calls[name] = _loop(contender, batch, case.kind == "changing")
+                calls[name] = _loop(contender, _batches(case, batch))
             else:
                 calls[name] = captured(step) if device == "cuda" else step
     if not case.is_a_loop:
         return Timed(case, median_seconds(calls, device, rounds, leaves_l2_clean=True), kept, peaks)
+    if case.kind == "changing" and device == "cuda":
+        # A token fewer at each step, so that the other loops' sizes stay unseen.
+        calls["gemmgen, in graphs"] = _loop_of_graphs(layer, _batches(case, batch, 1), rounds)
     # The host's clock: a flush of L2 would hide the time that the host takes.
     totals = median_seconds(calls, "cpu", rounds)
     return Timed(case, {name: x / _STEPS_IN_A_LOOP for name, x in totals.items()}, {}, {})
@@ -118,6 +121,9 @@ def _inputs(case: Case, layer: Layer) -> tuple[Batch, Tensor | None]:
 
 def _contenders(case: Case, layer: Layer) -> dict[str, Contender]:
     found = layer.contenders(has_backward=case.kind == "backward")
+    if case.kind == "changing":
+        # It would spend minutes compiling for new sizes.
+        found = {name: x for name, x in found.items() if "triton" not in name}
     if not case.is_a_loop and not layer.quantized:
         found["gemmgen, batch_invariant"] = layer.batch_invariant
     return found
@@ -142,22 +148,37 @@ def _check(name: str, found: Sequence[Tensor], expected: Sequence[Tensor], model
             raise WrongResultError(f"{name}: the result or a gradient differs from float32's")
 
 
-def _token_counts(most: int) -> Iterator[int]:
-    """None comes again before all the others have, so a cache of sizes is of no help."""
-    return cycle(random.Random(0).sample(range(1, most + 1), most))
+def _batches(case: Case, batch: Batch, fewer: int = 0) -> Iterator[Batch]:
+    """No number of tokens comes again before all the others have, so a cache of sizes is of no
+    help."""
+    if case.kind != "changing":
+        return repeat(batch)
+    counts = list(range(min(_FEWEST_CHANGING_TOKENS, case.tokens // 2), case.tokens + 1, 2))
+    random.Random(0).shuffle(counts)
+    return (Batch(*(x[: count - fewer] for x in batch)) for count in cycle(counts))
 
 
-def _loop(contender: Contender, batch: Batch, is_changing: bool) -> Call:
-    counts = _token_counts(len(batch.x))
-
+def _loop(contender: Callable[[Any], object], steps: Iterator[Any]) -> Call:
     def loop() -> None:
         with torch.no_grad():
-            for count in islice(counts, _STEPS_IN_A_LOOP):
-                contender(Batch(*(x[:count] for x in batch)) if is_changing else batch)
-        if batch.x.is_cuda:
+            for step in islice(steps, _STEPS_IN_A_LOOP):
+                contender(step)
+        if torch.cuda.is_initialized():
             torch.cuda.synchronize()
 
     return loop
+
+
+def _loop_of_graphs(layer: Layer, batches: Iterator[Batch], rounds: int) -> Call:
+    """The steps of so many rounds, each captured beforehand."""
+    graphs, pool = [], torch.cuda.graph_pool_handle()
+    with torch.no_grad(), torch.cuda.stream(torch.cuda.Stream()):
+        for batch in islice(batches, rounds * (CALLS_IN_A_ROUND + 1) * _STEPS_IN_A_LOOP):
+            graphs.append(graph := torch.cuda.CUDAGraph())
+            graph.capture_begin(pool)
+            layer.on_gemmgen(batch)
+            graph.capture_end()
+    return _loop(torch.cuda.CUDAGraph.replay, iter(graphs))
 
 
 @contextmanager

@@ -14,7 +14,7 @@ import torch
 
 Call = Callable[[], object]
 
-ROUNDS, _CALLS_IN_A_ROUND = 15, 3
+ROUNDS, CALLS_IN_A_ROUND = 15, 3
 _FLUSHED_BYTES = 512 * 2**20
 # OpenBLAS and OpenMP threads spin after a call, and would take cores from the next contender.
 _SECONDS_FOR_THREADS_TO_SLEEP = 0.15
@@ -50,7 +50,7 @@ def _replay(graph: torch.cuda.CUDAGraph, call: Call) -> None:
 
 def _on_card(flush: Callable[[torch.Tensor], object], call: Call) -> list[float]:
     """CUDA events around each call. L2 is flushed before it, while the host issues it."""
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(2 * _CALLS_IN_A_ROUND)]
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(2 * CALLS_IN_A_ROUND)]
     spans, stream = list(zip(events[::2], events[1::2], strict=True)), torch.cuda.current_stream()
     for start, end in [spans[0], *spans]:
         flush(_flushed())
@@ -65,7 +65,7 @@ def _on_host(call: Call) -> list[float]:
     time.sleep(_SECONDS_FOR_THREADS_TO_SLEEP)
     call()
     times = []
-    for _ in range(_CALLS_IN_A_ROUND):
+    for _ in range(CALLS_IN_A_ROUND):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)

@@ -80,6 +80,10 @@ class Workload:
         for number, part in enumerate(self.batches):
             expected, bound = self.reference(number, part)
             distances = (part[2] - expected).abs()
+            if part[2].dtype == torch.float16:
+                # A result that may pass the largest float16 is rightly infinite.
+                overflows = (expected.abs() + bound) * part[2].sign() * expected.sign()
+                distances[part[2].isinf() & (overflows > torch.finfo(torch.float16).max)] = 0
             verdicts.append((distances <= bound).all())
             squares.append(distances.square_().sum())
         return float(torch.stack(squares).sum().sqrt()) if torch.stack(verdicts).all() else None
