@@ -85,7 +85,7 @@ def take(x: Any, index: Any) -> Taken:
     if not (rank := len(x.shape if isinstance(x, Quantized) else outline(x)[0])):
         raise ArgumentError("take's x has shape (); it must have rows")
     if rank == 2 and isinstance(x, Quantized):
-        _check_whole_rows(x)
+        check_whole_rows(x)
     shape, dtype = outline(index)
     if len(shape) != 1:
         raise ArgumentError(f"take's index has shape {tuple(shape)}; it must be 1-D")
@@ -99,7 +99,7 @@ def _values_of(x: Any) -> Any:
     return x.values if isinstance(x, Quantized) else x
 
 
-def _check_whole_rows(x: Quantized) -> None:
+def check_whole_rows(x: Quantized) -> None:
     if x.block[0] != 1:
         raise ArgumentError(f"take's x has blocks of {x.block}; each row needs scales of its own")
     if x.element in NIBBLES and x.packed_axis == -2:

@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from gemmgen import api
 from gemmgen.arrays.quantized import Quantized, blocks_shape, checked_block
-from gemmgen.arrays.taken import Taken, _check_whole_rows
+from gemmgen.arrays.taken import Taken, check_whole_rows
 from gemmgen.arrays.torch_library import lost_gradient
 from gemmgen.calls.options import stream_handle
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
@@ -126,7 +126,7 @@ def _check_counted(epilogue: str, missing: tuple[int, ...]) -> bool:
 def _taken(x: Any, index: Any) -> Taken:
     is_index = isinstance(index, Tensor) and index.dtype in (torch.int32, torch.int64)
     if isinstance(x, Quantized) and len(x.shape) == 2:
-        _check_whole_rows(x)
+        check_whole_rows(x)
     if not (isinstance(x, (Tensor, Quantized)) and len(x.shape) and is_index and index.dim() == 1):
         raise ArgumentTypeError("take needs a tensor with rows, and a 1-D int32 or int64 index")
     return Taken(x, index, 0)
