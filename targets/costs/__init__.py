@@ -107,6 +107,9 @@ class HopperCosts(_Table, frozen=True):
     widened_row: Cycles  # Widening 64 codes of one row in registers.
     widening_alone: Factor  # On that, when the other warpgroup widens nothing meanwhile.
     picked_row: Cycles  # Copying a step of one row that no tensor map describes.
+    exposed_pick: Cycles  # The part of that which delays the step, however long that is.
+    claimed_picks: Cycles  # Reading a claimed tile's index.
+    exposed_widening: Factor  # The share of widening that the arithmetic does not hide.
     hidden_loads: Factor  # The share that still counts: hidden work costs power, so clock speed.
     hidden_epilogue: Factor  # The same, of an epilogue behind the other warpgroup's arithmetic.
     tma_result: Cycles  # One result, through the TMA storer.

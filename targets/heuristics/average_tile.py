@@ -43,6 +43,7 @@ class AverageTile:
         if self._is_along_k(self._columns):
             box = geometry.column_box(config, config.tile.size(self._columns))
         self._planes = config.tile.k * spec.dtype.size // ROW_BYTES
+        self.has_picks = any(map(self._is_picked, "mn"))
         self._widens = bool(geometry.widened_axis(spec))
         # A row of codes takes as long as a line does, however short it is.
         lines = max(1, config.tile.k * self._factors[self._rows].dtype.bits // 8 // ROW_BYTES)
@@ -66,9 +67,8 @@ class AverageTile:
         columns = self._covered(self._columns, self._sizes[self._columns])
         if config.elastic:
             loops = geometry.heights(config.tile.size(self._columns), in_registers, self._widens)
-            columns = max(
-                self._covered(self._columns, GRAIN) + (loops.step - GRAIN) / 2, loops.start
-            )
+            step = loops[1] - loops[0] if len(loops) > 1 else GRAIN
+            columns = max(self._covered(self._columns, GRAIN) + (step - GRAIN) / 2, loops[0])
             columns = min(columns, loops[-1])
         multiplying = rows * columns / _SUMS_IN_A_CYCLE * self._planes
         multiplying += rows * costs.row_in_registers * in_registers
@@ -92,7 +92,9 @@ class AverageTile:
             widening,
             norm=costs.norm,
         )
-        return max(step + costs.hidden_loads * self._loading, self._issuing())
+        step += costs.hidden_loads * self._loading + costs.exposed_widening * widening
+        step += picked * self._planes * costs.exposed_pick
+        return max(step, self._issuing())
 
     def epilogue(self) -> float:
         config, spec, costs = self._config, self._problem.spec, self._costs
@@ -177,7 +179,7 @@ class AverageTile:
     def _issuing(self) -> float:
         """The least time of a step, however little it moves or multiplies."""
         config, costs = self._config, self._costs
-        is_busy = self._is_misturned(self._columns) or any(map(self._is_picked, "mn"))
+        is_busy = self._is_misturned(self._columns) or self.has_picks
         is_busy |= bool(self._problem.spec.quantized)
         warps = geometry.producers(config.tile.m * config.tile.n // config.cluster, not is_busy)
         return costs.step_start + costs.issued_box * self._boxes / warps

@@ -33,6 +33,7 @@ _WIDEST_IN_BULK, _LEAST_ROWS_IN_BULK = 256, 2**13
 # A warpgroup's. With more, a long epilogue, the row storer or a factor in registers spills.
 _MOST_SUMS_BESIDE_A_LONG_EPILOGUE = 128 * 128
 _MOST_LIGHT_OPERATIONS = 24
+_MOST_MATRICES_BESIDE_MANY_SUMS = 4  # That the epilogue reads or writes. More halve that limit.
 # The share of a wave that ragged groups surely fit in: they may have more tiles than the average.
 _SURE_TO_FIT = 0.85
 
@@ -202,6 +203,8 @@ def _fits(spec: Spec, config: HopperConfig) -> bool:
     bytes_ = [
         x for x, y in [(height, left), (width, right)] if y.dtype.size == 1 and y.unit_axis != "k"
     ]
+    matrices = [x for x in spec.inputs if x.axes.endswith("mn")]
+    is_crowded = len(matrices) + len(spec.outputs) > _MOST_MATRICES_BESIDE_MANY_SUMS
     is_helped = spec.quantized or left.picked or right.picked
     return (
         height >= groups * BLOCK_ROWS
@@ -212,7 +215,7 @@ def _fits(spec: Spec, config: HopperConfig) -> bool:
         and tile.n % max(spec.output_block, 1) == 0
         # Only TMA can load for a whole cluster.
         and not (right.picked and config.cluster > 1)
-        and (is_light or sums <= _MOST_SUMS_BESIDE_A_LONG_EPILOGUE)
+        and (is_light or sums <= _MOST_SUMS_BESIDE_A_LONG_EPILOGUE // (2 if is_crowded else 1))
         and (not config.scaled or sums <= _most_scaled_sums(spec, config, right))
         and ((transposes and spec.width(spec.down) == 1) or not config.elastic)
     )
@@ -253,6 +256,8 @@ def cycles(case: GpuCase, config: HopperConfig) -> float:
     scheduling = costs.claim_latency * config.claims + costs.map_latency * in_table
     each = slowest(each, scheduling, traffic / slices, norm=costs.norm)
     each = max(each, tile.irregular_rows() / slices)
+    # A claimed tile's index is read late, and only then can its rows be asked for.
+    each += costs.claimed_picks * (config.claims and tile.has_picks)
     count = problem.count * prod(tile.counts.values()) * slices
     busy = (main_loop + epilogue) * tile.fullest() ** costs.fullest_weight
     busy += (_waves(case, config, count) - 1) * each

@@ -1,5 +1,6 @@
 """The hopper family's tiles, the boxes and images in which they move, and its grid."""
 
+from collections.abc import Sequence
 from math import gcd
 from typing import Literal, NamedTuple
 
@@ -76,7 +77,6 @@ TILINGS = (
     Tiling(128, 128, 6, "cooperative", elastic=True),
     Tiling(128, 256, 4, "cooperative", elastic=True),
     Tiling(192, 256, 4, "cooperative", elastic=True),
-    Tiling(192, 128, 5, "pingpong", elastic=True, claims=True),
     Tiling(64, 128, 8, "pingpong", elastic=True),
     Tiling(32, 64, 16, "pingpong", elastic=True),
     Tiling(128, 128, 5, "pingpong", claims=True),
@@ -96,23 +96,21 @@ FP8_TILINGS = (
     Tiling(128, 128, 5, "pingpong"),
     Tiling(256, 256, 4, "cooperative", cluster=2),
     Tiling(128, 256, 4, "cooperative", claims=True),
+    Tiling(64, 256, 4, "pingpong"),
     *_FEW_ROWS,
 )
 # Across are the codes, which are wgmma's rows. The fewer rows each is multiplied by, the deeper
-# a step must be, to repay its barriers and to read memory in long runs. A lone warp cannot keep a
-# scheduler busy with widening, so few rows take both warpgroups at once.
+# a step must be, to repay its barriers and to read memory in long runs. Both warpgroups then widen
+# at once. A second resident block would gain only 5%.
 WIDENING_TILINGS = (
     Tiling(256, 256, 5, "cooperative", cluster=2, elastic=True),
     Tiling(256, 128, 5, "cooperative", elastic=True),
-    Tiling(128, 512, 8, "cooperative", cluster=2, elastic=True),
-    Tiling(128, 256, 8, "pingpong", cluster=2, elastic=True),
     Tiling(128, 256, 4, "cooperative", elastic=True, planes=2),
     Tiling(128, 128, 8, "pingpong", elastic=True),
     Tiling(64, 256, 6, "cooperative", elastic=True, planes=2),
     Tiling(64, 128, 8, "cooperative", elastic=True, planes=2),
     Tiling(32, 256, 8, "cooperative", elastic=True, planes=2),
     Tiling(32, 128, 8, "cooperative", elastic=True, planes=4),
-    Tiling(32, 128, 12, "cooperative", elastic=True, planes=2),
     Tiling(32, 256, 8, "cooperative", elastic=True, sliced=True, planes=2),
     Tiling(32, 128, 12, "cooperative", elastic=True, sliced=True, planes=2),
 )
@@ -193,11 +191,14 @@ def column_box(config: HopperConfig, columns: int) -> int:
     return BLOCK_ROWS // 2 if columns > BLOCK_ROWS else GRAIN if config.elastic else columns
 
 
-def heights(columns: int, has_rows_in_registers: bool, widens: bool) -> range:
+def heights(columns: int, has_rows_in_registers: bool, widens: bool) -> Sequence[int]:
     """The heights for which an elastic tile has a loop. Below 64 the loads are the limit, so more
     loops would only be more to compile. ptxas gives each loop its own registers for rows."""
+    if widens and columns < BLOCK_ROWS:
+        # The arithmetic adds to the time of widening, however little of it there is.
+        return [columns // 4, columns // 2, columns]
     if widens:
-        return range(min(max(columns // 2, 2 * GRAIN), columns), columns + 1, 2 * GRAIN)
+        return range(columns // 2, columns + 1, 2 * GRAIN)
     if has_rows_in_registers and columns > BLOCK_ROWS:
         return range(BLOCK_ROWS, columns + 1, 2 * GRAIN)
     return range(GRAIN if columns <= BLOCK_ROWS else BLOCK_ROWS, columns + 1, GRAIN)
