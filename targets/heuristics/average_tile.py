@@ -67,8 +67,8 @@ class AverageTile:
         columns = self._covered(self._columns, self._sizes[self._columns])
         if config.elastic:
             loops = geometry.heights(config.tile.size(self._columns), in_registers, self._widens)
-            step = loops[1] - loops[0] if len(loops) > 1 else GRAIN
-            columns = max(self._covered(self._columns, GRAIN) + (step - GRAIN) / 2, loops[0])
+            apart = loops[1] - loops[0] if len(loops) > 1 else GRAIN
+            columns = max(self._covered(self._columns, GRAIN) + (apart - GRAIN) / 2, loops[0])
             columns = min(columns, loops[-1])
         multiplying = rows * columns / _SUMS_IN_A_CYCLE * self._planes
         multiplying += rows * costs.row_in_registers * in_registers
