@@ -183,7 +183,9 @@ def test_a_stand_in_has_the_views_of_a_tensor():
         lambda x: x[x.shape[0] // 2 :],
         lambda x: x[..., : (x.shape[-1] + 1) // 2],
         lambda x: x.expand(2, *[-1] * x.dim()),
+        lambda x: x.expand(*x.shape[:-1], 3),
         lambda x: x[None].squeeze(1),
+        lambda x: x.view(x.shape[0], 4),
         lambda x: x.view(-1, x.shape[-1]),
         lambda x: x.view(x.shape[0], 1, -1),
         lambda x: x.view(2 - x.numel() % 2, -1),
@@ -203,4 +205,4 @@ def test_a_stand_in_has_the_views_of_a_tensor():
             assert (own.shape, own.address.offset) == (real.shape, 4 * real.storage_offset())
             each = zip(own.shape, own.stride(), real.stride(), strict=True)
             assert all(x == y for size, x, y in each if size > 1)
-    assert 20 < refused < 400
+    assert 20 < refused < 450

@@ -84,6 +84,9 @@ class StandIn:
 
     def expand(self, *sizes: int) -> StandIn:
         missing = len(sizes) - self.dim()
+        for new, old in zip(sizes[missing:], self.shape, strict=True):
+            if new != -1 and new != old and old != 1:
+                raise Unscripted
         each = zip(sizes, (1,) * missing + self.shape, (0,) * missing + self._strides, strict=True)
         kept = [(old, step) if new == -1 or new == old else (new, 0) for new, old, step in each]
         return self._with([x for x, _ in kept], [x for _, x in kept], is_whole=False)
@@ -144,7 +147,12 @@ class StandIn:
         """With the size that a -1 stands for."""
         is_open = [type(x) is int and x == -1 for x in shape]
         known = prod(x for x, y in zip(shape, is_open, strict=True) if not y)
-        return tuple(self.numel() // known if y else x for x, y in zip(shape, is_open, strict=True))
+        each = zip(shape, is_open, strict=True)
+        shape = tuple(self.numel() // known if y else x for x, y in each)
+        # No later check would see that a kernel writes past a result of this shape.
+        if prod(shape) != self.numel():
+            raise Unscripted
+        return shape
 
     def _strides_for(self, shape: Shape) -> list[int] | None:
         """None unless each new axis lies within a run of old ones that one stride steps through."""
