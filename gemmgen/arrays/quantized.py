@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any, cast
@@ -247,8 +246,7 @@ def _checked_zeros(zeros: Any, element: DType | None) -> Any:
 
 def _is_an_array(part: Any) -> bool:
     """Dynamo traces this for a tensor, and could not follow `is_array`."""
-    torch = sys.modules.get("torch")
-    return (torch is not None and isinstance(part, torch.Tensor)) or is_array(part)
+    return any(x.__module__ == "torch" for x in type(part).__mro__) or is_array(part)
 
 
 def _name_of(dtype: Any) -> str:

@@ -183,7 +183,7 @@ _METHODS: dict[str, Any] = {
 def _rules_by_name() -> dict[str, list[tuple[Any, Any]]]:
     """The known functions, each with its rule. Dynamo cannot find all of them as a dict's keys."""
     rules: dict[str, list[tuple[Any, Any]]] = {}
-    for home in (functional, torch, Tensor, operator):
+    for home in (functional, torch, Tensor):
         for name, rule in (_METHODS | {"size": _size}).items():
             if callable(function := getattr(home, name, None)):
                 rules.setdefault(function.__name__, []).append((function, rule))
@@ -191,6 +191,8 @@ def _rules_by_name() -> dict[str, list[tuple[Any, Any]]]:
 
 
 _RULES = _rules_by_name()
+# Dynamo reports an operator as one of these, and in PyTorch 2.11 cannot hash its name.
+_OPERATORS = [(getattr(operator, x), rule) for x, rule in _METHODS.items() if hasattr(operator, x)]
 
 
 class _StandIn(Tensor):
@@ -212,6 +214,9 @@ class _StandIn(Tensor):
             return operands[0].element
         if function == Tensor.shape.__get__:
             return _Shape(operands[0].width)
+        for known, rule in _OPERATORS:
+            if function is known:
+                return rule(*operands, **(keywords or {}))
         for known, rule in _RULES.get(function.__name__, ()):
             if function is known:
                 return rule(*operands, **(keywords or {}))
