@@ -34,12 +34,12 @@ def is_invariant(case: GpuCase, config: StreamedConfig) -> bool:
 
 
 def cycles(case: GpuCase, config: StreamedConfig) -> float:
-    """A step waits for memory once, or twice with an index. Each row of A reads B again."""
+    """Each step waits for memory, and so does an index. Each row of A reads B again."""
     problem, call, chip, _ = case
     spec, costs = problem.spec, case.costs.staged
     blocks = known(geometry.grid(call, spec, config, chip)[WORKERS])
     waves = ceil(blocks / (call[PROCESSORS] * geometry.RESIDENTS))
-    waits = ceil(problem.k / config.tile.k) * (1 + bool(spec["b"].taken)) + 1
+    waits = ceil(problem.k / config.tile.k) + bool(spec["b"].taken) + 1
     loaded = problem.count * problem.m * problem.n * problem.k * spec["b"].dtype.size
     l2 = loaded / call[PROCESSORS] / costs.l2_bytes
     latency = waves * waits * costs.copy_latency
