@@ -210,7 +210,7 @@ def test_a_gate(hopper, gate, pattern, dtype, transposed):
 @pytest.mark.parametrize(
     "pattern",
     [
-        "192x256.*elastic$",
+        "192x256.*pingpong.*elastic$",
         "256x256.*coop.*elastic",
         "32x64.*elastic",
         "4blocks-elastic",

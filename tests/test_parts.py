@@ -10,6 +10,7 @@ import gemmgen
 from gemmgen.model.config import Config, CpuConfig, HopperConfig, StagedConfig, TinyConfig
 from tests.support import calls
 from tests.support.products import configs
+from tests.support.quantized import ACTIVATIONS, drawn
 
 
 def long_sum_of_halves(place):
@@ -75,12 +76,27 @@ def few_long_rows(place):
     return gemmgen.gemm, arrays, {"out": d.array}, [(d, expected)]
 
 
+def four_bit_weights(place):
+    (w, values), a = drawn(place, "int4-zeros", 136, 320), place.integers(9, 320)
+    arrays, d = (place.input(a, "float16"), w.T), place.output((9, 136), "float32")
+    return gemmgen.gemm, arrays, {"out": d.array}, [(d, a @ values.T)]
+
+
+def scaled_blocks(place):
+    (a, tokens), (w, values) = (
+        drawn(place, ACTIVATIONS, 70, 320),
+        drawn(place, "block-fp8", 136, 320),
+    )
+    d = place.output((70, 136), "float32")
+    return gemmgen.gemm, (a, w.T), {"out": d.array}, [(d, tokens @ values.T)]
+
+
 CALLS = [*calls.CALLS, long_sum_of_halves, odd_rows_that_adjoin, doubles, small_groups]
 CALLS += [exact_long_sum, batch_last, many_vectors, time_major, rounded_floats]
-CALLS += [one_long_sum_of_odd_rows, few_long_rows]
+CALLS += [one_long_sum_of_odd_rows, few_long_rows, four_bit_weights, scaled_blocks]
 
 _EVERY_GPU = {
-    "staged": "repacked sliced wide unaligned",
+    "staged": "repacked sliced wide unaligned scaled",
     "tiny": "whole strips batch_last steps",
     "dots": "sliced wide",
     "streamed": "streamed",
@@ -92,7 +108,7 @@ PARTS = {
     | {
         "staged": _EVERY_GPU["staged"] + " prefetched pipelined buffered thin",
         "hopper": "cooperative pingpong tma bulk rows paired repacked"
-        " loaded 2blocks 4blocks elastic claimed sliced",
+        " loaded 2blocks 4blocks elastic claimed scaled sliced",
     },
 }
 """By target and family."""

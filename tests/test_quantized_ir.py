@@ -9,6 +9,7 @@ import gemmgen
 from gemmgen.model.errors import ArgumentError
 from tests.support import references
 from tests.support.places import Host
+from tests.support.products import configs
 from tests.support.quantized import (
     E2M1,
     FORMATS,
@@ -69,6 +70,9 @@ def test_each_half_of_a_gate_has_its_own_widening(place, gate, m):
         %w = arith.mulf %real, %b_scales_element : f16"""
     arrays = place.input(a, "float16"), w.T
     options = {"gate": gate, "epilogue": lambda x, y: x - 2 * y, "out_dtype": "float32"}
+    if place.architecture != "cpu":
+        # TMA cannot part the columns of an interleaved gate.
+        options["config"] = configs("staged", gemmgen.gemm, *arrays, **options)[0]
     plan = gemmgen.plan(gemmgen.gemm, *arrays, **options)
     x, _ = references.columns(a @ ((codes - zeros) * scales).T, gate)
     _, y = references.columns(a @ (((codes ^ 8) - 8 - zeros) * scales).T, gate)
