@@ -9,6 +9,7 @@ from gemmgen.calls.kinds import kinds_of
 from gemmgen.model import fields
 from gemmgen.model.problem import Kind
 from gemmgen.plans.planned import planned_call
+from gemmgen.targets.heuristics.cells import cell_of
 from tests.support.products import derived_fields
 
 SMALL = [(16, 16, 16)] * 15
@@ -51,3 +52,10 @@ def test_tall_and_wide_problems_get_about_as_many_blocks_as_tiles():
     call = planned([(90000, 64, 64), (64, 90000, 64), *SMALL], "float32", "sm_80")
     tiles = 2 * 90000 * 64 // (call.config.tile.m * call.config.tile.n)
     assert tiles // 4 < derived_fields(call)[fields.WORKERS] < 4 * tiles
+
+
+def test_tables_of_slight_work_share_their_cells():
+    drawn = np.random.default_rng(0).integers(5, 8, (20, 2, 3)) * 8
+    drawn[:, 1] = 32
+    cells = [cell_of(planned(x, "bfloat16", "sm_90a").problem, "") for x in drawn]
+    assert len({(x.m, x.n, x.k) for x in cells}) == 1

@@ -15,6 +15,8 @@ from gemmgen.targets.parts.wide_sums import LONGEST_NARROW_SUM
 # Eight bands between powers of two. Up to 2048, no band then crosses a multiple of 128.
 BAND_BITS = 4
 _KIND_BITS = 3
+# Multiplications that a GPU ends within about the latency of a launch.
+_SLIGHT = 2**24
 # Added to the alignment of a stride, which then equals no run of small sizes.
 _FAR = 2**24
 
@@ -39,6 +41,10 @@ def cell_of(problem: Problem, exact: str) -> Problem:
     fewer = BAND_BITS - min(len(varying), 2)
     bits = {x: fewer for x in varying if x not in problem.guessed + exact}
     sizes |= {axis: _middle(own[axis], x) for axis, x in bits.items()}
+    if len(bits) > 1 and sizes["p"] * prod(rounded(x, 1) for x in longest.values()) <= _SLIGHT:
+        # Ranking a cell takes as long as a thousand such launches, so they share few.
+        bits = dict.fromkeys(bits, 1)
+        sizes |= {axis: _middle(longest[axis], 1) for axis in bits}
     placements = tuple(
         _placement(operand, x, sizes, exact)
         for operand, x in zip(spec.operands, problem.placements, strict=True)
