@@ -83,7 +83,6 @@ def test_codes_past_the_end_of_k_are_not_multiplied(hopper):
     [
         (ACTIVATIONS, FORMATS["block-fp8"], "halves", "128x128.*cooperative-tma-scaled"),
         (ACTIVATIONS, FORMATS["block-fp8-ue8m0"], None, "x192"),
-        (ACTIVATIONS, FORMATS["block-fp8"], None, "2blocks-claimed"),
         (*[Format("int8", "bfloat16", (1, 32))] * 2, "interleaved", ""),
     ],
 )

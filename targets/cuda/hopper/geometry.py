@@ -96,7 +96,6 @@ FP8_TILINGS = (
     Tiling(128, 128, 5, "pingpong"),
     Tiling(256, 256, 4, "cooperative", cluster=2),
     Tiling(128, 256, 4, "cooperative", claims=True),
-    Tiling(256, 256, 4, "cooperative", cluster=2, claims=True),
     Tiling(64, 256, 4, "pingpong"),
     *_FEW_ROWS,
 )
