@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import count
-from math import sqrt
 from typing import Any, NamedTuple
 
 import msgspec
@@ -188,10 +187,10 @@ def _ranked(
     usable = (x for x in _offered(case) if set(exact_axes(x, cell.spec)) <= set(exact))
     found = {x: cycles_of(case, x) for x in usable}
     if cell.guessed:
-        # The guess is half of the bound, but all problems may as well reach it.
+        # The guess is half of the bound. Less often, all problems reach it.
         sizes = {axis: max(1, 2 * cell.size(axis) - 2) for axis in cell.guessed}
         case = case_of(msgspec.structs.replace(cell, **sizes), machine, limit, costs)
-        found = {x: sqrt(own * cycles_of(case, x)) for x, own in found.items()}
+        found = {x: (own**2 * cycles_of(case, x)) ** (1 / 3) for x, own in found.items()}
     eager = dict.fromkeys(found, True)
     entries = {x: listed(x) for x in found if (listed := family_of(x).shortlisted_as)}
     # A shortlist suits the average problem, which a skewed table lacks.
