@@ -100,8 +100,8 @@ def gemm(a: Any, b: Any, c: Any = None, *, out: Any = None, **options: Unpack[Op
     """Multiply a strided batch of matrices.
 
     Args:
-        a: A NumPy, CuPy or PyTorch array, or a `Quantized`. Ranks and batches broadcast as in
-            `numpy.matmul`.
+        a: A NumPy, CuPy or PyTorch array, any object with `__dlpack__`, or a `Quantized`. Ranks
+            and batches broadcast as in `numpy.matmul`.
         b: The right factor, on the same device.
         c: An array to add, which broadcasts against the product.
         out: The array to write, which may be `c`, or a `Quantized`.

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from gemmgen.arrays.array import Array, Library
+from gemmgen.arrays.dlpack import Export
+from gemmgen.arrays.dlpack_library import DlpackLibrary, ExportLibrary
 from gemmgen.arrays.driver_library import DriverArray, DriverLibrary
 from gemmgen.arrays.numpy_library import NumpyLibrary
 from gemmgen.arrays.placeholder import PLACEHOLDERS, Placeholder
@@ -24,7 +26,8 @@ def view(name: str, array: Any) -> Array:
     library = _library_of(kind)
     if library is None:
         raise ArgumentTypeError(
-            f"{name} is a {kind.__name__}; it must be a NumPy or CuPy array, or a PyTorch tensor"
+            f"{name} is a {kind.__name__}; it must be a NumPy or CuPy array, a PyTorch tensor,"
+            " or have __dlpack__"
         )
     return library.view(name, array)
 
@@ -45,4 +48,6 @@ def _library_of(kind: type) -> Library | None:
         with delaying_forks():
             from gemmgen.arrays.cupy_library import CupyLibrary
         return CupyLibrary()
-    return None
+    if issubclass(kind, Export):
+        return ExportLibrary()
+    return DlpackLibrary() if hasattr(kind, "__dlpack__") else None

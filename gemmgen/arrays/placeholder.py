@@ -77,7 +77,14 @@ def outline_of(array: Placeholder) -> tuple[tuple[int | range, ...], DType]:
 
 def outline(array: Any) -> tuple[tuple[Any, ...], Any]:
     """The shape and the type of any array, or of what stands for one."""
-    return outline_of(array) if isinstance(array, Placeholder) else (array.shape, array.dtype)
+    if isinstance(array, Placeholder):
+        return outline_of(array)
+    try:
+        return array.shape, array.dtype
+    except AttributeError:
+        raise ArgumentTypeError(
+            f"a {type(array).__name__} has no shape or dtype, which take and Quantized read"
+        ) from None
 
 
 def swapped(array: Any, first: int, second: int) -> Any:

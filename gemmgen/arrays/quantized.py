@@ -253,7 +253,7 @@ def _name_of(dtype: Any) -> str:
     """NumPy takes microseconds to print a type."""
     if isinstance(dtype, np.dtype) and dtype.isnative:
         return str(dtype.type.__name__)
-    return str(dtype).removeprefix("torch.")
+    return str(dtype).rpartition(".")[2]
 
 
 def _largest(part: Any, shape: Sequence[Any]) -> tuple[int, ...]:

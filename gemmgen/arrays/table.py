@@ -219,7 +219,7 @@ class Table(Columns):
                 " make its Pointers beforehand"
             )
         copy = self.library.upload(np.stack(held), self.device, stream)
-        self._uploaded = self.library.view("table", copy)
+        self._uploaded = view("table", copy)
 
     def fields(self, name: str) -> dict[str, int]:
         """The kernel's arguments for an uploaded table that is passed as this operand."""

@@ -90,7 +90,7 @@ def take(x: Any, index: Any) -> Taken:
     if len(shape) != 1:
         raise ArgumentError(f"take's index has shape {tuple(shape)}; it must be 1-D")
     # NumPy takes microseconds to name a type.
-    if dtype not in _INDEX_TYPES and str(dtype).removeprefix("torch.") not in _INDEX_TYPES:
+    if dtype not in _INDEX_TYPES and str(dtype).rpartition(".")[2] not in _INDEX_TYPES:
         raise ArgumentTypeError(f"take's index has type {dtype}; it must be int32 or int64")
     return Taken(x, index, 0)
 

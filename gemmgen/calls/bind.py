@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, cast
 
 from gemmgen.arrays.array import NOWHERE, Array, Device, Layout, Library, parse_dtype
+from gemmgen.arrays.dlpack_library import Foreign
 from gemmgen.arrays.placeholder import PLACEHOLDERS
 from gemmgen.arrays.pointers import Pointers
 from gemmgen.arrays.quantized import Quantized
@@ -175,12 +176,9 @@ def _stream(handle: int | None, place: Array | Table, inputs: Mapping[str, Array
     if place.device.kind == "cpu":
         raise ArgumentError(f"stream is {handle}, but the operands are on {place.device}")
     for name, operand in inputs.items():
-        # On a card only such a copy is read-only.
-        is_copy = (
-            operand.first_read_only is not None
-            if isinstance(operand, Table)
-            else not operand.writable
-        )
+        # On a card, only such a copy or what DLPack exports is read-only.
+        entries = operand.entries if isinstance(operand, Table) else [operand]
+        is_copy = any(not (x.writable or isinstance(x.library, Foreign)) for x in entries)
         if is_copy and handle != place.library.current_stream(place.device):
             raise ArgumentError(
                 f"stream is {handle}, but {argument_name(name)} is a lazy negation or"

@@ -1,9 +1,12 @@
 """Launches a prepared kernel on a call's operands."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from gemmgen.arrays.array import Array, Device, Library
-from gemmgen.arrays.table import Table
+from gemmgen.arrays.dlpack import Export
+from gemmgen.arrays.dlpack_library import DlpackLibrary
+from gemmgen.arrays.table import Table, owners_of
 from gemmgen.calls.operands import Value
 from gemmgen.calls.prepared import Prepared
 from gemmgen.model import fields
@@ -15,10 +18,28 @@ from gemmgen.runtime.cards import card
 def launch(
     prepared: Prepared, operands: Mapping[str, Value], device: Device, library: Library, stream: int
 ) -> None:
+    borrowed = borrowed_in(operands) if device.is_card else []
+    # Each was first exported for the default stream.
+    exports = [Export("an operand", x, stream) for x in borrowed if stream]
     _owner, workspace = workspace_for(prepared, device, library, stream)
     bound(prepared, prepared.fields | arguments_of(operands, stream), device, stream, workspace)()
     if tables := [x for x in operands.values() if isinstance(x, Table)]:
         keep_alive(tables, {x.home for x in tables}, device, stream)
+    if borrowed:
+        # Their producers know nothing of this launch, and would reuse the memory.
+        holds.hold((operands, exports), card(device).work_on(stream))
+
+
+def borrowed_in(operands: Mapping[str, Value]) -> list[Any]:
+    """The objects that are read through DLPack."""
+    owners: list[tuple[Library, tuple[Any, ...]]] = []
+    for operand in operands.values():
+        if isinstance(operand, Table):
+            owners += operand.owners
+            owners += owners_of([*operand.device_columns.values()])
+        elif isinstance(operand, Array):
+            owners.append((operand.library, (operand.owner,)))
+    return [x for library, each in owners if isinstance(library, DlpackLibrary) for x in each]
 
 
 def keep_alive(

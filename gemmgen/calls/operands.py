@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmgen.arrays.array import CPU, Array
+from gemmgen.arrays.dlpack_library import DlpackLibrary
 from gemmgen.arrays.libraries import is_array, view
 from gemmgen.arrays.pointers import Pointers, table_of
 from gemmgen.arrays.quantized import Quantized, of_lists
@@ -156,6 +157,8 @@ def _scalar(name: str, value: Any) -> Scalar | Array:
     if array.device != CPU or array.layout.shape:
         return array
     dtype = array.layout.dtype
+    if isinstance(array.library, DlpackLibrary):
+        value = array.library.download(value)
     if dtype == DType.BOOL:
         return number_of(name, bool(value))
     is_whole = dtype in (*INTEGERS, DType.UINT8)

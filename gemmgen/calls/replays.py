@@ -11,6 +11,7 @@ from gemmgen.arrays.array import Array, Device, QuickLibrary
 from gemmgen.arrays.table import Table
 from gemmgen.calls.bind import Call
 from gemmgen.calls.forms import Form, Values, flattened, form_of, with_arrays, with_their_parts
+from gemmgen.calls.launch import borrowed_in
 from gemmgen.calls.prepared import Prepared
 from gemmgen.calls.replay import Replay
 from gemmgen.model.configuration import current
@@ -95,6 +96,8 @@ class Replays:
         """Keeps a call for replay, if its arrays are of one library and it has no list."""
         # Unlike isinstance, this is cached for a protocol.
         if call.may_wait or not issubclass(type(call.library), QuickLibrary):
+            return
+        if borrowed_in(call.operands):
             return
         settings, library = call.settings, cast(QuickLibrary, call.library)
         kinds = flattened(given, options)[1]
