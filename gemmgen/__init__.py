@@ -9,6 +9,7 @@ from gemmgen.model.forks import delaying_forks
 from gemmgen.runtime import cpu_exit as _cpu_exit  # noqa: F401
 
 if TYPE_CHECKING:
+    from gemmgen import jax as jax
     from gemmgen import torch as torch
     from gemmgen import transformers as transformers
     from gemmgen.api import gemm, gemm_array, gemm_grouped, gemm_ragged, quantize, take
@@ -69,7 +70,7 @@ _HOMES = {
     "quantize": "api",
     "take": "api",
 }
-_PACKAGES = "torch", "transformers"
+_PACKAGES = "jax", "torch", "transformers"
 
 if not TYPE_CHECKING:
 

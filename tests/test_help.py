@@ -12,12 +12,13 @@ import gemmgen
 from gemmgen.calls.options import Options
 
 NAMES = [*gemmgen.__all__, "Pointers.of", "torch.gemm", "torch.gemm_ragged", "torch.grouped_mm"]
+NAMES += ["jax.gemm", "jax.ragged_dot"]
 METHODS = ["Plan.__call__", "Plan.ir", "Plan.with_ir", "Quantized.dequantize"]
 
 
 def named(name):
-    if name.startswith("torch"):
-        pytest.importorskip("torch")
+    if name.startswith(("torch", "jax")):
+        pytest.importorskip(name.partition(".")[0])
     return operator.attrgetter(name)(gemmgen)
 
 

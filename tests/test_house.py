@@ -89,7 +89,7 @@ def test_the_caller_imports_neither_the_compiler_nor_torch(tmp_path):
         a = np.ones((8, 8), np.float16)
         gemmgen.gemm(a, a)
         gemmgen.plan(gemmgen.gemm, a, a, target="sm_90a").ir("vector")
-        print([name for name in ("iree.compiler", "torch") if name in sys.modules])
+        print([name for name in ("iree.compiler", "torch", "jax") if name in sys.modules])
     """
     assert run_script(script, GEMMGEN_CACHE_DIR=tmp_path) == "[]"
 

@@ -49,6 +49,11 @@ SIGNATURES = {
         "(a=None, b=None, offs=None, bias=None, out_dtype=None, *, mat_a=None, mat_b=None)"
     ),
     "transformers.register": "()",
+    "jax.gemm": f"(a, b, *, {FUSED})",
+    "jax.ragged_dot": (
+        "(lhs, rhs, group_sizes, precision=None, preferred_element_type=None, group_offset=None,"
+        f" out_sharding=None, *, {FUSED})"
+    ),
 }
 VALUES = "COLUMN PROBLEM ROW Error Plan Plan.config Plan.workspace_bytes"
 OPTIONS = """alpha beta bias counts activation gate epilogue extras scale_a scale_b scale_d
@@ -79,6 +84,8 @@ OWN_FLAGS = {
 def test_signatures(name):
     if name.startswith(("torch", "transformers")):
         pytest.importorskip("torch")
+    if name.startswith("jax"):
+        pytest.importorskip("jax")
     found = inspect.signature(operator.attrgetter(name)(gemmgen))
     parameters = [x.replace(annotation=x.empty) for x in found.parameters.values()]
     assert str(inspect.Signature(parameters)) == SIGNATURES[name]
@@ -86,8 +93,9 @@ def test_signatures(name):
 
 def test_nothing_else_is_public():
     pytest.importorskip("torch")
+    pytest.importorskip("jax")
     names = set(gemmgen.__all__)
-    for package in ("torch", "transformers"):
+    for package in ("jax", "torch", "transformers"):
         names |= {f"{package}.{x}" for x in getattr(gemmgen, package).__all__}
     for kind in (gemmgen.Plan, gemmgen.Pointers, gemmgen.Placeholder):
         names |= {f"{kind.__name__}.{x}" for x in dir(kind) if not x.startswith("_")}
