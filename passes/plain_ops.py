@@ -86,7 +86,7 @@ def _check(op: ir.Operation) -> Sequence[Number]:
             raise ArgumentError(
                 f"the IR applies {op.name} to {type_}, which gemmgen does not lower"
             )
-        is_read = op.name == "arith.extf" and op.result.type.width >= 16
+        is_read = op.name == "arith.extf" and str(op.result.type) in ("f16", "bf16", "f32", "f64")
         if type_ in map(types.element, _ONLY_READ) and not (is_read or op.name == "arith.bitcast"):
             raise ArgumentError(
                 f"the IR applies {op.name} to {type_}; gemmgen only takes that type's bits, or"
