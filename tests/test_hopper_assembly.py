@@ -86,7 +86,8 @@ def test_the_bulk_storer(n):
         Placeholder((900, n, 64), "float16"),
         Placeholder((900, 64, n), "float16", (64 * n, 1, 64)),
     )
-    assert "cp.async.bulk.global" in check_assembles_cleanly(gemmgen.gemm, arrays)
+    config = configs("-bulk", gemmgen.gemm, *arrays, target="sm_90a")[0]
+    assert "cp.async.bulk.global" in check_assembles_cleanly(gemmgen.gemm, arrays, config=config)
 
 
 @pytest.mark.parametrize(("gate", "transposed"), [("halves", "b"), ("interleaved", "")])
