@@ -87,6 +87,15 @@ def test_offsets_indices_and_lists():
     np.testing.assert_array_equal(np.vstack(found), np.vstack([A, A[:2]]) @ B)
 
 
+@pytest.mark.parametrize("left", [[A], Pointers.of([A])])
+def test_no_call_is_warm_since_that_would_skip_the_order_of_streams(left, monkeypatch):
+    right, out, launches = Pointers.of([Foreign(B)]), Pointers.of([A @ B]), []
+    monkeypatch.setattr("gemmgen.api.launch", lambda *given: launches.append(given))
+    for _ in range(4):
+        gemmgen.gemm_grouped(left, right, out=out)
+    assert len(launches) == 4
+
+
 def test_a_copy_of_pointers_follows_the_copied_objects():
     out = Foreign(np.zeros((10, 8), np.float32))
     other, table = pickle.loads(pickle.dumps((out, Pointers.of([out]))))

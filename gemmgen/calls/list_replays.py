@@ -9,6 +9,7 @@ from gemmgen.arrays.quantized import Quantized
 from gemmgen.arrays.table import Table
 from gemmgen.calls.bind import Call
 from gemmgen.calls.forms import Form, Values, flattened, form_of
+from gemmgen.calls.launch import borrowed_in
 from gemmgen.calls.list_arguments import (
     SEQUENCES,
     as_given,
@@ -63,9 +64,9 @@ class ListReplays(Replays):
         values = self._flattened(given, options)[0] if isinstance(call.operands["a"], Table) else ()
         if not any(type(x) in SEQUENCES for x in values):
             super().remember(given, options, call, prepared)
-        elif not (call.may_wait or call.settings.reduced) and issubclass(
-            type(call.library), QuickLibrary
-        ):
+        elif not (
+            call.may_wait or call.settings.reduced or borrowed_in(call.operands)
+        ) and issubclass(type(call.library), QuickLibrary):
             self._remember_lists(given, options, call, prepared)
 
     def clear(self) -> None:
