@@ -58,10 +58,9 @@ if __name__ == "__main__":
     awq = from_awq(words(codes, AWQ_ORDER), words(zeros, AWQ_ORDER), scales, GROUP)
 
     x = torch.randn(5, K).half()
-    expected = x.float() @ ((codes - zeros[g_idx]) * scales[g_idx].float())
+    # A GPU rounds each weight to float16, and the CPU does not.
+    widened = (codes - zeros[g_idx]) * scales[g_idx].to(x.dtype if x.is_cuda else torch.float32)
+    expected = x.float() @ widened.float()
     for weight in (gptq, awq):
-        # A GPU rounds each weight to float16.
-        torch.testing.assert_close(
-            gemmgen.gemm(x, weight.T).float(), expected, atol=5e-3, rtol=1e-3
-        )
+        torch.testing.assert_close(gemmgen.gemm(x, weight.T), expected.half())
     print(f"GPTQ and AWQ both became {gptq}")
