@@ -6,7 +6,7 @@ from typing import Any
 from gemmgen.arrays.array import Array, Device, Library
 from gemmgen.arrays.dlpack import Export
 from gemmgen.arrays.dlpack_library import DlpackLibrary
-from gemmgen.arrays.table import Table, owners_of
+from gemmgen.arrays.table import Table
 from gemmgen.calls.operands import Value
 from gemmgen.calls.prepared import Prepared
 from gemmgen.model import fields
@@ -19,8 +19,8 @@ def launch(
     prepared: Prepared, operands: Mapping[str, Value], device: Device, library: Library, stream: int
 ) -> None:
     borrowed = borrowed_in(operands) if device.is_card else []
-    # Each was first exported for the default stream.
-    exports = [Export("an operand", x, stream) for x in borrowed if stream]
+    # The first export was for the default stream, and a Pointers' may be long past.
+    exports = [Export("an operand", x, stream) for x in borrowed]
     _owner, workspace = workspace_for(prepared, device, library, stream)
     bound(prepared, prepared.fields | arguments_of(operands, stream), device, stream, workspace)()
     if tables := [x for x in operands.values() if isinstance(x, Table)]:
@@ -32,14 +32,13 @@ def launch(
 
 def borrowed_in(operands: Mapping[str, Value]) -> list[Any]:
     """The objects that are read through DLPack."""
-    owners: list[tuple[Library, tuple[Any, ...]]] = []
+    arrays: list[Array] = []
     for operand in operands.values():
         if isinstance(operand, Table):
-            owners += operand.owners
-            owners += owners_of([*operand.device_columns.values()])
+            arrays += *operand.entries, *operand.device_columns.values()
         elif isinstance(operand, Array):
-            owners.append((operand.library, (operand.owner,)))
-    return [x for library, each in owners if isinstance(library, DlpackLibrary) for x in each]
+            arrays.append(operand)
+    return [x.owner for x in arrays if type(x.library) is DlpackLibrary]
 
 
 def keep_alive(
