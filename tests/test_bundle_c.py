@@ -49,6 +49,62 @@ def test_c_gives_the_right_result_with_a_workspace_and_without(place, make, tmp_
         )
         calls.check(outputs)
 
+    # With an alpha of 0, the factors may be NULL.
+    for stored, _ in outputs:
+        stored.reset()
+    function(*arrays, **options | {"alpha": 0})
+    wanted = [(x, place.get(x.array).copy()) for x, _ in outputs]
+    for stored, _ in outputs:
+        stored.reset()
+    nulls = {"alpha": 0, "alpha_imaginary": 0, "a": None, "b": None}
+    assert bundle.call("product", function, *arrays, change=nulls, **options) == 0
+    calls.check(wanted)
+
+
+@pytest.mark.parametrize(
+    ("function", "layout"),
+    [
+        *product([gemmgen.gemm, gemmgen.gemm_grouped], ["alike", "transposed"]),
+        (gemmgen.gemm, "gated"),
+        (gemmgen.gemm_array, "alike"),
+    ],
+)
+def test_c_may_be_null_where_beta_is_0(place, function, layout, tmp_path):
+    is_listed = function != gemmgen.gemm
+    a, b, c = place.integers(2, 40, 8), place.integers(2, 8, 48), place.integers(2, 40, 48)
+    options, expected = {"beta": 2}, a @ b
+    if layout == "gated":
+        options |= {"gate": "halves", "epilogue": lambda gate, up: gate + up}
+        expected = sum(np.split(expected, 2, axis=-1))
+    arrays = [place.input(a), place.input(b), place.input(c, transposed=layout == "transposed")]
+    arrays = [list(x) for x in arrays] if is_listed else arrays
+    d = place.output(expected.shape)
+    options |= {"out": list(d.array) if is_listed else d.array, "max_workspace": 0}
+    bundle = built(tmp_path, place, function, arrays, options)
+    call = partial(bundle.call, "product", function, *arrays, **options)
+    assert call(change={"c": None}) == BAD_POINTER
+    if place.architecture != "cpu" and (function, layout) == (gemmgen.gemm_grouped, "transposed"):
+        assert call(change={"c": None, "beta": 0}) == BAD_POINTER
+        return
+    nulls = place.put(np.zeros(2, np.int64))
+    for null in [None, *[place.address(nulls)] * is_listed]:
+        d.reset()
+        assert call(change={"c": null, "ldc": 0, "beta": 0}) == 0
+        d.check(expected)
+    if function != gemmgen.gemm_grouped and layout == "alike":
+        assert call(change={"lda": 0, "ldb": 0, "ldc": 0}) == 0
+        d.check(a[:, :1].repeat(40, 1) @ b[:, :1].repeat(8, 1) + 2 * c[:, :1])
+
+
+def test_edited_ir_needs_every_operand(host, tmp_path):
+    """It may read them whatever alpha is."""
+    a, d = ones(2, 8, 8)
+    plan = gemmgen.plan(gemmgen.gemm, a, a, max_workspace=0)
+    edited = plan.with_ir(plan.ir().replace("arith.cmpf oeq", "arith.cmpf false"))
+    gemmgen.build({"product": edited}, tmp_path / "kernels")
+    call = partial(CBundle(tmp_path / "kernels", host).call, "product", gemmgen.gemm, a, a, out=d)
+    assert call(change={"a": None, "alpha": 0}) == BAD_POINTER
+
 
 @pytest.mark.parametrize("make", [calls.plain, calls.unaligned, calls.long_sum, calls.array])
 def test_c_wants_the_workspace_that_python_does(place, make, tmp_path):

@@ -230,7 +230,7 @@ def test_c_folds_the_calls_whose_strides_allow_it(place, tmp_path):
     # A status that no call gives shows which way this one went.
     for source in (tmp_path / "kernels").glob("bundle_*.c"):
         mark = "if (v[GG_count] == 2 && threads == 77) return 77;"
-        last = "return status ? status : gg_run"
+        last = "if (!status) status = gg_run"
         source.write_text(source.read_text().replace(last, f"{mark}\n{last}"))
     bundle = CBundle(tmp_path / "kernels", place)
     for right, folds in ((b, True), (other, False)):

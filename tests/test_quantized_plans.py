@@ -79,6 +79,8 @@ def test_a_bundle_serves_c_its_plan_and_ordinary_calls(
     bundle = CBundle(tmp_path / "kernels", place)
     assert bundle.call("product", function, *arrays, **options) == 0
     check()
+    nulls = dict.fromkeys(x + y for x in "ab" for y in ("", "_scales")) | {"alpha": 0}
+    assert bundle.call("product", function, *arrays, change=nulls, **options) == 0
     uninstall()
     for run in (gemmgen.load(tmp_path / "kernels")["product"], function):
         _, arrays, options, check = make(place)

@@ -33,8 +33,14 @@ static void gg_offer_workspace(int64_t *v, void *memory, size_t bytes, int64_t l
 static int gg_call(const gg_choice *choices, int64_t *v, int threads, void *stream) {
   gg_device device;
   gg_kernel *kernel = 0;
-  int status = gg_pick(choices, v, threads, &device, &kernel);
-  return status ? status : gg_run(kernel, v, &device, stream);
+  void *row = 0;
+  int status = v[GG_row_bytes] ? gg_borrow(&row, (size_t)v[GG_row_bytes], stream) : 0;
+  if (status) return status;
+  if (row) v[v[GG_row_slot]] = (intptr_t)row;
+  status = gg_pick(choices, v, threads, &device, &kernel);
+  if (!status) status = gg_run(kernel, v, &device, stream);
+  if (row) gg_give_back(row, stream);
+  return status;
 }
 
 static size_t gg_wanted_workspace(const gg_choice *choices, int64_t *v, int threads, int64_t limit) {

@@ -159,20 +159,22 @@ static inline int gg_check_operands(const gg_operand *operands, int number, int6
   int status = 0, first = 0;
   while (!operands[first].is_output) first++;
   for (int i = 0; !GG_ON_A_CARD && !status && i < number; i++)
-    if (operands[i].is_table) status = gg_check_entries(operands + i, operands + first, count);
+    if (operands[i].is_table && !operands[i].is_replaced)
+      status = gg_check_entries(operands + i, operands + first, count);
   for (int i = first; !status && i < number; i++) status = gg_check_output(operands, i, count);
   return status;
 }
 
 /* Of a grouped call. Each must be a multiple of `width`. */
 static inline int gg_check_sizes(const int64_t *sizes, int64_t count, int width, int64_t most) {
+  if (count && !sizes) return GEMMGEN_BAD_POINTER;
   for (int64_t p = 0; !GG_ON_A_CARD && p < count; p++)
     if (sizes[p] < 0 || sizes[p] > most || sizes[p] & (width - 1)) return GEMMGEN_BAD_SIZE;
   return 0;
 }
 
 static inline int gg_check_halves(const int64_t *halves, const int64_t *sizes, int64_t count) {
-  for (int64_t p = 0; !GG_ON_A_CARD && p < count; p++)
+  for (int64_t p = 0; !GG_ON_A_CARD && halves && p < count; p++)
     if (halves[p] != sizes[p] / 2) return GEMMGEN_BAD_SIZE;
   return 0;
 }

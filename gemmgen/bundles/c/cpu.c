@@ -1,11 +1,9 @@
 /* The CPU. Each kernel is an object file that IREE wrote, called here once for each worker. */
 
-#include <sched.h>
+#include <errno.h>
 
-#define GG_MOST_THREADS 256
 #define GG_LIBRARY_VERSION 6
 #define GG_STACK_NEEDED (128 << 10)
-#define GG_LEAST_STACK_OF_A_THREAD (1 << 20)
 
 /* The parts that a kernel reads of IREE's structures for a dispatch and a library. */
 typedef struct {
@@ -21,10 +19,8 @@ struct gg_library {
 };
 
 typedef struct {
-  const gg_dispatch *dispatch;
+  gg_dispatch dispatch;
   gg_entry *entry;
-  pthread_t thread;
-  int has_thread;
 } gg_worker;
 
 typedef struct {
@@ -35,27 +31,16 @@ typedef struct {
 static _Alignas(16) const int64_t gg_zeros[16];
 
 static int gg_find_device(gg_device *found, int threads) {
-  const char *setting = getenv("GEMMGEN_NUM_THREADS");
-  cpu_set_t cores;
-  if (threads < 1 && setting) threads = atoi(setting);
-  if (threads < 1 && !sched_getaffinity(0, sizeof cores, &cores)) threads = CPU_COUNT(&cores);
-  *found = (gg_device){.processors = gg_least(gg_most(threads, 1), GG_MOST_THREADS)};
+  *found = (gg_device){.processors = gg_thread_count(threads)};
   return 0;
 }
 
-/* A default stack may be small, as musl's is. */
-static int gg_start_thread(pthread_t *thread, void *(*function)(void *), void *argument) {
-  pthread_attr_t attributes;
-  size_t bytes = 0;
-  int status = pthread_attr_init(&attributes);
-  if (status) return status;
-  pthread_attr_getstacksize(&attributes, &bytes);
-  if (bytes < GG_LEAST_STACK_OF_A_THREAD)
-    pthread_attr_setstacksize(&attributes, GG_LEAST_STACK_OF_A_THREAD);
-  status = pthread_create(thread, &attributes, function, argument);
-  pthread_attr_destroy(&attributes);
-  return status;
+static inline int gg_borrow(void **memory, size_t bytes, void *stream) {
+  (void)stream;
+  return (*memory = malloc(bytes)) ? 0 : ENOMEM;
 }
+
+static inline void gg_give_back(void *memory, void *stream) { (void)stream, free(memory); }
 
 /* Asking for the main thread's stack reads a file, so each thread asks once. A coroutine's own
  * stack lies elsewhere, and its size is unknown. */
@@ -72,10 +57,11 @@ static int gg_is_short_of_stack(void) {
   return (uintptr_t)__builtin_frame_address(0) - (uintptr_t)end < GG_STACK_NEEDED;
 }
 
-static void *gg_work(void *worker) {
+/* A workgroup's second coordinate is the worker's number, counted from 1. */
+static void gg_enter(void *worker, int turn) {
   const gg_worker *own = worker;
-  own->entry(gg_zeros, own->dispatch, gg_zeros);
-  return 0;
+  _Alignas(16) const uint32_t workgroup[16] = {0, (uint32_t)turn + 1};
+  own->entry(gg_zeros, &own->dispatch, workgroup);
 }
 
 /* Not inlined, so that a caller with little stack does not hold its frame. */
@@ -83,23 +69,11 @@ __attribute__((noinline)) static void *gg_launch_all(void *job) {
   const gg_kernel *kernel = ((gg_job *)job)->kernel;
   int64_t *v = ((gg_job *)job)->v;
   int64_t block[GG_SLOTS], *const address = block;
-  const gg_dispatch dispatch = {.constants = &address};
-  gg_entry *entry = kernel->query(GG_LIBRARY_VERSION, gg_zeros)->entries[0];
-  gg_worker workers[GG_MOST_THREADS];
-  const int count = (int)v[GG_workers];
+  gg_worker worker = {{.constants = &address}, kernel->query(GG_LIBRARY_VERSION, gg_zeros)->entries[0]};
   for (int launch = 0; launch < kernel->launch_count; launch++) {
     v[GG_launch_number] = launch;
     gg_pack(kernel, v, block);
-    for (int i = 0; i < count; i++) {
-      gg_worker *own = workers + i;
-      *own = (gg_worker){.dispatch = &dispatch, .entry = entry};
-      own->has_thread = i && !gg_start_thread(&own->thread, gg_work, own);
-    }
-    /* No worker waits for another, so the caller can stand in for any that got no thread. */
-    for (int i = 0; i < count; i++)
-      if (!workers[i].has_thread) gg_work(workers + i);
-    for (int i = 0; i < count; i++)
-      if (workers[i].has_thread) pthread_join(workers[i].thread, 0);
+    gg_share_work(gg_enter, &worker, (int)v[GG_workers]);
   }
   return 0;
 }

@@ -47,6 +47,16 @@ static int gg_find_device(gg_device *found, int threads) {
   return !status && major == 9 ? gg_count_clusters(found) : (int)status;
 }
 
+static inline int gg_borrow(void **memory, size_t bytes, void *stream) {
+  CUdeviceptr address = 0;
+  CUresult status = cuMemAllocAsync(&address, bytes, stream);
+  return *memory = (void *)(uintptr_t)address, (int)status;
+}
+
+static inline void gg_give_back(void *memory, void *stream) {
+  cuMemFreeAsync((CUdeviceptr)(uintptr_t)memory, stream);
+}
+
 /* A library, unlike a module, serves every context. */
 static int gg_load(const gg_kernel *kernel, gg_loaded *loaded) {
   CUlibrary library;

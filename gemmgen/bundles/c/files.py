@@ -87,8 +87,8 @@ class _Source:
         yield f"#define GG_MOST_LAUNCHES {max(len(x.launches) for x in interfaces)}"
         yield f"#define GG_NO_LIMIT INT64_C({NO_LIMIT})"
         yield f"#define GG_ON_A_CARD {int(runtime != 'cpu')}\n"
-        yield from map(_fixed, ("operands.c", "checks.c", "folding.c", "kernels.c"))
-        yield from map(_fixed, (f"{runtime}.c", "call.c"))
+        yield from map(_fixed, ("operands.c", "ignored.c", "checks.c", "folding.c", "kernels.c"))
+        yield from map(_fixed, (*["threads.c"] * (runtime == "cpu"), f"{runtime}.c", "call.c"))
         yield from (slots.declaration() for slots in self._slots.values())
         yield from body
 
@@ -154,7 +154,8 @@ class _Source:
                 yield f"#if {_is_linked(chip)}"
                 yield f"  {{gg_runs_{target}, {folds}, {count}, {routes}}},\n#endif"
         yield "  {0, 0, 0, 0},\n};\n"
-        yield from reader(name, spec, sketch.problem({}), self._slots_for(spec))
+        is_edited = self._plans[name].edited_ir is not None
+        yield from reader(name, spec, sketch.problem({}), self._slots_for(spec), is_edited)
         yield f"""
 int {name}(const {name}_args *args, void *stream) {{
   int64_t v[GG_SLOTS] = {{0}};

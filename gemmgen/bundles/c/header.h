@@ -7,6 +7,8 @@
  * which is positive. name_workspace gives the bytes that the fastest kernel wants for the same
  * arguments, or 0 if they are wrong. Both may be called from many threads.
  *
+ * As in BLAS, a and b may be NULL where alpha is 0, and c where beta is, as may their tables' entries.
+ *
  * With a gemmgen_status, nothing was written. What tables, sizes, offsets, counts and indices hold is
  * checked on the CPU, and not on a card, where the host would have to wait for it.
  */
@@ -21,7 +23,7 @@ enum gemmgen_status {
   GEMMGEN_BAD_SIZE = -2,     /* a size is negative or above 2^31 - 1, with a gate n is odd, as
                                 is a size along which elements share bytes, edited IR would leave
                                 an operand, or a reduction or batch_invariant lacks its workspace */
-  GEMMGEN_BAD_POINTER = -3,  /* one is NULL, or on a card not aligned to its element */
+  GEMMGEN_BAD_POINTER = -3,  /* one that is needed is NULL, or on a card is misaligned */
   GEMMGEN_BAD_STRIDE = -4,   /* an output overlaps itself */
   GEMMGEN_WRONG_CHIP = -5,   /* the plan has no kernel for this device */
   GEMMGEN_BAD_OFFSETS = -6,  /* offsets, which are the groups' ends, fall; they, a count or an index

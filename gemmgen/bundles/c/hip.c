@@ -22,6 +22,12 @@ static int gg_find_device(gg_device *found, int threads) {
   return (int)status;
 }
 
+static inline int gg_borrow(void **memory, size_t bytes, void *stream) {
+  return (int)hipMallocAsync(memory, bytes, stream);
+}
+
+static inline void gg_give_back(void *memory, void *stream) { (void)hipFreeAsync(memory, stream); }
+
 static int gg_load(const gg_kernel *kernel, gg_loaded *loaded) {
   hipModule_t module;
   hipError_t status = hipModuleLoadData(&module, kernel->image);

@@ -79,7 +79,7 @@ def members(spec: Spec) -> Iterator[tuple[str, str]]:
         "size_t workspace_bytes",
         "reductions need it" if spec.has_reductions else "with too little, a slower kernel runs",
     )
-    yield "int threads", "on the CPU; 0 for GEMMGEN_NUM_THREADS, or else every core"
+    yield "int threads", "on the CPU; 0 for GEMMGEN_NUM_THREADS, OMP_NUM_THREADS or the cores"
 
 
 def _of_operand(spec: Spec, operand: Operand, dimension: str) -> Iterator[tuple[str, str]]:

@@ -15,9 +15,11 @@ public register reinterpret_cast requires restrict return short signed sizeof st
 static_cast struct switch template this thread_local throw true try typedef typeid typename typeof
 union unsigned using virtual void volatile while xor xor_eq main linux unix NULL args stream v abs
 atoi calloc clock div exit free getenv index labs malloc memcpy memmove memset rand random select
-strcmp strcspn strlen strtol system time
+strcmp strcspn strlen strtol system time access alarm asprintf close dup errno fclose fopen fork
+fscanf getline kill link nice open pause pipe printf raise read remove rename rewind signal sleep
+stderr stdin stdout strrchr strsep strstr sync syscall truncate unlink write
 """
-_RESERVED = re.compile(r"(gg|gemmgen|pthread|sched)_.*|(GG|GEMMGEN|CU).*|(cu|hip)[A-Z].*|.*_t")
+_RESERVED = re.compile(r"(gg|gemmgen|omp|pthread|sched)_.*|(GG|GEMMGEN|CU).*|(cu|hip)[A-Z].*|.*_t")
 _LONGEST = 100
 
 

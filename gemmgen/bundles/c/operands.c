@@ -14,6 +14,7 @@ typedef struct {
   int element, rank, unit; /* its bytes, its dimensions, and the one with stride 1, or -1 */
   int is_table, is_output, is_halved, is_cut, is_grouped;
   int is_ignored;        /* by BLAS's rules, for an alpha or a beta of 0 */
+  int is_replaced;       /* its table has no entries, and one address for all problems */
   int may_be_the_output; /* each element is read only for the output's with the same indices */
   int halved_columns;    /* a bit for each of the size_columns that holds twice the size */
   int taken;             /* 1 + the dimension from which an index takes so many `picks`, or 0 */
@@ -122,13 +123,14 @@ static inline int gg_table(int64_t *v, const gg_operand *x) {
     return GEMMGEN_BAD_STRIDE;
   }
   *field++ = x->element;
-  field = gg_column(field, x->address, 0, x);
+  field = gg_column(field, x->is_replaced ? 0 : x->address, 0, x);
   field = gg_column(field, 0, x->offset, x);
   for (int i = 0; i < x->rank; i++) {
     int64_t stride = i == x->unit ? 1 : x->strides[i];
     int has_a_stride = i != x->unit && x->blocks[i] != GG_WHOLE;
     int is_missing = !x->size_columns[i] || (has_a_stride && !x->stride_columns[i]);
-    if (x->is_grouped && is_missing && i + 1 != x->reduced) return GEMMGEN_BAD_POINTER;
+    if (x->is_grouped && is_missing && i + 1 != x->reduced && !x->is_replaced)
+      return GEMMGEN_BAD_POINTER;
     *field++ = x->stride_columns[i] ? -v[GG_START] : stride * x->element;
     /* A group's size is too large for its blocks, as for a gated output, but the least counts. */
     field = gg_column(field, x->size_columns[i], gg_length(x, i), x);

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from gemmgen.bundles.c import ignored
 from gemmgen.bundles.c.members import (
     batch_axes,
     batch_member,
@@ -15,13 +16,13 @@ from gemmgen.bundles.c.names import identifier
 from gemmgen.model import facts, fields
 from gemmgen.model.dtypes import INTEGERS, NIBBLES
 from gemmgen.model.problem import Problem
-from gemmgen.model.roles import Place, index_of, multiplier_of, whole_of
+from gemmgen.model.roles import Place, index_of, whole_of
 from gemmgen.model.spec import Operand, Spec
 
 MEMORY, WORKSPACE_BYTES = "memory", "workspace_bytes"
 COMMON = (
     *(fields.COUNT, "m", "n", "k", *map(facts.largest, "mn"), facts.PROCESSORS, facts.LIMIT),
-    *(facts.CLUSTERS_OF_FOUR, facts.KNOWS_SIZES),
+    *(facts.CLUSTERS_OF_FOUR, facts.KNOWS_SIZES, ignored.ROW_SLOT, ignored.ROW_BYTES),
     *(MEMORY, WORKSPACE_BYTES, fields.WORKSPACE, fields.WORKERS, fields.LAUNCH_NUMBER),
 )
 """The slots that the fixed sources use, each as GG_ and its name."""
@@ -71,29 +72,31 @@ def _slots_of(operand: Operand) -> Iterator[str]:
         yield from (*fields.column(fields.size(name, x)), *fields.column(fields.stride(name, x)))
 
 
-def reader(name: str, spec: Spec, planned: Problem, slots: Slots) -> Iterator[str]:
+def reader(name: str, spec: Spec, planned: Problem, slots: Slots, is_edited: bool) -> Iterator[str]:
     """The function that reads a plan's struct into slots.
 
     A query for the workspace may come before the operands are placed or their tables filled, so
-    only one that `is_a_call` has those checked.
+    only one that `is_a_call` has those checked. Edited IR may read what BLAS's rules ignore.
     """
-    yield f"static int gg_read_{name}(const {name}_args *args, int64_t *v, int is_a_call) {{"
-    yield "  if (!args || args->size != sizeof *args) return GEMMGEN_WRONG_STRUCT;"
+    yield f"static int gg_read_{name}(const {name}_args *given, int64_t *v, int is_a_call) {{"
+    yield "  if (!given || given->size != sizeof *given) return GEMMGEN_WRONG_STRUCT;"
+    yield f"  {name}_args own = *given, *args = &own;"
     if spec.mode == "grouped" and spec.has_exact_sums:
         promised = "args->largest_k > 0 ? args->largest_k : INT32_MAX"
         yield f"  {slots.value(facts.largest('k'))} = {promised};"
-    lines = *_sizes(spec, planned), *_operands(spec, slots), *_checks(spec)
+    lines = *_sizes(spec, planned, is_edited), *_operands(spec, slots, is_edited), *_checks(spec)
     yield from (f"  {line}" for line in lines)
     yield "}"
 
 
-def _sizes(spec: Spec, planned: Problem) -> Iterator[str]:
+def _sizes(spec: Spec, planned: Problem, is_edited: bool) -> Iterator[str]:
     counts = [f"args->{batch_member(spec, 'batch_count', x)}" for x in batch_axes(spec)]
     given = [f"args->{'typical_' * (spec.mode == 'grouped')}{axis}" for axis in "mnk"]
     for size in (*counts, *given):
         yield f"if (!gg_is_size({size})) return GEMMGEN_BAD_SIZE;"
     for axis in (x for x in "mnk" if _is_even(spec, x) and spec.mode != "grouped"):
         yield f"if (args->{axis} % 2) return GEMMGEN_BAD_SIZE;"
+    yield from () if is_edited else ignored.without_k(spec)
     yield f"v[GG_count] = {counts[0]};"
     for count in counts[1:]:
         yield f"v[GG_count] = gg_times(v[GG_count], {count});"
@@ -133,7 +136,7 @@ def _in_memory(spec: Spec) -> list[Operand]:
     return sorted(stored, key=lambda x: x in spec.output_scales)
 
 
-def _operands(spec: Spec, slots: Slots) -> Iterator[str]:
+def _operands(spec: Spec, slots: Slots, is_edited: bool) -> Iterator[str]:
     for operand in (x for x in spec.operands if x.storage == "number"):
         name = operand.name
         if is_a_whole_zero_point(operand):
@@ -143,12 +146,13 @@ def _operands(spec: Spec, slots: Slots) -> Iterator[str]:
         if operand.dtype.parts > 1:
             yield f"{slots.value(fields.imaginary(name))} = gg_bits(args->{name}_imaginary);"
     in_memory = _in_memory(spec)
-    yield "const gg_operand operands[] = {"
+    yield "gg_operand operands[] = {"
     for operand in in_memory:
         yield "  {"
         yield from (f"    .{x} = {y}," for x, y in _described(spec, operand).items() if y)
         yield "  },"
     yield "};"
+    yield from () if is_edited else ignored.stand_ins(spec, in_memory, slots.__getitem__)
     yield "int status = 0;"
     for number, operand in enumerate(in_memory):
         own_slots = f"v + {slots[facts.base(operand.name)]}"
@@ -166,7 +170,7 @@ def _checks(spec: Spec) -> Iterator[str]:
     if needs_half_n(spec):
         yield "if ((status = gg_check_halves(args->half_n, args->n, v[GG_count]))) return status;"
     if spec.split:
-        cutter, length = f"args->{spec.cutter}", f"args->{spec.split}"
+        cutter, length = f"args->{spec.cutter}", f"given->{spec.split}"
         arguments = (
             f"{cutter}, sizeof *{cutter}, v[GG_count], {length}, {int(bool(spec.packed_axis))}"
         )
@@ -192,7 +196,7 @@ def _described(spec: Spec, operand: Operand) -> dict[str, str | int]:
         "rank": len(operand.axes),
         "unit": operand.axes.index(unit) if unit else -1,
         "is_table": int(is_table),
-        "is_ignored": _is_ignored(spec, operand),
+        "is_ignored": ignored.is_ignored(spec, operand),
         "may_be_the_output": _is_placed_like_the_output(spec, operand) if may_be_c else 0,
         "is_output": int(operand.role.is_written),
         **rows_of(operand, spec.split),
@@ -248,13 +252,6 @@ def _is_placed_like_the_output(spec: Spec, operand: Operand) -> str | int:
         return 0
     members = [[x.name, *(stride_member(spec, x, axis) for axis in x.axes)] for x in indices]
     return " && ".join(f"args->{x} == args->{y}" for x, y in zip(*members, strict=True) if x)
-
-
-def _is_ignored(spec: Spec, operand: Operand) -> str:
-    scalar = multiplier_of(operand.name)
-    if not scalar or spec[scalar].storage != "number":
-        return ""
-    return f"!args->{scalar}" + f" && !args->{scalar}_imaginary" * (spec[scalar].dtype.parts > 1)
 
 
 def _is_half_as_wide(spec: Spec, operand: Operand, axis: str) -> bool:
