@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -94,10 +95,11 @@ def write_bundle(
         if with_vmfb and isinstance(x.machine.chip, CpuChip)
     }
     recipes = [x for each in wanted.values() for one in each for x in one.recipes]
-    compiled = _compiled([*recipes, *filter(None, map(_as_object, recipes)), *modules.values()])
+    compiled = compiled_kernels(
+        [*recipes, *filter(None, map(as_object, recipes)), *modules.values()]
+    )
 
-    # With no such file, Git on Windows would change line ends, and so checksums.
-    files = {".gitattributes": b"* -text\n"} | {x: compiled[y].binary for x, y in modules.items()}
+    files = {x: compiled[y].binary for x, y in modules.items()}
     entries = {}
     for name, each in parts.items():
         selections = [_selection(x, compiled) for x in wanted[name]]
@@ -105,7 +107,15 @@ def write_bundle(
         first = each[0].planned
         stored = tuple(_stored(x, files, " ".join(parts)) for x in selections)
         entries[name] = PlanEntry(first.sketch, first.edited_ir, stored)
-    files |= c_files(entries, files)
+    return finish(path, files | c_files(entries, files), entries)
+
+
+def finish(
+    path: Path, files: Mapping[str, bytes], entries: dict[str, PlanEntry]
+) -> manifest.Contents:
+    """Writes the files, with their manifest."""
+    # With no such file, Git on Windows would change line ends, and so checksums.
+    files = {".gitattributes": b"* -text\n", **files}
     contents = manifest.Contents({x: checksum(files[x]) for x in sorted(files)}, entries)
     folders.write(path, files | {manifest.NAME: manifest.encoded(contents)})
     return contents
@@ -128,12 +138,12 @@ def _check(parts: Mapping[str, Sequence[Part]]) -> None:
             raise ArgumentError(f"{name} has two plans for {target}")
 
 
-def _as_object(recipe: Recipe) -> Recipe | None:
+def as_object(recipe: Recipe) -> Recipe | None:
     is_cpu = isinstance(chip_named(recipe.target), CpuChip)
     return msgspec.structs.replace(recipe, form="object") if is_cpu else None
 
 
-def _compiled(recipes: Sequence[Recipe]) -> dict[Recipe, Kernel]:
+def compiled_kernels(recipes: Sequence[Recipe]) -> dict[Recipe, Kernel]:
     console = Console(stderr=True)
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     with Progress(
@@ -154,7 +164,7 @@ def _selection(wanted: Wanted, compiled: Mapping[Recipe, Kernel]) -> Selection:
         Held(
             str(x.config),
             compiled[x],
-            compiled[linked].binary if (linked := _as_object(x)) else None,
+            compiled[linked].binary if (linked := as_object(x)) else None,
         )
         for x in wanted.recipes
     )
@@ -163,14 +173,16 @@ def _selection(wanted: Wanted, compiled: Mapping[Recipe, Kernel]) -> Selection:
 
 def _stored(selection: Selection, files: dict[str, bytes], bundle: str) -> SelectionEntry:
     """A selection's entry in the manifest. Its binaries are added to the `files`."""
-    target, entries = selection.routing.target, []
-    for config, kernel, object_file in map(msgspec.structs.astuple, selection.kernels):
-        stem = f"{target}/{checksum(kernel.binary)[:16]}"
-        binary = f"{stem}.{_SUFFIXES[type(chip_named(target))]}"
-        files[binary] = kernel.binary
-        if object_file:
-            files[f"{stem}.o"] = linked_under(object_file, bundle + stem)
-        entries.append(
-            KernelEntry(config, binary, f"{stem}.o" if object_file else None, kernel.interface)
-        )
+    target = selection.routing.target
+    entries = (stored_kernel(target, x, files, bundle) for x in selection.kernels)
     return SelectionEntry(selection.routing, tuple(entries))
+
+
+def stored_kernel(target: str, held: Held, files: dict[str, bytes], bundle: str) -> KernelEntry:
+    config, kernel, object_file = msgspec.structs.astuple(held)
+    stem = f"{target}/{checksum(kernel.binary)[:16]}"
+    binary = f"{stem}.{_SUFFIXES[type(chip_named(target))]}"
+    files[binary] = kernel.binary
+    if object_file:
+        files[f"{stem}.o"] = linked_under(object_file, bundle + stem)
+    return KernelEntry(config, binary, f"{stem}.o" if object_file else None, kernel.interface)

@@ -16,7 +16,7 @@ from gemmgen.model.problem import Problem
 from gemmgen.plans.planned import PlannedCall
 from gemmgen.plans.tuning import Trial, tuned
 from gemmgen.sketches.sketch import Number, Sketch
-from gemmgen.targets.chip import CpuChip, chip_named
+from gemmgen.targets.chip import Chip, CpuChip, chip_named
 
 
 def tune(problems: Problems, target: str | None) -> None:
@@ -41,9 +41,13 @@ def tune(problems: Problems, target: str | None) -> None:
     problems.for_each(each)
 
 
+def chips_named(targets: Sequence[str]) -> list[Chip]:
+    return list(dict.fromkeys(chip_named(name) for given in targets for name in given.split(",")))
+
+
 def build(problems: Problems, targets: Sequence[str], folder: str, with_vmfb: bool) -> None:
     """Writes the problems as a bundle, unless any line is faulty."""
-    chips = dict.fromkeys(chip_named(name) for given in targets for name in given.split(","))
+    chips = chips_named(targets)
     if with_vmfb and not any(isinstance(chip, CpuChip) for chip in chips):
         raise ArgumentError("--vmfb needs a CPU target")
     parts: dict[str, list[Part]] = {}

@@ -20,6 +20,12 @@ def problem_flags() -> dict[str, bool]:
 
 
 @cache
+def spellings() -> dict[str, str]:
+    """Return a flag for each field of Flags."""
+    return {each.name: each.opts[0] for each in _parser().params}
+
+
+@cache
 def _parser() -> Any:
     app = typer.Typer(add_completion=False)
 

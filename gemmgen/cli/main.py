@@ -92,16 +92,31 @@ def build(
     output: Annotated[str, Option("-o", "--output", metavar="FOLDER", help="The bundle.")],
     target: Annotated[list[str], Option(metavar="T...", help="Any of `gemmgen targets`.")],
     vmfb: Annotated[bool, Option("--vmfb", help="Add modules for iree-run-module.")] = False,
+    blas: Annotated[
+        list[str] | None,
+        Option(metavar="L...", help="In place of problems, a BLAS for any of s, d, c, z and h."),
+    ] = None,
+    shape: Annotated[
+        list[str] | None, Option(metavar="MxNxK...", help="With --blas, add a shape's own kernels.")
+    ] = None,
 ) -> None:
     """Compile problems into a bundle, for Python and C. No device is needed.
 
     \b
       gemmgen build -m 4096 -n 1:8192 -k 4096 --name up --target sm_90a cpu -o kernels
       gemmgen build --from calls.log --target gfx942 -o kernels
+      gemmgen build --blas s d c z --shape 8x8x8 --target cpu sm_90a -o blas
     """
-    from gemmgen.cli import ahead
+    from gemmgen.cli import ahead, blas_bundle
 
-    ahead.build(_problems(given), target, output, vmfb)
+    if blas:
+        blas_bundle.build(
+            blas, shape or [], given | {"vmfb": True} if vmfb else given, target, output
+        )
+    elif shape:
+        raise ArgumentError("--shape needs --blas; a problem's sizes are -m, -n and -k")
+    else:
+        ahead.build(_problems(given), target, output, vmfb)
 
 
 def ir(

@@ -30,6 +30,7 @@ REFUSED = {
 }
 _SCALES = ("--scaleA", "--scaleB", "--scaleC", "--scaleD")
 _PROGRAM = re.compile(r"hipblaslt-bench(\.exe)?$")
+_LISTS = ("--target", "--blas", "--shape")
 _PATHS = ("--from", "--yaml", "--input", "--output", "-o")
 
 
@@ -60,8 +61,8 @@ def respelled(words: Sequence[str]) -> Words:
         elif word in ("-v", "--verify") and following in ("0", "1"):
             # Older releases took a number.
             kept += [word] * int(left.pop())
-        elif len(kept) > 1 and kept[-2] == "--target" and not word.startswith("-"):
-            kept += ["--target", word]
+        elif len(kept) > 1 and kept[-2] in _LISTS and not word.startswith("-"):
+            kept += [kept[-2], word]
         else:
             kept.append("--batch_count" if word == "--batch" else word)
     return Words(kept, ignored)

@@ -107,7 +107,7 @@ def _wanted(
     # The average size of a ragged group is least where there are the most.
     smallest = map(planned.sketch.problem, (firsts, {x: firsts[x] for x in firsts if x != "p"}))
     ends = (_sizes_by_fold(x).get(largest.fold, Sizes(1, x.m, x.n, x.k)) for x in smallest)
-    routing = Routing(target, largest.spec, Sizes(*map(min, *ends)), _merged(routes))
+    routing = Routing(target, largest.spec, Sizes(*map(min, *ends)), merged(routes))
     recipes = tuple(Recipe(largest.spec, x, target, planned.edited_ir) for x in configs)
     by_operand = zip(*(x.alignments for each in problems.values() for x in each), strict=True)
     least = tuple(Alignment(*map(min, zip(*each, strict=True))) for each in by_operand)
@@ -147,7 +147,7 @@ def _cover(choices: list[list[Config]], given: Config) -> list[Config]:
     return chosen
 
 
-def _merged(routes: Iterable[Route]) -> tuple[Route, ...]:
+def merged(routes: Iterable[Route]) -> tuple[Route, ...]:
     kept: list[Route] = []
     for each in routes:
         while kept and kept[-1].kernels == each.kernels and kept[-1].up_to.is_within(each.up_to):

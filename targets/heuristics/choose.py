@@ -89,6 +89,14 @@ def rank(
     return [Candidate(x, cycles_of(case, x), is_eager) for x, is_eager in eager.items()]
 
 
+def estimates(
+    problem: Problem, machine: Machine, limit: int | None, also: Config
+) -> dict[Config, float]:
+    """The cycles of each candidate and of one more, with no cell or shortlist to work out."""
+    case = case_of(problem, machine, limit, costs_for(machine.chip, machine.card))
+    return {x: cycles_of(case, x) for x in (*_offered(case), also)}
+
+
 def general(problem: Problem, machine: Machine) -> Config:
     """A configuration that runs any problem of this Spec, at any alignment, with no workspace.
 

@@ -71,7 +71,7 @@ def struct_of(folder, name):
 class CBundle:
     def __init__(self, folder, place):
         self._folder, self._place = folder, place
-        cc("-shared", "-fPIC", *sources(folder, place), "-o", f"{folder}.so")
+        cc("-O0", "-shared", "-fPIC", *sources(folder, place), "-o", f"{folder}.so")
         self._library = ctypes.CDLL(f"{folder}.so")
 
     def call(self, name, function, *arrays, change=None, has_workspace=True, **options):

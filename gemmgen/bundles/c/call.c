@@ -43,7 +43,7 @@ static int gg_call(const gg_choice *choices, int64_t *v, int threads, void *stre
   return status;
 }
 
-static size_t gg_wanted_workspace(const gg_choice *choices, int64_t *v, int threads, int64_t limit) {
+static inline size_t gg_wanted_workspace(const gg_choice *choices, int64_t *v, int threads, int64_t limit) {
   gg_device device;
   gg_kernel *kernel = 0;
   v[GG_limit] = limit;

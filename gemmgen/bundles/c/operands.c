@@ -1,6 +1,7 @@
 /* Operands, as the facts and fields that kernels take. `v` holds a call's, one in each slot. */
 
 #include <pthread.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
