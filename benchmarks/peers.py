@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from benchmarks import cublas
+from benchmarks.cpu_libraries import NotOfferedError, libxsmm_call, mkl_call
 from benchmarks.workload import Workload
 
 Peers = dict[str, Callable[[], torch.Tensor | list[torch.Tensor] | None]]
@@ -60,9 +61,13 @@ def triton_peers(work: Workload) -> Peers:
 
 
 def cpu_peers(work: Workload) -> Peers:
-    """Neither has pointer arrays, so both get the strided batch that those came from."""
-    arrays = [[tensor.numpy() for tensor in part] for part in work.batches]
-    return {
+    """Each gets the strided batch that a pointer array came from."""
+    arrays = [(a.numpy(), b.numpy(), d.numpy()) for a, b, d in work.batches]
+    peers: dict[str, Any] = {}
+    for name, make in (("libxsmm", libxsmm_call), ("MKL", mkl_call)):
+        with suppress(NotOfferedError):
+            peers[name] = make(arrays)
+    return peers | {
         "numpy.matmul": partial(_each, np.matmul, arrays),
         "torch.matmul": partial(_each, torch.matmul, work.batches),
     }
