@@ -5,9 +5,6 @@ from typing import TYPE_CHECKING
 
 from gemmgen.model.forks import delaying_forks
 
-# Its exit handler would never run if a daemon thread's first call added it during the exit.
-from gemmgen.runtime import cpu_exit as _cpu_exit  # noqa: F401
-
 if TYPE_CHECKING:
     from gemmgen import jax as jax
     from gemmgen import torch as torch

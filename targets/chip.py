@@ -29,6 +29,10 @@ class CpuChip(msgspec.Struct, frozen=True, cache_hash=True, tag_field="kind", ta
     register_vectors: int
     masked_sizes: tuple[int, ...] = ()
 
+    @property
+    def architecture(self) -> str:
+        return self.triple.partition("-")[0]
+
 
 class GpuChip(msgspec.Struct, frozen=True, tag_field="kind"):
     """A GPU. `multiprocessors` is for planning with no card: a launch asks the device.

@@ -1,4 +1,4 @@
-"""How a CPU kernel gets from its module into the process, and onto IREE's threads."""
+"""How a CPU kernel gets from its module into the process, and onto the helper threads."""
 
 import ctypes
 import zipfile
@@ -8,7 +8,7 @@ import pytest
 import gemmgen
 from gemmgen.runtime.cpu_elf import load_function
 from gemmgen.runtime.cpu_helpers import LAUNCHERS
-from gemmgen.runtime.cpu_library import Work
+from gemmgen.runtime.cpu_library import entry_of
 from gemmgen.targets.chip import chip_named
 from gemmgen.targets.cpu.backend import launcher
 from tests.write_launchers import OLDEST_CHIPS
@@ -32,4 +32,4 @@ def test_each_architectures_library_can_be_mapped(machine):
 
 def test_a_module_with_no_library_is_an_error():
     with pytest.raises(gemmgen.Error, match="a CPU kernel cannot be loaded"):
-        Work(b"not an archive", 64)
+        entry_of(b"not an archive")

@@ -14,7 +14,7 @@ def test_the_thread_count_is_obeyed(threads):
         a = np.ones((8, 300, 300), np.float32)
         assert (gemmgen.gemm(a, a) == 300).all()
         names = [x.read_text() for x in pathlib.Path("/proc/self/task").glob("*/comm")]
-        print(sum("iree-worker" in name for name in names))
+        print(sum("gemmgen-helper" in name for name in names))
     """
     assert int(run_script(script, GEMMGEN_NUM_THREADS=threads)) == threads - 1
 

@@ -9,9 +9,8 @@ from pathlib import Path
 from gemmgen.model.configuration import current
 from gemmgen.model.environment import getenv
 from gemmgen.model.errors import ArgumentError
+from gemmgen.model.thread_pool import MOST_THREADS
 
-# One IREE executor holds no more workers.
-_MOST_THREADS = 256
 _MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
@@ -26,7 +25,7 @@ def _count(configured: int, ours: bytes | None, of_openmp: bytes | None) -> int:
         raise ArgumentError(f"GEMMGEN_NUM_THREADS is {setting!r}; it must be a positive integer")
     # OpenMP's is a list, by depth of nesting. It is another's to refuse.
     outermost = _positive(os.fsdecode(of_openmp or b"").partition(",")[0])
-    return min(configured or outermost or usable_cores(), _MOST_THREADS)
+    return min(configured or outermost or usable_cores(), MOST_THREADS)
 
 
 def _positive(text: str) -> int:

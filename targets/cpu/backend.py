@@ -20,7 +20,8 @@ from gemmgen.passes.tile_program import TileProgram
 from gemmgen.passes.traversal import find, run_passes
 from gemmgen.passes.unrounded import unrounded
 from gemmgen.targets.chip import CpuChip
-from gemmgen.targets.cpu import shells, workers
+from gemmgen.targets.cpu import claims, shells, workers
+from gemmgen.targets.cpu.launcher import Launcher, without_stand_ins
 from gemmgen.targets.cpu.reducing import tile_partials
 from gemmgen.targets.families import family_of, load
 from gemmgen.targets.iree import Lowered, run_iree
@@ -45,7 +46,7 @@ class CpuBackend:
     def lower(self, program: TileProgram, config: Config) -> Lowered:
         with self._kernel() as (module, arguments):
             scope = Scope(unrounded(program), arguments)
-            worker = workers.claim(scope, fields.NEXT_WORKER, Int.of(1))
+            worker = claims.own_number(scope)
             workspace = load(family_of(config).lowering)(scope, self.chip, config, worker)
         launches = (Launch("run"),) * (2 if config.sliced or program.reductions else 1)
         interface = Interface(launches, tuple(arguments.layout), workspace=workspace)
@@ -88,12 +89,16 @@ class CpuBackend:
 def launcher(chip: CpuChip) -> bytes:
     """The module that the package keeps in `runtime/cpu_launchers` for the chip's architecture."""
 
-    def compiled(text: str, phases: str) -> bytes:
-        with ir.Context():
-            return run_iree(ir.Module.parse(text), [*_flags(chip), phases], None).ending(".vmfb")
+    def compiled(module: ir.Module, phases: str) -> bytes:
+        return run_iree(module, [*_flags(chip), phases], None).ending(".vmfb")
 
-    lowered = compiled(shells.launcher_text(), "--compile-to=executable-targets").decode()
-    return compiled(shells.with_the_indirect_call(lowered), "--compile-from=executable-targets")
+    with ir.Context(), ir.Location.unknown():
+        module = ir.Module.parse(shells.BlockShell().text())
+        (function,) = find(module.operation, "func.func")
+        with ir.InsertionPoint.at_block_terminator(function.regions[0].blocks[0]):
+            Launcher(chip).emit()
+        lowered = without_stand_ins(compiled(module, "--compile-to=executable-targets").decode())
+        return compiled(ir.Module.parse(lowered), "--compile-from=executable-targets")
 
 
 def _flags(chip: CpuChip) -> list[str]:
@@ -112,12 +117,12 @@ def _flags(chip: CpuChip) -> list[str]:
 
 @contextmanager
 def _keeping_subnormals(chip: CpuChip) -> Iterator[None]:
-    """Keep subnormal numbers, as BLAS does. IREE's runtime would flush them to zero."""
+    """Keep subnormal numbers, as BLAS does, whatever mode the calling thread is in."""
 
     def call(name: str, *operands: ir.Value, result: ir.Type | None = None) -> ir.Value:
         return llvm.call_intrinsic(result, name, operands, [], [])
 
-    if chip.triple.startswith("x86"):
+    if chip.architecture == "x86_64":
         saved, wanted = on_stack(types.integer(32)), on_stack(types.integer(32))
         wanted.store(i32(_X86_IEEE_MODE))
         call("llvm.x86.sse.stmxcsr", saved.value)

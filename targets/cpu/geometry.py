@@ -16,15 +16,16 @@ from gemmgen.targets.parts.geometry import has_uneven_sizes, slices_among, tile_
 # in L2. The first tile's buffers fit on the stack, so it needs no workspace.
 TILES = ((48, 64, 512), (132, 128, 1024), (264, 256, 1024), (528, 256, 1024))
 FEW_ROWS = 4  # A tile of so many packs nothing. They share the widening of a quantized factor.
-STACK_BUDGET = 104 * 1024  # IREE's worker threads have stacks of 128 KiB.
+STACK_BUDGET = 104 * 1024  # A caller's thread, or one of IREE's runtime, may have only 128 KiB.
 CACHE_LINE = 64
 PLACES_FOR_A_WORKER = 2  # For slices of unequal tiles. With more, threads end closer together.
 LISTED_AT_ONCE = 8  # The addresses of cache lines that the lookahead writes as one vector.
 _LINES_PAST_THE_ACROSS_FACTOR = 768
 # Few enough that the shared counter stays quiet, and enough that threads finish together.
-_CLAIMS_FOR_EACH_WORKER = 64
+_CLAIMS_FOR_EACH_WORKER, _CYCLES_IN_A_RUN = 64, 250_000
 # A kernel carries its rule for how many threads to wake, so these are round figures, not costs.
-_CYCLES_FOR_A_THREAD, _CYCLES_FOR_A_TILE, _CYCLES_FOR_A_VECTOR = 100_000, 200, 3
+_CYCLES_FOR_A_THREAD, _CYCLES_FOR_A_TILE, _CYCLES_FOR_A_VECTOR = 12_000, 200, 3
+_CYCLES_FOR_A_SLICE = 100_000  # It takes a second launch, and sums that pass between cores.
 _SIDE_FOR_ALL_THREADS = 4096
 _FMAS_IN_A_CYCLE, _PACKED_IN_A_CYCLE, _STREAMED_IN_A_CYCLE = 2, 8, 16
 
@@ -125,17 +126,29 @@ def blocking_for(spec: Spec, chip: CpuChip, depth: int = 1, wide: bool = False) 
 
 def grid(call: Facts, spec: Spec, config: CpuConfig, chip: CpuChip) -> dict[str, Size]:
     if config.sliced and has_uneven_sizes(spec):
-        return {fields.WORKERS: useful_threads(call, spec, chip), fields.TILES_PER_CLAIM: 1}
+        return {fields.WORKERS: slices(call, spec, config.tile, chip), fields.TILES_PER_CLAIM: 1}
     if config.sliced:
         workers = tile_count(call, config.tile) * call[fields.SLICES]
         values = {fields.SLICES: slices(call, spec, config.tile, chip), fields.WORKERS: workers}
         return values | {fields.TILES_PER_CLAIM: 1}
-    return claiming_grid(call, useful_threads(call, spec, chip, config.tile), call[fields.COUNT])
+    threads = useful_threads(call, spec, chip, config.tile)
+    if not has_uneven_sizes(spec):
+        threads = most(1, least(threads, tile_count(call, config.tile)))
+    return claiming_grid(call, threads, call[fields.COUNT])
 
 
 def claiming_grid(call: Facts, threads: Size, items: Size) -> dict[str, Size]:
     """The fields of a launch whose threads claim runs of items from a counter."""
     each = items // (call[fields.WORKERS] * _CLAIMS_FOR_EACH_WORKER) + 1
+    return {fields.WORKERS: threads, fields.TILES_PER_CLAIM: each}
+
+
+def even_grid(call: Facts, cycles: Size, items: Size) -> dict[str, Size]:
+    """The fields of a launch on items that cost alike. A short one gives each thread one run, so
+    that none touches the counter, and a call that repeats finds its operands in the same caches."""
+    runs = least(cycles // (call[fields.WORKERS] * _CYCLES_IN_A_RUN) + 1, _CLAIMS_FOR_EACH_WORKER)
+    each = most(1, divided_up(items, call[fields.WORKERS] * runs))
+    threads = most(1, least(threads_for(call, cycles), items))
     return {fields.WORKERS: threads, fields.TILES_PER_CLAIM: each}
 
 
@@ -145,7 +158,7 @@ def conditions(call: Facts, spec: Spec, config: CpuConfig, chip: CpuChip) -> lis
 
 def slices(call: Facts, spec: Spec, tile: Tile, chip: CpuChip) -> Size:
     """How many threads share each tile; or where sizes differ, how many may share one."""
-    threads = useful_threads(call, spec, chip)
+    threads = _repaid(call, _cycles(call, spec, chip, None), _CYCLES_FOR_A_SLICE)
     return threads if has_uneven_sizes(spec) else slices_among(call, tile, threads)
 
 
@@ -158,7 +171,19 @@ def across_factor(spec: Spec) -> Operand:
 
 
 def useful_threads(call: Facts, spec: Spec, chip: CpuChip, tile: Tile | None = None) -> Size:
-    """How many threads get enough work to repay waking them. With no tile, any that packs."""
+    """How many threads get enough work to repay their start. With no tile, any that packs."""
+    return threads_for(call, _cycles(call, spec, chip, tile))
+
+
+def threads_for(call: Facts, cycles: Size) -> Size:
+    return _repaid(call, cycles, _CYCLES_FOR_A_THREAD)
+
+
+def _repaid(call: Facts, cycles: Size, each: int) -> Size:
+    return most(1, least(call[facts.PROCESSORS], cycles // each))
+
+
+def _cycles(call: Facts, spec: Spec, chip: CpuChip, tile: Tile | None) -> Size:
     blocking, m, n, k = blocking_for(spec, chip), call["m"], call["n"], call["k"]
     if tile and is_in_place(spec, tile):
         rows = tile.size(spec.down)
@@ -174,7 +199,14 @@ def useful_threads(call: Facts, spec: Spec, chip: CpuChip, tile: Tile | None = N
         # Averages hide one large problem among many small ones.
         m, n, k = (least(call[facts.largest(axis)], _SIDE_FOR_ALL_THREADS) for axis in "mnk")
         cycles = most(cycles, m * divided_up(n, blocking.lanes) * k // _FMAS_IN_A_CYCLE)
-    return most(1, least(call[facts.PROCESSORS], cycles // _CYCLES_FOR_A_THREAD))
+    return cycles
+
+
+def unpacked_cycles(call: Facts, spec: Spec, chip: CpuChip) -> Size:
+    """A batch's, where its factors are read in place."""
+    vectors = call[spec.down] * divided_up(call[spec.across], blocking_for(spec, chip).lanes)
+    each = vectors * (call["k"] // _FMAS_IN_A_CYCLE + _CYCLES_FOR_A_VECTOR)
+    return call[fields.COUNT] * each * spec.widened.parts**2
 
 
 def streamed_bytes(call: Facts, spec: Spec, chip: CpuChip, rows: Size) -> Size:

@@ -1,6 +1,5 @@
 """The IREE program around a CPU kernel, and how the kernel finds its arguments in it."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 from math import prod
@@ -22,6 +21,10 @@ from gemmgen.targets.parts.arguments import Arguments, Memory
 # NumPy's arrays may start at any byte.
 _MEMORY = Memory(address_space=0, is_aligned=False)
 
+WORKER_IN_A_WORKGROUP = 4
+"""The offset of a workgroup's second coordinate, which no grid uses. A caller may put the worker's
+number there, counted from 1, for all the workers of a launch. Otherwise they draw their numbers."""
+
 _EXECUTABLE = """
 stream.executable private @{name} {{
   stream.executable.export public @gemm workgroups(%workers: index) -> (index, index, index) {{
@@ -37,44 +40,13 @@ stream.executable private @{name} {{
   }}
 }}"""
 # IREE deletes a dispatch that has no result, so each is tied to a token that it never touches.
-# `start` returns at once, with a fence for `finish` to wait at.
 _RUN = """
 util.func public @run(%view: !hal.buffer_view, %block: i64, %workers: index) -> !hal.buffer_view {{
   %token = hal.tensor.import %view : !hal.buffer_view -> tensor<1xi32>
   %done = flow.dispatch @{name}::@gemm[%workers](%token, %block) : (tensor<1xi32>, i64) -> %token
   %result = hal.tensor.export %done : tensor<1xi32> -> !hal.buffer_view
   util.return %result : !hal.buffer_view
-}}
-util.func public @start(%view: !hal.buffer_view, %block: i64, %workers: index) -> !hal.fence {{
-  %first = arith.constant 0 : index
-  %device = hal.devices.get %first : !hal.device
-  %fence = hal.fence.create device(%device : !hal.device) flags("None") : !hal.fence
-  %token = hal.tensor.import %view : !hal.buffer_view -> tensor<1xi32>
-  %done = flow.dispatch @{name}::@gemm[%workers](%token, %block) : (tensor<1xi32>, i64) -> %token
-  %signalled = hal.tensor.barrier join(%done : tensor<1xi32>) => %fence : !hal.fence
-  util.return %fence : !hal.fence
-}}
-util.func public @finish(%fence: !hal.fence) {{
-  %forever = arith.constant -1 : i32
-  %status = hal.fence.await until([%fence]) timeout_millis(%forever) flags("None") : i32
-  util.status.check_ok %status, "a worker failed"
-  util.return
 }}"""
-# The block has a function, its three arguments, and the count of workers that have finished.
-_LAUNCH = """
-%job = llvm.inttoptr %block : i64 to !llvm.ptr
-%words = llvm.load %job : !llvm.ptr -> !llvm.array<4 x ptr>
-%entry = llvm.extractvalue %words[0] : !llvm.array<4 x ptr>
-%environment = llvm.extractvalue %words[1] : !llvm.array<4 x ptr>
-%dispatch = llvm.extractvalue %words[2] : !llvm.array<4 x ptr>
-%workgroup = llvm.extractvalue %words[3] : !llvm.array<4 x ptr>
-llvm.inline_asm has_side_effects "call", "r,r,r,r" %entry, %environment, %dispatch, %workgroup
-    : (!llvm.ptr, !llvm.ptr, !llvm.ptr, !llvm.ptr) -> ()
-%finished = llvm.getelementptr %job[4] : (!llvm.ptr) -> !llvm.ptr, i64
-%worker = arith.constant 1 : i64
-%before = llvm.atomicrmw add %finished, %worker release : !llvm.ptr, i64"""
-_STAND_IN = re.compile(r'llvm\.inline_asm .*"r,r,r,r" (%\w+), (.*) : .*')
-_CALL = r"llvm.call \1(\2) : !llvm.ptr, (!llvm.ptr, !llvm.ptr, !llvm.ptr) -> i32"
 _BYTES = "memref<1xi8, strided<[1], offset: ?>>"
 _VIEW = "!hal.buffer_view"
 
@@ -83,7 +55,8 @@ class BlockShell:
     """The program around a kernel that takes the address of its argument block."""
 
     def text(self) -> str:
-        return _taking_a_block("")
+        parameters = "%token: !stream.binding, %block: i64"
+        return (_EXECUTABLE + _RUN).format(name=LIBRARY_NAME, parameters=parameters, prologue="")
 
     def arguments(self, function: ir.Operation, layout: list[Field]) -> Arguments:
         block = function.regions[0].blocks[0].arguments[1]
@@ -167,21 +140,11 @@ class _Constants(Arguments):
         return Number.constant(self._reals[name], types.element(DType.FLOAT64)).value
 
 
-def launcher_text() -> str:
-    """The program through which `runtime/cpu_helpers.py` runs any kernel on IREE's threads.
-
-    IREE's passes refuse an indirect call, so inline assembly stands in for it until they are done.
-    """
-    return _taking_a_block(_LAUNCH)
-
-
-def with_the_indirect_call(lowered_launcher: str) -> str:
-    return _STAND_IN.sub(_CALL, lowered_launcher)
-
-
-def _taking_a_block(prologue: str) -> str:
-    parameters = "%token: !stream.binding, %block: i64"
-    return (_EXECUTABLE + _RUN).format(name=LIBRARY_NAME, parameters=parameters, prologue=prologue)
+def given_worker() -> Int:
+    """The number that the caller has given this worker, or -1."""
+    attributes = {"dimension": ir.IntegerAttr.get(types.index(), 1)}
+    op = ir.Operation.create("stream.dispatch.workgroup.id", [types.index()], [], attributes)
+    return Int(op.result) - 1
 
 
 def _size(buffer: Buffer) -> int:

@@ -1,9 +1,7 @@
 """What each worker thread does, by family."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-
-from iree.compiler.dialects import llvm
 
 from gemmgen.dialects import types
 from gemmgen.dialects.control import IntVariable, either, loop, on_stack, repeat_while, when
@@ -11,8 +9,9 @@ from gemmgen.dialects.values import Int
 from gemmgen.model import fields
 from gemmgen.model.config import CpuConfig, TinyCpuConfig
 from gemmgen.model.errors import UnsupportedError
-from gemmgen.model.kernel import Field, Workspace
+from gemmgen.model.kernel import Workspace
 from gemmgen.targets.chip import CpuChip
+from gemmgen.targets.cpu.claims import Claims
 from gemmgen.targets.cpu.few_rows import FewRows
 from gemmgen.targets.cpu.geometry import CACHE_LINE, FEW_ROWS, PLACES_FOR_A_WORKER, STACK_BUDGET
 from gemmgen.targets.cpu.reducing import tile_partials
@@ -48,39 +47,6 @@ class Solo:
         return condition.select(1, 0)
 
 
-class _Claims:
-    """Numbers from a counter that all workers share, taken a run at a time."""
-
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
-        self._run = scope.arguments.integer(fields.TILES_PER_CLAIM)
-        self.number, self._left = IntVariable(self._claim()), IntVariable(self._run)
-
-    def advance(self) -> None:
-        self.number.set(self.number.get() + 1)
-        self._left.set(self._left.get() - 1)
-        with when(self._left.get().equals(0)):
-            self.number.set(self._claim())
-            self._left.set(self._run)
-
-    @contextmanager
-    def each(self, exists: Callable[[Int], Int]) -> Iterator[Int]:
-        with repeat_while(lambda: exists(self.number.get())):
-            yield self.number.get()
-            self.advance()
-
-    def _claim(self) -> Int:
-        return claim(self._scope, fields.NEXT_TILE, self._run)
-
-
-def claim(scope: Scope, counter: str, count: Int) -> Int:
-    """The first of `count` numbers that no other worker gets."""
-    add, relaxed = llvm.AtomicBinOp.add, llvm.AtomicOrdering.monotonic
-    return Int(
-        llvm.atomicrmw(add, scope.arguments.slot(Field(counter)).value, count.value, relaxed)
-    )
-
-
 def claim_tiles(scope: Scope, chip: CpuChip, config: CpuConfig, worker: Int) -> Workspace:
     if config.sliced:
         return _claim_slices(scope, chip, worker)
@@ -97,7 +63,7 @@ def claim_tiles(scope: Scope, chip: CpuChip, config: CpuConfig, worker: Int) -> 
 def _claim_whole_tiles(scope: Scope, chip: CpuChip, worker: Int) -> Workspace:
     walker, workspace = make_walker(scope, Solo(), Order()), Workspace()
     if scope.program.tile[scope.program.down] <= FEW_ROWS:
-        with _Claims(scope).each(walker.seek) as number:
+        with Claims(scope, worker).each(walker.seek) as number:
             FewRows(walker.tile(number), chip).emit()
     else:
         workspace = _claim_packed_tiles(scope, chip, worker, walker)
@@ -108,7 +74,7 @@ def _claim_whole_tiles(scope: Scope, chip: CpuChip, worker: Int) -> Workspace:
 
 def _claim_packed_tiles(scope: Scope, chip: CpuChip, worker: Int, walker: Walker) -> Workspace:
     """Run packed tiles. Each claims the next before its last step, to prefetch its operands."""
-    scratch, claims = Scratch(scope.program, chip), _Claims(scope)
+    scratch, claims = Scratch(scope.program, chip), Claims(scope, worker)
     workspace = Workspace(per_worker=0 if scratch.size <= STACK_BUDGET else scratch.size)
     if workspace.per_worker:
         memory = scope.arguments.pointer(fields.WORKSPACE) + worker * scratch.size
@@ -132,7 +98,7 @@ def _claim_slices(scope: Scope, chip: CpuChip, worker: Int) -> Workspace:
     scratch, arguments, gather = Scratch(scope.program, chip), scope.arguments, scope.program.gather
     is_even, workers = not gather or gather.uniform, arguments.integer(fields.WORKERS)
     places = workers * (1 if is_even else PLACES_FOR_A_WORKER)
-    walker, claims = make_slice_walker(scope, Solo(), Order(), places=places), _Claims(scope)
+    walker, claims = make_slice_walker(scope, Solo(), Order(), places=places), Claims(scope, worker)
     is_first = arguments.integer(fields.LAUNCH_NUMBER).equals(0)
     with claims.each(walker.seek) as number:
         own = walker.slice(number)
@@ -155,12 +121,12 @@ def claim_problems(scope: Scope, chip: CpuChip, config: TinyCpuConfig, worker: I
         raise UnsupportedError(f"{config} cannot slice along k; pin another family with config=")
     if config.in_strips:
         walker = make_walker(scope, Solo(), Order())
-        with _Claims(scope).each(walker.seek) as number:
+        with Claims(scope, worker).each(walker.seek) as number:
             AlongRows(walker.tile(number), chip).emit(is_strip=True)
         return Workspace()
     scope = with_uniform_sizes(scope).at(dict.fromkeys("mn", Int.of(0)))
     count = scope.stop("p")
-    with _Claims(scope).each(lambda number: number < count // lanes) as number:
+    with Claims(scope, worker).each_below(count // lanes) as number:
         problems = [scope.at({"p": number * lanes + i}) for i in range(lanes)]
         if lanes > 1:
             AlongTheBatch(problems, chip, config).emit()

@@ -6,7 +6,7 @@ from gemmgen.model.facts import Facts
 from gemmgen.model.spec import Spec
 from gemmgen.model.terms import Size, divides, equal
 from gemmgen.targets.chip import CpuChip
-from gemmgen.targets.cpu.geometry import claiming_grid, useful_threads
+from gemmgen.targets.cpu.geometry import claiming_grid, even_grid, threads_for, unpacked_cycles
 
 
 def exact_axes(config: TinyCpuConfig, spec: Spec) -> str:
@@ -14,7 +14,10 @@ def exact_axes(config: TinyCpuConfig, spec: Spec) -> str:
 
 
 def grid(call: Facts, spec: Spec, config: TinyCpuConfig, chip: CpuChip) -> dict[str, Size]:
-    return claiming_grid(call, useful_threads(call, spec, chip), call[fields.COUNT] // config.lanes)
+    cycles, count = unpacked_cycles(call, spec, chip), call[fields.COUNT]
+    if config.in_strips:
+        return claiming_grid(call, threads_for(call, cycles), count)
+    return even_grid(call, cycles, count // config.lanes)
 
 
 def conditions(call: Facts, spec: Spec, config: TinyCpuConfig, chip: CpuChip) -> list[Size]:
