@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from math import prod
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -31,6 +32,7 @@ from benchmarks.cpu_libraries import (
 from gemmgen.calls import launch, lookup
 from gemmgen.calls.bind import bind
 from gemmgen.calls.machines import machine_of
+from gemmgen.calls.repeats import PROBLEMS_THAT_REPAY_A_COMPILE
 from gemmgen.model.roles import Mode, positional_names
 from gemmgen.runtime.cpu_threads import thread_count
 from gemmgen.targets.chip import host_chip
@@ -38,8 +40,9 @@ from gemmgen.targets.chip import host_chip
 # In the pause, the last contender's threads stop spinning.
 _SECONDS_IN_A_BURST, _SECONDS_IN_A_PAUSE, _LEAST_CALLS = 0.02, 0.03, 3
 _LEAST_FOR_PYTORCH = 32**3 + 1
+_LARGEST_THAT_IS_REPEATED = 16**3
 _ALIGNMENT = 64
-_FUNCTIONS = {
+_FUNCTIONS: dict[str, Any] = {
     "strided": gemmgen.gemm,
     "grouped": gemmgen.gemm_grouped,
     "ragged": gemmgen.gemm_ragged,
@@ -77,7 +80,7 @@ def work_of(row: Row) -> Work:
 
     def buffer(*shape: int, dtype: np.dtype = dtype) -> np.ndarray:
         """Small integers, so that every sum is exact. int8's are valid as unsigned too."""
-        size = int(np.prod(shape)) * dtype.itemsize
+        size = prod(shape) * dtype.itemsize
         raw = np.empty(size + _ALIGNMENT, np.uint8)
         array = raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
         draw = partial(random.integers, 0 if dtype == np.int8 else -3, 4, shape, np.int8)
@@ -113,9 +116,12 @@ def work_of(row: Row) -> Work:
     )
 
 
-def contenders(work: Work) -> dict[str, Call]:
+def contenders(work: Work, repeats: int = 0) -> dict[str, Call]:
     *factors, out = work.arrays
     found: dict[str, Call] = {"gemmgen": partial(_FUNCTIONS[work.mode], *factors, out=out)}
+    # Long enough for a small shape that repeats to get its own kernel.
+    for _ in range(repeats):
+        found["gemmgen"]()
     found["launch"] = _launch_alone(work)
     for name, make in (("libxsmm", libxsmm_call), ("MKL", mkl_call)):
         with suppress(NotOfferedError):
@@ -169,7 +175,8 @@ def _burst(call: Call) -> float:
 
 def _speeds(row: Row, rounds: int) -> tuple[float, float] | None:
     work = work_of(row)
-    calls = contenders(work)
+    is_small = work.mode == "strided" and prod(row.shape) <= _LARGEST_THAT_IS_REPEATED
+    calls = contenders(work, is_small * (PROBLEMS_THAT_REPAY_A_COMPILE // row.batch + 2))
     for name in wrong_among(calls, work):
         if name in ("gemmgen", "launch"):
             sys.exit(f"{row.name}: gemmgen's result is wrong")

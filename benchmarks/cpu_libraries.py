@@ -72,9 +72,9 @@ def mkl_call(parts: Sequence[Triple]) -> Call:
     if a.dtype == np.int8 and a.shape == (1, m, k) and a.min() >= 0:
         # One of its factors is unsigned.
         factors = _pointer(a), k, c_int8(0), _pointer(b), n, c_int8(0)
-        output = c_float(0), _pointer(d), n, _array([0], np.int32)
+        sums = c_float(0), _pointer(d), n, _array([0], np.int32)
         head = *layout, _FIXED_OFFSET, m, n, k, c_float(1)
-        return partial(_in_mkl("cblas_gemm_s8u8s32"), *head, *factors, *output)
+        return partial(_in_mkl("cblas_gemm_s8u8s32"), *head, *factors, *sums)
     if not (letter := _LETTERS.get(a.dtype.name)):
         raise NotOfferedError(f"it has no batch of {a.dtype}")
     if a.ndim == 2 or not hasattr(_mkl(), name := f"cblas_{letter}gemm_batch_strided"):

@@ -30,6 +30,10 @@ class CpuChip(msgspec.Struct, frozen=True, cache_hash=True, tag_field="kind", ta
     masked_sizes: tuple[int, ...] = ()
 
     @property
+    def has_mask_registers(self) -> bool:
+        return 1 in self.masked_sizes
+
+    @property
     def architecture(self) -> str:
         return self.triple.partition("-")[0]
 

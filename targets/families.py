@@ -12,6 +12,7 @@ from gemmgen.model.spec import Spec
 from gemmgen.model.terms import Size, equal, facts_in, is_at_most, most
 from gemmgen.targets.chip import Chip, CpuChip, GpuChip
 from gemmgen.targets.cpu import geometry as cpu
+from gemmgen.targets.cpu.small import geometry as small_cpu
 from gemmgen.targets.cpu.tiny import geometry as tiny_cpu
 from gemmgen.targets.cuda.hopper import geometry as hopper
 from gemmgen.targets.gpu.dots import geometry as dots
@@ -49,6 +50,12 @@ FAMILIES: dict[type[Config], Family] = {
         "cpu.workers:claim_problems",
         unrolls_k=True,
         exact_axes=tiny_cpu.exact_axes,
+    ),
+    configs.SmallCpuConfig: Family(
+        lambda chip: isinstance(chip, CpuChip),
+        small_cpu,
+        "heuristics.small_cpu",
+        "cpu.workers:claim_small_problems",
     ),
     configs.CpuConfig: Family(
         lambda chip: isinstance(chip, CpuChip),

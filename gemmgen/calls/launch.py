@@ -9,6 +9,7 @@ from gemmgen.arrays.dlpack_library import DlpackLibrary
 from gemmgen.arrays.table import Table
 from gemmgen.calls.operands import Value
 from gemmgen.calls.prepared import Prepared
+from gemmgen.calls.repeats import counted
 from gemmgen.model import fields
 from gemmgen.model.kernel import Kernel
 from gemmgen.runtime import cpu, holds
@@ -100,7 +101,7 @@ def place_workspace(prepared: Prepared, values: dict[str, float], workspace: int
 
 def binder_on(device: Device) -> Callable[[Kernel, dict[str, float], int], Callable[[], None]]:
     if device.kind == "cpu":
-        return lambda kernel, values, stream: cpu.bound(kernel, values)
+        return lambda kernel, values, stream: counted(kernel, values, cpu.bound(kernel, values))
     return card(device).bound
 
 

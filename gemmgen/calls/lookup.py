@@ -1,18 +1,21 @@
 """Finds a call's kernel: in a loaded bundle, in the cache, or from the compiler."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from itertools import chain
 from operator import le
 
 from gemmgen import cache, records
 from gemmgen.arrays.array import Device
+from gemmgen.calls import repeats
 from gemmgen.calls.folding import forms_of
 from gemmgen.calls.machines import targets_of
 from gemmgen.calls.prepared import Prepared, first_to_fit, prepare
 from gemmgen.calls.simplest import forms_in_order, held_form
 from gemmgen.compiler.messages import Recipe
 from gemmgen.model.config import Config
-from gemmgen.model.errors import ArgumentError, NoCompilerError
+from gemmgen.model.errors import ArgumentError, Error, NoCompilerError
+from gemmgen.model.kernel import Kernel
 from gemmgen.model.problem import Alignment, Problem
 from gemmgen.model.recorded import cached_unless_recorded
 from gemmgen.model.selection import Routing, Selection, Sizes
@@ -45,6 +48,9 @@ def forget_choices() -> None:
     prepared_for.cache_clear()  # type: ignore[attr-defined]
     for forget in on_new_choices:
         forget()
+
+
+repeats.on_a_repeated_shape.append(forget_choices)
 
 
 def choose(problem: Problem, machine: Machine, pinned: str | None, limit: int | None) -> Config:
@@ -93,12 +99,22 @@ def prepared_for(
     if is_usual and (found := _covered(forms, planned, machine, limit, [str(recipe.config)])):
         return found
     try:
-        return prepare(cache.kernel_for(recipe), problem, machine.capacity, limit)
+        kernel = cache.kernel_for(recipe)
+        kernel = kernel if pinned else _for_a_repeated_shape(kernel, recipe, problem)
+        return prepare(kernel, problem, machine.capacity, limit)
     except NoCompilerError as error:
         form, bundled = held_form(forms, usable)
         if not pinned and (found := held_for(form, machine, limit, bundled)):
             return found
         raise NoCompilerError(f"{_missing(recipe, loaded, device)}, and {error}") from None
+
+
+def _for_a_repeated_shape(kernel: Kernel, recipe: Recipe, problem: Problem) -> Kernel:
+    """A call that has worked so far does not fail for want of a faster kernel."""
+    if config := repeats.exact_config(kernel, problem):
+        with suppress(Error):
+            return cache.kernel_for(Recipe(recipe.spec, config, recipe.target))
+    return kernel
 
 
 def usable_among(selections: Sequence[Selection], device: Device) -> list[Selection]:

@@ -64,6 +64,20 @@ class TinyCpuConfig(Struct, frozen=True, tag="cpu-tiny"):
         return f"cpu-tiny-{self.tile}{lanes}" + "-strips" * self.in_strips
 
 
+class SmallCpuConfig(Struct, frozen=True, tag="cpu-small"):
+    """A worker takes whole problems of any size, and reads their factors in place."""
+
+    tile: Tile
+
+    sliced: ClassVar[bool] = False
+    wide: ClassVar[bool] = False
+    repacked: ClassVar[str] = ""
+    scaled: ClassVar[bool] = False
+
+    def __str__(self) -> str:
+        return f"cpu-small-{self.tile}"
+
+
 class HopperConfig(Struct, frozen=True, tag="hopper"):
     """TMA loads into a ring of up to `stages` steps, and wgmma.
 
@@ -212,6 +226,7 @@ class StreamedConfig(Struct, frozen=True, tag="streamed"):
 Config = (
     CpuConfig
     | TinyCpuConfig
+    | SmallCpuConfig
     | HopperConfig
     | StagedConfig
     | TinyConfig

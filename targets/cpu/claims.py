@@ -21,15 +21,17 @@ def own_number(scope: Scope) -> Int:
 
 
 class Claims:
-    """Numbers, taken a run at a time. A worker's first run goes by its own number, and the rest
-    come from a counter that all share."""
+    """Numbers, taken a run at a time. The first runs are dealt to the workers in turn, for so many
+    `rounds`, and the rest come from a counter that all share."""
 
-    def __init__(self, scope: Scope, worker: Int) -> None:
+    def __init__(self, scope: Scope, worker: Int, rounds: Int | int = 1) -> None:
         self._scope, self._run = scope, scope.arguments.integer(fields.TILES_PER_CLAIM)
-        self._dealt = self._run * scope.arguments.integer(fields.WORKERS)
+        self._round = self._run * scope.arguments.integer(fields.WORKERS)
+        self._dealt = self._round * rounds
         self.number, self._left = IntVariable(worker * self._run), IntVariable(self._run)
 
     def advance(self) -> None:
+        """Where there is one round."""
         self.number.set(self.number.get() + 1)
         self._left.set(self._left.get() - 1)
         with when(self._left.get().equals(0)):
@@ -47,8 +49,8 @@ class Claims:
         with repeat_while(lambda: self.number.get() < count):
             first = self.number.get()
             yield first, (first + self._run).at_most(count)
-            self.number.set(count)
-            with when(self._dealt < count):
+            self.number.set(following := first + self._round)
+            with when((following >= self._dealt) & (self._dealt < count)):
                 self.number.set(self._claim())
 
     @contextmanager

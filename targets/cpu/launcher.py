@@ -49,7 +49,7 @@ def without_stand_ins(lowered: str) -> str:
 
 
 class _Share(NamedTuple):
-    """Every so many `threads` of a launch's `workers`, from `first`. It follows a ticket's state."""
+    """Every so many `threads` of a launch's `workers`, from `first`, as a ticket has it."""
 
     entry: Int
     block: Int

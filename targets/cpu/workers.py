@@ -7,15 +7,18 @@ from gemmgen.dialects import types
 from gemmgen.dialects.control import IntVariable, either, loop, on_stack, repeat_while, when
 from gemmgen.dialects.values import Int
 from gemmgen.model import fields
-from gemmgen.model.config import CpuConfig, TinyCpuConfig
+from gemmgen.model.config import CpuConfig, SmallCpuConfig, TinyCpuConfig
 from gemmgen.model.errors import UnsupportedError
-from gemmgen.model.kernel import Workspace
+from gemmgen.model.kernel import Field, Workspace
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu.claims import Claims
 from gemmgen.targets.cpu.few_rows import FewRows
+from gemmgen.targets.cpu.finishing import is_short
 from gemmgen.targets.cpu.geometry import CACHE_LINE, FEW_ROWS, PLACES_FOR_A_WORKER, STACK_BUDGET
 from gemmgen.targets.cpu.reducing import tile_partials
 from gemmgen.targets.cpu.scratch import Scratch
+from gemmgen.targets.cpu.small.geometry import DEALT_RUNS, SHAPE
+from gemmgen.targets.cpu.small.problems import multiply_problems
 from gemmgen.targets.cpu.tile import TileEmitter
 from gemmgen.targets.cpu.tiny.along_rows import AlongRows
 from gemmgen.targets.cpu.tiny.along_the_batch import AlongTheBatch
@@ -137,4 +140,20 @@ def claim_problems(scope: Scope, chip: CpuChip, config: TinyCpuConfig, worker: I
     if lanes > 1:
         with when(worker.equals(0)), loop(count & -lanes, count) as number:
             AlongTheBatch([scope.at({"p": number})], chip, config).emit()
+    return Workspace()
+
+
+def claim_small_problems(
+    scope: Scope, chip: CpuChip, config: SmallCpuConfig, worker: Int
+) -> Workspace:
+    program = scope.program
+    factors = [x for axis in "mn" for x in program.factors(axis)]
+    is_plain = is_short(program) and not any(x.widening or x.trimmed for x in factors)
+    if not is_plain or program.factors(program.across)[0].unit_axis != program.across:
+        return _claim_whole_tiles(scope, chip, worker)  # The IR has been edited.
+    for name in SHAPE if not program.gather or program.gather.uniform else ():
+        scope.arguments.slot(Field(name))
+    claims = Claims(scope, worker, scope.arguments.integer(DEALT_RUNS))
+    with claims.runs_below(scope.stop("p")) as (start, end):
+        multiply_problems(scope, chip, start, end)
     return Workspace()

@@ -6,10 +6,10 @@ from math import ceil, gcd
 from gemmgen.model.config import Tile, TinyCpuConfig
 from gemmgen.model.problem import Problem
 from gemmgen.model.terms import known
-from gemmgen.targets.cpu.geometry import blocking_for, useful_threads
+from gemmgen.targets.cpu.geometry import blocking_for, threads_for, unpacked_cycles
+from gemmgen.targets.cpu.tiny.geometry import LARGEST_SIDE
 from gemmgen.targets.heuristics.estimates import CpuCase, repaying_axes
 
-_LARGEST_SIDE = 64
 _ROWS_IN_A_STRIP = 480
 # Each step of a sum waits for the last, and a core sees only so far into the next problem.
 _FMA_LATENCY, _OVERLAPPED_CYCLES = 4, 24
@@ -17,7 +17,7 @@ _FMA_LATENCY, _OVERLAPPED_CYCLES = 4, 24
 
 def exact_sizes(problem: Problem) -> str:
     """The axes whose very sizes these candidates need, if they are to be a default."""
-    long = "".join(x for x in "mnk" if problem.size(x) > _LARGEST_SIDE)
+    long = "".join(x for x in "mnk" if problem.size(x) > LARGEST_SIDE)
     axes = repaying_axes(problem, long) if long in ("", problem.spec.down) else ""
     return axes + problem.spec["d"].batch_axes[1:][-1:] * (len(axes) == 3)
 
@@ -25,11 +25,11 @@ def exact_sizes(problem: Problem) -> str:
 def candidates(case: CpuCase) -> Iterator[TinyCpuConfig]:
     problem, spec = case.problem, case.problem.spec
     tile, inner = Tile(problem.m, problem.n, problem.k), spec["d"].batch_axes[-1:]
-    is_small = max(tile.size(spec.across), tile.k) <= _LARGEST_SIDE
+    is_small = max(tile.size(spec.across), tile.k) <= LARGEST_SIDE
     is_plain = spec.mode in ("strided", "array") and not (spec.has_picked_rows or spec.has_indices)
     if not is_plain or 0 in tile or not is_small:
         return
-    if tile.size(spec.down) > _LARGEST_SIDE:
+    if tile.size(spec.down) > LARGEST_SIDE:
         yield TinyCpuConfig(tile._replace(**{spec.down: _ROWS_IN_A_STRIP}), in_strips=True)
         return
     yield TinyCpuConfig(tile)
@@ -61,4 +61,4 @@ def cycles(case: CpuCase, config: TinyCpuConfig) -> float:
     each = parts**2 * spec.width("n") * vectors * (k / costs.vector_fmas + 1) + parts * gathered
     if config.lanes == 1 and not config.in_strips:
         each = max(each, k * _FMA_LATENCY - _OVERLAPPED_CYCLES)
-    return problem.count * each / known(useful_threads(call, spec, chip))
+    return problem.count * each / known(threads_for(call, unpacked_cycles(call, spec, chip)))

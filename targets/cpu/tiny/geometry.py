@@ -8,6 +8,8 @@ from gemmgen.model.terms import Size, divides, equal
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu.geometry import claiming_grid, even_grid, threads_for, unpacked_cycles
 
+LARGEST_SIDE = 64
+
 
 def exact_axes(config: TinyCpuConfig, spec: Spec) -> str:
     return spec.across + "k" if config.in_strips else "mnk"

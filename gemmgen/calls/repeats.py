@@ -1,0 +1,51 @@
+"""Notices the small shapes that a program keeps multiplying on the CPU.
+
+Each then gets a kernel for its exact shape, which gives the same bits.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from gemmgen.model.config import Config, Tile, TinyCpuConfig
+from gemmgen.model.kernel import Kernel
+from gemmgen.model.problem import Problem
+from gemmgen.targets.cpu.small.geometry import SHAPE
+
+PROBLEMS_THAT_REPAY_A_COMPILE = 2**22
+"""They take about as long as it does."""
+_MOST_SHAPES = 4096
+
+_tallies: dict[tuple[Kernel, Tile], list[int]] = {}
+_repeated: defaultdict[Kernel, list[Tile]] = defaultdict(list)
+on_a_repeated_shape: list[Callable[[], None]] = []
+
+
+def counted(
+    kernel: Kernel, values: Mapping[str, float], launch: Callable[[], None]
+) -> Callable[[], None]:
+    """The launch, which also counts its problems if the kernel says that it has a shape."""
+    if not values.get(SHAPE[0]):
+        return launch
+    if len(_tallies) >= _MOST_SHAPES:
+        _tallies.clear()
+    *sizes, count = (int(values[x]) for x in SHAPE)
+    key = kernel, Tile(*sizes)
+    tally = _tallies.setdefault(key, [PROBLEMS_THAT_REPAY_A_COMPILE])
+    return partial(_count, key, tally, count, launch)
+
+
+def exact_config(kernel: Kernel, problem: Problem) -> Config | None:
+    """What should take the kernel's place. Sizes that are being recorded are only compared."""
+    sizes = problem.m, problem.n, problem.k
+    shape = next((x for x in _repeated.get(kernel, ()) if x == sizes), None)
+    return TinyCpuConfig(shape) if shape else None
+
+
+def _count(key: tuple[Kernel, Tile], left: list[int], count: int, run: Callable[[], None]) -> None:
+    run()
+    left[0] -= count
+    if left[0] <= 0 and key[1] not in _repeated[key[0]]:
+        _repeated[key[0]].append(key[1])
+        for notify in on_a_repeated_shape:
+            notify()
