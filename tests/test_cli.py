@@ -6,6 +6,7 @@ import pytest
 
 import gemmgen
 from gemmgen.cli import stages
+from gemmgen.cli.files import text_of
 from gemmgen.cli.problem import line_from
 from tests.support.programs import command, failure_of, output_of, run_script, start
 
@@ -63,7 +64,8 @@ def write_stages(monkeypatch, tmp_path):
 
     def write_stages(size, edited=None):
         monkeypatch.setattr(stages, "stage_text", lambda recipe, stage: f"{stage} of {size}")
-        stages.ir(line_from({"m": [size]}), "cpu", "linalg", edited, str(tmp_path), True)
+        line = line_from({"m": [size]})._replace(edited_ir=edited and text_of(edited))
+        stages.ir(line, "cpu", "linalg", str(tmp_path), True)
 
     return write_stages
 
@@ -76,7 +78,7 @@ def test_ir_writes_over_its_own_stages_and_never_over_an_edit(write_stages, tmp_
     linalg = tmp_path / "linalg.mlir"
     write_stages("8")
     write_stages("9")
-    assert linalg.read_text() == "linalg of 9"
+    assert linalg.read_text() == "// gemmgen ir -m 9\nlinalg of 9"
     linalg.write_text("mine")
     before = files_in(tmp_path)
     with pytest.raises(gemmgen.Error, match=f"{linalg} would be overwritten"):

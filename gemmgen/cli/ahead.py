@@ -58,12 +58,12 @@ def build(problems: Problems, targets: Sequence[str], folder: str, with_vmfb: bo
             return
         seen.add(identity)
         name = f"gemm_{len(parts)}" if line.flags.name is None else line.flags.name
-        calls = {name + ending: sketch for ending, sketch in line.calls.items()}
-        check_names(list(calls))
-        for taken in calls.keys() & parts:
+        names = [name + ending for ending in line.calls]
+        check_names(names)
+        for taken in parts.keys() & names:
             raise ArgumentError(f"two problems have the name {taken}")
-        for own, sketch in calls.items():
-            parts[own] = [Part(PlannedCall.of(sketch, machine_like(chip))) for chip in chips]
+        planned = [line.planned(machine_like(chip)) for chip in chips]
+        parts.update({name + ending: [Part(x[ending]) for x in planned] for ending in line.calls})
 
     problems.for_each(each)
     problems.stop_if_faulty()

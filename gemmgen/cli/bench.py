@@ -20,7 +20,6 @@ from gemmgen.model.errors import ArgumentError, DeviceError, Error
 from gemmgen.model.kernel import Kernel
 from gemmgen.plans.planned import PlannedCall
 from gemmgen.runtime.cards import present_cards
-from gemmgen.sketches.sketch import Sketch
 from gemmgen.targets.chip import chip_named
 from gemmgen.targets.heuristics.choose import Machine
 
@@ -42,7 +41,7 @@ def bench(line: Line, target: str | None, as_json: bool) -> None:
     one_of("--initialization", flags.initialization, DISTRIBUTIONS)
     device, machine = place_for(target, flags.device)
     (planned, kernel, scratch, seconds, verdict), *others = (
-        _measured(line, x, device, machine) for x in line.calls.values()
+        _measured(line, x, device) for x in line.planned(machine).values()
     )
     for other in others:
         seconds += other.seconds
@@ -75,14 +74,17 @@ class _Measured(NamedTuple):
     verdict: Verdict | None
 
 
-def _measured(line: Line, sketch: Sketch, device: Device, machine: Machine) -> _Measured:
-    flags, planned = line.flags, PlannedCall.of(sketch, machine)
+def _measured(line: Line, planned: PlannedCall, device: Device) -> _Measured:
+    flags, sketch, machine = line.flags, planned.sketch, planned.machine
     is_in_place = flags.c_equal_d and any(x.name == "c" for x in sketch.operands)
     scratch = Scratch(sketch, {}, Filling(flags.initialization, line.shape.cuts, is_in_place))
     kernel = cache.kernel_for(planned.recipe)
     prepared = prepare(kernel, planned.problem, machine.capacity, planned.max_workspace)
     calls = max(flags.iters, 1)
     copies = copies_of(scratch, device, flags.rotating * 2**20, calls)
+    if prepared.unchecked:
+        # This tests edited IR's bounds, which a timed launch does not.
+        copies[0].results(prepared)
     seconds = Timer(copies, prepared, calls, flags.cold_iters).seconds_for_each()
     verdict = verify(scratch, copies[0].results(prepared)) if flags.verify else None
     return _Measured(planned, kernel, scratch, seconds, verdict)

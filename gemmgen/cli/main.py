@@ -28,6 +28,10 @@ app = typer.Typer(
 )
 _TARGET = "One of `gemmgen targets`."
 Target = Annotated[str | None, Option(metavar="T", help=f"{_TARGET} The best present by default.")]
+Edited = Annotated[
+    str | None,
+    Option("--input", metavar="FILE", help="An edited linalg stage. It needs no other flags."),
+]
 
 _ignored: list[str] = []
 
@@ -47,16 +51,17 @@ def _options(
     pass
 
 
-def _problems(given: Given) -> "Problems":
+def _problems(given: Given, edited: str | None = None) -> "Problems":
     from gemmgen.cli.sources import Problems
 
-    return Problems(given, _ignored)
+    return Problems(given, _ignored, edited)
 
 
 def bench(
     given: Given,
     target: Target = None,
     as_json: Annotated[bool, Option("--json", help="Print a line of JSON for each.")] = False,
+    edited: Edited = None,
 ) -> None:
     """Time problems, and print hipblaslt-bench's CSV.
 
@@ -65,10 +70,11 @@ def bench(
       gemmgen bench --grouped_gemm -m 64 -n 10 -k 32 -m 128 -n 20 -k 32
       gemmgen bench --mode ragged --batch_count 64 -m 768 -n 8192 -k 2048
       gemmgen bench --from calls.log --json
+      gemmgen bench --input kernel.mlir
     """
     from gemmgen.cli.bench import bench
 
-    problems = _problems(given)
+    problems = _problems(given, edited)
     problems.for_each(lambda line: bench(line, target, as_json))
     problems.stop_if_faulty()
 
@@ -92,6 +98,7 @@ def build(
     output: Annotated[str, Option("-o", "--output", metavar="FOLDER", help="The bundle.")],
     target: Annotated[list[str], Option(metavar="T...", help="Any of `gemmgen targets`.")],
     vmfb: Annotated[bool, Option("--vmfb", help="Add modules for iree-run-module.")] = False,
+    edited: Edited = None,
     blas: Annotated[
         list[str] | None,
         Option(metavar="L...", help="In place of problems, a BLAS for any of s, d, c, z and h."),
@@ -110,13 +117,12 @@ def build(
     from gemmgen.cli import ahead, blas_bundle
 
     if blas:
-        blas_bundle.build(
-            blas, shape or [], given | {"vmfb": True} if vmfb else given, target, output
-        )
+        others = {name: x for name, x in {"vmfb": vmfb, "input": edited}.items() if x}
+        blas_bundle.build(blas, shape or [], given | others, target, output)
     elif shape:
         raise ArgumentError("--shape needs --blas; a problem's sizes are -m, -n and -k")
     else:
-        ahead.build(_problems(given), target, output, vmfb)
+        ahead.build(_problems(given, edited), target, output, vmfb)
 
 
 def ir(
@@ -125,9 +131,7 @@ def ir(
     stage: Annotated[
         str, Option(metavar="S", help="linalg, tiled, vector, target, llvm or asm.")
     ] = "linalg",
-    edited: Annotated[
-        str | None, Option("--input", metavar="FILE", help="Start from this edited linalg stage.")
-    ] = None,
+    edited: Edited = None,
     output: Annotated[
         str | None, Option("-o", "--output", metavar="FOLDER", help="Write every stage there.")
     ] = None,
@@ -138,15 +142,15 @@ def ir(
     \b
       gemmgen ir -m 2048 -n 2048 -k 2048 --target sm_90a --stage asm
       gemmgen ir -r f32_r > kernel.mlir
-      gemmgen ir -r f32_r --input kernel.mlir -o stages
+      gemmgen ir --input kernel.mlir -o stages
     """
     from gemmgen.cli.stages import ir
 
-    problems = _problems(given)
+    problems = _problems(given, edited)
     problems.stop_if_faulty()
     if (count := len(problems.entries)) > 1 and (output or edited):
         raise ArgumentError(f"--output and --input take one problem, and there are {count}")
-    problems.for_each(lambda line: ir(line, target, stage, edited, output, quiet))
+    problems.for_each(lambda line: ir(line, target, stage, output, quiet))
     problems.stop_if_faulty()
 
 

@@ -1,7 +1,7 @@
 """Turns a line's flags into a checked Sketch."""
 
 from collections.abc import Mapping
-from typing import NamedTuple, cast, get_args
+from typing import Any, NamedTuple, cast, get_args
 
 from msgspec.structs import replace
 
@@ -20,7 +20,9 @@ from gemmgen.cli.values import activation_of, one_of
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.quantization import product_type
 from gemmgen.model.spec import Gate
+from gemmgen.plans.planned import PlannedCall
 from gemmgen.sketches.sketch import Matrices, Sketch
+from gemmgen.targets.heuristics.choose import Machine
 
 _OUTRIGHT = ("array", "table", "number", "conjugate", "take", "epilogue", "extras")
 _IN_BOTH = """m n k batch_count mode compute_type activation gate config workspace name verify iters
@@ -31,7 +33,7 @@ batch_invariant"""
 class Line(NamedTuple):
     """`stored` has the BLAS view of A to E, if the line was in hipblaslt-bench's terms.
 
-    A bias gradient of a factor is a second call, for its `sums`.
+    A bias gradient of a factor is a second call, for its `sums`. `edited_ir` is for the first.
     """
 
     flags: Flags
@@ -39,17 +41,32 @@ class Line(NamedTuple):
     sketch: Sketch
     stored: Mapping[str, Stored]
     sums: Sketch | None = None
+    given: Mapping[str, Any] = {}
+    edited_ir: str | None = None
 
     @property
     def calls(self) -> dict[str, Sketch]:
         """By the endings of their names."""
         return {"": self.sketch} | ({"_bias": self.sums} if self.sums else {})
 
+    def planned(self, machine: Machine) -> dict[str, PlannedCall]:
+        return {
+            ending: PlannedCall.of(x, machine, edited_ir=None if ending else self.edited_ir)
+            for ending, x in self.calls.items()
+        }
+
+
+def terms_of(given: Given) -> str:
+    """Whether the flags state operands "outright", in "blas" terms, or not at all."""
+    if any(name in given for name in _OUTRIGHT):
+        return "outright"
+    return "blas" if given.keys() - _IN_BOTH.split() else ""
+
 
 def line_from(given: Given) -> Line:
     flags = Flags(**defaults_for(given) | given)
     shape = shape_of(flags)
-    is_outright = any(name in given for name in _OUTRIGHT)
+    is_outright = terms_of(given) == "outright"
     for name in given.keys() - {*_OUTRIGHT, *_IN_BOTH.split()} if is_outright else ():
         raise ArgumentError(f"with --array or --table, the flag for {name} has no meaning")
     line = _outright(flags, shape) if is_outright else _in_blas_terms(flags, shape)
@@ -57,7 +74,7 @@ def line_from(given: Given) -> Line:
     for name, layout in line.sketch.layouts({}):
         if name in spec.written and isinstance(layout, Layout):
             check_own_elements(name, layout)
-    return line
+    return line._replace(given=given)
 
 
 def _in_blas_terms(flags: Flags, shape: LineShape) -> Line:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import typer
 
+from gemmgen.cli.edited_ir import stated_by
 from gemmgen.cli.files import text_of
 from gemmgen.cli.flags import Given
 from gemmgen.cli.line_parser import given_by
@@ -33,12 +34,20 @@ class Entry(NamedTuple):
 class Problems:
     """Each fault is reported as it is found, so that one bad line hides no other."""
 
-    def __init__(self, given: Given, ignored: Sequence[str]) -> None:
+    def __init__(self, given: Given, ignored: Sequence[str], edited: str | None = None) -> None:
+        """`edited` is the path of IR for all of them, which with no other file states the one."""
+        if edited == "-" and "-" in (given.get("lines"), given.get("yaml")):
+            raise ArgumentError("--input and the problems cannot both be standard input")
+        self._edited_ir = None if edited is None else text_of(edited)
         self._faults: set[str] = set()
         self.entries: list[Entry] = []
         self._parsed: dict[tuple[str, ...], Line] = {}
         self._ignored = dict.fromkeys(ignored)
-        for place, words in _sources(given):
+        sources = _sources(given)
+        is_alone = given.keys().isdisjoint(("lines", "yaml"))
+        if self._edited_ir and is_alone and (stated := stated_by(self._edited_ir, given)):
+            sources = [(f"{edited}: ", partial(_words, stated.strip()))]
+        for place, words in sources:
             self._attempt(place, partial(self._add, place, words, given))
         if self.entries and self._ignored:
             names = ", ".join(self._ignored)
@@ -59,7 +68,7 @@ class Problems:
             own = given_by(kept)
             if own.keys() & {"lines", "yaml"}:
                 raise ArgumentError("a line cannot name another file of problems")
-            self._parsed[key] = line_from(own | given)
+            self._parsed[key] = line_from(own | given)._replace(edited_ir=self._edited_ir)
         self.entries.append(Entry(place, self._parsed[key]))
         self._ignored |= dict.fromkeys(ignored)
 

@@ -9,7 +9,7 @@ from typer import echo
 from gemmgen import cache
 from gemmgen.calls.machines import machine_like
 from gemmgen.calls.prepared import prepare
-from gemmgen.cli.files import text_of
+from gemmgen.cli.edited_ir import with_its_flags
 from gemmgen.cli.problem import Line
 from gemmgen.cli.registers import register_lines
 from gemmgen.cli.stage_folder import holds, write_stages
@@ -21,13 +21,10 @@ from gemmgen.plans.planned import PlannedCall
 from gemmgen.targets.chip import Chip, CudaChip, chip_named
 
 
-def ir(
-    line: Line, target: str, stage: str, edited: str | None, folder: str | None, is_quiet: bool
-) -> None:
+def ir(line: Line, target: str, stage: str, folder: str | None, is_quiet: bool) -> None:
     one_of("--stage", stage, STAGES)
     chip = chip_named(target)
-    text = None if edited is None else text_of(edited)
-    planned = PlannedCall.of(line.sketch, machine_like(chip), edited_ir=text)
+    text, planned = line.edited_ir, line.planned(machine_like(chip))[""]
     with ThreadPoolExecutor() as pool:
         report = pool.submit(list if is_quiet else lambda: _report(planned))
         names = STAGES if folder else (stage,)
@@ -35,6 +32,8 @@ def ir(
             zip(names, pool.map(lambda x: stage_text(planned.recipe_for(x), x), names), strict=True)
         )
     lines = report.result()
+    if text is None and "linalg" in texts:
+        texts["linalg"] = with_its_flags(texts["linalg"], dict(line.given))
     if folder:
         files = {f"{x}.{_suffix(x, chip)}": text for x, text in texts.items()}
         if text is not None and holds(Path(folder, "linalg.mlir"), text):
