@@ -122,6 +122,10 @@ class Gather:
     and each range starts at 0. Views agree in size along each axis: the
     smallest counts, a negative size is 0, and a gate's two columns count as one. `uniform` says
     that no size differs by problem.
+
+    Where it is `joined`, a factor's view is several of its matrices, end to end along k. They are
+    those that the offsets give the problem as its "segments", or those along the batch "axes" that
+    only the factors have. `uniform` then holds for each of them.
     """
 
     NAME: ClassVar[str] = "gemm.gather"
@@ -134,14 +138,16 @@ class Gather:
         offsets: ir.Value | None,
         split: str,
         uniform: bool,
+        joined: str,
     ) -> Sequence[ir.Value]:
-        attributes = {"split": ir.StringAttr.get(split)} if split else {}
+        texts = {"split": split, "joined": joined}
+        attributes = {name: ir.StringAttr.get(x) for name, x in texts.items() if x}
         if uniform:
             attributes["uniform"] = ir.UnitAttr.get()
         if offsets is not None and operand_of(offsets).name == "counts":
             attributes["counted"] = ir.UnitAttr.get()
         results = [gathered_type(operand_of(source)) for source in sources]
-        operands = [problem, *([offsets] if split else []), *sources]
+        operands = [problem, *([] if offsets is None else [offsets]), *sources]
         return list(ir.Operation.create(Gather.NAME, results, operands, attributes).results)
 
     @property
@@ -151,6 +157,14 @@ class Gather:
     @property
     def uniform(self) -> bool:
         return "uniform" in self.op.attributes
+
+    @property
+    def joined(self) -> str:
+        return str(self.op.attributes["joined"].value) if "joined" in self.op.attributes else ""
+
+    @property
+    def has_ends(self) -> bool:
+        return self.joined == "segments"
 
     @property
     def counted(self) -> bool:
@@ -166,7 +180,7 @@ class Gather:
 
     @property
     def sources(self) -> list[ir.Value]:
-        return list(self.op.operands)[2 if self.split else 1 :]
+        return list(self.op.operands)[2 if self.split or self.has_ends else 1 :]
 
 
 @dataclass(frozen=True)

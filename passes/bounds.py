@@ -58,6 +58,7 @@ class _Survey:
         self._root, self._bounds, self._depths = root, list[Bound](), list[Size]()
         gather = next(map(gemm.Gather, find(root, gemm.Gather.NAME)), None)
         self._varying = "" if gather is None or gather.uniform else gather.split or "mnk"
+        self._varying += "k" if gather and gather.joined else ""
         self._shapes: dict[ir.Value, _Shape] = {}
         self._integers: dict[ir.Value, Linear] = {}
 

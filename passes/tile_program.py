@@ -277,6 +277,16 @@ class TileProgram:
         return self.gather.split if self.gather else ""
 
     @property
+    def is_joined(self) -> bool:
+        """Whether k runs on through the members of a segment."""
+        return bool(self.gather and self.gather.joined)
+
+    @property
+    def has_one_depth(self) -> bool:
+        """Whether all tiles take as many steps along k."""
+        return not self.gather or (self.gather.uniform and not self.gather.has_ends)
+
+    @property
     def packed_axis(self) -> str:
         """The axis along which all problems lie end to end, if any."""
         return "" if self.gather and self.gather.counted else self.split

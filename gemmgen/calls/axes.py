@@ -10,6 +10,7 @@ from typing import NamedTuple
 from gemmgen.arrays.array import Layout
 from gemmgen.calls.options import Settings
 from gemmgen.calls.reductions import kept_labels
+from gemmgen.calls.segments import segment_count
 from gemmgen.calls.shapes import (
     Shape,
     after_gate,
@@ -40,7 +41,8 @@ class Frame(NamedTuple):
     """The sizes that a call's arrays are measured against. Those of a table's matrices are unknown.
 
     `matrix` has those of m and n that the result has, since a 1-D factor leaves one out. n counts
-    the product's columns, of which a gate leaves half.
+    the product's columns, of which a gate leaves half. Where problems add up several products, the
+    factors' batch axes are the `members`.
     """
 
     mode: Mode
@@ -50,6 +52,10 @@ class Frame(NamedTuple):
     split: str = ""
     is_gated: bool = False
     reduced: Mapping[str, str] = {}
+    members: str = ""
+
+    def batch_of(self, role: Role) -> str:
+        return self.members if self.members and role.is_of_a_factor else self.batch
 
     def own_labels(self, name: str, shape: Shape) -> str:
         """As `labels`, for an operand that may be a reduced output."""
@@ -62,7 +68,7 @@ class Frame(NamedTuple):
         """The axes that a shape is aligned with, from the right."""
         match role.broadcasting, self.mode:
             case Broadcasting.MATMUL, "strided":
-                return self.batch + (role.axes if len(shape) > 1 else "k")
+                return self.batch_of(role) + (role.axes if len(shape) > 1 else "k")
             case Broadcasting.MATMUL | Broadcasting.STRIDED | Broadcasting.NONE, "ragged":
                 return role.ragged_axes(self.split)
             case Broadcasting.VECTOR, "array" | "grouped" | "ragged":
@@ -87,6 +93,7 @@ class Frame(NamedTuple):
 def frame_of(mode: Mode, layouts: Mapping[str, Layout], settings: Settings) -> Frame:
     """The Frame of a strided or ragged call. It refuses factors that do not fit each other."""
     a, b, is_gated = layouts["a"].shape, layouts["b"].shape, bool(settings.gate)
+    members, more = "", {}
     if mode == "ragged":
         offsets, split = layouts["offsets"].shape, ragged_split(a, b)
         product, batch, matrix = offsets + ragged_result(a, b, offsets)[-2:], "p", "mn"
@@ -102,10 +109,19 @@ def frame_of(mode: Mode, layouts: Mapping[str, Layout], settings: Settings) -> F
                     f"a has shape {a} and b has shape {b};"
                     " with counts, a must be (G, capacity, k), and G the only batch axis"
                 )
+        if "segments" in layouts:
+            if len(batch) != 1:
+                raise ArgumentError(
+                    f"a has shape {a} and b has shape {b}; with segments, they need one batch axis"
+                )
+            members, more = BATCH_AXES[1], {"p": segment_count(layouts["segments"].shape)}
+        elif settings.summed_axes:
+            members, batch = batch, batch[: -settings.summed_axes]
     if is_gated:
         after_gate(product, b)
-    sizes = {"m": 1, "n": 1, "k": a[-1]} | dict(zip(batch + matrix, product, strict=True))
-    return Frame(mode, sizes, batch, matrix, split, is_gated, settings.reduced)
+    sizes = dict(zip((members or batch) + matrix, product, strict=True))
+    sizes = {"m": 1, "n": 1, "k": a[-1]} | sizes | more
+    return Frame(mode, sizes, batch, matrix, split, is_gated, settings.reduced, members)
 
 
 def axes_of(layouts: Mapping[str, Layout], frame: Frame) -> dict[str, Axes]:
@@ -118,13 +134,17 @@ def axes_of(layouts: Mapping[str, Layout], frame: Frame) -> dict[str, Axes]:
                 axes[index_of(name)] = _index_axes(name, layouts, axes[name], frame)
     if frame.mode != "strided":
         return axes
-    batch = _joined([[own.pop(axis) for own in axes.values()] for axis in frame.batch])
-    batch = batch or [[_STILL] * len(axes)]
+    batches: dict[str, list[Dimension]] = {name: [] for name in axes}
+    for letters in (frame.batch, frame.members.removeprefix(frame.batch)):
+        names = [x for x in axes if letters in frame.batch_of(role_of(x))]
+        joined = _joined([[axes[x].pop(axis) for x in names] for axis in letters])
+        for i, name in enumerate(names):
+            batches[name] = batches[name] + [x[i] for x in joined] or [_STILL]
     return {
         name: matrix
         if role_of(name).picks_for and len(layouts[name].shape) == len(matrix) == 1
-        else {letter: axis[i] for letter, axis in zip(BATCH_AXES, batch, strict=False)} | matrix
-        for i, (name, matrix) in enumerate(axes.items())
+        else dict(zip(BATCH_AXES, batches[name], strict=False)) | matrix
+        for name, matrix in axes.items()
     }
 
 
@@ -138,7 +158,7 @@ def _index_labels(taken: Axes, rank: int) -> str:
 def _index_axes(name: str, layouts: Mapping[str, Layout], taken: Axes, frame: Frame) -> Axes:
     index = layouts[index_of(name)]
     steps = dict(zip(_index_labels(taken, len(index.shape)), index.steps, strict=True))
-    batch = frame.batch * (frame.mode == "strided")
+    batch = frame.batch_of(role_of(name)) * (frame.mode == "strided")
     return {
         x: Dimension(y.size, steps.get(x, 0)) for x, y in taken.items() if x in [*batch, *steps]
     }
@@ -160,7 +180,7 @@ def _axes(name: str, layout: Layout, frame: Frame) -> Axes:
         sizes = zip(whole, frame.shape(role, whole), strict=True)
         return {x: axes.get(x, Dimension(size, 0)) for x, size in sizes}
     if is_strided and rule in (Broadcasting.MATMUL, Broadcasting.NONE):
-        return {x: axes.get(x, _STILL) for x in frame.batch + role.axes}
+        return {x: axes.get(x, _STILL) for x in frame.batch_of(role) + role.axes}
     # A kernel loads a row or a column just once if it knows that it repeats.
     own = dict(zip(reversed(labels), reversed(layout.shape), strict=False))
     kept = frame.batch + "".join(x for x, y in axes.items() if y.rows is not None)

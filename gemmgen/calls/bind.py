@@ -9,7 +9,7 @@ from gemmgen.arrays.placeholder import PLACEHOLDERS
 from gemmgen.arrays.pointers import Pointers
 from gemmgen.arrays.quantized import Quantized
 from gemmgen.arrays.table import Table
-from gemmgen.calls import shapes, table_shapes
+from gemmgen.calls import segments, shapes, table_shapes
 from gemmgen.calls.axes import frame_of
 from gemmgen.calls.check import check_contents
 from gemmgen.calls.describe import Layouts, describe
@@ -60,6 +60,8 @@ def bind(
         raise ArgumentError(f"batch_axis is {settings.batch_axis}, which only gemm takes")
     if options.get("counts") is not None:
         _check_counted(mode, arrays.get("out"), settings)
+    if options.get("segments") is not None:
+        _check_segmented(mode, options)
     may_wait = "check" in options and flag("check", options["check"])
     operands = operands_of(mode, {**options, **arrays}, settings)
     inputs = {name: x for name, x in operands.items() if not isinstance(x, Scalar)}
@@ -147,6 +149,13 @@ def _check_counted(mode: Mode, out: Any, settings: Settings) -> None:
         raise ArgumentError("counts needs out, since it leaves the other rows as they are")
 
 
+def _check_segmented(mode: Mode, options: Mapping[str, Any]) -> None:
+    if mode == "ragged":
+        raise ArgumentError("segments is given, which gemm_ragged does not take")
+    if options.get("counts") is not None:
+        raise ArgumentError("segments and counts are both given; a call takes only one of them")
+
+
 def _common_place(operands: Mapping[str, Array | Table], dry: bool) -> Array | Table:
     """The first operand that has a device, which all the others share."""
     first, place = "a", operands["a"]
@@ -191,12 +200,19 @@ def _result_shape(
     mode: Mode, inputs: Mapping[str, Array | Table], settings: Settings
 ) -> shapes.Shape | list[shapes.Shape]:
     a, b, is_gated = inputs["a"], inputs["b"], bool(settings.gate)
+    if isinstance(a, Table) and "segments" in inputs:
+        return segments.result_shapes(inputs, is_gated)
     if isinstance(a, Table) and isinstance(b, Table):
         tables = {"a": a.layout, "b": b.layout}
         sizes = table_shapes.known_sizes(tables, a.problems, mode == "array", is_gated)
         return list(zip(sizes["m"].tolist(), sizes["n"].tolist(), strict=True))
     factors = [x.layout.shape for x in (a, b, inputs.get("offsets")) if isinstance(x, Array)]
     shape = shapes.ragged_result(*factors) if mode == "ragged" else shapes.strided_result(*factors)
+    if "segments" in inputs or settings.summed_axes:
+        frame = frame_of(
+            mode, {x: y.layout for x, y in inputs.items() if isinstance(y, Array)}, settings
+        )
+        shape = tuple([frame.sizes[x] for x in frame.batch + frame.matrix])
     shape = shapes.after_gate(shape, factors[1]) if is_gated else shape
     return (*shape[1:], shape[0]) if settings.batch_axis else shape
 
@@ -211,7 +227,7 @@ def _reduced(
     check_types(dtypes, [name for name, x in inputs.items() if isinstance(x, DType)], settings)
     dtype, kept = reduced_type(output, dtypes, settings), "mn".strip(settings.reduced[output])
     if mode in ("array", "grouped"):
-        factors = {name: cast(Table, operands[name]) for name in "ab"}
+        factors = {x: y for x, y in operands.items() if not isinstance(y, Scalar)}
         each = cast(list[shapes.Shape], _result_shape(mode, factors, settings) if kept else [])
         return [(x["mn".index(kept)],) for x in each] if kept else (), dtype
     frame = frame_of(mode, {x: y for x, y in inputs.items() if isinstance(y, Layout)}, settings)

@@ -13,9 +13,10 @@ from gemmgen.calls import table_shapes
 from gemmgen.calls.indices import check_index, limits_of
 from gemmgen.calls.operands import Scalar, Value
 from gemmgen.calls.overlap import check_outputs
+from gemmgen.calls.segments import check_members, segment_sizes
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.problem import Problem
-from gemmgen.model.roles import argument_name, multiplier_of
+from gemmgen.model.roles import argument_name, multiplier_of, role_of
 from gemmgen.runtime.cards import card
 
 Operands = Mapping[str, Value]
@@ -36,6 +37,10 @@ def check_contents(problem: Problem, operands: Operands, stream: int, may_wait: 
     if problem.count and isinstance(operands["a"], Table):
         if may_wait:
             operands = _checked_download(problem, operands)
+        if problem.spec.has_segments and problem.spec.mode == "grouped":
+            ends = cast(Array, operands["segments"])
+            layouts = {name: x.layout for name, x in operands.items() if isinstance(x, Table)}
+            check_members(layouts, ends.library.download(ends.owner), bool(problem.spec["b"].gate))
         _check_nulls(problem, operands)
 
 
@@ -46,7 +51,8 @@ def _checked_download(problem: Problem, operands: Operands) -> Operands:
         check_sizes(table, f"{argument_name(name)}'s shape")
         _check_alignment(argument_name(name), table)
     layouts = {name: table.layout for name, table in tables.items()}
-    sizes = table_shapes.known_sizes(layouts, problem.count, False, is_gated)
+    sizes_of = segment_sizes if problem.spec.has_segments else table_shapes.known_sizes
+    sizes = sizes_of(layouts, problem.count, False, is_gated)
     arrays = {name: x for name, x in operands.items() if isinstance(x, Array)}
     for name in (x for x in arrays if not problem.spec[x].reduced):
         table_shapes.check_covers(name, problem.shape(name), sizes, is_gated)
@@ -61,7 +67,9 @@ def _check_nulls(problem: Problem, operands: Operands) -> None:
     for name, table in ((x, y) for x, y in tables.items() if y.null_entries.size):
         if isinstance(x := operands.get(multiplier_of(name)), Scalar) and x.value == 0:
             continue
-        is_read = table.has_elements() & tables.get("d", table).has_elements()
+        is_a_member = problem.spec.has_segments and role_of(name).is_of_a_factor
+        result = table if is_a_member else tables.get("d", table)
+        is_read = table.has_elements() & result.has_elements()
         for i in table.null_entries[is_read[table.null_entries]][:1]:
             raise ArgumentError(
                 f"{argument_name(name)}[{i}] has a null address, but its problem is not empty"

@@ -14,6 +14,7 @@ from gemmgen.calls.axes import Axes, Dimension, Frame, axes_of, frame_of
 from gemmgen.calls.kinds import kinds_of
 from gemmgen.calls.options import Settings
 from gemmgen.calls.reductions import check_reducible
+from gemmgen.calls.segments import joined_depths, segment_count, segment_sizes
 from gemmgen.calls.table_shapes import table_axes
 from gemmgen.calls.types import check_types
 from gemmgen.model import fields
@@ -55,6 +56,7 @@ def describe(mode: Mode, layouts: Layouts, settings: Settings) -> Description:
     gate = settings.gate
     if "a" in tables:
         count = tables["a"].problems
+        count = segment_count(arrays["segments"].shape) if "segments" in arrays else count
         frame = Frame(mode, {"p": count}, reduced=settings.reduced)
         axes, sizes, largest, guessed, kinds = _table_geometry(arrays, tables, frame, bool(gate))
         is_empty = not (count and (frame.reduced or (sizes["m"] and sizes["n"])))
@@ -70,6 +72,13 @@ def describe(mode: Mode, layouts: Layouts, settings: Settings) -> Description:
             table_shapes.check_covers(name, own, sizes, bool(gate))
     if (split := frame.split) and mode == "ragged":
         sizes[split] = -(-sizes[split] // max(count, 1))
+    values = [(fields.COUNT, count), *fields_of(axes)]
+    if "segments" in arrays or ("a" in axes and frame.members and _has_more_axes(axes)):
+        summed = [frame.sizes[x] for x in frame.members if x not in frame.batch]
+        members = tables["a"].problems if "a" in tables else prod(summed)
+        among = count if "segments" in arrays else 1
+        sizes["k"], largest["k"], more = joined_depths(members, among, sizes["k"], largest["k"])
+        values += more
 
     def described(
         name: str, layout: Layout | TableLayout | DType
@@ -109,7 +118,6 @@ def describe(mode: Mode, layouts: Layouts, settings: Settings) -> Description:
         settings.batch_invariant,
     )
     _check_blocks(spec, frame)
-    values = ((fields.COUNT, count), *fields_of(axes))
     m, n, k = (sizes[axis] for axis in "mnk")
     problem = Problem(
         spec,
@@ -120,7 +128,7 @@ def describe(mode: Mode, layouts: Layouts, settings: Settings) -> Description:
         (largest["m"], largest["n"]),
         alignments,
         placements,
-        values,
+        tuple(values),
         is_empty,
         guessed,
         largest["k"],
@@ -136,6 +144,11 @@ def describe(mode: Mode, layouts: Layouts, settings: Settings) -> Description:
             stop, index = x.picking.dimension + 1, index_of(name)
             labels[index] = own_labels[stop - len(arrays[index].shape) : stop]
     return Description(problem, labels)
+
+
+def _has_more_axes(axes: Mapping[str, Axes]) -> bool:
+    """Whether any summed axis is left, of more than one element."""
+    return len(axes["a"]) > len(axes["d"])
 
 
 def beside_quantized_output(operand: Operand, alignment: Alignment) -> tuple[Operand, Alignment]:
@@ -188,7 +201,18 @@ def _table_geometry(
     is_gated: bool,
 ) -> tuple[dict[str, Axes], dict[str, int], dict[str, int], str, tuple[Kind, ...]]:
     """The arrays' axes, the typical and the largest sizes, the guessed axes, and any kinds."""
-    known = table_shapes.known_sizes(tables, frame.sizes["p"], frame.mode == "array", is_gated)
+    is_joined, is_uniform = "segments" in arrays, frame.mode == "array"
+    sizes_of = segment_sizes if is_joined else table_shapes.known_sizes
+    known = sizes_of(tables, frame.sizes["p"], is_uniform, is_gated)
+    if (
+        is_joined
+        and not is_uniform
+        and all(role_of(x).name != "d" or x in frame.reduced for x in tables)
+    ):
+        raise ArgumentError(
+            "epilogue returns only reductions, so nothing gives the segments of gemm_grouped their"
+            " shapes; return the result too"
+        )
     axes = axes_of(arrays, frame)
     largest = {axis: table_shapes.largest_size(tables, known, axis) for axis in "mnk"}
     if frame.reduced and LARGEST_SIZE in (largest["m"], largest["n"]):
@@ -208,7 +232,7 @@ def _table_geometry(
             )
     typical = {axis: table_shapes.typical_size(tables, known, axis) for axis in "mnk"}
     guessed = "".join(axis for axis in "mnk" if axis not in known)
-    return axes, typical, largest, guessed, kinds_of(known) if frame.mode == "grouped" else ()
+    return axes, typical, largest, guessed, () if is_uniform or is_joined else kinds_of(known)
 
 
 def describe_array(

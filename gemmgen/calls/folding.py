@@ -148,7 +148,7 @@ def _folded(problem: Problem, shape: _Shape) -> Problem:
     spec, (batch, sides), fold = problem.spec, shape, shape.fold
     count = prod(x.size for x in batch)
     m, n = (prod(x.size for x in sides[side]) for side in "mn")
-    values = [(fields.COUNT, count)]
+    values = [(fields.COUNT, count), *problem.joining]
     for side, (*runs, run) in sides.items():
         if runs:
             values += zip(fields.runs(side), (run.size, *_reciprocal(run.size)), strict=True)
@@ -164,7 +164,7 @@ def _folded(problem: Problem, shape: _Shape) -> Problem:
     operands, alignments, placements = zip(*described, strict=True)
     layout = alignments, placements, tuple(values)
     folded = replace(spec, operands=operands)
-    found = Problem(folded, count, m, n, problem.k, (m, n), *layout, False, "", problem.k)
+    found = Problem(folded, count, m, n, problem.k, (m, n), *layout, False, "", problem.largest_k)
     return replace(found, fold=fold, max_sms=problem.max_sms)
 
 
@@ -172,6 +172,8 @@ def _axes_of(problem: Problem, operand: Operand, shape: _Shape) -> tuple[Axes, d
     """An array's folded axes, and along those that are picked, the stride from run to run."""
     name, role, jumps = operand.name, operand.role, {}
     batch = [Dimension(x.size, x.strides[name]) for x in shape.batch] or [Dimension(1, 0)]
+    for axis in problem.spec.summed_axes if role.is_of_a_factor else "":
+        batch.append(Dimension(problem.shape(name)[axis], problem.strides(name)[axis] or 0))
     axes = dict(zip(BATCH_AXES, batch, strict=False))
     is_matrix = role.place in (Place.FACTOR, Place.BLOCKS, Place.OUTPUT)
     for axis in role.axes if is_matrix else "mn":

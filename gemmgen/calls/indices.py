@@ -1,4 +1,4 @@
-"""Refuses wrong values in offsets, counts and the indices of `take`."""
+"""Refuses wrong values in offsets, counts, segments and the indices of `take`."""
 
 from typing import Any, NamedTuple
 
@@ -26,13 +26,15 @@ def limits_of(problem: Problem) -> dict[str, Limit]:
     limits = {index_of(x.name): Limit(x.taken, problem.rows(x.name)) for x in taken}
     if spec.split:
         limits[spec.cutter] = Limit(spec.split, problem.whole_length)
+    if spec.has_segments:
+        limits[spec.cutter] = Limit("", problem.members)
     return limits
 
 
 def check_index(name: str, values: Any, limit: Limit) -> None:
     """`values` is an array on the host."""
-    if name == "offsets":
-        _check_offsets(values, *limit)
+    if name in ("offsets", "segments"):
+        _check_ends(name, values, *limit)
     elif name == "counts":
         _check_range(name, np.asarray(values), 0, limit.length, "from 0 to the capacity of")
     else:
@@ -42,7 +44,7 @@ def check_index(name: str, values: Any, limit: Limit) -> None:
             _check_distinct(shown, picks)
 
 
-def _check_offsets(offsets: Any, axis: str, length: int) -> None:
+def _check_ends(name: str, offsets: Any, axis: str, length: int) -> None:
     if offsets.shape[0] <= _FEW_OFFSETS:
         bounds = [0, *offsets.tolist(), length]
         if bounds == sorted(bounds):
@@ -50,11 +52,10 @@ def _check_offsets(offsets: Any, axis: str, length: int) -> None:
     ends = np.asarray(offsets)
     starts = np.concatenate([[0], ends[:-1]])
     for i in np.flatnonzero((ends < starts) | (ends > length))[:1]:
-        bound = (
-            f"{axis} ends at {length}" if ends[i] > length else f"its group starts at {starts[i]}"
-        )
+        whole = f"{axis} ends at {length}" if axis else f"there are {length} products"
+        bound = whole if ends[i] > length else f"its group starts at {starts[i]}"
         raise ArgumentError(
-            f"offsets[{i}] is {ends[i]}, but {bound}; offsets are the groups' ends,"
+            f"{name}[{i}] is {ends[i]}, but {bound}; {name} are the groups' ends,"
             " which are the running sums of their sizes"
         )
 

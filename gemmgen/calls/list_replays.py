@@ -62,10 +62,16 @@ class ListReplays(Replays):
         self, given: Values, options: Mapping[str, Any], call: Call, prepared: Prepared
     ) -> None:
         values = self._flattened(given, options)[0] if isinstance(call.operands["a"], Table) else ()
+        spec = call.problem.spec
+        if spec.has_segments and spec.mode == "grouped" and not call.device.is_card:
+            return  # Each call must see that the products have their segments' shapes.
         if not any(type(x) in SEQUENCES for x in values):
             super().remember(given, options, call, prepared)
         elif not (
-            call.may_wait or call.settings.reduced or borrowed_in(call.operands)
+            call.may_wait
+            or call.settings.reduced
+            or spec.has_segments
+            or borrowed_in(call.operands)
         ) and issubclass(type(call.library), QuickLibrary):
             self._remember_lists(given, options, call, prepared)
 

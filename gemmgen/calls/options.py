@@ -24,6 +24,8 @@ beta: C's factor, likewise. Default 1 with `c`.
 bias: In `gemm`, an array that broadcasts against the product. Otherwise `(n,)`,
     `(problems, n)`, or a list of vectors.
 counts: In `gemm` with `out`, how many rows of each problem to compute: an int32 or int64 array.
+segments: The ends of the runs of products to add up, as an int32 or int64 array. All but the
+    factors then have an entry for each run. Not in `gemm_ragged`.
 activation: "relu", "sigmoid", "silu", "gelu", "gelu_tanh", "swiglu" or "geglu".
 gate: Where a gate and its up lie among the columns: "halves" or "interleaved".
 epilogue: An elementwise function of the result and the extras, written with NumPy. A value
@@ -40,8 +42,12 @@ compute: "strict", the default, or "tf32" to let an NVIDIA GPU round float32 fac
 stream: A PyTorch, CuPy or CUDA stream, or a handle, in place of the current one.
 config: One of a plan's `candidates()`, or its printed form.
 max_workspace: A cap on scratch memory, in bytes. 0 always works.
-check: Whether to wait for the GPU, and refuse wrong offsets, counts, indices and tables on it.
+check: Whether to wait for the GPU, and refuse wrong offsets, indices and tables on it.
 """
+
+
+SUMMED_AXES = "summed axes"
+"""An option of `einsum`'s own: how many of the factors' last batch axes are added up."""
 
 
 class Options(TypedDict, total=False):
@@ -49,6 +55,7 @@ class Options(TypedDict, total=False):
     beta: Any
     bias: Any
     counts: Any
+    segments: Any
     activation: str | None
     gate: Gate | None
     epilogue: Callable[..., Any] | Trace | None
@@ -70,8 +77,8 @@ class Options(TypedDict, total=False):
 class Settings(Struct, frozen=True, cache_hash=True):
     """The options that a plan fixes, checked. Operands, `stream` and `check` are not among them.
 
-    `extras` names the operands and indices that the `epilogue` takes after the product. The last
-    two are those that `configure` had set.
+    `extras` names the operands and indices that the `epilogue` takes after the product. `max_sms`
+    and `batch_invariant` are those that `configure` had set.
     """
 
     activation: str | None = None
@@ -87,6 +94,7 @@ class Settings(Struct, frozen=True, cache_hash=True):
     max_workspace: int | None = None
     max_sms: int = 0
     batch_invariant: bool = False
+    summed_axes: int = 0
 
     @property
     def products(self) -> int:
@@ -129,12 +137,14 @@ def settings_of(options: Mapping[str, Any], kept: Settings | None = None) -> Set
     kept = kept or _defaults(current())
     if not options:
         return kept
-    for name in options.keys() - Options.__optional_keys__:
+    for name in options.keys() - Options.__optional_keys__ - {SUMMED_AXES}:
         raise ArgumentTypeError(
             f"{name}={options[name]!r} is not an option;"
             f" the options are {', '.join(Options.__annotations__)}"
         )
     given = {name: _READERS[name](name, x) for name, x in options.items() if name in _READERS}
+    if SUMMED_AXES in options:
+        given["summed_axes"] = options[SUMMED_AXES]
     settings, function = replace(kept, **given), options.get("epilogue", kept.epilogue)
     settings = replace(settings, gate=gate_of(settings.gate, settings.activation, function))
     count = len(settings.extras)

@@ -15,6 +15,8 @@ from gemmgen.model.roles import Broadcasting, argument_name, role_of, whole_of
 
 _TYPICAL_UNKNOWN_SIZE = 512
 
+Known = dict[str, np.ndarray]
+
 
 def table_axes(operand: str, table: TableLayout) -> str:
     return role_of(operand).axes if table.axes is None else table.axes
@@ -22,7 +24,7 @@ def table_axes(operand: str, table: TableLayout) -> str:
 
 def known_sizes(
     tables: Mapping[str, TableLayout], problems: int, is_uniform: bool, is_gated: bool
-) -> dict[str, np.ndarray]:
+) -> Known:
     """Each problem's m, n and k, where the host knows them, once they are seen to agree.
 
     n counts the output's columns.

@@ -43,7 +43,8 @@ def shape_of(flags: Flags) -> LineShape:
     mode = _mode(flags)
     lists = {x: [size_of(f"-{x}", y) for y in getattr(flags, x) or [_DEFAULT_SIZE]] for x in "mnk"}
     batch = [size_of("--batch_count", text) for text in flags.batch_count.split(",")]
-    if len(batch) > (len(BATCH_AXES) if flags.array and mode == "strided" else 1):
+    has_segments = any(x.startswith("segments:") for x in flags.array or ())
+    if len(batch) > (len(BATCH_AXES) if flags.array and mode == "strided" else 1 + has_segments):
         raise ArgumentError(f"--batch_count is {flags.batch_count!r}; that is too many batch axes")
     if flags.split and mode != "ragged":
         raise ArgumentError(f"--split is {flags.split!r}, but the mode is {mode}, not ragged")

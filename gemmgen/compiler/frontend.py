@@ -41,7 +41,7 @@ def build(spec: Spec) -> ir.Module:
                 arguments[name] = gemm.Pick.build(arguments[name], arguments.get(index_of(name)))
         arguments = {name: x for name, x in arguments.items() if not spec[name].role.picks_for}
         is_plain = spec.mode == "strided" and not (spec.has_indices or spec.has_reductions)
-        if is_plain and spec["d"].batch_axes == "p":
+        if is_plain and spec["a"].batch_axes == "p":
             _multiply(spec, arguments, {})
         else:
             _multiply_each(spec, arguments)
@@ -53,8 +53,12 @@ def _multiply_each(spec: Spec, arguments: Values) -> None:
     """A loop over problems, each of which gathers its own matrices."""
     offsets = arguments.get(spec.cutter)
     gathered = [x for x in arguments if spec[x].storage != "number" and x != spec.cutter]
+    joined = "segments" if spec.has_segments else "axes" if spec.summed_axes else ""
+    counted = "d" if joined else "a"
     with ir.Location.name("count"):
-        count = gemm.Count.build(arguments[spec.cutter if spec.split else "a"])
+        count = gemm.Count.build(
+            arguments[spec.cutter if spec.split or spec.has_segments else counted]
+        )
     problems = scf.ForallOp([0], [count], [1])
     (problem,) = problems.induction_variables
     problem.set_location(ir.Location.name("problem"))
@@ -62,7 +66,7 @@ def _multiply_each(spec: Spec, arguments: Values) -> None:
         with ir.Location.name("views"):
             sources = [arguments[name] for name in gathered]
             uniform = spec.mode in ("strided", "array") and not spec.split
-            views = gemm.Gather.build(problem, sources, offsets, spec.split, uniform)
+            views = gemm.Gather.build(problem, sources, offsets, spec.split, uniform, joined)
         starts = {"p": problem}
         if spec.packed_axis in (_INDEX_AXES.get(name) for name in spec.extras):
             with ir.Location.name("start"):

@@ -10,7 +10,7 @@ from iree.compiler import ir
 from gemmgen.compiler import frontend
 from gemmgen.compiler.messages import Recipe, Stage
 from gemmgen.model import fields
-from gemmgen.model.errors import ArgumentError
+from gemmgen.model.errors import ArgumentError, UnsupportedError
 from gemmgen.model.kernel import Interface, Kernel
 from gemmgen.model.sorting import Sorting
 from gemmgen.passes import schedules
@@ -71,7 +71,13 @@ def _linalg(recipe: Recipe) -> tuple[ir.Module, Reach]:
 
 def _program(vector: ir.Module, reach: Reach) -> TileProgram:
     guards = tuple(x.holds for x in reach.bounds if x.differs_by_problem)
-    return replace(read_program(vector), guards=guards)
+    program = replace(read_program(vector), guards=guards)
+    factors = (x for product in program.products for x in product.factors)
+    if program.is_joined and (guards or any("k" in x.trimmed for x in factors)):
+        raise UnsupportedError(
+            "with segments, edited IR cannot slice along k, or by a problem's own sizes"
+        )
+    return program
 
 
 def _sized(interface: Interface, recipe: Recipe, reach: Reach) -> Interface:

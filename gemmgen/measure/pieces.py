@@ -9,7 +9,6 @@ import numpy as np
 from gemmgen.measure.scratch import Scratch
 from gemmgen.model.dtypes import NIBBLES
 from gemmgen.model.formula import COLUMN, PROBLEM, ROW
-from gemmgen.model.roles import Place, role_of, taken_by, whole_of
 
 _ELEMENTS_IN_A_PIECE = 2**23
 
@@ -58,21 +57,54 @@ def _problems(scratch: Scratch, views: Mapping[str, Sequence[np.ndarray]]) -> It
         return
     outer = problem.shape("d")["p"] if spec.mode == "strided" else problem.count
     elements = problem.count // outer * (problem.m + problem.k) * (problem.n + problem.k)
-    is_uniform = all(len(x) == 1 for x in views.values())
+    is_uniform = all(len(x) == 1 for x in views.values()) and not spec.has_segments
     step = max(1, _ELEMENTS_IN_A_PIECE // elements) if is_uniform else 1
     yield from ({"p": slice(p, p + step)} for p in range(0, outer, step))
 
 
 def _cut(scratch: Scratch, name: str, views: Sequence[np.ndarray], cuts: Cuts) -> np.ndarray:
+    """A segment's matrices come end to end along k."""
+    spec, operand, p = scratch.problem.spec, scratch.regions[name].operand, cuts["p"].start
+    if not (spec.is_joined and operand.is_of_a_factor):
+        return _matrices(scratch, name, views, cuts)
+    along = operand.role.axes.index("k") - 2
+    if scratch.ends is None:
+        stack = _matrices(scratch, name, views, cuts)
+        outer = stack.shape[: len(spec["d"].batch_axes)]
+        stack = stack.reshape(*outer, prod(stack.shape[len(outer) : -2]), *stack.shape[-2:])
+    else:
+        first, stop = scratch.ends[p - 1] if p else 0, scratch.ends[p]
+        if spec.mode == "grouped":
+            sizes = {
+                x: len(range(scratch.entry_sizes[x][p])[cuts.get(x, slice(None))]) for x in "mn"
+            }
+            sizes["n"] *= spec.width("n")
+            none = np.zeros((1, *(sizes.get(x, 0) for x in operand.role.axes)), views[0].dtype)
+            each = (
+                _matrices(scratch, name, views, {**cuts, "p": slice(i, i + 1)})
+                for i in range(first, stop)
+            )
+            return np.concatenate([*each] or [none], along)
+        stack = _matrices(scratch, name, views, {**cuts, "p": slice(first, stop)})[None]
+    outer, (count, rows, columns) = stack.shape[:-3], stack.shape[-3:]
+    if along == -2:
+        return stack.reshape(*outer, count * rows, columns)
+    return stack.swapaxes(-3, -2).reshape(*outer, rows, count * columns)
+
+
+def _matrices(scratch: Scratch, name: str, views: Sequence[np.ndarray], cuts: Cuts) -> np.ndarray:
     view, region = views[cuts["p"].start if len(views) > 1 else 0], scratch.regions[name]
     operand, batch = region.operand, scratch.problem.spec["d"].batch_axes or "p"
-    is_a_factor = role_of(whole_of(taken_by(name))).place == Place.FACTOR
-    axes = batch + (operand.role.axes if is_a_factor else "mn")
+    summed = scratch.problem.spec.summed_axes
+    axes = batch + (summed + operand.role.axes if operand.is_of_a_factor else "mn")
     blocked = [x for x in axes if operand.block_along(x) != 1]
     own = {x: cut for x, cut in cuts.items() if x not in blocked}
     view = view[tuple(own.get(x, slice(None)) if x in region.axes else None for x in axes)]
     for axis in blocked:
-        length, dimension = scratch.length(name, axis, cuts["p"].start), axes.index(axis)
+        length, dimension = (
+            scratch.length(name, axis, cuts["p"].start * (len(views) > 1)),
+            axes.index(axis),
+        )
         positions = np.arange(length)[cuts.get(axis, slice(None))]
         view = view.take(positions // (operand.block_along(axis) or max(length, 1)), dimension)
         if operand.dtype in NIBBLES:

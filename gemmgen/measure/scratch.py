@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from gemmgen.arrays.array import Array
 from gemmgen.arrays.numpy_library import NUMPY_DTYPES
 from gemmgen.measure.codes import Coding
 from gemmgen.measure.regions import Region, aligned_bytes, array_region, table_region
+from gemmgen.measure.segmented import EntrySizes, matching_ends, uneven_ends
 from gemmgen.model.dtypes import INTEGERS, NIBBLES, UNSIGNED, DType
 from gemmgen.model.errors import OutOfMemoryError
 from gemmgen.model.quantization import scales_of, zeros_of
@@ -53,10 +54,13 @@ class Scratch:
             if isinstance(x, Matrices) and x.storage == "table"
         }
         # Millions of problems have as many sizes, so the room for those is checked first.
-        _check_room(problem.count * DType.INT64.size * len(self.tables))
-        self.entry_sizes = self._entry_sizes() if self.tables else {}
+        _check_room(max(problem.count, problem.products) * DType.INT64.size * len(self.tables))
+        self.ends = self._ends() if problem.spec.packed_axis or problem.spec.has_segments else None
+        self.entry_sizes = self._member_sizes = self._entry_sizes(False) if self.tables else {}
+        if self.tables and problem.spec.has_segments:
+            self._size_members()
         self.regions = {
-            x.name: table_region(self.tables[x.name], x, self.entry_sizes)
+            x.name: table_region(self.tables[x.name], x, self._sizes_of(x))
             if x.storage == "table"
             else array_region(problem, x)
             for x in problem.spec.operands
@@ -80,18 +84,39 @@ class Scratch:
         if name not in self.tables:
             return self.problem.shape(name)[axis]
         is_gated = self.problem.spec[name].gate and axis == "n"
-        return int(self.entry_sizes[axis][problem]) * (2 if is_gated else 1)
+        return int(self._sizes_of(self.problem.spec[name])[axis][problem]) * (2 if is_gated else 1)
 
-    def _entry_sizes(self) -> dict[str, np.ndarray]:
+    def _sizes_of(self, table: Operand) -> EntrySizes:
+        return self._member_sizes if table.is_of_a_factor else self.entry_sizes
+
+    def _size_members(self) -> None:
+        """The products' shapes follow the segments', unless the line states them."""
+        self._member_sizes = members = self._entry_sizes(True)
+        stated = {x: self.tables[y].shape["mn".index(x)] for x, y in zip("mn", "ab", strict=True)}
+        if self.problem.spec.mode == "array" or not self.problem.count:
+            return
+        if not any(isinstance(x, Array) for x in stated.values()):
+            self.ends = matching_ends(self.entry_sizes, members)
+            return
+        owners = np.searchsorted(cast(np.ndarray, self.ends), range(self.problem.members), "right")
+        for axis in (x for x in "mn" if isinstance(stated[x], Array)):
+            members[axis] = self.entry_sizes[axis][owners.clip(max=self.problem.count - 1)]
+        if not all(isinstance(x, Array) for x in stated.values()):
+            self.ends = matching_ends(self.entry_sizes, members)
+
+    def _entry_sizes(self, of_members: bool) -> EntrySizes:
         """Each problem's sizes. Unknown ones are drawn around the average that was assumed."""
         problem, found = self.problem, {}
+        count = problem.members if of_members else problem.count
         for axis in "mnk":
-            found[axis] = np.full(problem.count, problem.size(axis))
+            found[axis] = np.full(count, problem.product_size(axis))
             if axis in problem.guessed:
-                found[axis] = self._random.integers(0, 2 * problem.size(axis) - 1, problem.count)
+                found[axis] = self._random.integers(0, 2 * problem.product_size(axis) - 1, count)
                 found[axis] -= found[axis] % max(problem.spec[x].block_along(axis) for x in "ab")
         for operand in problem.spec.operands:
             if operand.storage == "number" or operand.reduced or operand.role.part_of:
+                continue
+            if problem.spec.has_segments and operand.is_of_a_factor != of_members:
                 continue
             table = self.tables.get(operand.name)
             shape = table.shape if table else problem.shape(operand.name).values()
@@ -140,8 +165,8 @@ class Scratch:
 
     def _index(self, operand: Operand) -> np.ndarray:
         problem, taken = self.problem, taken_by(operand.name)
-        if operand.name == "offsets":
-            return self._ends()
+        if operand.name == problem.spec.cutter and self.ends is not None:
+            return self.ends
         if operand.name == "counts":
             return self._random.integers(0, problem.whole_length + 1, max(problem.count, 1))
         rows, length = problem.rows(taken), max(prod(problem.shape(operand.name).values()), 1)
@@ -151,12 +176,12 @@ class Scratch:
         return np.where(picks < rows, picks, -1)
 
     def _ends(self) -> np.ndarray:
-        """The offsets. Unless their sizes are given, groups are uneven, as a router's are."""
+        """The offsets or the segments. Unless their sizes are given, groups are uneven."""
         problem = self.problem
         if self.filling.groups is not None or not problem.count:
             return np.cumsum(self.filling.groups or [0])
-        shares = self._random.dirichlet(np.full(problem.count, 4.0))
-        return np.cumsum(self._random.multinomial(problem.whole_length, shares))
+        total = problem.members if problem.spec.has_segments else problem.whole_length
+        return uneven_ends(self._random, problem.count, total)
 
 
 def _check_room(size: int) -> None:

@@ -171,7 +171,7 @@ class TinyConfig(Struct, frozen=True, tag="tiny"):
     """A block takes a tile of each of `problems` problems, and a thread `thread_tile` (m by n).
 
     The tile spans the `exact` axes. `inner_batch` is the size of the second of two batch axes,
-    if the block takes it whole.
+    if the block takes it whole. With `sliced`, a long segment is shared among several places.
     """
 
     tile: Tile
@@ -180,14 +180,15 @@ class TinyConfig(Struct, frozen=True, tag="tiny"):
     inner_batch: int
     thread_tile: tuple[int, int]
     runs: tuple[Run, ...]
+    sliced: bool = False
 
-    sliced: ClassVar[bool] = False
     wide: ClassVar[bool] = False
     repacked: ClassVar[str] = ""
     scaled: ClassVar[bool] = False
 
     def __str__(self) -> str:
-        return f"tiny-{self.tile}-{self.problems}problems-{'x'.join(map(str, self.thread_tile))}"
+        each = "x".join(map(str, self.thread_tile))
+        return f"tiny-{self.tile}-{self.problems}problems-{each}" + "-sliced" * self.sliced
 
 
 class DotsConfig(Struct, frozen=True, tag="dots"):

@@ -56,7 +56,8 @@ class Problem(Struct, frozen=True, cache_hash=True):
     """What a configuration is chosen from.
 
     `m`, `n` and `k` are those of an average problem of the `count`, and `largest` bounds m and n.
-    `largest_k` bounds k. With a gate, n counts the output's columns.
+    `largest_k` bounds k. With a gate, n counts the output's columns. Where problems add up several
+    products, k runs through them all.
     `fields` holds the kernel arguments that stay the same from one such call to the next. An
     empty problem has no output. Only the device knows the sizes along the `guessed` axes.
     Where no average stands for a table's problems, `kinds` does. With a `fold`, some of the
@@ -84,6 +85,30 @@ class Problem(Struct, frozen=True, cache_hash=True):
     def whole_length(self) -> int:
         """That of the axis which offsets or counts cut."""
         return self.shape("b" if self.spec.split == "n" else "a")[self.spec.split]
+
+    @property
+    def member_k(self) -> int:
+        """The k of an average product."""
+        return dict(self.fields)[fields.MEMBER_K] if self.spec.is_joined else self.k
+
+    @property
+    def members(self) -> int:
+        """The most products that one problem can add up."""
+        return dict(self.fields)[fields.MEMBERS] if self.spec.is_joined else 1
+
+    @property
+    def joining(self) -> tuple[tuple[str, int], ...]:
+        """The fields for those two, if it has them."""
+        own = (fields.MEMBERS, self.members), (fields.MEMBER_K, self.member_k)
+        return own if self.spec.is_joined else ()
+
+    @property
+    def products(self) -> int:
+        """How many the call has in all."""
+        return self.members if self.spec.has_segments else self.count * self.members
+
+    def product_size(self, axis: str) -> int:
+        return self.member_k if axis == "k" else self.size(axis)
 
     def alignment(self, name: str) -> Alignment:
         return self.alignments[self.spec.operands.index(self.spec[name])]

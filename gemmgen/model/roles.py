@@ -150,6 +150,11 @@ class Role:
         return self.option or self.name
 
     @property
+    def is_of_a_factor(self) -> bool:
+        """Whether it has an entry for each product, where segments add up several."""
+        return (self.part_of or self.picks_for or self.name) in ("a", "b")
+
+    @property
     def is_written(self) -> bool:
         return self.place == Place.OUTPUT or self.part_of == "d"
 
@@ -179,6 +184,8 @@ _GIVEN = (
     Role("offsets", Place.INDEX, "", Broadcasting.PROBLEMS, {"array": ("ragged",)}, _OF_INDICES,
          is_positional=True, is_required=True),
     Role("counts", Place.INDEX, "", Broadcasting.PROBLEMS, {"array": ("strided",)}, _OF_INDICES),
+    Role("segments", Place.INDEX, "", Broadcasting.PROBLEMS, {"array": ("strided", *_LISTED)},
+         _OF_INDICES),
     Role("c", Place.TERM, "mn", Broadcasting.STRIDED, _MATRICES, _AS_THE_OUTPUT,
          is_positional=True, follows_batch_axis=True, is_before_the_gate=True,
          may_be_the_output=True),

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from gemmgen.model import fields
 from gemmgen.model.dtypes import DType
 from gemmgen.model.forks import cached_property
 from gemmgen.model.formula import Formula
@@ -56,6 +57,10 @@ class Operand(Struct, frozen=True):
     @property
     def is_output(self) -> bool:
         return self.role.place == Place.OUTPUT
+
+    @property
+    def is_of_a_factor(self) -> bool:
+        return fields.is_repacked(self.name) or self.role.is_of_a_factor
 
     @property
     def has_halved_rows(self) -> bool:
@@ -148,6 +153,21 @@ class Spec(Struct, frozen=True, cache_hash=True, dict=True):
         return any(x.role.place == Place.INDEX for x in self.operands)
 
     @property
+    def has_segments(self) -> bool:
+        return "segments" in self._by_name
+
+    @cached_property
+    def summed_axes(self) -> str:
+        """The batch axes that only the factors have, along which products are added up."""
+        is_strided = self.mode == "strided"
+        return self["a"].batch_axes.removeprefix(self["d"].batch_axes) if is_strided else ""
+
+    @property
+    def is_joined(self) -> bool:
+        """Whether a problem's k runs on through several products, the members of its segment."""
+        return self.has_segments or bool(self.summed_axes)
+
+    @property
     def has_reductions(self) -> bool:
         return any(x.reduced for x in self.operands)
 
@@ -158,8 +178,8 @@ class Spec(Struct, frozen=True, cache_hash=True, dict=True):
 
     @property
     def cutter(self) -> str:
-        """The operand that gives each problem's size along the `split` axis."""
-        return "offsets" if self.mode == "ragged" else "counts"
+        """The operand that gives each problem's size along the `split` axis, or its members."""
+        return "offsets" if self.mode == "ragged" else "segments" if self.has_segments else "counts"
 
     @property
     def has_uniform_tiles(self) -> bool:

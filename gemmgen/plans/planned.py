@@ -27,7 +27,7 @@ from gemmgen.model.recorded import cached_unless_recorded
 from gemmgen.model.roles import ARGUMENTS, Mode, argument_name, numbered, positional_names, role_of
 from gemmgen.sketches.extents import Values
 from gemmgen.sketches.of_call import sketch_of
-from gemmgen.sketches.sketch import Matrices, Sketch
+from gemmgen.sketches.sketch import Matrices, Sketch, count_letter
 from gemmgen.targets.chip import chip_named
 from gemmgen.targets.heuristics.choose import Machine, candidates
 
@@ -212,12 +212,12 @@ def _ranged_sizes(sketch: Sketch, given: Mapping[str, Described]) -> Values:
     for operand in sketch.operands:
         if not isinstance(operand, Matrices) or role_of(operand.name).part_of:
             continue
-        layout = given.get(operand.name)
+        layout, count = given.get(operand.name), count_letter(operand.name, sketch.sizes)
         if isinstance(layout, TableLayout):
             sizes = [layout.problems, *map(layout.elements, range(len(layout.shape)))]
         else:
             sizes = [None, *layout.shape] if isinstance(layout, Layout) else []
-        for letter, size in zip(("p", *operand.shape), sizes, strict=False):
+        for letter, size in zip((count, *operand.shape), sizes, strict=False):
             if letter not in ranges or (size is None and isinstance(layout, Layout)):
                 continue
             values = np.unique(size).tolist() if isinstance(size, np.ndarray) else [size]

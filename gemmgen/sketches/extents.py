@@ -4,6 +4,7 @@ m, n and k are the product's, p to w the batch's, and h is half of n. In a table
 size that only the device knows, and x a stride that is not given. Strides count elements, or with
 a B at the end bytes. Where an operand has a block, its shape counts positions and its strides step
 by what is stored, so in those a letter stands for the number of blocks along its axis.
+With segments, q counts the products. In a table of those, `3_5_4` is a size for each entry.
 """
 
 import re
@@ -20,12 +21,16 @@ Values = Mapping[str, int | tuple[int, ...] | None]
 """By letter: a size, one for each problem, or None if only the device knows them."""
 
 _PRODUCT = re.compile(r"(-?[0-9]+)?([a-w]*)(B?)")
+_EACH = re.compile(r"[0-9]{1,10}(_[0-9]{1,10})+")
 
 
 def value_of(extent: str, sizes: Values, element: int | None = None) -> int | np.ndarray | None:
     """Given the size of an `element` it is a stride, in bytes, in which a size of 0 counts as 1."""
     if extent in (UNKNOWN, *"MNKH"):
         return None
+    if _EACH.fullmatch(extent):
+        each = np.array(extent.split("_"), np.int64)
+        return (each + (each == 0)) * element if element else each
     number, letters, in_bytes = _parts(extent)
     value: int | np.ndarray = number * (element if element and not in_bytes else 1)
     for letter in letters:
@@ -76,8 +81,15 @@ def packed(shape: tuple[str, ...], block: tuple[int, ...] = ()) -> tuple[str, ..
     strides, step = [], "1"
     for size in reversed(stored_shape(shape, block)):
         strides.append(step)
-        step = UNKNOWN if step == UNKNOWN or size.isupper() else times(step, size)
+        if "_" in step + size:
+            step = size if step == "1" else UNKNOWN
+        else:
+            step = UNKNOWN if step == UNKNOWN or size.isupper() else times(step, size)
     return tuple(reversed(strides))
+
+
+def listed(sizes: int | np.ndarray) -> str:
+    return "_".join(map(str, np.atleast_1d(sizes).tolist()))
 
 
 def _parts(extent: str) -> tuple[int, str, bool]:

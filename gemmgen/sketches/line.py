@@ -28,7 +28,9 @@ def _words(sketch: Sketch) -> Iterator[str]:
             yield from (f"-{letter}", _size(size))
     # Where groups are listed, the count would repeat each.
     is_listed = any(isinstance(x, tuple) for x in sketch.sizes.values())
-    if batch := [_size(sketch.sizes[x]) for x in BATCH_AXES if x in sketch.sizes and not is_listed]:
+    batch = [_size(sketch.sizes[x]) for x in BATCH_AXES if x in sketch.sizes]
+    if batch[is_listed:]:
+        batch[0] = "1" if is_listed else batch[0]
         yield from ("--batch_count", ",".join(batch))
     for operand in sketch.operands:
         if isinstance(operand, Number):
@@ -48,6 +50,7 @@ def _words(sketch: Sketch) -> Iterator[str]:
         "--config": settings.config,
         "--workspace": settings.max_workspace,
         "--max_sms": settings.max_sms or None,
+        "--summed_axes": settings.summed_axes or None,
     }
     yield from ["--batch_invariant"] * settings.batch_invariant
     for flag, value in options.items():

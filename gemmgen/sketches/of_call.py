@@ -14,8 +14,8 @@ from gemmgen.calls.operands import Scalar
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.quantization import WHOLE
 from gemmgen.model.roles import argument_name, index_of, role_of, whole_of
-from gemmgen.sketches.extents import UNKNOWN, stored_shape, stride_of, times, value_of
-from gemmgen.sketches.sketch import Matrices, Number, Sketch, Span, dense_dimension
+from gemmgen.sketches.extents import UNKNOWN, listed, stored_shape, stride_of, times, value_of
+from gemmgen.sketches.sketch import Matrices, Number, Sketch, Span, count_letter, dense_dimension
 
 Sizes = dict[str, int | tuple[int, ...]]
 
@@ -27,7 +27,7 @@ def sketch_of(call: Call) -> Sketch:
     described = {
         name: _array(name, x, letters[name], sizes)
         if isinstance(x, Array)
-        else _table(name, x, letters[name], cast(Table, given[whole_of(name)]))
+        else _table(name, x, letters[name], cast(Table, given[whole_of(name)]), sizes)
         for name, x in given.items()
     }
     return Sketch(
@@ -46,18 +46,20 @@ def _sizes(given: Mapping[str, Array | Table], letters: Mapping[str, str]) -> Si
     sizes: Sizes = {}
     for name in ("d", "offsets", *given):
         operand = given.get(name)
+        is_a_member = "segments" in given and role_of(name).is_of_a_factor
         if isinstance(operand, Table) and not role_of(name).part_of:
-            sizes["p"] = operand.problems
+            sizes["q" if is_a_member else "p"] = operand.problems
             sides = zip(operand.shape, operand.block or (1, 1), strict=False)
             shape: tuple[Column, ...] = tuple(
                 x if isinstance(x, Array) else x * y for x, y in sides
             )
-        elif isinstance(operand, Array) and name in ("a", "b", "d", "offsets"):
+        elif isinstance(operand, Array) and name in ("a", "b", "d", "offsets", "segments"):
             shape = operand.layout.shape
         else:
             continue
         for letter, size in zip(letters[name], shape, strict=True):
-            if not isinstance(size, Array) and letter != "_":
+            is_its_own = is_a_member and isinstance(size, np.ndarray)
+            if not (isinstance(size, Array) or is_its_own) and letter != "_":
                 size = size * 2 if letter == "h" else size
                 known = size if isinstance(size, int) else tuple(size.tolist())
                 letter = letter.replace("h", "n")
@@ -105,16 +107,23 @@ def _strides(
     return tuple(found)
 
 
-def _table(name: str, table: Table, letters: str, whole: Table) -> Matrices:
+def _table(name: str, table: Table, letters: str, whole: Table, known: Sizes) -> Matrices:
     """`whole` is the table itself, or the one that it has the scales or zero points of."""
     layout, element, unit = table.layout, table.dtype.size, dense_dimension(table)
 
     def extent(dimension: int, letter: str) -> str:
         is_one = table.block and table.block[dimension] == WHOLE
         sizes = table.shape[dimension], 1 if is_one else whole.shape[dimension]
-        return letter.upper() if any(isinstance(x, Array) for x in sizes) else letter
+        if any(isinstance(x, Array) for x in sizes):
+            return letter.upper()
+        elements = whole.layout.elements(dimension)
+        if count_letter(name, known) == "q" and not (
+            is_one or _is_all(known.get(letter), elements)
+        ):
+            return listed(cast(int, sizes[0]))
+        return letter
 
-    shape = tuple(extent(i, x).replace("_", "1") for i, x in enumerate(letters))
+    shape = tuple("1" if x == "_" else extent(i, x) for i, x in enumerate(letters))
 
     def stride(dimension: int) -> str:
         step, row = table.strides[dimension], None if unit is None else table.shape[unit]
@@ -134,6 +143,10 @@ def _table(name: str, table: Table, letters: str, whole: Table) -> Matrices:
     return Matrices(name, table.dtype, "table", shape, strides, *rest, block=table.block)
 
 
+def _is_all(size: object, each: np.ndarray | None) -> bool:
+    return isinstance(size, int) and bool(np.all(each == size))
+
+
 def _spans(
     call: Call, given: Mapping[str, Array | Table], described: Mapping[str, Matrices]
 ) -> dict[str, Span]:
@@ -148,7 +161,8 @@ def _spans(
             _check_blocks_follow(name, ranges, whole, block)
             continue
         ranges = _in_elements(ranges, block)
-        extents = ("p",) * isinstance(operand, Table) + described[name].shape
+        count = count_letter(name, "q" * call.problem.spec.has_segments)
+        extents = (count,) * isinstance(operand, Table) + described[name].shape
         for extent, sizes in zip(extents, ranges, strict=True):
             if not extent.islower():
                 if sizes:

@@ -1,6 +1,6 @@
 """The Sketch, and the layouts that it stands for at given sizes."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import ClassVar, Literal
 
 import numpy as np
@@ -39,6 +39,11 @@ Sizes = dict[str, int | Span | tuple[int, ...]]
 
 def largest_of(sizes: Sizes) -> dict[str, int | tuple[int, ...]]:
     return {letter: x.last if isinstance(x, Span) else x for letter, x in sizes.items()}
+
+
+def count_letter(table: str, sizes: Container[str]) -> str:
+    """The letter for how many entries a table has."""
+    return "q" if "q" in sizes and role_of(table).is_of_a_factor else "p"
 
 
 def dense_dimension(table: Table) -> int | None:
@@ -88,7 +93,7 @@ class Matrices(Struct, frozen=True, tag="matrices"):
 
     def table(self, sizes: Values) -> Table:
         """A table with a Placeholder for its addresses, and for each column that is unknown."""
-        count = self._one("p", sizes, None)
+        count = self._one(count_letter(self.name, sizes), sizes, None)
         unknown = PLACEHOLDERS.view(self.name, Placeholder((count,), DType.INT64))
         sizes = in_blocks(sizes, self.shape, self.block)
 
@@ -101,7 +106,8 @@ class Matrices(Struct, frozen=True, tag="matrices"):
         shape = tuple(column(x, None) for x in self.shape)
         strides = tuple(column(x, self.dtype.size) for x in self.strides)
         letters = "".join(self.shape).lower().replace("h", "n").replace("1", "_")
-        axes = letters if role_of(self.name).repeats or "_" in letters else None
+        role = role_of(self.name)
+        axes = letters if role.repeats or ("_" in letters and not role.is_of_a_factor) else None
         promises = self.alignment, self.max_shape
         return Table(
             self.dtype,

@@ -19,7 +19,8 @@ from gemmgen.targets.cpu.geometry import CACHE_LINE
 from gemmgen.targets.cpu.lines import LINES_AHEAD, Lines, PlainLines, reorder
 from gemmgen.targets.parts.outputs import TileOutputs
 from gemmgen.targets.parts.scope import Scope
-from gemmgen.targets.parts.slices import initial_sums
+from gemmgen.targets.parts.slices import initial_sums, own_steps
+from gemmgen.targets.parts.steps import depth_left, each_step
 
 _SUMS_IN_FLIGHT = 8
 """So many chains of multiply-adds hide one another's latency."""
@@ -47,7 +48,7 @@ class FewRows:
 
     def emit(self) -> None:
         tile, program, lanes = self._tile, self._program, self._lanes
-        down, across, stop = program.down, program.across, tile.stop("k")
+        down, across = program.down, program.across
         axes = "k", *(across for _ in program.products)
         rows, *sums = (_Rows(program.sums_dtype, self._most, program.tile[x]) for x in axes)
         # Whole pieces are added to the sums, and a piece of codes is several vectors.
@@ -58,9 +59,8 @@ class FewRows:
             for own, initial in zip(sums, initial_sums(tile, None), strict=True):
                 own.at(row, column).store(vectors.splat(initial, lanes))
         orders = {}
-        with loop(0, stop, program.tile["k"]) as start:
-            step, depth = tile.at({"k": start}), (stop - start).at_most(program.tile["k"])
-            copied = None
+        with each_step(tile, *own_steps(tile, None)) as step:
+            depth, copied = depth_left(step).at_most(program.tile["k"]), None
             for product, own in zip(program.products, sums, strict=True):
                 left, right = (Factor.of(step, product.factor(x), x, depth) for x in (down, across))
                 lines = self._lines(step, right)

@@ -14,6 +14,7 @@ from gemmgen.dialects.values import Int, Pointer
 from gemmgen.passes.tile_program import Access, TileProgram
 from gemmgen.targets.cpu.geometry import CACHE_LINE, LISTED_AT_ONCE
 from gemmgen.targets.parts.scope import Scope
+from gemmgen.targets.parts.steps import depth_left
 
 _WORD = 8
 _REGION = 4 * _WORD
@@ -41,12 +42,12 @@ class Lookahead:
         for number in range(len(self._accesses)):
             self._describe(number, [0] * 4)
 
-    def expect(self, tile: Scope, k: Int) -> None:
+    def expect(self, step: Scope) -> None:
         """Note the operands of a tile's step, and if that is its last, the outputs too."""
-        left, depth = (tile.stop("k") - k).at_least(0), tile.program.tile["k"]
-        sizes = {"m": tile.extent("m"), "n": tile.extent("n"), "k": left.at_most(depth)}
+        left, depth = depth_left(step).at_least(0), step.program.tile["k"]
+        sizes = {"m": step.extent("m"), "n": step.extent("n"), "k": left.at_most(depth)}
         for number, access in enumerate(self._accesses):
-            view, inner = tile.at({"k": k}).window(access), access.unit_axis
+            view, inner = step.window(access), access.unit_axis
             (outer,) = set(access.axes) - {inner, "p"}
             rows = sizes[outer] if "k" in access.axes else (left <= depth).select(sizes[outer], 0)
             pitch, size = (

@@ -20,6 +20,7 @@ from gemmgen.targets.cpu.scratch import Scratch
 from gemmgen.targets.parts.outputs import TileOutputs
 from gemmgen.targets.parts.scope import Scope
 from gemmgen.targets.parts.slices import Slice, add_slices, initial_sums, own_steps
+from gemmgen.targets.parts.steps import Steps, depth_left
 
 NextTile = Callable[[], AbstractContextManager[Scope]]
 """Claims the next tile, and enters a branch in which it exists."""
@@ -43,13 +44,11 @@ class TileEmitter:
         self._ahead = Lookahead(self._program, memory + scratch.lines, scratch.capacity)
 
     def emit(self, next_tile: NextTile) -> None:
-        self._sum(Int.of(0), self._scope.stop("k"), initial_sums(self._scope, None), next_tile)
+        self._sum(None, next_tile)
 
     def emit_slice(self, own: Slice) -> None:
         """Sum a slice of k, and leave the sums in scratch."""
-        first, steps = (x.to(64) * self._blocking.depth for x in own_steps(self._scope, own))
-        stop = (first + steps).at_most(self._scope.stop("k"))
-        self._sum(first, stop, initial_sums(self._scope, own), None)
+        self._sum(own, None)
 
     def finish_slices(self, slices: Int) -> None:
         """Add the slices' sums and finish the tile. Each slice's scratch follows the last's."""
@@ -66,21 +65,24 @@ class TileEmitter:
                     (self._memory + offset + byte).store(total)
             self._finish(row, column)
 
-    def _sum(
-        self, start: Int, stop: Int, initial: list[ir.Value], next_tile: NextTile | None
-    ) -> None:
-        """Sum from `start` to `stop` along k. A slice has no next tile, and no epilogue."""
-        blocking = self._blocking
+    def _sum(self, own: Slice | None, next_tile: NextTile | None) -> None:
+        """A slice has no next tile, and no epilogue."""
+        blocking, initial = self._blocking, initial_sums(self._scope, own)
+        first, count = own_steps(self._scope, own)
+        along_k = Steps(self._scope, first)
         with loop(0, blocking.register_tile_bytes, blocking.register_bytes) as byte:
             for offset, value in zip(self._scratch.initial, initial, strict=True):
                 (self._memory + offset + byte).store(vectors.splat(value, blocking.lanes))
         # With nothing to sum, one step of no depth still leads to the epilogue.
-        with loop(start, stop.at_least(start + 1), blocking.depth) as k:
-            depth = (stop - k).at_least(0).at_most(blocking.depth)
-            factors = self._pack_factors(self._scope.at({"k": k}), depth)
-            is_last = k + depth >= stop if next_tile else Int.of(0, 1)
-            self._look_ahead(k + depth, is_last, next_tile)
-            step = _Step(factors, depth, k > start, is_last, self._ahead.spread(self._turns(depth)))
+        with loop(0, count.at_least(1)) as number:
+            here = along_k.here()
+            depth = (count > 0).select(depth_left(here).at_most(blocking.depth), 0)
+            factors = self._pack_factors(here, depth)
+            is_last = number + 1 >= count if next_tile else Int.of(0, 1)
+            along_k.advance()
+            self._look_ahead(along_k.here(), is_last, next_tile)
+            take_turn = self._ahead.spread(self._turns(depth))
+            step = _Step(factors, depth, number > 0, is_last, take_turn)
             with self._each_register_tile() as (row, column):
                 self._prefetch(step, row, column)
                 is_direct = is_last & self._is_whole(row, column) & int(self._finishes_directly)
@@ -115,15 +117,15 @@ class TileEmitter:
     def _width(self, left: Int) -> Int:
         return (self._columns - left).at_most(self._blocking.columns)
 
-    def _look_ahead(self, k: Int, is_last: Int, next_tile: NextTile | None) -> None:
+    def _look_ahead(self, following: Scope, is_last: Int, next_tile: NextTile | None) -> None:
         last, other = either(is_last)
         with last:
             self._ahead.forget()
             if next_tile:
                 with next_tile() as tile:
-                    self._ahead.expect(tile, Int.of(0))
+                    self._ahead.expect(Steps(tile).here())
         with other:
-            self._ahead.expect(self._scope, k)
+            self._ahead.expect(following)
         self._ahead.list_lines()
 
     @contextmanager

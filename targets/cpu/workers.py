@@ -98,8 +98,8 @@ def _claim_packed_tiles(scope: Scope, chip: CpuChip, worker: Int, walker: Walker
 def _claim_slices(scope: Scope, chip: CpuChip, worker: Int) -> Workspace:
     """Run slices of k. The first launch leaves each one's sums in a scratch of its own, and the
     second adds them. A tile that is not cut takes its worker's scratch, and is finished at once."""
-    scratch, arguments, gather = Scratch(scope.program, chip), scope.arguments, scope.program.gather
-    is_even, workers = not gather or gather.uniform, arguments.integer(fields.WORKERS)
+    scratch, arguments = Scratch(scope.program, chip), scope.arguments
+    is_even, workers = scope.program.has_one_depth, arguments.integer(fields.WORKERS)
     places = workers * (1 if is_even else PLACES_FOR_A_WORKER)
     walker, claims = make_slice_walker(scope, Solo(), Order(), places=places), Claims(scope, worker)
     is_first = arguments.integer(fields.LAUNCH_NUMBER).equals(0)
@@ -109,9 +109,9 @@ def _claim_slices(scope: Scope, chip: CpuChip, worker: Int) -> Workspace:
         place = is_whole.select(places + worker, own.place)
         memory = arguments.pointer(fields.WORKSPACE) + place * scratch.size
         emitter = TileEmitter(walker.tile(number), scratch, memory)
-        with when(is_first):
+        with when(is_first & (own.among > 0)):
             emitter.emit_slice(own)
-        with when(own.number.equals(0) & is_first.equals(is_whole)):
+        with when(own.number.equals(0) & is_first.equals(is_whole) & (own.among > 0)):
             emitter.finish_slices(own.among.to(64))
     with when(is_first):
         fill_tails(scope, walker.covered(), Share(worker, workers), Share(Int.of(0), 1), 0)

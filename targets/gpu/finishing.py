@@ -46,7 +46,7 @@ def _finish(
 ) -> None:
     """Add the slices and apply the epilogue, with a thread for each element of each cut tile."""
     buffer, warp = tile_sums(scope.program), hardware.warp()
-    runs_each = buffer.rows * buffer.pitch // FINISHING_THREADS
+    runs_each = -(-buffer.rows * buffer.pitch // FINISHING_THREADS)
     walker = make_slice_walker(scope, warp, order, hardware.afresh, to_finish=True)
     run = warp.variable(hardware.block(), 32)
     with repeat_while(lambda: walker.seek(run.get() // runs_each)):
@@ -55,7 +55,7 @@ def _finish(
         row, column = element // buffer.pitch, element % buffer.pitch
         tile, own = hardware.afresh(walker.tile(number)), walker.slice(number)
         last_row, last_column = tile.last()
-        with when((row <= last_row) & (column <= last_column)):
+        with when((row <= last_row) & (column <= last_column) & (own.among > 0)):
             first = sums_of(tile, own.place, before) + buffer.offset(row, column)
             hardware.wait_for_last_launch()
             sums = add_slices(

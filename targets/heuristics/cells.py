@@ -31,7 +31,7 @@ def rounded(size: int, bits: int = BAND_BITS) -> int:
 def cell_of(problem: Problem, exact: str) -> Problem:
     """The largest problem of the cell. Along the `exact` axes, a cell has only one size."""
     spec, output = problem.spec, problem.spec["d"]
-    own = {axis: problem.size(axis) for axis in "mnk"} | {"p": problem.count}
+    own = {axis: problem.product_size(axis) for axis in "mnk"} | {"p": problem.count}
     if len(output.batch_axes) > 1:
         own |= {axis: problem.shape("d")[axis] for axis in output.batch_axes}
     sizes = {axis: x if axis in exact else rounded(x) for axis, x in own.items()}
@@ -45,22 +45,30 @@ def cell_of(problem: Problem, exact: str) -> Problem:
         # Ranking a cell takes as long as a thousand such launches, so they share few.
         bits = dict.fromkeys(bits, 1)
         sizes |= {axis: _middle(longest[axis], 1) for axis in bits}
+    count = prod(size for axis, size in sizes.items() if axis not in "mnk")
+    sizes |= {axis: rounded(problem.shape("a")[axis]) for axis in spec.summed_axes}
+    members = rounded(problem.members)
     placements = tuple(
         _placement(operand, x, sizes, exact)
         for operand, x in zip(spec.operands, problem.placements, strict=True)
     )
     bounds = [_bound(axis, x, bits.get(axis, BAND_BITS)) for axis, x in longest.items()]
-    count = prod(size for axis, size in sizes.items() if axis not in "mnk")
+
+    def size_of(operand: Operand, axis: str) -> int:
+        if spec.has_segments and operand.is_of_a_factor and axis == "p":
+            return members
+        return sizes[axis] * (count if axis == spec.packed_axis else 1) * _width(operand, axis)
+
     values = [(fields.COUNT, count)] + [
-        (
-            fields.size(operand.name, dimension),
-            sizes[axis] * (count if axis == spec.packed_axis else 1) * _width(operand, axis),
-        )
+        (fields.size(operand.name, dimension), size_of(operand, axis))
         for operand in (spec[name] for name in "abd" if spec[name].storage == "array")
         for dimension, axis in enumerate(operand.axes)
     ]
-    layout = (bounds[0], bounds[1]), problem.alignments, placements, tuple(values)
     m, n, k = (sizes[x] for x in "mnk")
+    if spec.is_joined:
+        values += [(fields.MEMBERS, members), (fields.MEMBER_K, k)]
+        k = -(-members * k // (max(count, 1) if spec.has_segments else 1))
+    layout = (bounds[0], bounds[1]), problem.alignments, placements, tuple(values)
     kinds = tuple(Kind(*(rounded(x, _KIND_BITS) for x in kind)) for kind in problem.kinds)
     rest = problem.is_empty, problem.guessed, bounds[2], kinds
     return Problem(spec, count, m, n, k, *layout, *rest, max_sms=problem.max_sms)

@@ -109,18 +109,21 @@ def cycles(case: CpuCase, config: CpuConfig) -> float:
     tiles = {x: average_tiles(problem, x, tile.size(x)) for x in (spec.down, spec.across)}
     down, across = (problem.size(axis) / count for axis, count in tiles.items())
     vectors = max(down, blocking.rows) * ceil(across / blocking.lanes)
-    arithmetic = vectors * (k / costs.vector_fmas + 2 * ceil(k / tile.k) + 1)
+    steps = average_tiles(problem, "k", tile.k) if spec.is_joined else ceil(k / tile.k)
+    arithmetic = vectors * (k / costs.vector_fmas + 2 * steps + 1)
     packing = (down + across) * k * blocking.dtype.size / costs.packed_bytes
     factor = geometry.across_factor(spec)
     packing += across * k * _CYCLES_TO_GATHER * (factor.unit_axis in factor.picked)
     each = spec.widened.parts**2 * spec.width("n") * (arithmetic + packing + costs.tile_start)
     if config.sliced and not has_uneven_sizes(spec):
         return each / known(geometry.slices(call, spec, tile, chip)) + costs.second_launch
-    slices, deepest = 1.0, slicing.likely_longest(problem) / tile.k
+    slices, deepest = 1.0, slicing.longest_steps(problem, config)
     if config.sliced:
         places = threads * geometry.PLACES_FOR_A_WORKER
         slices, deepest, _ = slicing.uneven_cuts(problem, config, places)
     # Threads claim tiles as they go, so the last one ends about half a tile late.
     busiest = problem.count * prod(tiles.values()) / threads + 0.5 * (threads > 1) / slices
-    busiest = max(busiest, 1 / slices, deepest * tile.k / max(k, 1))
+    busiest = max(
+        busiest, 1 / slices, deepest / steps if spec.is_joined else deepest * tile.k / max(k, 1)
+    )
     return busiest * each + costs.second_launch * config.sliced

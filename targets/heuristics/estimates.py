@@ -49,21 +49,30 @@ def needs_wide_sums(problem: Problem) -> bool:
     return problem.spec.has_exact_sums and problem.largest_k > LONGEST_NARROW_SUM
 
 
+def has_whole_matrices(spec: Spec) -> bool:
+    """Whether all products have one shape, and a stride steps through each one's rows."""
+    return spec.mode in ("strided", "array") and not (spec.split or spec.has_picked_rows)
+
+
 def repaying_axes(problem: Problem, long: str) -> str:
     """The axes on which a kernel for one size repays its compile: all but any that is `long`."""
     spec = problem.spec
-    if spec.mode not in ("strided", "array") or spec.has_indices or long not in ("", "m", "n"):
+    if not has_whole_matrices(spec) or long not in ("", "m", "n"):
         return ""
     # With a long axis the batch is one of vectors, which are much less work.
     if long:
-        is_many = problem.count * problem.size(long) >= _LEAST_VECTORS
+        is_many = problem.products * problem.size(long) >= _LEAST_VECTORS
         return "mnk".replace(long, "") if is_many else ""
-    return "mnk" if problem.count >= _LEAST_PROBLEMS else ""
+    return "mnk" if problem.products >= _LEAST_PROBLEMS else ""
 
 
 def average_tiles(problem: Problem, axis: str, tile: int) -> float:
     """How many tiles of this size an average problem has along an axis."""
     count = problem.size(axis) / tile
+    if axis == "k" and problem.spec.is_joined:
+        # Each member starts a step of its own.
+        each = max(problem.member_k, 1)
+        return max(1, problem.k / each * ceil(each / tile))
     if problem.spec.split == axis:
         return max(1, count + 0.5)
     if problem.spec.mode != "grouped":
@@ -126,6 +135,8 @@ def _may_repay_a_copy(call: Mapping[str, int], spec: Spec, factor: Operand, pick
     """Wide types are slow enough to multiply that unaligned rows cost them little."""
     if factor.name in spec.quantized and spec.dtype.size > 1:
         return False  # It is widened as it is loaded.
+    if factor.storage == "table" and spec.is_joined:
+        return False
     is_tf32 = spec.compute == "tf32"
     axis = copy_of(factor, spec.split, is_tf32).unit_axis
     if not axis or (factor.storage == "table" and not call[facts.KNOWS_SIZES]):

@@ -79,7 +79,7 @@ def is_invariant(case: GpuCase, config: HopperConfig) -> bool:
 def _is_read_in_place(problem: Problem, factor: Operand) -> bool:
     if problem.alignment(factor.name).start < TMA_ALIGNMENT or not factor.unit_axis:
         return False
-    return geometry.is_pickable(factor) or not factor.picked
+    return not factor.picked or (geometry.is_pickable(factor) and not problem.spec.is_joined)
 
 
 def _tilings(spec: Spec) -> tuple[geometry.Tiling, ...]:
@@ -109,7 +109,9 @@ def _is_supported(case: GpuCase, repacked: str) -> bool:
         and not estimates.needs_wide_sums(problem)
         and all(x in repacked or _is_read_in_place(problem, spec[x]) for x in "ab")
         and (gate != "interleaved" or spec.across == "n")
-        and len(spec["d"].batch_axes) <= _MOST_BATCH_AXES
+        # Only TMA goes on from member to member, and with one map.
+        and not (spec.is_joined and (spec.quantized or spec["a"].storage == "table"))
+        and len(spec["a"].batch_axes or "p") <= _MOST_BATCH_AXES
         and workspace <= case.call[LIMIT]
     )
 

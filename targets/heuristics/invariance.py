@@ -33,7 +33,7 @@ def needs_hopper(spec: Spec, chip: Chip | GpuChip) -> bool:
         restricts_choice(spec)
         and chip.name == "sm_90a"
         and is_fast
-        and not (spec.quantized or spec.output_block)
+        and not (spec.quantized or spec.output_block or spec.is_joined)
         and spec["a"].storage == "array"
         and all(x == "k" if dtype.size == 1 else x for x in rows)
         and not any(x.taken and spec[index_of(x.name)].batch_axes for x in factors)
@@ -44,7 +44,7 @@ def needs_hopper(spec: Spec, chip: Chip | GpuChip) -> bool:
 def can_stream(spec: Spec) -> bool:
     dtype = spec.widened
     is_real = dtype.parts == 1 and dtype != DType.INT8 and not spec["b"].gate
-    is_plain = not (has_uneven_sizes(spec) or spec.has_reductions)
+    is_plain = not (has_uneven_sizes(spec) or spec.has_reductions or spec.is_joined)
     is_plain &= not (spec.quantized or spec.output_block)
     return is_real and is_plain and spec.across == "n" and not spec["b"].picked.strip("k")
 

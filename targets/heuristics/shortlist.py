@@ -34,7 +34,10 @@ def typical(problem: Problem) -> Problem:
     )
     longest = (LONGEST_NARROW_SUM + 1) * needs_wide_sums(problem)
     layout = problem.alignments, tuple(placements)
-    found = Problem(problem.spec, count, 0, n, k, (0, n), *layout, (), False, largest_k=longest)
+    joining = tuple((name, rounded(x, 2)) for name, x in problem.joining)
+    found = Problem(
+        problem.spec, count, 0, n, k, (0, n), *layout, joining, False, largest_k=longest
+    )
     return msgspec.structs.replace(found, max_sms=problem.max_sms)
 
 
@@ -68,7 +71,8 @@ def _typical_stride(operand: Operand, axis: str, stride: int | None) -> int | No
 
 def _with_rows(problem: Problem, m: int) -> Problem:
     spec = problem.spec
-    sizes = {"p": problem.count, "m": m, "n": problem.n, "k": problem.k}
+    sizes = {"p": problem.count, "m": m, "n": problem.n, "k": problem.member_k}
+    sizes[spec.summed_axes[:1] or "p"] = problem.members if spec.is_joined else problem.count
     if spec.packed_axis:
         sizes[spec.packed_axis] *= problem.count
     values = [
@@ -76,6 +80,5 @@ def _with_rows(problem: Problem, m: int) -> Problem:
         for operand in (spec["a"], spec["b"])
         for dimension, axis in enumerate(operand.axes)
     ]
-    return msgspec.structs.replace(
-        problem, m=m, largest=(m, problem.n), fields=((fields.COUNT, problem.count), *values)
-    )
+    values += (fields.COUNT, problem.count), *problem.joining
+    return msgspec.structs.replace(problem, m=m, largest=(m, problem.n), fields=tuple(values))

@@ -36,7 +36,7 @@ def candidates(case: GpuCase) -> Iterator[StagedConfig]:
 def _scaled_tilings(case: GpuCase) -> list[geometry.Tiling]:
     """Those for two 8-bit factors, unless offsets may cut k inside a block."""
     spec = case.problem.spec
-    if not spec.quantized or spec.dtype.size > 1:
+    if not spec.quantized or spec.dtype.size > 1 or spec.is_joined:
         return []
     is_cut = spec.split == "k" and spec[scales_of(spec.quantized[0])].block_along("k") != WHOLE
     return [] if is_cut else geometry.tilings(case.chip, spec, scaled=True)
@@ -45,7 +45,8 @@ def _scaled_tilings(case: GpuCase) -> list[geometry.Tiling]:
 def _configs(case: GpuCase, tilings: list[geometry.Tiling], scaled: bool) -> Iterator[StagedConfig]:
     problem, call, chip, _ = case
     spec, wide = problem.spec, estimates.needs_wide_sums(problem)
-    may_prefetch, widened = spec.mode == "grouped" and chip.copies_ahead, _widened(spec, scaled)
+    may_prefetch, widened = chip.copies_ahead and not spec.is_joined, _widened(spec, scaled)
+    may_prefetch &= spec.mode == "grouped"
     copied = "".join(x for x in estimates.repackable(call, spec, picks=True) if x not in widened)
     for repacked in dict.fromkeys(["", copied]):
         starts = {x: WIDEST_ACCESS if x in repacked else problem.alignment(x).start for x in "ab"}

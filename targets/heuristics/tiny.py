@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import combinations
-from math import ceil, gcd, prod
+from math import ceil, gcd, log, prod
+
+import msgspec
 
 from gemmgen.model.config import Run, Tile, TinyConfig
 from gemmgen.model.dtypes import DType
@@ -12,7 +14,14 @@ from gemmgen.model.terms import known
 from gemmgen.targets.gpu.geometry import NARROWEST_COPY
 from gemmgen.targets.gpu.tiny import geometry
 from gemmgen.targets.gpu.tiny.geometry import PADDING_ALLOWANCE, STAGES, box_of, threads_each
-from gemmgen.targets.heuristics.estimates import GpuCase, memory_cycles, repaying_axes, slowest
+from gemmgen.targets.heuristics import slicing
+from gemmgen.targets.heuristics.estimates import (
+    GpuCase,
+    has_whole_matrices,
+    memory_cycles,
+    repaying_axes,
+    slowest,
+)
 
 _THREADS, _MOST_THREADS = 128, 512
 _LARGEST_SIDE, _LARGEST_INNER_BATCH = 128, 32
@@ -34,11 +43,17 @@ def exact_sizes(problem: Problem) -> str:
 
 
 def _long_axes(problem: Problem) -> str:
-    return "".join(x for x in "mnk" if problem.size(x) > _LARGEST_SIDE)
+    return "".join(x for x in "mnk" if problem.product_size(x) > _LARGEST_SIDE)
+
+
+def _lie_apart(problem: Problem) -> bool:
+    """Whether each of a block's matrices must be looked up by itself."""
+    return problem.spec.has_indices or problem.spec.is_joined
 
 
 def _inner_batch(problem: Problem) -> int:
-    inner = problem.shape("d")["q"] if problem.spec["d"].batch_axes == "pq" else 1
+    has_two = problem.spec["d"].batch_axes == "pq" and not _lie_apart(problem)
+    inner = problem.shape("d")["q"] if has_two else 1
     return inner if inner <= _LARGEST_INNER_BATCH else 1
 
 
@@ -46,14 +61,14 @@ def candidates(case: GpuCase) -> Iterator[TinyConfig]:
     problem, call, chip, _ = case
     spec, long = problem.spec, _long_axes(problem)
     is_small = long in ("", "m") or (long == "n" and not spec["b"].gate)
-    if spec.mode not in ("strided", "array") or problem.is_empty or not problem.k or not is_small:
+    if not has_whole_matrices(spec) or problem.is_empty or not problem.k or not is_small:
         return
-    if spec.has_picked_rows or spec.has_indices:
+    if long and spec.is_joined:
         return
     is_last = any(problem.strides(x).get("p") == spec[x].dtype.size for x in "ab")
     if long:
         configs = _strips(problem, long)
-    elif spec["d"].batch_axes == "p" and is_last:
+    elif spec["d"].batch_axes == "p" and is_last and not _lie_apart(problem):
         configs = _batch_last(problem, chip.shared_bytes)
     else:
         configs = _batch_first(problem)
@@ -62,12 +77,19 @@ def candidates(case: GpuCase) -> Iterator[TinyConfig]:
         fits = geometry.threads(config) <= _MOST_THREADS and padded <= chip.shared_bytes
         if fits and geometry.is_launchable(call, config, chip):
             yield config
+            sliced = msgspec.structs.replace(config, sliced=True)
+            if spec.has_segments and all(geometry.conditions(call, spec, sliced, chip)):
+                yield sliced
 
 
 def cycles(case: GpuCase, config: TinyConfig) -> float:
     """The time of whichever is the limit: instructions, a lone block's latency, or memory."""
     problem, call, chip, _ = case
-    spec, threads, tile = problem.spec, geometry.threads(config), config.tile._replace(k=problem.k)
+    spec, threads, tile = (
+        problem.spec,
+        geometry.threads(config),
+        config.tile._replace(k=problem.member_k),
+    )
     dtype, costs, warps = spec["a"].dtype, case.costs.tiny, ceil(threads / chip.warp_size)
     work = config.problems * _multiplying_cycles(tile, config.thread_tile, dtype)
     work *= spec.width("n") * warps * chip.warp_size / threads
@@ -75,7 +97,7 @@ def cycles(case: GpuCase, config: TinyConfig) -> float:
         work *= max(1, chip.multiply_adds["float32"] / chip.multiply_adds["float64"] / 2)
     work += warps * costs.warp_start
     waits = 1.0
-    for run in config.runs:
+    for run in config.runs[: 2 if spec.is_joined else None]:
         elements = prod(tile.size(x) for x in spec[run.operand].axes if x in "mnk")
         units = config.problems * elements * dtype.size / run.width
         work += units / chip.warp_size * costs.copy
@@ -83,7 +105,14 @@ def cycles(case: GpuCase, config: TinyConfig) -> float:
         if run.width <= 2 and not spec[run.operand].is_output:
             waits += units / threads * costs.narrow_load_waits
     alone = costs.block_latency * waits + work * max(1, _THREADS / threads)
-    waves = ceil(known(geometry.blocks(call, config)) / call[PROCESSORS])
+    waves: float = ceil(known(geometry.blocks(call, config)) / call[PROCESSORS])
+    cutting = 0.0
+    if spec.is_joined:
+        _, deepest, cutting = slicing.cuts(case, config, geometry.PLACES_FOR_A_PROCESSOR)
+        # A block takes as many steps as the longest of its segments has members.
+        members = problem.k / problem.member_k
+        steps = min(members * (1 + spec.has_segments * log(config.problems) / 2), deepest)
+        waves, cutting = waves * max(steps, members, 1), cutting + deepest * alone / STAGES
     in_shared = chip.shared_bytes / _shared_bytes(problem, config)
     latency = max(1, waves / min(in_shared, costs.resident_threads / threads)) * alone
     memory = memory_cycles(case)
@@ -91,14 +120,17 @@ def cycles(case: GpuCase, config: TinyConfig) -> float:
         memory *= 1 + costs.row_start / (config.problems * dtype.size)
     for run in (x for x in config.runs[:2] if x.axes in ("m", "n") and x.axes not in config.exact):
         memory *= 1 + costs.strip_start / (tile.size(run.axes) * dtype.size)
-    return costs.start + slowest(waves * work * costs.work, latency, memory, norm=costs.norm)
+    busy = slowest(waves * work * costs.work, latency, memory, norm=costs.norm)
+    return costs.start + busy + cutting
 
 
 def _shared_bytes(problem: Problem, config: TinyConfig) -> int:
     """A block's shared memory before padding. Results take the factors' place, and where the batch
     is last they need none."""
     spec, tile = problem.spec, config.tile
-    factors = geometry.stages(config) * _factor_bytes(problem, tile)
+    factors = geometry.stages(config, spec.is_joined) * _factor_bytes(problem, tile)
+    if spec.is_joined:
+        return config.problems * (factors + geometry.ROSTER_BYTES)
     staged = [run.operand for run in config.runs if not run.axes.startswith("p")]
     inputs, outputs = (
         tile.m * tile.n * sum(x.dtype.size for x in operands if x.name in staged)
@@ -109,18 +141,22 @@ def _shared_bytes(problem: Problem, config: TinyConfig) -> int:
 
 def _batch_first(problem: Problem) -> Iterator[TinyConfig]:
     """Blocks of whole matrices, and of all of a short second batch axis, which may be innermost."""
-    dtype, tile = problem.spec["a"].dtype, Tile(problem.m, problem.n, problem.k)
+    dtype, tile = problem.spec["a"].dtype, Tile(problem.m, problem.n, problem.member_k)
     inner = _inner_batch(problem)
     # A multiple of this many keeps every block's first matrices aligned.
     matrices = (x * y * inner * dtype.size for x, y in combinations(tile, 2))
     aligned = WIDEST_ACCESS // gcd(WIDEST_ACCESS, *matrices)
     for budget in _BYTES_FOR_A_THREAD:
-        least = ceil(_factor_bytes(problem, tile) / budget)
+        least = ceil(
+            _factor_bytes(problem, tile) * (STAGES if problem.spec.is_joined else 1) / budget
+        )
         thread_tile = _thread_tile(problem, tile, least, _MOST_THREADS // inner)
         count = max(1, _THREADS // threads_each(tile, thread_tile) // inner)
         count -= count % min(aligned, _power_of_two(count))
         # Matrices in a table are each copied by whole warps, or by equal parts of one.
-        count = _power_of_two(count) if problem.spec.mode == "array" else count
+        count = (
+            _power_of_two(count) if problem.spec.mode == "array" or _lie_apart(problem) else count
+        )
         yield _config(problem, tile, "mnk", count * inner, inner, thread_tile)
 
 
@@ -205,4 +241,4 @@ def _run(problem: Problem, name: str, box: Mapping[str, int], exact: str) -> Run
     width = gcd(WIDEST_ACCESS, problem.base(name), length, *pitches)
     width = max(width if width >= NARROWEST_COPY else 1, operand.dtype.size)
     is_common = operand.storage == "array" and not any(strides[x] for x in operand.batch_axes)
-    return Run(name, axes, width, is_common)
+    return Run(name, axes, width, is_common and not (operand.taken or problem.spec.is_joined))

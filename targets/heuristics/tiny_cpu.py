@@ -8,7 +8,7 @@ from gemmgen.model.problem import Problem
 from gemmgen.model.terms import known
 from gemmgen.targets.cpu.geometry import blocking_for, threads_for, unpacked_cycles
 from gemmgen.targets.cpu.tiny.geometry import LARGEST_SIDE
-from gemmgen.targets.heuristics.estimates import CpuCase, repaying_axes
+from gemmgen.targets.heuristics.estimates import CpuCase, has_whole_matrices, repaying_axes
 
 _ROWS_IN_A_STRIP = 480
 # Each step of a sum waits for the last, and a core sees only so far into the next problem.
@@ -17,17 +17,16 @@ _FMA_LATENCY, _OVERLAPPED_CYCLES = 4, 24
 
 def exact_sizes(problem: Problem) -> str:
     """The axes whose very sizes these candidates need, if they are to be a default."""
-    long = "".join(x for x in "mnk" if problem.size(x) > LARGEST_SIDE)
+    long = "".join(x for x in "mnk" if problem.product_size(x) > LARGEST_SIDE)
     axes = repaying_axes(problem, long) if long in ("", problem.spec.down) else ""
     return axes + problem.spec["d"].batch_axes[1:][-1:] * (len(axes) == 3)
 
 
 def candidates(case: CpuCase) -> Iterator[TinyCpuConfig]:
     problem, spec = case.problem, case.problem.spec
-    tile, inner = Tile(problem.m, problem.n, problem.k), spec["d"].batch_axes[-1:]
+    tile, inner = Tile(problem.m, problem.n, problem.member_k), spec["d"].batch_axes[-1:]
     is_small = max(tile.size(spec.across), tile.k) <= LARGEST_SIDE
-    is_plain = spec.mode in ("strided", "array") and not (spec.has_picked_rows or spec.has_indices)
-    if not is_plain or 0 in tile or not is_small:
+    if not has_whole_matrices(spec) or 0 in tile or not is_small:
         return
     if tile.size(spec.down) > LARGEST_SIDE:
         yield TinyCpuConfig(tile._replace(**{spec.down: _ROWS_IN_A_STRIP}), in_strips=True)
@@ -38,7 +37,7 @@ def candidates(case: CpuCase) -> Iterator[TinyCpuConfig]:
     lanes = blocking_for(spec, case.chip).lanes
     # A vector of problems stays inside one inner batch.
     lanes = lanes if inner in ("", "p") else gcd(lanes, problem.shape("d")[inner])
-    if adjacent and lanes > 1:
+    if adjacent and lanes > 1 and not (spec.has_indices or spec.is_joined):
         yield TinyCpuConfig(tile, lanes, adjacent)
 
 
@@ -61,4 +60,4 @@ def cycles(case: CpuCase, config: TinyCpuConfig) -> float:
     each = parts**2 * spec.width("n") * vectors * (k / costs.vector_fmas + 1) + parts * gathered
     if config.lanes == 1 and not config.in_strips:
         each = max(each, k * _FMA_LATENCY - _OVERLAPPED_CYCLES)
-    return problem.count * each / known(threads_for(call, unpacked_cycles(call, spec, chip)))
+    return max(problem.products, problem.count) * each / known(threads_for(call, unpacked_cycles(call, spec, chip)))

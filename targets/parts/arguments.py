@@ -1,6 +1,7 @@
 """How a kernel reaches its operands: the argument block, arrays and tables."""
 
 from collections.abc import Callable, Mapping
+from copy import copy as shallow_copy
 from dataclasses import dataclass, field, replace
 
 from iree.compiler import ir
@@ -44,6 +45,10 @@ class View:
     memory: Memory
     picks: dict[str, Picks] = field(default_factory=dict)
     exists: Int | None = None
+
+    @property
+    def element(self) -> ir.Type:
+        return types.held(self.dtype)
 
     def offset(self, position: dict[str, Int]) -> Int | int:
         """A position's bytes from the start. Axes that the view lacks are broadcast."""
@@ -145,6 +150,13 @@ class Arguments:
         self.block = block
         self.layout = layout
         self.memory = memory
+        self._segments: Operand | None = None
+
+    def of_members(self, segments: Operand) -> "Arguments":
+        """For the factors of a call with segments, whose tables and indices may then be empty."""
+        other = shallow_copy(self)
+        other._segments = segments
+        return other
 
     def slot(self, field: Field) -> Pointer:
         if field not in self.layout:
@@ -202,6 +214,7 @@ class Arguments:
         assert pick.index
         operand, axis, index = gemm.operand_of(pick.source), pick.axes, self.array(pick.index)
         entries = index.at({x: y for x, y in problem.items() if x in operand.batch_axes})
+        entries = entries if operand.picked else self._readable(entries)
         length = self.size(operand, axis) if operand.picked else Int.of(1)
         if axis == "k":
             # An empty index may have any address. The output has an element, so its word is there.
@@ -261,7 +274,16 @@ class Arguments:
 
     def _entry(self, name: str, problem: Int) -> Pointer:
         column = fields.column(name)
-        return self.pointer(column.entries) + problem.to(64) * self.integer(column.step)
+        entry = self.pointer(column.entries) + problem.to(64) * self.integer(column.step)
+        return self._readable(entry)
+
+    def _readable(self, entry: Pointer) -> Pointer:
+        """With no member at all, a word of the segments stands in. There is one for any tile."""
+        if self._segments is None:
+            return entry
+        word = self.integer(fields.address(self._segments.name)) & -8
+        other = Pointer.at(word, self.memory.address_space)
+        return entry.where(self.integer(fields.MEMBERS) > 0, other)
 
     def _column(self, name: str, problem: Int) -> Int:
         """A problem's value in a table. It has no branch, so all columns' loads fly together."""

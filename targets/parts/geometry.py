@@ -11,7 +11,17 @@ LEAST_STEPS_IN_A_SLICE = 8
 
 def has_uneven_sizes(spec: Spec) -> bool:
     """Whether problems may differ in size, so that the kernel itself decides on their slices."""
-    return spec.mode == "grouped" or bool(spec.split)
+    return spec.mode == "grouped" or bool(spec.split) or spec.has_segments
+
+
+def has_pieces(spec: Spec) -> bool:
+    """Whether only the lengths of segments differ, so that slices are found with no scan."""
+    return spec.has_segments and spec.mode != "grouped"
+
+
+def own_size(call: Facts, spec: Spec, axis: str) -> Size:
+    """One product's, where a problem's k may run through several."""
+    return call[fields.MEMBER_K if spec.is_joined and axis == "k" else axis]
 
 
 def tile_count(call: Facts, tile: Tile) -> Size:

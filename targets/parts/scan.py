@@ -11,6 +11,7 @@ from gemmgen.model import fields
 from gemmgen.model.problem import LARGEST_SIZE
 from gemmgen.targets.parts.guards import holds
 from gemmgen.targets.parts.scope import Group, Scope
+from gemmgen.targets.parts.segments import Segment
 
 Afresh = Callable[[Scope], Scope]
 
@@ -47,14 +48,22 @@ def running(crew: Crew, value: Int, combine: Callable[[Int, Int], Int] = Int.__a
 def gathered_sizes(scope: Scope, gather: gemm.Gather, problem: Int | None) -> dict[str, Int]:
     """A problem's m, n and k before any split: the smallest that an operand gives."""
     operands = [gemm.operand_of(source) for source in gather.sources]
+    has_own_members = gather.has_ends and not gather.uniform
+    if has_own_members:
+        operands = [x for x in operands if not x.is_of_a_factor]
+    elif gather.has_ends:
+        problem = None  # A factor's table has no entry of that number.
     sizes = {}
-    for axis in "mnk":
+    for axis in "mn" if has_own_members else "mnk":
         given = [
             scope.arguments.extent(x, axis, problem)
             for x in operands
             if axis in x.axes and not x.repeats_along(axis)
         ]
         sizes[axis] = reduce(Int.at_most, given).at_least(0).at_most(LARGEST_SIZE).to(32)
+    if has_own_members:
+        assert problem is not None
+        sizes["k"] = Segment(scope.arguments, gather, problem, sizes).total()
     return sizes
 
 

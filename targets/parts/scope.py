@@ -19,6 +19,7 @@ from gemmgen.passes import views
 from gemmgen.passes.tile_program import Access, Index, TileProgram
 from gemmgen.passes.traversal import producer
 from gemmgen.targets.parts.arguments import Arguments, View
+from gemmgen.targets.parts.segments import MEMBER, Segment
 
 
 @dataclass(frozen=True)
@@ -93,20 +94,45 @@ class Scope:
 
     def batch_position(self, operand: Operand) -> dict[str, Int]:
         """The problem's index along each of an array's batch axes."""
-        rest, position = self.indices["p"].to(32), {}
-        for axis in reversed(operand.batch_axes[1:]):
+        gather, axes = self.program.gather, operand.batch_axes
+        if not (gather and gather.joined and operand.is_of_a_factor):
+            return self._unravelled(self.indices["p"], operand, axes or "p")
+        if gather.has_ends:
+            return {"p": self._entry(operand)[1]}
+        outer = self.program.result.operand.batch_axes
+        members = self._unravelled(self._entry(operand)[1], operand, axes.removeprefix(outer))
+        return self._unravelled(self.indices["p"], operand, outer) | members
+
+    def _unravelled(self, number: Int, operand: Operand, axes: str) -> dict[str, Int]:
+        rest, position = number.to(32), {}
+        for axis in reversed(axes[1:]):
             size = self.arguments.size(operand, axis).to(32)
+            # A summed axis may be empty, and the output not.
+            size = size.at_least(1) if self.program.is_joined else size
             rest, position[axis] = rest // size, rest % size
-        return {"p": rest, **position}
+        return {axes[0]: rest, **position}
+
+    def segment(self) -> Segment:
+        assert self.program.gather
+        assert self.group
+        return Segment(self.arguments, self.program.gather, self.indices["p"], self.group.sizes)
+
+    def _entry(self, operand: Operand) -> tuple[Arguments, Int]:
+        """How to reach an operand, and which of its matrices is meant. Outside the loop over
+        members, that is any that can be looked up."""
+        if self.program.is_joined and operand.is_of_a_factor:
+            return self.segment().arguments, self.indices.get(MEMBER, Int.of(0, 32))
+        return self.arguments, self.indices["p"]
 
     def whole(self, access: Access) -> View:
         """The view that an access is cut from."""
         operand, split = access.operand, self.program.split
         problem = self.batch_position(operand) if self.group else {}
+        arguments, entry = self._entry(operand)
         if operand.storage == "table":
-            view = self.arguments.table_entry(operand, self.indices["p"])
+            view = arguments.table_entry(operand, entry)
         else:
-            view = self.arguments.array(operand, access.index, problem)
+            view = arguments.array(operand, access.index, problem)
         if self.group:
             view = view.moved({**problem, split: self.group.start})
         if access.whole:
@@ -126,8 +152,8 @@ class Scope:
             assert self.program.gather
             sources = map(gemm.operand_of, self.program.gather.sources)
             operands += [x for x in sources if x.name == whole]
-        extents = (self.arguments.extent(x, "n", self.indices["p"]) for x in operands)
-        return reduce(Int.at_most, extents)
+        arguments, entry = self._entry(access.operand)
+        return reduce(Int.at_most, (arguments.extent(x, "n", entry) for x in operands))
 
     def window(self, access: Access) -> View:
         """The elements of an access, from the tile's corner."""
@@ -192,6 +218,12 @@ class Scope:
         operand = views.operand_behind(memref)
         axis = operand.axes[dimension - memref.type.rank]
         width = 2 if views.measures_pairs(memref, dimension) else 1
+        gather = self.program.gather
+        if self.group and gather and gather.joined and axis == "k":
+            if MEMBER in self.indices:
+                return self.segment().depth(self.indices[MEMBER]).to(64)
+            if gather.uniform:
+                return self.segment().total().to(64)
         if self.group and producer(views.whole_memref(memref), gemm.Gather.NAME):
             return self.group.sizes[axis].to(64) * width
         return self.arguments.extent(operand, axis) * width

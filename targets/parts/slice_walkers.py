@@ -15,8 +15,9 @@ from gemmgen.targets.parts.geometry import LEAST_STEPS_IN_A_SLICE
 from gemmgen.targets.parts.order import Order
 from gemmgen.targets.parts.scan import Afresh, Crew, Scan, running
 from gemmgen.targets.parts.scope import Scope
+from gemmgen.targets.parts.segments import problem_with
 from gemmgen.targets.parts.slices import Slice, own_steps
-from gemmgen.targets.parts.walkers import ScanningWalker, Walker, make_walker
+from gemmgen.targets.parts.walkers import ScanningWalker, Walker, make_walker, with_uniform_sizes
 
 _DEPTHS_TRIED = 4
 
@@ -36,9 +37,11 @@ def make_slice_walker(
 ) -> SliceWalker:
     """Numbers every slice of every tile; or, `to_finish`, the first of each tile that is cut.
     The workspace has so many `places` for sums, or else one for each worker."""
-    if not scope.program.gather or scope.program.gather.uniform:
+    if scope.program.has_one_depth:
         return _EvenSlices(make_walker(scope, crew, order), scope, to_finish)
     places = (scope.arguments.integer(fields.WORKERS) if places is None else places).to(32)
+    if scope.program.gather and scope.program.gather.uniform:
+        return _SegmentSlices(with_uniform_sizes(scope), order, places, to_finish)
     depth = _slice_depth(lambda: Scan(scope, crew, afresh), crew, order, places)
     return _UnevenSlices(Scan(scope, crew, afresh), order, depth, to_finish)
 
@@ -63,6 +66,56 @@ class _EvenSlices:
 
     def _place(self, number: Int) -> Int:
         return number.to(32) * (self._count if self._to_finish else 1)
+
+
+class _SegmentSlices:
+    """The ends of segments are already a running sum, so this needs no scan.
+
+    Marks lie at even distances along the steps of all members. A segment with two marks or more has
+    a slice for each, which a search finds, and the marks' places. The others come after, whole.
+    """
+
+    def __init__(self, scope: Scope, order: Order, places: Int, to_finish: bool) -> None:
+        assert scope.group
+        self._scope, self._order, self._to_finish = scope, order, to_finish
+        self._tiles = order.count(scope).to(32).at_least(1)
+        self._each = scope.group.sizes["k"].to(64).divided_up(scope.program.tile["k"])
+        self._steps = scope.arguments.integer(fields.MEMBERS) * self._each
+        marks = places // self._tiles
+        self._distance = self._steps.divided_up(marks.at_least(1)).at_least(LEAST_STEPS_IN_A_SLICE)
+        self._marks = self._steps.divided_up(self._distance).at_most(marks).to(32)
+
+    def seek(self, number: Int) -> Int:
+        wholes = 0 if self._to_finish else self._scope.stop("p")
+        return number < (self._marks.to(64) + wholes) * self._order.count(self._scope)
+
+    def tile(self, number: Int) -> Scope:
+        return self._order.place(self._problem(number), number % self._tiles)
+
+    def slice(self, number: Int) -> Slice:
+        segment, mark = self._problem(number).segment(), (number // self._tiles).to(32)
+        first, stop = (
+            (x.to(64) * self._each).divided_up(self._distance).at_most(self._marks).to(32)
+            for x in (segment.first, segment.stop)
+        )
+        count, own = stop - first, mark - first
+        is_marked = own.equals(0) if self._to_finish else own.is_in_range(count)
+        is_a_mark = mark < self._marks
+        among = (count > 1).select((is_a_mark & is_marked).select(count, 0), is_a_mark.select(0, 1))
+        place = first * self._tiles + (number % self._tiles).to(32) * count + own
+        return Slice((among > 1).select(own, 0), among.to(32), (among > 1).select(place, 0))
+
+    def covered(self) -> Int:
+        return Int.of(0)
+
+    def _problem(self, number: Int) -> Scope:
+        scope, mark = self._scope, number // self._tiles
+        assert scope.program.gather
+        problem = IntVariable(mark - self._marks, 32)
+        with when(mark < self._marks):
+            member = mark * self._distance // self._each
+            problem.set(problem_with(scope.arguments, scope.program.gather, member))
+        return scope.at({"p": problem.get()})
 
 
 class _UnevenSlices(ScanningWalker):

@@ -1,6 +1,7 @@
 """A tile's sum along k, shared among workers in slices."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from iree.compiler import ir
@@ -15,6 +16,7 @@ class Slice(NamedTuple):
     """One slice `among` a tile's. Their sums have consecutive `place`s in the workspace.
 
     Where sizes differ, a tile that is its own one slice has no place, and is finished at once.
+    One that is among none stands for no work.
     """
 
     number: Int
@@ -24,10 +26,17 @@ class Slice(NamedTuple):
 
 def own_steps(tile: Scope, own: Slice | None) -> tuple[Int, Int]:
     """The first step along k, and the number of steps, of a whole tile or of a slice."""
-    steps = tile.stop("k").divided_up(tile.program.tile["k"]).to(32)
+    depth = tile.program.tile["k"]
+    steps = tile.stop("k").divided_up(depth).to(32)
+    if tile.program.is_joined:
+        # Each member starts a step of its own.
+        steps = (steps > 0).select(tile.segment().total(lambda k: k.divided_up(depth)), 0)
     if own is None:
         return Int.of(0, 32), steps
-    each = steps.divided_up(own.among)
+    if tile.program.is_joined:
+        each = (own.among > 0).select(steps.to(64).divided_up(own.among.at_least(1)), 0).to(32)
+    else:
+        each = steps.divided_up(own.among)
     first = own.number * each
     return first, (steps - first).at_least(0).at_most(each)
 
@@ -47,13 +56,13 @@ def finish_or_leave(
     """Finish a whole tile, or leave a slice's sums at its place."""
     if own is None:
         finish()
-    elif not tile.program.gather or tile.program.gather.uniform:
+    elif tile.program.has_one_depth:
         leave(own.place)
     else:
         whole, cut = either(own.among.equals(1))
         with whole:
             finish()
-        with cut:
+        with cut, when(own.among > 0) if tile.program.is_joined else nullcontext():
             leave(own.place)
 
 

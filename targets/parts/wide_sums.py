@@ -16,4 +16,4 @@ def longest_sum(spec: Spec) -> str:
     """The name of the fact that bounds every problem's k."""
     if spec.split == "k":
         return facts.size(spec["a"], "k")
-    return facts.largest("k") if spec.mode == "grouped" else "k"
+    return facts.largest("k") if spec.mode == "grouped" or spec.has_segments else "k"

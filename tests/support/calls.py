@@ -180,6 +180,10 @@ def counted(place):
     return gemmgen.gemm, arrays, options, [(d, np.where(is_counted, a @ experts + biases, np.nan))]
 
 
+def added_up(products, ends):
+    return np.stack([x.sum(0) for x in np.split(products, ends)[:-1]])
+
+
 def reduced(place):
     (a, b, ends), _, ((d, whole),) = ragged_rows(place)[1:]
     rows, columns, largest = (place.output(x, "float32") for x in [(400,), (3, 136), ()])

@@ -1,6 +1,8 @@
 """A vector holds part of one problem's row."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from math import prod
 
 from iree.compiler import ir
@@ -17,23 +19,39 @@ from gemmgen.targets.parts.arguments import View
 from gemmgen.targets.parts.epilogue import Fragment
 from gemmgen.targets.parts.outputs import TileOutputs
 from gemmgen.targets.parts.scope import Scope
+from gemmgen.targets.parts.slices import own_steps
+from gemmgen.targets.parts.steps import each_step
 
 _SHARES_A_PAGE = 1024
 
 
 class AlongRows(Emitter):
     def __init__(self, problem: Scope, chip: CpuChip) -> None:
-        program, start = problem.program, problem.at({"k": Int.of(0)})
+        program = problem.program
         super().__init__(problem, chip, chip.vector_bytes // program.sums_dtype.size)
         self._outputs = TileOutputs(problem)
         self._has_masks = all(
             x.dtype.size in chip.masked_sizes for x in program.factors(program.across)
         )
-        self._views = {x: start.window(x) for x in program.factors(program.down)}
+        if not program.is_joined:
+            self._aim(problem.at({"k": Int.of(0)}))
+
+    def _aim(self, start: Scope) -> None:
+        program = self._program
+        self._views = {x: _or_zeros(start, x) for x in program.factors(program.down)}
         for access in program.factors(program.across):
-            view = start.window(access)
-            is_dense = access.unit_axis == program.across
-            self._views[access] = view if is_dense else self._packed(view, access)
+            view, is_dense = _or_zeros(start, access), access.unit_axis == program.across
+            self._views[access] = view if is_dense else self._packed(view, access, start.stop("k"))
+
+    @contextmanager
+    def _each_product(self) -> Iterator[Int]:
+        """A block's sums stay in registers through the whole segment."""
+        if not self._program.is_joined:
+            yield self._problem.stop("k")
+            return
+        with each_step(self._problem, *own_steps(self._problem, None)) as member:
+            self._aim(member.at({"k": Int.of(0)}))
+            yield Int.of(self._program.tile["k"])
 
     def look_ahead(self, following: Scope) -> None:
         """Prefetch the next problem. The hardware foresees it only if problems share a page."""
@@ -42,18 +60,17 @@ class AlongRows(Emitter):
             x.dtype.size * prod(program.tile.get(axis, 1) for axis in x.axes)
             for x in Lookahead.accesses(program)
         ]
-        if program.tile["k"] < UNROLL or (
-            max(sizes, default=0) < _SHARES_A_PAGE and not program.gather
-        ):
+        is_foreseen = max(sizes, default=0) < _SHARES_A_PAGE and not program.gather
+        if program.tile["k"] < UNROLL or is_foreseen or program.is_joined:
             return
         lines = sum(size // CACHE_LINE + 2 for size in sizes)
         self._ahead = Lookahead(program, on_stack(types.integer(64), lines + LISTED_AT_ONCE), lines)
-        self._ahead.expect(following, Int.of(0))
+        self._ahead.expect(following.at({"k": Int.of(0)}))
         self._ahead.list_lines()
 
-    def _packed(self, view: View, access: Access) -> View:
+    def _packed(self, view: View, access: Access, depth: Int) -> View:
         """A copy of a factor with dense rows. One that problems share is copied just once."""
-        axis, size, depth = self._program.across, view.dtype.size, self._problem.stop("k")
+        axis, size = self._program.across, view.dtype.size
         columns = self._program.tile[axis]
         start = on_stack(types.integer(8), self._program.tile["k"] * columns * size, CACHE_LINE)
         copy = View(view.dtype, start, {axis: size, "k": columns * size}, view.memory)
@@ -90,3 +107,19 @@ class AlongRows(Emitter):
     def _finish(self, row: Int, column: Int, columns: int, sums: Sequence[ir.Value]) -> None:
         sums = [vectors.lanes_of(x, range(columns)) for x in sums]
         self._outputs.write(Fragment([row], column, [0], columns, sums))
+
+
+def _or_zeros(start: Scope, access: Access) -> View:
+    """A matrix that an index does not pick is one row of zeros, so that no load needs a mask."""
+    view = start.window(access)
+    if view.exists is None:
+        return view
+    count = max(start.program.tile.values())
+    zeros = on_stack(view.element, count, CACHE_LINE)
+    with when(~view.exists), loop(0, count) as i:
+        (zeros + i * view.dtype.size).store(vectors.zeros(1, view.element))
+    strides = {
+        axis: x if axis == access.unit_axis else view.exists.select(x, 0)
+        for axis, x in view.strides.items()
+    }
+    return replace(view, start=view.start.where(view.exists, zeros), strides=strides, exists=None)

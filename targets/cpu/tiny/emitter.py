@@ -1,7 +1,8 @@
 """Cuts an exact shape into blocks of registers, whatever their lanes hold."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from iree.compiler import ir
 
@@ -93,19 +94,25 @@ class Emitter(ABC):
         needed = height * len(runs) + UNROLL * (height + len(runs))
         unroll = UNROLL if needed <= self._registers * 4 // 3 else 1
         # The loop over k has no steps or all of them.
-        depth, stop = program.tile["k"], self._problem.stop("k")
+        depth = program.tile["k"]
         unrolled = depth - depth % unroll
-        with loop(0, stop.at_most(unrolled), unroll) as k:
-            if self._ahead and unrolled:
-                self._ahead.request(-(-self._ahead.capacity * unroll // (blocks * unrolled)))
-            for i in range(unroll if unrolled else 0):
-                step(k + i)
-        with when(stop > unrolled):
-            for i in range(unrolled, depth):
-                step(Int.of(i))
+        with self._each_product() as stop:
+            with loop(0, stop.at_most(unrolled), unroll) as k:
+                if self._ahead and unrolled:
+                    self._ahead.request(-(-self._ahead.capacity * unroll // (blocks * unrolled)))
+                for i in range(unroll if unrolled else 0):
+                    step(k + i)
+            with when(stop > unrolled):
+                for i in range(unrolled, depth):
+                    step(Int.of(i))
         for row, held in zip(rows, sums, strict=True):
             for run, variables in zip(runs, held, strict=True):
                 self._finish(row, *run, [x.get() for x in variables])
+
+    @contextmanager
+    def _each_product(self) -> Iterator[Int]:
+        """Enters each product that the problem adds up, and gives its k."""
+        yield self._problem.stop("k")
 
     def _widened(self, elements: ir.Value, access: Access) -> ir.Value:
         return vectors.widen(elements, access.dtype, self._scalar)

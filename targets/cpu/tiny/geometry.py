@@ -7,6 +7,7 @@ from gemmgen.model.spec import Spec
 from gemmgen.model.terms import Size, divides, equal
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu.geometry import claiming_grid, even_grid, threads_for, unpacked_cycles
+from gemmgen.targets.parts.geometry import own_size
 
 LARGEST_SIDE = 64
 
@@ -23,7 +24,7 @@ def grid(call: Facts, spec: Spec, config: TinyCpuConfig, chip: CpuChip) -> dict[
 
 
 def conditions(call: Facts, spec: Spec, config: TinyCpuConfig, chip: CpuChip) -> list[Size]:
-    needs = [equal(call[axis], config.tile.size(axis)) for axis in exact_axes(config, spec)]
+    needs = [equal(own_size(call, spec, x), config.tile.size(x)) for x in exact_axes(config, spec)]
     inner = spec["d"].batch_axes[-1:]
     for operand in (spec[name] for name in config.adjacent):
         needs.append(equal(call[facts.stride(operand, inner)], operand.dtype.size))

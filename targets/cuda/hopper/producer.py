@@ -14,6 +14,7 @@ from gemmgen.targets.cuda.hopper.tile_queue import Receiver
 from gemmgen.targets.cuda.threads import Warp
 from gemmgen.targets.parts.scope import Scope
 from gemmgen.targets.parts.slices import own_steps
+from gemmgen.targets.parts.steps import Steps
 
 FIRST_PRODUCER_WARP = 1
 # A claim, and the search for its tile, take about as long as this many steps.
@@ -40,10 +41,11 @@ class Producer:
             first, steps = own_steps(ticket.tile, ticket.slice)[0], ticket.steps
             asking = (steps - _STEPS_TO_CLAIM_AHEAD).at_least(0)
             self._ask(asking.equals(0))
+            along_k = Steps(ticket.tile, first)
             with loop(0, steps) as step:
                 with when(self._owns_the_stage()):
-                    depth = ticket.tile.program.tile["k"]
-                    self._copy(ticket.tile.at({"k": (first + step) * depth}))
+                    self._copy(along_k.here())
+                along_k.advance()
                 self._cursor.advance()
                 self._ask((step + 1).equals(asking))
             if self._layout.input_steps:

@@ -1,17 +1,22 @@
 """The two ways in which a block runs through a tile's k steps."""
 
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import NamedTuple
 
 from gemmgen.dialects.control import IntVariable, loop, when
 from gemmgen.dialects.values import Int, Pointer
-from gemmgen.targets.gpu.staged.fetcher import PlainFetcher
+from gemmgen.targets.gpu.staged.fetcher import Fetcher, PlainFetcher
 from gemmgen.targets.gpu.staged.layout import StagedLayout
 from gemmgen.targets.gpu.staged.loader import Loader
 from gemmgen.targets.gpu.staged.step_scales import StepScales
 from gemmgen.targets.gpu.staged.warp_tile import WarpTile
 from gemmgen.targets.gpu.staged.widening_fetcher import WideningFetcher
 from gemmgen.targets.parts.scope import Scope
+from gemmgen.targets.parts.steps import Steps, depth_left
+
+_CopyLater = Callable[[Int, Pointer], None]
+"""Copies a step after the one that went first, if there is one of that number, to a stage."""
 
 
 class Feed(NamedTuple):
@@ -31,22 +36,12 @@ class Feed(NamedTuple):
         the main loop has no branch, and the assembler can spread its copies among the
         arithmetic."""
         hardware, layout, tile, steps = self.layout.hardware, self.layout, self.tile, self.steps
-        loaders = {offset: Loader(layout, tile, x) for x, (_, offset) in layout.panels.items()}
-        depth, step_depth, ahead = tile.stop("k").to(32), tile.program.tile["k"], layout.stages - 1
-        with when(steps > 0):
-            k = (self.first + steps - 1) * step_depth
-            for offset, loader in loaders.items():
-                loader.copy(k, depth - k, self.shared + offset)
-            self.scales.fetch(k)
-        hardware.commit()
-        for loader in loaders.values() if layout.config.prefetches else ():
-            loader.prefetch(depth)
+        step_depth, ahead = tile.program.tile["k"], layout.stages - 1
+        copy_later = self._start_segment() if tile.program.is_joined else self._start_product()
         filling = IntVariable(1, 32)
 
         def copy(step: Int) -> None:
-            stage, k = self._stage(filling.get()), (self.first + step) * step_depth
-            for offset, loader in loaders.items():
-                loader.copy_whole(k, stage + offset, step < steps - 1)
+            copy_later(step, self._stage(filling.get()))
             hardware.commit()
             filling.set(self._after(filling.get()))
 
@@ -69,6 +64,48 @@ class Feed(NamedTuple):
         hardware.wait(0)
         hardware.barrier()
 
+    def _start_product(self) -> _CopyLater:
+        layout, tile, steps = self.layout, self.tile, self.steps
+        loaders, depth, step_depth = (
+            self._loaders(tile),
+            tile.stop("k").to(32),
+            tile.program.tile["k"],
+        )
+        with when(steps > 0):
+            k = (self.first + steps - 1) * step_depth
+            for offset, loader in loaders.items():
+                loader.copy(k, depth - k, self.shared + offset)
+            self.scales.fetch(k)
+        layout.hardware.commit()
+        for loader in loaders.values() if layout.config.prefetches else ():
+            loader.prefetch(depth)
+
+        def copy_later(step: Int, stage: Pointer) -> None:
+            k = (self.first + step) * step_depth
+            for offset, loader in loaders.items():
+                loader.copy_whole(k, stage + offset, step < steps - 1)
+
+        return copy_later
+
+    def _start_segment(self) -> _CopyLater:
+        """Any step may end a member, so they go in order. The ring stays full between members."""
+        along_k = Steps(self.tile, self.first)
+
+        def copy_later(step: Int, stage: Pointer) -> None:
+            with when(step < self.steps - 1):
+                here = along_k.here()
+                for offset, loader in self._loaders(here).items():
+                    loader.copy(here.indices["k"].to(32), depth_left(here).to(32), stage + offset)
+                along_k.advance()
+
+        copy_later(Int.of(-1, 32), self.shared)
+        self.layout.hardware.commit()
+        return copy_later
+
+    def _loaders(self, product: Scope) -> dict[int, Loader]:
+        panels = self.layout.panels.items()
+        return {offset: Loader(self.layout, product, x) for x, (_, offset) in panels}
+
     def _stage(self, number: Int) -> Pointer:
         return self.shared + number * self.layout.stage_bytes
 
@@ -82,6 +119,9 @@ class Feed(NamedTuple):
             offset: (WideningFetcher if x.widening else PlainFetcher)(layout, tile, x)
             for x, (_, offset) in layout.panels.items()
         }
+        if tile.program.is_joined:
+            self._segment_through_registers(fetchers)
+            return
         step_depth = tile.program.tile["k"]
         start = self.first * step_depth
         # Counted from the start, since the step after the last may not fit in 32 bits.
@@ -105,4 +145,31 @@ class Feed(NamedTuple):
                 fetch(k + step_depth, left - step_depth)
                 with when(self.is_busy):
                     self.sums.multiply(stage, step)
+        hardware.barrier()
+
+    def _segment_through_registers(self, fetchers: Mapping[int, Fetcher]) -> None:
+        hardware, along_k = self.layout.hardware, Steps(self.tile, self.first)
+
+        def aimed() -> tuple[Int, Int]:
+            here = along_k.here()
+            for fetcher in fetchers.values():
+                fetcher.aim(here)
+            return here.indices["k"].to(32), depth_left(here).to(32)
+
+        def fetch(step: Int) -> None:
+            with when(step < self.steps):
+                k, left = aimed()
+                for fetcher in fetchers.values():
+                    fetcher.fetch(k, left)
+
+        fetch(Int.of(0, 32))
+        with loop(0, self.steps) as step:
+            stage, (k, left) = self._stage(step % self.layout.stages), aimed()
+            for offset, fetcher in fetchers.items():
+                fetcher.deposit(k, left, stage + offset)
+            hardware.barrier()
+            along_k.advance()
+            fetch(step + 1)
+            with when(self.is_busy):
+                self.sums.multiply(stage, step)
         hardware.barrier()

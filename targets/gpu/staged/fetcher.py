@@ -29,7 +29,7 @@ class Fetcher(ABC):
         (panel, _), threads = layout.panels[access], layout.threads
         self._thread, self._threads = layout.hardware.thread(), threads
         self._panel, self._dtype, self._run = panel, access.dtype, layout.run(access, panel)
-        self._window = tile.at({"k": Int.of(0)}).window(access)
+        self._access = access
         self._extent = tile.extent(panel.axis).to(32) * access.width(panel.axis)
         self._inner, self._outer = inner, "k" if inner != "k" else panel.axis
         self._own = first_write(panel, access, self._run, self._thread).place
@@ -38,6 +38,10 @@ class Fetcher(ABC):
             self._rows = range(
                 0, panel.sizes[self._outer], threads * self._run // panel.sizes[inner]
             )
+
+    def aim(self, product: Scope) -> None:
+        """Take the factor from this product, of those that a segment has."""
+        self._window = product.at({"k": Int.of(0)}).window(self._access)
 
     @abstractmethod
     def fetch(self, k: Int, depth: Int) -> None:
@@ -110,10 +114,14 @@ class PlainFetcher(Fetcher):
         super().__init__(layout, tile, access, inner)
         blank, loads = vectors.zeros(4, types.integer(32)), 1 if self._is_aligned else 2
         self._held = [[Variable(blank) for _ in range(loads)] for _ in self._rows]
+        self.aim(tile)
+
+    def aim(self, product: Scope) -> None:
+        super().aim(product)
         # An index is followed once for the tile, and not at each step, unless it runs along k.
         self._picked = {
             row: self._window.offset(self._position(row))
-            for row in (self._rows if self._panel.axis in access.picked else ())
+            for row in (self._rows if self._panel.axis in self._access.picked else ())
         }
 
     def fetch(self, k: Int, depth: Int) -> None:

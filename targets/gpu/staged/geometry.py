@@ -13,6 +13,7 @@ from gemmgen.model.spec import Spec
 from gemmgen.model.terms import Size, divided_up, is_at_most, least, most, select
 from gemmgen.targets.chip import CudaChip, GpuChip, RocmChip
 from gemmgen.targets.gpu.geometry import can_copy, can_slice, slicing_grid, sums_bytes
+from gemmgen.targets.parts.geometry import has_pieces, tile_count
 
 THIN_ROWS = 4
 SLAB_PADDING = 8  # With this, the rows that a warp writes at once lie in different banks.
@@ -180,7 +181,8 @@ def residents(spec: Spec, config: StagedConfig, chip: GpuChip) -> int:
 
 
 def sliced_residents(spec: Spec, config: StagedConfig, chip: GpuChip) -> int:
-    return min(residents(spec, config, chip), _MOST_SLICED_RESIDENTS)
+    fitting = residents(spec, config, chip)
+    return fitting if has_pieces(spec) else min(fitting, _MOST_SLICED_RESIDENTS)
 
 
 def conditions(call: Facts, spec: Spec, config: StagedConfig, chip: GpuChip) -> list[Size]:
@@ -192,7 +194,11 @@ def conditions(call: Facts, spec: Spec, config: StagedConfig, chip: GpuChip) -> 
 
 def grid(call: Facts, spec: Spec, config: StagedConfig, chip: GpuChip) -> dict[str, Size]:
     if config.sliced:
-        return slicing_grid(call, spec, config, sliced_residents(spec, config, chip))
+        values = slicing_grid(call, spec, config, sliced_residents(spec, config, chip))
+        if has_pieces(spec):
+            pieces = call[fields.WORKERS] + tile_count(call, config.tile)
+            values[fields.PIECE_BLOCKS] = least(pieces, chip.largest_grid(threads(config, chip)))
+        return values
     tile, count = config.tile, call[fields.COUNT]
     m, n = (divided_up(call[facts.largest(axis)], tile.size(axis)) for axis in "mn")
     if spec.mode == "grouped":

@@ -34,7 +34,7 @@ _SCRAMBLER = 40503
 def entries(program: TileProgram, config: StagedConfig, hardware: Hardware) -> Entries:
     layout = StagedLayout(program, config, hardware)
     order = Order(_ROWS_IN_A_BAND // program.tile[program.down])
-    launch = Launch("multiply", fields.WORKERS, layout.threads, layout.shared_bytes)
+    launch = Launch("multiply", _grid(program, config), layout.threads, layout.shared_bytes)
     multiply = Entry(launch, partial(_multiply, layout, order), layout.residents)
     needs = tuple(
         Precondition(access.operand.name, layout.alignment(access))
@@ -47,10 +47,15 @@ def entries(program: TileProgram, config: StagedConfig, hardware: Hardware) -> E
     return Entries([multiply, finishing(hardware, order)], needs, workspace)
 
 
+def _grid(program: TileProgram, config: StagedConfig) -> str:
+    has_pieces = program.gather and program.gather.has_ends and program.gather.uniform
+    return fields.PIECE_BLOCKS if has_pieces and config.sliced else fields.WORKERS
+
+
 def _multiply(layout: StagedLayout, order: Order, scope: Scope, shared: Pointer) -> None:
     hardware, gather = layout.hardware, scope.program.gather
     warp, block = hardware.warp(), hardware.block()
-    blocks = scope.arguments.integer(fields.WORKERS).to(32)
+    blocks = scope.arguments.integer(_grid(scope.program, layout.config)).to(32)
     first, step, team, slices = block, blocks, None, None
     if layout.config.sliced:
         hardware.let_next_launch_start()

@@ -14,7 +14,9 @@ def prefetch_later_rows(hardware: Hardware, scope: Scope, problem: Int, is_wante
     """Bring into L2 what a later block will look up."""
     gather = scope.program.gather
     tables = [
-        x for x in map(gemm.operand_of, gather.sources if gather else ()) if x.storage == "table"
+        x
+        for x in map(gemm.operand_of, gather.sources if gather else ())
+        if x.storage == "table" and not (scope.program.is_joined and x.is_of_a_factor)
     ]
     if not tables:
         return

@@ -39,11 +39,21 @@ class WideningFetcher(Fetcher):
         assert access.widening
         super().__init__(layout, tile, access, access.widening.codes.unbroken_axis)
         self._tile, self._widening = tile.at({"k": Int.of(0)}), access.widening
-        self._widener = Widener(self._tile, access)
         codes, is_aligned = access.widening.codes, layout.alignment(access) >= WIDEST_ACCESS
-        window = self._tile.window(codes)
-        self._codes = [_Codes(window, self._inner, self._run, is_aligned) for _ in self._rows]
+        self._codes = [_Codes(codes, self._inner, self._run, is_aligned) for _ in self._rows]
         self._blocked = {x: self._units_of(x) for x in access.widening.blocked if self._inner}
+        self.aim(tile)
+
+    def aim(self, product: Scope) -> None:
+        super().aim(product)
+        start = product.at({"k": Int.of(0)})
+        self._widener, window = Widener(start, self._access), start.window(self._widening.codes)
+        for codes in self._codes:
+            codes.window = window
+        for read, units in self._blocked.items():
+            window = start.window(read)
+            for unit in units.values():
+                unit.window = window
 
     def fetch(self, k: Int, depth: Int) -> None:
         bounds, inner = self._bounds(k, depth), self._inner
@@ -87,8 +97,10 @@ class WideningFetcher(Fetcher):
 class _Codes:
     """A unit's codes. Unless it `is_aligned`, they are cut from the words around them."""
 
-    def __init__(self, window: View, axis: str, run: int, is_aligned: bool) -> None:
-        self._window, self._axis, self._bits = window, axis, window.dtype.bits
+    window: View
+
+    def __init__(self, codes: Access, axis: str, run: int, is_aligned: bool) -> None:
+        self._axis, self._bits = axis, codes.operand.dtype.bits
         self._bytes = run * self._bits // 8
         self._run, self._count = run, -(-self._bytes // _WORD)
         self._shift = None if is_aligned and self._bytes >= _WORD else IntVariable(0, 32)
@@ -97,14 +109,14 @@ class _Codes:
 
     def fetch(self, first: Position, further: Int) -> None:
         """The factor has so many `further` codes after the first."""
-        source, word = self._window.at(first), types.integer(32)
+        source, word = self.window.at(first), types.integer(32)
         if not self._shift:
             self._words.set(source.load(types.lanes(self._count, word), self._bytes))
             return
         skipped = source.address(32) & _WORD - 1
         shift = skipped * 8
         if self._bits < 8:
-            shift += (self._window.picks[self._axis].row(first[self._axis]).to(32) & 1) * self._bits
+            shift += (self.window.picks[self._axis].row(first[self._axis]).to(32) & 1) * self._bits
         # Each word holds a wanted code, so its page is mapped.
         last = (shift + further.at_most(self._run - 1) * self._bits) // 32 * _WORD
         places = (source + (last.at_most(i * _WORD) - skipped) for i in range(self._count + 1))
@@ -128,18 +140,20 @@ class _Blocked:
     """A unit's scales or zero points: one for each piece that is no longer than a block. If a piece
     may start inside a block, it has its last element's too."""
 
+    window: View
+
     def __init__(self, tile: Scope, read: Access, axis: str, run: int) -> None:
-        self._window, self._axis, self._side = tile.window(read), axis, side_of(read, axis)
+        self._axis, self._side = axis, side_of(read, axis)
         self._piece = min(self._side or run, run)
         self._straddles = self._side > 1 and not starts_on_blocks(tile, read, axis)
         ends = (0, self._piece - 1) if self._straddles else (0,)
-        blank = vectors.zeros(1, types.held(self._window.dtype))
+        blank = vectors.zeros(1, types.held(read.operand.dtype))
         self._held = [{x + y: Variable(blank) for y in ends} for x in range(0, run, self._piece)]
 
     def fetch(self, first: Position, bounds: _Bounds) -> None:
         for step, held in (x for piece in self._held for x in piece.items()):
             place = bounds.nearest(first | {self._axis: first[self._axis] + step})
-            held.set(self._window.load(self._window.at(place), 1))
+            held.set(self.window.load(self.window.at(place), 1))
 
     def lanes(self, start: Int) -> ir.Value:
         """For the unit with this `start` along its axis."""
@@ -147,7 +161,7 @@ class _Blocked:
         for piece in self._held:
             first, *last = (vectors.lanes_of(x.get(), [0] * self._piece) for x in piece.values())
             if last:
-                passed = self._window.picks[self._axis].row(start + min(piece)) % self._side
+                passed = self.window.picks[self._axis].row(start + min(piece)) % self._side
                 is_first = vectors.first_lanes(self._side - passed.to(32), self._piece)
                 first = arith.select(is_first, first, last[0])
             pieces.append(first)

@@ -9,13 +9,17 @@ from gemmgen.model.facts import Facts
 from gemmgen.model.spec import Operand, Spec
 from gemmgen.model.terms import Size, divided_up, divides, equal, is_at_most
 from gemmgen.targets.chip import GpuChip
+from gemmgen.targets.gpu.geometry import slicing_blocks, slicing_grid
+from gemmgen.targets.parts.geometry import own_size
 
 STAGES = 3
 PADDING_ALLOWANCE = 1.5  # The most that padding may multiply an image's size by.
+ROSTER_BYTES = 16  # For each of a block's segments.
+PLACES_FOR_A_PROCESSOR = 32  # For the slices of long segments.
 
 
-def stages(config: TinyConfig) -> int:
-    return 1 if "k" in config.exact else STAGES
+def stages(config: TinyConfig, is_joined: bool) -> int:
+    return 1 if "k" in config.exact and not is_joined else STAGES
 
 
 def threads_each(tile: Tile, thread_tile: tuple[int, int]) -> int:
@@ -29,7 +33,8 @@ def threads(config: TinyConfig) -> int:
 def box_of(spec: Spec, operand: Operand, tile: Tile, problems: int, inner: int) -> dict[str, int]:
     """What a block takes of an operand, along the axes on which that is a fixed amount."""
     sizes = {"m": tile.m, "n": tile.n * (2 if operand.gate else 1), "k": tile.k}
-    if inner > 1 or spec["d"].batch_axes == "p":
+    has_own_place = spec.is_joined or operand.taken
+    if (inner > 1 or spec["d"].batch_axes == "p") and not has_own_place:
         sizes |= {"p": problems // inner, "q": inner}
     return sizes
 
@@ -44,7 +49,15 @@ def blocks(call: Facts, config: TinyConfig) -> Size:
 
 
 def grid(call: Facts, spec: Spec, config: TinyConfig, chip: GpuChip) -> dict[str, Size]:
-    return {fields.WORKERS: blocks(call, config)}
+    if not config.sliced:
+        return {fields.WORKERS: blocks(call, config)}
+    pieces = divided_up(call[fields.WORKERS] + call[fields.COUNT], config.problems)
+    return slicing_grid(call, spec, config, PLACES_FOR_A_PROCESSOR) | {fields.PIECE_BLOCKS: pieces}
+
+
+def places(call: Facts, spec: Spec, config: TinyConfig) -> Size:
+    """How many slices of long segments there is room for."""
+    return slicing_blocks(call, spec, config, PLACES_FOR_A_PROCESSOR)
 
 
 def is_launchable(call: Facts, config: TinyConfig, chip: GpuChip) -> Size:
@@ -54,7 +67,8 @@ def is_launchable(call: Facts, config: TinyConfig, chip: GpuChip) -> Size:
 
 
 def conditions(call: Facts, spec: Spec, config: TinyConfig, chip: GpuChip) -> list[Size]:
-    needs = [equal(call[axis], config.tile.size(axis)) for axis in config.exact]
+    needs = [equal(own_size(call, spec, x), config.tile.size(x)) for x in config.exact]
+    needs += [is_at_most(2, places(call, spec, config))] if config.sliced else []
     needs += [is_at_most(1, call["k"]), is_launchable(call, config, chip)]
     if config.inner_batch > 1:
         needs.append(equal(call[facts.size(spec["d"], "q")], config.inner_batch))

@@ -46,11 +46,13 @@ class Mover:
     extents: Mapping[str, Int]
     inner_batch: int
     known: Mapping[Image, View] = field(default_factory=dict)
+    member_of: Callable[[Int], tuple[Scope, Int]] | None = None
+    """Where the block adds up segments, the product that a place takes, and whether it has one."""
 
     def looked_up(self, images: Iterable[Image]) -> "Mover":
         """A Mover that knows these images' addresses, so that the block waits for tables once."""
         known = {}
-        for image in (x for x in images if x.access.operand.storage == "table"):
+        for image in (x for x in images if x.access.operand.storage == "table" or x.access.index):
             teams = self._teams(image)
             if prod(teams.apart.values()) <= teams.total:
                 known[image] = self._window(
@@ -114,8 +116,14 @@ class Mover:
         teams = self._teams(image)
         with loop(teams.number, prod(teams.apart.values()), teams.total) as holder:
             position = _unravel(holder, teams.apart)
-            with when(position["p"] < self.extents["p"] if "p" in position else Int.of(1, 1)):
-                window = self.known.get(image) or self._window(image, position)
+            member, exists = None, Int.of(1, 1)
+            if self.member_of:
+                member, exists = self.member_of(holder)
+            elif "p" in position:
+                exists = position["p"] < self.extents["p"]
+            with when(exists):
+                window = member.window(image.access) if member else self.known.get(image)
+                window = window or self._window(image, position)
                 self._each_unit_of(image, window, position, teams.size, move)
 
     def _each_unit_of(
@@ -129,7 +137,10 @@ class Mover:
             row = _unravel(unit // in_run, rows)
             byte = (unit % in_run if rows else unit) * run.width
             offset = image.offset_in_run(byte) + image.offset(problem | row)
-            move(window.at(row) + byte, offset, self._valid(image, row, byte))
+            valid = self._valid(image, row, byte)
+            if window.exists is not None:
+                valid = window.exists.select(Int.of(run.width, 32) if valid is None else valid, 0)
+            move(window.at(row) + byte, offset, valid)
 
         # With each pass on whole sectors, none is read twice or written in parts.
         is_skewed = problem and not rows and units > 2 * team and run.width < SECTOR

@@ -1,7 +1,7 @@
 """One thread's sums in a tiny block."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from iree.compiler import ir
 
@@ -20,7 +20,13 @@ _UNROLL = 4
 class ThreadTile:
     """Each product's sums are one vector, in a Fragment's order."""
 
-    def __init__(self, problem: Scope, threads: ThreadMap, corner: Mapping[str, Int]) -> None:
+    def __init__(
+        self,
+        problem: Scope,
+        threads: ThreadMap,
+        corner: Mapping[str, Int],
+        initial: Sequence[ir.Value],
+    ) -> None:
         program = self._program = problem.program
         self._threads, self._corner = threads, corner
         run, rows = threads.runs[program.across], threads.share[program.down]
@@ -30,7 +36,6 @@ class ThreadTile:
             for row in range(rows)
             for i in range(run)
         ]
-        initial = [problem.scalar(product.initial.value) for product in program.products]
         self._sums = [Variable(vectors.splat(x, len(self._places))) for x in initial]
 
     def multiply(self, stage: Pointer, images: Mapping[Image, int]) -> None:
