@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import reduce
 from itertools import zip_longest
+from math import inf
 
 from iree.compiler import ir
 from iree.compiler.dialects import math
@@ -11,6 +12,8 @@ from gemmgen.dialects.numbers import Number
 
 Parts = Sequence[Number]
 """A real part, and in a complex number an imaginary one."""
+
+_LARGE_EXPONENT = 64
 
 
 def add(x: Parts, y: Parts) -> Parts:
@@ -49,7 +52,7 @@ def combine(
 ) -> Parts:
     """x * y from the product of each part of x with each part of y."""
     if len(products) < 4:
-        return products
+        return conjugate(products) if conjugates_left or conjugates_right else products
     reals, real_imaginary, imaginary_real, imaginaries = products
     if conjugates_left == conjugates_right:
         result = [reals - imaginaries, real_imaginary + imaginary_real]
@@ -74,6 +77,19 @@ def absolute(x: Parts) -> Parts:
     larger, smaller = abs(x[0]).at_least(abs(x[1])), abs(x[0]).at_most(abs(x[1]))
     ratio = (smaller / larger).unless(smaller.equals(larger), 1)
     return [larger * ratio.times_plus(ratio, 1).apply(math.sqrt)]
+
+
+def exp(x: Parts) -> Parts:
+    if len(x) == 1:
+        return [x[0].apply(math.exp)]
+    # The magnitude may overflow where neither part does, so a large one comes in two factors.
+    is_large = x[0] > _LARGE_EXPONENT
+    first = (x[0] * 0.5).where(is_large, x[0]).apply(math.exp)
+    real, imaginary = (
+        first * x[1].apply(y) * first.where(is_large, 1) for y in (math.cos, math.sin)
+    )
+    vanishes = x[0].equals(-inf)
+    return [real.unless(vanishes, 0), x[1].where(x[1].equals(0), imaginary.unless(vanishes, 0))]
 
 
 def conjugate(x: Parts) -> Parts:

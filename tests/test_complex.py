@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -108,3 +110,56 @@ def test_real_factors_in_an_epilogue_scale_each_part(anywhere):
     extras = 2.0, 2 + 0j, anywhere.input([2] * 4, "complex64")
     for d in gemmgen.gemm(*arrays, epilogue=doubled, extras=extras):
         check_parts(anywhere, d, 2, INFINITE)
+
+
+@pytest.mark.parametrize(
+    ("types", "shape", "family"),
+    [
+        (("float32", "complex64"), (2, 70, 45, 21), "cpu-48|staged-64x32x"),
+        (("complex128", "float64"), (2, 37, 70, 21), "cpu-48|staged-32x64x"),
+        (("float64", "complex128"), (40, 5, 6, 4), "(cpu-)?tiny"),
+        (("complex64", "float32"), (3, 2, 3, 100), "cpu-1x|dots"),
+    ],
+)
+def test_a_real_factor_meets_a_complex_one(anywhere, types, shape, family):
+    batch, m, n, k = shape
+    a, b = anywhere.numbers(types[0], batch, m, k), anywhere.numbers(types[1], batch, k, n)
+    arrays, d = [*map(anywhere.input, (a, b), types)], anywhere.output((batch, m, n), min(types))
+    options = {"out": d.array, "conj_a": True, "conj_b": True, "alpha": 1j}
+    plan = gemmgen.plan(gemmgen.gemm, *arrays, **options)
+    assert plan.ir("linalg").count("linalg.batch_matmul") == 2
+    config = next(x for x in plan.candidates() if re.match(family, str(x)))
+    gemmgen.gemm(*arrays, config=config, **options)
+    d.check(1j * (a @ b).conj())
+
+
+def test_waves_and_a_real_output(anywhere):
+    a, b = anywhere.numbers("complex64", 2, 9, 9)
+    d, e = anywhere.output((9, 9), "complex64"), anywhere.output((9, 9), "float32")
+
+    def waves(x):
+        return np.exp(x / 8), np.sin(x.real) + 2 * np.cos(x.imag)
+
+    arrays = (anywhere.input(x, "complex64") for x in (a, b))
+    gemmgen.gemm(*arrays, out=(d.array, e.array), epilogue=waves)
+    for output, expected in zip((d, e), waves(a @ b), strict=True):
+        output.check_near(expected, 1e-6)
+
+
+def test_a_complex_exponential_keeps_numpys_special_values():
+    x = np.array([[709.9 + 1.2j, np.inf, complex(-np.inf, np.inf), 1e3j, complex(np.nan, 0)]])
+    ones = np.ones((1, 1), np.complex128)
+    found = gemmgen.gemm(
+        ones, 0 * ones.repeat(5, 1), extras=(x,), epilogue=lambda y, z: np.exp(y + z)
+    )
+    for part in (np.real, np.imag):
+        np.testing.assert_allclose(part(found), part(np.exp(x)), rtol=1e-15)
+
+
+def test_a_complex_value_needs_a_complex_output():
+    a = np.ones((2, 2), np.complex64)
+    for epilogue in (None, np.exp):
+        with pytest.raises(TypeError, match="the result is complex; it must be complex64, unless"):
+            gemmgen.gemm(a, a, out_dtype="float32", epilogue=epilogue)
+    with pytest.raises(TypeError, match="b has type complex64"):
+        gemmgen.gemm(a.real.astype(np.float64), a)

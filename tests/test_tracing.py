@@ -103,7 +103,7 @@ def keep(x, kept=[]):  # noqa: B006
         (lambda x: np.add.reduce(x), "calls add.reduce, a reduction"),
         (lambda x: np.linalg.norm(x), "calls norm, a reduction"),
         (lambda x: x @ x, "calls matmul, a reduction"),
-        (lambda x: np.sin(x), "calls sin, which cannot be traced; write it with .* tanh"),
+        (lambda x: np.tan(x), "calls tan, which cannot be traced; write it with .* tanh"),
         (lambda x: np.tril(x), "calls tril, which cannot be traced"),
         (lambda x: math.exp(x), r"np\.exp\(x\), not math\.exp\(x\)"),
         (lambda x: x[:, ::2], "use gate= to pair columns"),

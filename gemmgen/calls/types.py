@@ -16,9 +16,9 @@ def check_types(dtypes: Mapping[str, DType], numbers: Collection[str], settings:
     if dtypes["a"] not in FACTORS and scales_of("a") not in dtypes:
         raise ArgumentTypeError(refusal("a", dtypes["a"]))
     is_quantized = any(scales_of(x) in dtypes for x in "ab")
-    dtypes = _as_if_plain(dtypes)
+    given, dtypes = dtypes["a"], _as_if_plain(dtypes)
     a = dtypes["a"]
-    factors = f"{'the factors multiply as' if is_quantized else 'a has type'} {a}"
+    factors = f"{'the factors multiply as' if is_quantized or a != given else 'a has type'} {a}"
     reduced = {name: x for name, x in dtypes.items() if name in settings.reduced}
     dtypes = {name: x for name, x in dtypes.items() if name not in reduced}
     _check_operands(dtypes, numbers, settings, factors)
@@ -68,7 +68,8 @@ def _as_if_plain(dtypes: Mapping[str, DType]) -> Mapping[str, DType]:
                 )
             plain["c"] = DType.FLOAT32
     if not (quantized := [x for x in "ab" if scales_of(x) in dtypes]):
-        return plain
+        is_mixed = "b" in plain and plain["a"].real == plain["b"].real
+        return plain | dict.fromkeys("ab" * is_mixed, product_type(dtypes))
     if "b" not in dtypes:
         return plain | {"a": product_type(dtypes)}  # An empty list is refused for its length.
     a, b = dtypes["a"], dtypes["b"]
@@ -102,6 +103,19 @@ def _stays_integer(dtypes: Mapping[str, DType], settings: Settings) -> bool:
         return True
     if Kind.COMPLEX in _kinds(dtypes, settings, _kind(a.floating)) and a.parts == 1:
         raise ArgumentTypeError(f"epilogue uses a complex number, but a has type {a}")
+    kinds = _kinds(dtypes, settings, _kind(a.floating))
+    for name in (x for x, y in dtypes.items() if not _is_input(x) and y.parts < a.parts):
+        number = int(name.removeprefix("d") or 0)
+        if name == "d" and "c" in dtypes:
+            raise ArgumentTypeError(
+                "c is given, but out is real and the product complex;"
+                " pass it in extras=, and add it in the epilogue"
+            )
+        if not settings.epilogue or kinds[settings.epilogue.results[number]] == Kind.COMPLEX:
+            raise ArgumentTypeError(
+                f"{argument_name(name)} has type {dtypes[name]}, but the result is complex;"
+                f" it must be {a}, unless an epilogue returns its .real, its .imag or its abs()"
+            )
     if any(not _is_input(name) and x == DType.INT32 for name, x in dtypes.items()):
         raise ArgumentTypeError(
             f"{reason}, so the result cannot be int32;"

@@ -37,7 +37,9 @@ _MATRICES = re.compile(
 )
 _TAKE = re.compile(r"(?P<name>\w+)=(?P<dimension>[0-9]):(?P<rows>[1-9][0-9]*|0)")
 _REDUCTION = re.compile(r"(?<=[0-9])\.(sum|max)\.(mn|m|n)(?=:|$)")
-_UNARY = "conjugate negative absolute real imag invert exp log sqrt tanh erf erfc floor rint"
+_UNARY = (
+    "conjugate negative absolute real imag invert exp log sqrt sin cos tanh erf erfc floor rint"
+)
 
 
 def operands_of(flags: Flags) -> dict[str, Matrices | Number]:

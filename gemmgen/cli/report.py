@@ -27,7 +27,7 @@ def operations(line: Line, scratch: Scratch) -> float:
             results * problem.shape("a")["k"] / (max(problem.count, 1) if spec.split == "k" else 1)
         )
     activating = _OPERATIONS_IN_AN_ACTIVATION.get(line.flags.activation, 0)
-    return float(2 * spec.dtype.parts**2 * spec.width("n") * terms + activating * results)
+    return float(2 * spec.real_products * terms + activating * results)
 
 
 def columns(

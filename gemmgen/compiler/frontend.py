@@ -86,7 +86,7 @@ def _multiply(spec: Spec, views: Values, starts: Values) -> None:
     """The products, then one generic for the whole epilogue.
 
     `starts` is where the views lie in the whole result. Without a p in it, they have a batch axis.
-    Complex factors make four real products, one for each pair of their parts, and a gate two.
+    Complex factors make a real product for each pair of their parts, and a gate makes two.
     """
     axes, factors = "mn" if "p" in starts else "pmn", spec.dtype
     parts = {name: _parts(spec[name], x) for name, x in views.items() if name != spec.cutter}
@@ -193,7 +193,7 @@ def _factor(
     axes = "p" * ("p" in lengths) + spec[name].axes[-2:]
     sizes, names = [lengths[x] for x in axes], [name, *(x.name for x in spec.parts_of(name))]
     own = {x: tensors.pop(x) for x in names if x in tensors}
-    if spec.width("n") * spec.dtype.parts > 1:
+    if spec.real_products > 1:
         # The products' k loops can be joined only if one value is the end of all.
         own = {x: [_resized(part, sizes) for part in each] for x, each in own.items()}
     if not spec.quantized or spec[name].dtype == spec.widened:

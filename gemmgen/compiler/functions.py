@@ -100,6 +100,7 @@ _ON_PARTS: dict[str, Callable[..., Parts]] = {
     "imag": lambda x: parts.padded(x, 2)[1:],
     "equal": lambda x, y: [parts.equal(x, y)],
     "where": _where,
+    "exp": parts.exp,
 }
 _ON_REALS: dict[str, Callable[..., Number]] = {
     "maximum": Number.at_least,
@@ -116,5 +117,7 @@ _ON_REALS: dict[str, Callable[..., Number]] = {
     "right_shift": lambda x, count: x >> count.where(_is_a_shift(count), _BITS - 1),
     "rint": _of_math(math.roundeven),
     "erfc": _erfc,
-    **{x: _of_math(getattr(math, x)) for x in ("exp", "log", "sqrt", "tanh", "erf", "floor")},
+    **{
+        x: _of_math(getattr(math, x)) for x in ("log", "sqrt", "sin", "cos", "tanh", "erf", "floor")
+    },
 }

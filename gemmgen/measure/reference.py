@@ -147,7 +147,8 @@ def _moved(value: np.ndarray, error: Any) -> list[np.ndarray]:
     if value.dtype == bool:
         return [value ^ (error > 0)]
     error = np.ceil(error).astype(np.int64) if value.dtype.kind == "i" else error
-    return [value - error, value + error]
+    steps = (1, -1, 1j, -1j) if value.dtype.kind == "c" else (1, -1)
+    return [value + error * x for x in steps]
 
 
 def _rounded(values: np.ndarray, working: np.dtype) -> np.ndarray:

@@ -15,7 +15,7 @@ MOST_STEPS = 10_000
 MOST_STEPS_IN_A_CHAIN = MOST_ARGUMENTS = 512
 MOST_LONG_STEPS = 320
 MOST_RESULTS = 256
-_LONG_FUNCTIONS = ("exp", "log", "tanh", "erf", "erfc", "floor_divide", "remainder")
+_LONG_FUNCTIONS = ("exp", "log", "sin", "cos", "tanh", "erf", "erfc", "floor_divide", "remainder")
 """Each becomes many instructions."""
 
 
@@ -68,14 +68,14 @@ FUNCTIONS = {
     for names, signature in {
         "add multiply where conjugate": Signature(Kind.BOOLEAN, Kind.COMPLEX),
         "subtract negative": Signature(Kind.INTEGER, Kind.COMPLEX),
-        "divide": Signature(Kind.REAL, Kind.COMPLEX),
+        "divide exp": Signature(Kind.REAL, Kind.COMPLEX),
         "absolute real imag": Signature(Kind.INTEGER, Kind.COMPLEX, Kind.REAL),
         "maximum minimum": Signature(Kind.BOOLEAN, Kind.REAL),
         "equal": Signature(Kind.INTEGER, Kind.COMPLEX, Kind.BOOLEAN),
         "less less_equal": Signature(Kind.INTEGER, Kind.REAL, Kind.BOOLEAN),
         "bitwise_and bitwise_or bitwise_xor invert": Signature(Kind.BOOLEAN, Kind.INTEGER),
         "floor_divide remainder left_shift right_shift": Signature(Kind.INTEGER, Kind.INTEGER),
-        "exp log sqrt tanh erf erfc floor rint": Signature(Kind.REAL, Kind.REAL),
+        "log sqrt sin cos tanh erf erfc floor rint": Signature(Kind.REAL, Kind.REAL),
     }.items()
     for name in names.split()
 }

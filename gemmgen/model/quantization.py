@@ -31,10 +31,10 @@ def zeros_of(operand: str) -> str:
 
 def product_type(dtypes: Mapping[str, DType]) -> DType:
     """The factors' type, as far as sums, outputs and the epilogue go. A quantized factor follows
-    the other, and scaled int8 is as fp8."""
+    the other, and so does a real one beside a complex one. Scaled int8 is as fp8."""
     a, b = dtypes["a"], dtypes.get("b", dtypes["a"])
     if scales_of("a") not in dtypes and scales_of("b") not in dtypes:
-        return a
+        return b if b.real == a else a
     return next(
         (x for x in (a, b) if x in (*WIDENED, *FP8) and x.size == max(a.size, b.size)), DType.E4M3
     )

@@ -98,7 +98,7 @@ _OF_EXTRAS = Types(
     "convert it to int64 if it holds integers, and otherwise to a's type",
 )
 _OF_OUTPUTS = Types(
-    lambda a, d: a.outputs,
+    lambda a, d: a.outputs + (a.real,) * (a.parts > 1),
     "leave out both out and out_dtype to get the default type, and convert the result",
 )
 _OF_BLOCK_SCALES = Types(lambda a, d: SCALES, "convert it to float32", is_real=True)

@@ -143,6 +143,15 @@ class Spec(Struct, frozen=True, cache_hash=True, dict=True):
         """The type in which the linalg IR multiplies A."""
         return DType.FLOAT32 if self.quantized and self.dtype.size == 1 else self.dtype
 
+    def parts(self, axis: str) -> int:
+        """The real parts in an element of the factor that runs along m, or along n."""
+        return self["a" if axis == "m" else "b"].dtype.parts
+
+    @property
+    def real_products(self) -> int:
+        """How many it takes for each term of an output's sum."""
+        return self.parts("m") * self.parts("n") * self.width("n")
+
     @property
     def has_picked_rows(self) -> bool:
         return any(x.picked for x in self.operands)

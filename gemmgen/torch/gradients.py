@@ -49,10 +49,13 @@ class Outline(NamedTuple):
     is_b_transposed: bool
     dtype: torch.dtype
     compute: Compute
+    real_factor: str
+    """The one that is real beside a complex one, if any."""
 
     @staticmethod
     def of(call: Product) -> "Outline":
         a, b, _, bias, _, _, alpha, _, compute, more = call
+        dtype = call.dtype
         return Outline(
             a.shape,
             b.shape,
@@ -60,8 +63,9 @@ class Outline(NamedTuple):
             alpha if more is None else None,
             _is_transposed(a if more is None else source_of(a)),
             _is_transposed(b if more is None else source_of(b)),
-            a.dtype if more is None else call.dtype,
+            dtype,
             compute,
+            "ab"[a.dtype.is_complex] if dtype.is_complex and a.dtype != b.dtype else "",
         )
 
     def gradients(
@@ -167,7 +171,9 @@ class Outline(NamedTuple):
                 of_b = self._like(self.b, multiply(Product(y.mT, x, *options)).mT)
             else:
                 of_b = self._like(self.b, multiply(Product(x.mT, y, *options)))
-        return of_a, of_b
+        if self.real_factor == "a" and of_a is not None:
+            return torch.real(of_a), of_b
+        return of_a, torch.real(of_b) if self.real_factor == "b" and of_b is not None else of_b
 
     def _summed(
         self, shape: tuple[Any, ...], multiply: Callable[[Product], Any], call: Product

@@ -77,7 +77,7 @@ class Product(NamedTuple):
         """The factors' type, as far as sums and results go. A quantized one follows the other."""
         a, b = self.a, self.b
         if self.more is None or not (is_quantized(a) or is_quantized(b)):
-            return a.dtype
+            return a.dtype if a.dtype == b.dtype or not b.dtype.is_complex else b.dtype
         return _type_with_scales(source_of(a).dtype, source_of(b).dtype)
 
     @property
@@ -182,7 +182,7 @@ class Product(NamedTuple):
     def sums_type(self) -> torch.dtype:
         """The type in which the sums are kept for the backward pass."""
         if self.more is None:
-            return self.out_dtype or _default_type(self.a.dtype)
+            return self.out_dtype or _default_type(self.dtype)
         if "c" in self.more:
             return self.more["c"].dtype
         # Rounding would make ties for a maximum, which share its gradient.
@@ -206,7 +206,7 @@ class Product(NamedTuple):
         """The order of the gate. It refuses what should not follow the sums."""
         gate = _gate(self.activation, self.gate, self.more is not None and "epilogue" in self.more)
         is_odd = gate and (self.split == "n" or not _is_even(self.b.shape))
-        if is_odd or self.more is not None or self.a.is_complex():
+        if is_odd or self.more is not None or self.dtype.is_complex:
             self.check()
         return gate
 

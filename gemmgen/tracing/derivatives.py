@@ -154,6 +154,8 @@ class _Walk:
                 yield from ((first, scaled), (last, -(scaled * self._conjugate(place))))
             case "log":
                 yield from self._of_logarithm(first, gradient)
+            case "exp" if self._kinds[place] == Kind.COMPLEX:
+                yield first, gradient * result.conj()
             case "exp" if power := self._as_power(first):
                 base, exponent = self._values[power[0]], self._values[power[1]]
                 yield power[0], gradient * (exponent * np.exp((exponent - 1) * np.log(base)))
@@ -233,6 +235,8 @@ _UNARY: dict[str, Callable[[Any, Any, Any], Any]] = {
     "real": lambda gradient, x, result: gradient,
     "exp": lambda gradient, x, result: gradient * result,
     "sqrt": lambda gradient, x, result: gradient / (2.0 * result),
+    "sin": lambda gradient, x, result: gradient * np.cos(x),
+    "cos": lambda gradient, x, result: -(gradient * np.sin(x)),
     "tanh": lambda gradient, x, result: gradient * (1.0 - result * result),
     "erf": lambda gradient, x, result: gradient * (np.exp(-(x * x)) * (2 / sqrt(pi))),
     "erfc": lambda gradient, x, result: gradient * (np.exp(-(x * x)) * (-2 / sqrt(pi))),

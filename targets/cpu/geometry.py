@@ -215,7 +215,7 @@ def streamed_bytes(call: Facts, spec: Spec, chip: CpuChip, rows: Size) -> Size:
     Codes are narrower. They count as twice their bytes, for their widening, and as more for each
     row that they are multiplied by.
     """
-    blocking, products = blocking_for(spec, chip), spec.widened.parts**2 * spec.width("n")
+    blocking, products = blocking_for(spec, chip), spec.real_products
     elements = (call[spec.across] + blocking.lanes) * (call["k"] + blocking.lanes)
     if (factor := across_factor(spec)).name in spec.quantized:
         return elements * products * (factor.dtype.bits + 3 * rows) // 4

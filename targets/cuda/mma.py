@@ -80,17 +80,17 @@ class WideMma(_Mma):
         corner = stage + panel.offset({panel.axis: first}) + panel.offset({"k": k})
         start = corner + panel.offset({panel.axis: lane // 4, "k": lane % 4})
         extent = self.rows if is_down else self.columns
-        type_ = types.lanes(self.dtype.parts, types.element(self.dtype.real))
+        type_ = types.lanes(panel.dtype.parts, types.element(self.dtype.real))
         atoms: list[list[Registers]] = []
         for top in range(0, count * extent, extent):
             elements = [
                 (start + panel.offset({panel.axis: top + row, "k": step})).load(
-                    type_, self.dtype.size
+                    type_, panel.dtype.size
                 )
                 for step in range(0, self.depth, 4)
                 for row in range(0, extent, 8)
             ]
-            parts = range(self.dtype.parts)
+            parts = range(panel.dtype.parts)
             atoms.append([[self._rounded(vectors.lane(x, i)) for x in elements] for i in parts])
         return atoms
 

@@ -33,20 +33,21 @@ class FmaAtom(Atom):
         return [row], column
 
     def first_read(self, panel: Panel, is_down: bool, lane: Lane) -> Read[Lane]:
-        return Read({panel.axis: _place(lane)[not is_down] * self._vector}, WIDEST_ACCESS)
+        place = {panel.axis: _place(lane)[not is_down] * self._vector}
+        return Read(place, self._vector * panel.dtype.size)
 
     def load(
         self, panel: Panel, stage: Pointer, first: Int, k: int, is_down: bool, count: int, lane: Int
     ) -> list[list[Registers]]:
-        own = self.first_read(panel, is_down, lane).place
+        own, width = self.first_read(panel, is_down, lane)
         if panel.swizzle:
             own[panel.axis] += first
         else:
             stage += panel.offset({panel.axis: first})
-        step, parts = self.rows if is_down else self.columns, self._dtype.parts
+        step, parts = self.rows if is_down else self.columns, panel.dtype.parts
         type_ = types.lanes(self._vector * parts, types.element(self._dtype.real))
         loaded = [
-            panel.place(stage, own, {panel.axis: i * step, "k": k}).load(type_, WIDEST_ACCESS)
+            panel.place(stage, own, {panel.axis: i * step, "k": k}).load(type_, width)
             for i in range(0, count, self._vector)
         ]
         return [

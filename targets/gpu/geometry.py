@@ -42,7 +42,7 @@ def bank_cycles(offsets: Iterable[int], width: int, banks: int = BANKS) -> int:
 def sums_bytes(spec: Spec, config: Config) -> int:
     dtype, tile = spec.widened, config.tile
     sums = DType.INT64 if config.wide else dtype.sums
-    return tile.m * tile.n * spec.width("n") * dtype.parts * sums.size
+    return tile.m * tile.n * spec.real_products * sums.real.size
 
 
 def slicing_blocks(call: Facts, spec: Spec, config: Config, residents: int = 1) -> Size:

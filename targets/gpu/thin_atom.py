@@ -38,13 +38,13 @@ class ThinAtom(Atom):
     ) -> list[list[Registers]]:
         turns = self.turns[not is_down]
         start = stage + panel.offset({panel.axis: first if is_down else first + lane * turns})
-        extent, parts = self.rows if is_down else self.columns, self._dtype.parts
+        extent, parts = self.rows if is_down else self.columns, panel.dtype.parts
         run = self.depth if panel.inner == "k" else 1
         type_ = types.lanes(run * parts, types.element(self._dtype.real))
 
         def along_k(position: int) -> ir.Value:
             places = ({panel.axis: position, "k": k + i} for i in range(0, self.depth, run))
-            size = run * self._dtype.size
+            size = run * panel.dtype.size
             return vectors.concatenate(
                 [(start + panel.offset(x)).load(type_, size) for x in places]
             )

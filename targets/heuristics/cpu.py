@@ -70,8 +70,7 @@ def is_invariant(case: CpuCase, config: CpuConfig) -> bool:
 
 def _factors(spec: Spec, down: str, across: str) -> tuple[int, int]:
     """A complex tile has two packed parts of each factor, and a gated one two halves of B."""
-    parts = spec.widened.parts
-    return parts * spec.width(down), parts * spec.width(across)
+    return spec.parts(down) * spec.width(down), spec.parts(across) * spec.width(across)
 
 
 def _sides(spec: Spec, down: int, across: int, factors: tuple[int, int]) -> tuple[int, int]:
@@ -114,7 +113,7 @@ def cycles(case: CpuCase, config: CpuConfig) -> float:
     packing = (down + across) * k * blocking.dtype.size / costs.packed_bytes
     factor = geometry.across_factor(spec)
     packing += across * k * _CYCLES_TO_GATHER * (factor.unit_axis in factor.picked)
-    each = spec.widened.parts**2 * spec.width("n") * (arithmetic + packing + costs.tile_start)
+    each = spec.real_products * (arithmetic + packing + costs.tile_start)
     if config.sliced and not has_uneven_sizes(spec):
         return each / known(geometry.slices(call, spec, tile, chip)) + costs.second_launch
     slices, deepest = 1.0, slicing.longest_steps(problem, config)

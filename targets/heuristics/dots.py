@@ -39,9 +39,9 @@ def candidates(case: GpuCase) -> Iterator[DotsConfig]:
 
 
 def _config(problem: Problem, longest: int) -> DotsConfig:
-    spec, dtype, wide = problem.spec, problem.spec["a"].dtype, needs_wide_sums(problem)
+    spec, dtype, wide = problem.spec, problem.spec.dtype, needs_wide_sums(problem)
     sides = {x: min(1 << (problem.size(x) - 1).bit_length(), longest) for x in "mn"}
-    products = dtype.parts**2 * spec.width("n")
+    products = spec.real_products
     # A wide sum takes two registers, and its round's a third.
     while (
         sides["m"] * sides["n"] * products * (12 if wide else dtype.sums.real.size)
@@ -49,11 +49,12 @@ def _config(problem: Problem, longest: int) -> DotsConfig:
     ):
         sides[max(sides, key=sides.__getitem__)] //= 2
     most_terms = _MOST_MULTIPLY_ADDS // (sides["m"] * sides["n"] * products)
-    each = {x: max(1, problem.alignment(x).start // dtype.size) for x in "ab"}
+    each = {x: max(1, problem.alignment(x).start // spec[x].dtype.size) for x in "ab"}
     # Beside a factor that does not run along k, runs of terms would scatter its loads.
     run = min(most_terms, *(each[x] if spec[x].unit_axis == "k" else 1 for x in "ab"))
     a, b = (
-        dtype.size * {"k": run, axis: min(each[name], sides[axis]), "": 1}[spec[name].unit_axis]
+        spec[name].dtype.size
+        * {"k": run, axis: min(each[name], sides[axis]), "": 1}[spec[name].unit_axis]
         for name, axis in zip("ab", "mn", strict=True)
     )
     config = DotsConfig(Tile(k=run, **sides), (a, b), wide=wide)
@@ -65,14 +66,14 @@ def _config(problem: Problem, longest: int) -> DotsConfig:
 def cycles(case: GpuCase, config: DotsConfig) -> float:
     """The time of whichever is the limit: instructions, L1, a block's latency, L2 or memory."""
     problem, call, chip, _ = case
-    spec, tile, costs, dtype = problem.spec, config.tile, case.costs.dots, problem.spec["a"].dtype
+    spec, tile, costs, dtype = problem.spec, config.tile, case.costs.dots, problem.spec.dtype
     sharers = known(geometry.power_of_two(geometry.sharers(call, spec, config)))
     slices = max(1, known(geometry.slices(call, spec, config)))
     waves = ceil(known(geometry.groups(call, config, sharers)) * slices / call[PROCESSORS])
     rounds, warps = ceil(problem.k / (sharers * slices * tile.k)), THREADS // chip.warp_size
     loads, sums = geometry.loads(spec, config), sums_bytes(spec, config) // 4
 
-    multiply_adds = tile.m * tile.n * tile.k * dtype.parts**2 * spec.width("n")
+    multiply_adds = tile.m * tile.n * tile.k * spec.real_products
     rate = chip.multiply_adds["float64" if dtype.real == DType.FLOAT64 else "float32"]
     rate //= 2 if dtype.real in (DType.FLOAT64, DType.INT8) else 1
     elements = (tile.m + tile.n * spec.width("n")) * tile.k

@@ -111,7 +111,7 @@ def cycles(case: GpuCase, config: StagedConfig) -> float:
     # A multiprocessor's first blocks end together, so one takes two of the few that are left.
     waves += spec.has_uniform_tiles and residents > 1 and waves == residents + 1
 
-    multiply_adds = prod(share.values()) * tile.k * dtype.parts**2 * spec.width("n")
+    multiply_adds = prod(share.values()) * tile.k * spec.real_products
     multiplying = multiply_adds / _atom_rate(case, dtype)
     if config.scaled:
         scaling = _INSTRUCTIONS_TO_SCALE * multiply_adds / tile.k
@@ -173,6 +173,7 @@ def _copying(case: GpuCase, config: StagedConfig) -> float:
     is_thin = config.tile.size(spec.down) <= geometry.THIN_ROWS
     uses_fma = dtype.real == DType.FLOAT32 and spec.compute == "strict" and not is_thin
     for name, axis, width in zip("ab", "mn", config.alignments, strict=True):
+        dtype = spec[name].dtype if dtype.real.size >= 4 and not spec.quantized else dtype
         warp_bytes = config.tile.size(axis) * config.tile.k * dtype.size / chip.warp_size
         warp_bytes *= spec.width(axis)
         if not spec[name].unit_axis:

@@ -90,9 +90,9 @@ def cycles(case: GpuCase, config: TinyConfig) -> float:
         geometry.threads(config),
         config.tile._replace(k=problem.member_k),
     )
-    dtype, costs, warps = spec["a"].dtype, case.costs.tiny, ceil(threads / chip.warp_size)
+    dtype, costs, warps = spec.dtype, case.costs.tiny, ceil(threads / chip.warp_size)
     work = config.problems * _multiplying_cycles(tile, config.thread_tile, dtype)
-    work *= spec.width("n") * warps * chip.warp_size / threads
+    work *= spec.real_products / dtype.parts**2 * warps * chip.warp_size / threads
     if dtype.real == DType.FLOAT64:
         work *= max(1, chip.multiply_adds["float32"] / chip.multiply_adds["float64"] / 2)
     work += warps * costs.warp_start
@@ -141,7 +141,7 @@ def _shared_bytes(problem: Problem, config: TinyConfig) -> int:
 
 def _batch_first(problem: Problem) -> Iterator[TinyConfig]:
     """Blocks of whole matrices, and of all of a short second batch axis, which may be innermost."""
-    dtype, tile = problem.spec["a"].dtype, Tile(problem.m, problem.n, problem.member_k)
+    dtype, tile = problem.spec.dtype, Tile(problem.m, problem.n, problem.member_k)
     inner = _inner_batch(problem)
     # A multiple of this many keeps every block's first matrices aligned.
     matrices = (x * y * inner * dtype.size for x, y in combinations(tile, 2))
@@ -162,7 +162,7 @@ def _batch_first(problem: Problem) -> Iterator[TinyConfig]:
 
 def _batch_last(problem: Problem, shared_bytes: int) -> Iterator[TinyConfig]:
     """Blocks of enough problems for full-width accesses. Large factors come in steps along k."""
-    dtype, tile = problem.spec["a"].dtype, Tile(problem.m, problem.n, problem.k)
+    dtype, tile = problem.spec.dtype, Tile(problem.m, problem.n, problem.k)
     thread_tile = _thread_tile(problem, tile, 1, _MOST_THREADS)
     stage = min(_LARGEST_STAGE, int(shared_bytes / STAGES / PADDING_ALLOWANCE))
     for run_bytes in _BYTES_ALONG_THE_BATCH:
@@ -177,7 +177,7 @@ def _batch_last(problem: Problem, shared_bytes: int) -> Iterator[TinyConfig]:
 
 def _strips(problem: Problem, long: str) -> Iterator[TinyConfig]:
     """Blocks that each take a strip of the many vectors to which a small matrix is applied."""
-    dtype, short = problem.spec["a"].dtype, "n" if long == "m" else "m"
+    dtype, short = problem.spec.dtype, "n" if long == "m" else "m"
     width = problem.size(short)
     length = _power_of_two(_LARGEST_STRIP // (max(problem.k, width) * dtype.size))
     tile = Tile(k=problem.k, **{long: min(length, _MOST_THREADS), short: width})
@@ -186,7 +186,10 @@ def _strips(problem: Problem, long: str) -> Iterator[TinyConfig]:
 
 
 def _factor_bytes(problem: Problem, tile: Tile) -> int:
-    return (tile.m + tile.n * problem.spec.width("n")) * tile.k * problem.spec["a"].dtype.size
+    spec = problem.spec
+    return (
+        tile.m * spec["a"].dtype.size + tile.n * spec.width("n") * spec["b"].dtype.size
+    ) * tile.k
 
 
 def _multiplying_cycles(tile: Tile, thread_tile: tuple[int, int], dtype: DType) -> float:
@@ -200,7 +203,7 @@ def _multiplying_cycles(tile: Tile, thread_tile: tuple[int, int], dtype: DType) 
 
 def _thread_tile(problem: Problem, tile: Tile, least: int, most: int) -> tuple[int, int]:
     """The thread tile with the least work, of those that take from `least` to `most` threads."""
-    dtype = problem.spec["a"].dtype
+    dtype = problem.spec.dtype
     most_sums = _MOST_SUMS_BYTES // (dtype.parts * dtype.sums.size * problem.spec.width("n"))
     rows, columns = (
         [x for x in range(1, min(size, 16) + 1) if x <= 8 or size % x == 0] for size in tile[:2]

@@ -45,7 +45,7 @@ def cycles(case: CpuCase, config: TinyCpuConfig) -> float:
     """The time of the arithmetic, and of gathering the elements that no vector load can take."""
     problem, call, chip, costs = case
     spec, (m, n, k) = problem.spec, config.tile
-    rows, columns, parts = problem.size(spec.down), problem.size(spec.across), spec["a"].dtype.parts
+    rows, columns, parts = problem.size(spec.down), problem.size(spec.across), spec.dtype.parts
     elements, inner = {"a": m * k, "b": k * n, "d": m * n}, spec["d"].batch_axes[-1:]
     vectors: float = rows * ceil(columns / blocking_for(spec, chip).lanes)
     if config.in_strips:
@@ -57,7 +57,7 @@ def cycles(case: CpuCase, config: TinyCpuConfig) -> float:
         dense = [x for x in elements if parts == 1 and spec[x].unit_axis in ("k", spec.across)]
         dense = [x for x in dense if problem.strides(x).get(inner) != spec[x].dtype.size]
         gathered = sum(size for name, size in elements.items() if name not in dense) / 2
-    each = parts**2 * spec.width("n") * vectors * (k / costs.vector_fmas + 1) + parts * gathered
+    each = spec.real_products * vectors * (k / costs.vector_fmas + 1) + parts * gathered
     if config.lanes == 1 and not config.in_strips:
         each = max(each, k * _FMA_LATENCY - _OVERLAPPED_CYCLES)
     return max(problem.products, problem.count) * each / known(threads_for(call, unpacked_cycles(call, spec, chip)))

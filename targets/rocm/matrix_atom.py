@@ -36,7 +36,7 @@ class MatrixAtom(Atom):
 
     def __init__(self, program: TileProgram, chip: RocmChip) -> None:
         factors = [program.factors(axis)[0].stored for axis in (program.down, program.across)]
-        given = factors[0].dtype
+        given = max((x.dtype for x in factors), key=lambda x: x.parts)
         self._dtype = given if given.real in chip.instructions else DType.BFLOAT16
         self._is_converted = self._dtype != given
         self._instruction = chip.instructions[self._dtype.real]
@@ -68,7 +68,8 @@ class MatrixAtom(Atom):
         if self._instruction.deals_rows and not is_down:
             row = row % self._groups * self.run + row // self._groups
         place = {panel.axis: row * turns, "k": lane // _SIDE % self._sharing_k * self._in_a_lane}
-        return Read(place, WIDEST_ACCESS if panel.inner == "k" else turns * panel.dtype.size)
+        along_k = min(WIDEST_ACCESS, self._in_a_lane * panel.dtype.size)
+        return Read(place, along_k if panel.inner == "k" else turns * panel.dtype.size)
 
     def load(
         self, panel: Panel, stage: Pointer, first: Int, k: int, is_down: bool, count: int, lane: Int

@@ -26,15 +26,15 @@ _REGISTERS_BESIDE_DATA = 28
 
 def run(spec: Spec, config: DotsConfig) -> int:
     """How many adjacent terms a thread takes."""
-    widths = (x for name, x in zip("ab", config.widths, strict=True) if spec[name].unit_axis == "k")
-    return max(widths, default=spec["a"].dtype.size) // spec["a"].dtype.size
+    each = zip((spec["a"], spec["b"]), config.widths, strict=True)
+    return max((width // x.dtype.size for x, width in each if x.unit_axis == "k"), default=1)
 
 
 def loads(spec: Spec, config: DotsConfig) -> dict[str, int]:
     """A thread's loads of each factor in one round."""
-    tile, size = config.tile, spec["a"].dtype.size
+    tile = config.tile
     return {
-        name: tile.size(axis) * spec.width(axis) * tile.k * size // width
+        name: tile.size(axis) * spec.width(axis) * tile.k * spec[name].dtype.size // width
         for name, axis, width in zip("ab", "mn", config.widths, strict=True)
     }
 

@@ -49,6 +49,9 @@ class Tiling(NamedTuple):
             large = [axis for axis in sizes if sizes[axis] // warps[axis] > _SMALL_SHARE]
             for axis in [x for x in large if x in ("n", spec.across)] or large:
                 sizes[axis] //= 2
+        for axis in (x for x in sizes if spec.parts(x) < spec.dtype.parts):
+            # A real factor beside a complex one leaves room for twice its rows.
+            sizes[axis] *= 2 if min(self.down, self.across) >= _SMALL_SHARE else 1
         return Tile(k=self.depth, **sizes)
 
 

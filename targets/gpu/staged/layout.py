@@ -39,8 +39,10 @@ class StagedLayout:
         self.config, self.hardware = config, hardware
         tile, axes = program.tile, (program.down, program.across)
         dtypes = [sorted({x.stored.dtype for x in program.factors(axis)}) for axis in axes]
-        dtype, every = dtypes[0][0], sorted({*dtypes[0], *dtypes[1]})
-        is_uniform = len(dtypes[0]) == len(dtypes[1]) == 1 and dtypes[1][0] in dtype.partners
+        every = sorted({*dtypes[0], *dtypes[1]})
+        dtype = max(dtypes[0][0], dtypes[1][0], key=lambda x: x.parts)
+        is_uniform = len(dtypes[0]) == len(dtypes[1]) == 1
+        is_uniform &= all(x.real in dtype.real.partners for x in every)
         totals = DType.FLOAT32 if config.scaled else DType.INT64
         self.step_sums = dtype.sums.real
         is_widened = (dtype, program.sums_dtype) == (DType.INT8, totals)
