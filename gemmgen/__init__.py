@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from gemmgen import jax as jax
     from gemmgen import torch as torch
     from gemmgen import transformers as transformers
-    from gemmgen.api import gemm, gemm_array, gemm_grouped, gemm_ragged, quantize, take
+    from gemmgen.api import einsum, gemm, gemm_array, gemm_grouped, gemm_ragged, quantize, take
     from gemmgen.arrays.placeholder import Placeholder
     from gemmgen.arrays.pointers import Pointers
     from gemmgen.arrays.quantized import Quantized
@@ -35,6 +35,7 @@ __all__ = [
     "build",
     "cache_info",
     "configure",
+    "einsum",
     "gemm",
     "gemm_array",
     "gemm_grouped",
@@ -58,6 +59,7 @@ _HOMES = {
     "build": "bundles.building",
     "cache_info": "cache",
     "configure": "calls.configure",
+    "einsum": "api",
     "gemm": "api",
     "gemm_array": "api",
     "gemm_grouped": "api",

@@ -1,4 +1,4 @@
-"""The four calls, and `quantize`, which is made of one."""
+"""The four calls, and `einsum` and `quantize`, which are made of one."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -8,20 +8,22 @@ from typing import Any, Unpack, get_args
 
 from gemmgen import log
 from gemmgen.arrays.array import Device
+from gemmgen.arrays.libraries import view
 from gemmgen.arrays.pointers import Pointers
 from gemmgen.arrays.quantized import Block, Quantized
 from gemmgen.arrays.taken import take as take
 from gemmgen.arrays.torch_private import Function, hidden_from_dynamo, traced_instead
-from gemmgen.calls import lookup
+from gemmgen.calls import lookup, pairing
 from gemmgen.calls.bind import Call, bind
 from gemmgen.calls.launch import launch
 from gemmgen.calls.list_replays import ListReplays
 from gemmgen.calls.machines import machine_of
-from gemmgen.calls.options import OPTIONS_HELP, Options, Settings
+from gemmgen.calls.options import OPTIONS_HELP, SUBSCRIPTS, Options, Settings
 from gemmgen.calls.prepared import Prepared
 from gemmgen.calls.quantizing import quantized
 from gemmgen.model.problem import Problem
 from gemmgen.model.roles import Mode, positional_names
+from gemmgen.model.subscripts import Pair, pairs_of, terms_of
 
 Matrices = Sequence[Any] | Pointers | Quantized
 
@@ -189,6 +191,61 @@ def gemm_ragged(
         [2.0, 10.0, 10.0, 10.0]
     """
     return _ragged((a, b, offsets, c, out), options)
+
+
+def _pair(a: Any, b: Any, options: dict[str, Any]) -> Any:
+    may_turn = pairing.may_need_columns(options)
+    if turned := may_turn and pairing.with_columns_last(options[SUBSCRIPTS]):
+        a, b, options = b, a, pairing.turned(options, turned)
+    return _strided((a, b, options.pop("c", None), options.pop("out", None)), options)
+
+
+def einsum(subscripts: str, *operands: Any, out: Any = None, **options: Any) -> Any:
+    """Contract two arrays or more, as `numpy.einsum` does.
+
+    Two take one kernel and no copy, whatever their strides. More are taken in pairs, in a cheap
+    order, and each pair's result is rounded to their type.
+
+    Args:
+        subscripts: A letter for each axis, as in "bij,bjk->bik", with NumPy's ellipses,
+            broadcasting, diagonals and implicit output.
+        operands: Arrays as for `gemm`, of one type, or real and complex of one precision.
+        out: The array to write. The default is a new row-major one.
+        options: `c`, and those of `gemm` but `counts`, `segments` and `batch_axis`. They act on the
+            final result, whose last two axes are its rows and columns, and the rest its batch.
+
+    Example:
+        >>> import numpy as np, gemmgen
+        >>> slopes, fields = np.diag([1.0, 2.0]), np.ones((1000, 2, 2, 2))
+        >>> gemmgen.einsum("jl,eilk->eijk", slopes, fields)[0, 0].tolist()
+        [[1.0, 1.0], [2.0, 2.0]]
+    """
+    if len(operands) != 2 or options or type(subscripts) is not str:
+        terms_of(subscripts)
+        pairing.check_count(len(operands), options)
+    if len(operands) == 2 and not options:
+        return _strided((*operands, None, out), {SUBSCRIPTS: subscripts})
+    pairs: Sequence[Pair] = [Pair(0, 1, subscripts)]
+    if len(operands) > 2:
+        shapes = [view(f"operand {i}", x).layout.shape for i, x in enumerate(operands)]
+        pairs = pairs_of(subscripts, tuple(shapes))
+    return pairing.in_pairs(_pair, pairs, operands, {**options, "out": out})
+
+
+@hidden_from_dynamo
+def _einsum_as_it_is(*arguments: Any, **options: Any) -> Any:
+    return einsum(*arguments, **options)
+
+
+def _einsum_stand_in(subscripts: str, *operands: Any, **options: Any) -> Any:
+    from gemmgen.torch import contractions
+
+    if contractions.is_recordable(operands):
+        return contractions.contracted(gemm, subscripts, operands, options)
+    return _einsum_as_it_is(subscripts, *operands, **options)
+
+
+traced_instead(hidden_from_dynamo(einsum), _einsum_stand_in)
 
 
 @_compilable

@@ -116,7 +116,7 @@ def test_real_factors_in_an_epilogue_scale_each_part(anywhere):
     ("types", "shape", "family"),
     [
         (("float32", "complex64"), (2, 70, 45, 21), "cpu-48|staged-64x32x"),
-        (("complex128", "float64"), (2, 37, 70, 21), "cpu-48|staged-32x64x"),
+        (("complex128", "float64"), (2, 37, 70, 21), "cpu-24|staged-32x64x"),
         (("float64", "complex128"), (40, 5, 6, 4), "(cpu-)?tiny"),
         (("complex64", "float32"), (3, 2, 3, 100), "cpu-1x|dots"),
     ],
@@ -152,8 +152,9 @@ def test_a_complex_exponential_keeps_numpys_special_values():
     found = gemmgen.gemm(
         ones, 0 * ones.repeat(5, 1), extras=(x,), epilogue=lambda y, z: np.exp(y + z)
     )
-    for part in (np.real, np.imag):
-        np.testing.assert_allclose(part(found), part(np.exp(x)), rtol=1e-15)
+    with np.errstate(over="ignore"):
+        expected = np.exp(x)
+    np.testing.assert_allclose(found.view(np.float64), expected.view(np.float64), rtol=1e-15)
 
 
 def test_a_complex_value_needs_a_complex_output():

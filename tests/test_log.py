@@ -38,7 +38,13 @@ def on_the_device(place):
     return gemmgen.gemm_grouped, (a, Pointers(column, "float16", (64, 32))), options, []
 
 
-@pytest.mark.parametrize("make", [*calls.CALLS, backwards, in_records, on_the_device])
+def contracted(place):
+    a, b, d = place.integers(5, 3, 8, 20), place.integers(3, 4, 9, 20), place.output((5, 4, 8, 9))
+    arrays, expected = (place.input(a), place.input(b)), np.einsum("aebf,ecdf->acbd", a, b)
+    return gemmgen.einsum, ("aebf,ecdf->acbd", *arrays), {"out": d.array}, [(d, expected)]
+
+
+@pytest.mark.parametrize("make", [*calls.CALLS, contracted, backwards, in_records, on_the_device])
 def test_a_line_stands_for_its_call(host, log, make):
     function, arrays, options, _ = make(host)
     call = bind_in_order(MODES[function], arrays, options, dry=True)
@@ -52,7 +58,9 @@ def test_a_line_stands_for_its_call(host, log, make):
 
 
 def test_bench_verifies_every_logged_call(place, log):
-    makers = calls.CALLS + [backwards, in_records, on_the_device] * (place.architecture == "cpu")
+    makers = [*calls.CALLS, contracted] + [backwards, in_records, on_the_device] * (
+        place.architecture == "cpu"
+    )
     for make in makers:
         function, arrays, options, _ = make(place)
         gemmgen.log.note(bind_in_order(MODES[function], arrays, options, dry=True))

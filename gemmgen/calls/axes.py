@@ -115,7 +115,9 @@ def frame_of(mode: Mode, layouts: Mapping[str, Layout], settings: Settings) -> F
                     f"a has shape {a} and b has shape {b}; with segments, they need one batch axis"
                 )
             members, more = BATCH_AXES[1], {"p": segment_count(layouts["segments"].shape)}
-        elif settings.summed_axes:
+        if settings.summed_axes:
+            if members or split or settings.summed_axes > len(batch):
+                raise ArgumentError(f"a call cannot add up along {settings.summed_axes} batch axes")
             members, batch = batch, batch[: -settings.summed_axes]
     if is_gated:
         after_gate(product, b)

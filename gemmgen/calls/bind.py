@@ -12,9 +12,10 @@ from gemmgen.arrays.table import Table
 from gemmgen.calls import segments, shapes, table_shapes
 from gemmgen.calls.axes import frame_of
 from gemmgen.calls.check import check_contents
+from gemmgen.calls.contraction import Contraction
 from gemmgen.calls.describe import Layouts, describe
 from gemmgen.calls.operands import Scalar, Value, operand_of, operands_of
-from gemmgen.calls.options import Settings, flag, settings_of, stream_handle
+from gemmgen.calls.options import SUBSCRIPTS, Settings, flag, settings_of, stream_handle
 from gemmgen.calls.overlap import check_outputs
 from gemmgen.calls.reductions import check_reducible
 from gemmgen.calls.scalars import as_floats, as_integers, check_real
@@ -64,6 +65,8 @@ def bind(
         _check_segmented(mode, options)
     may_wait = "check" in options and flag("check", options["check"])
     operands = operands_of(mode, {**options, **arrays}, settings)
+    subscripts = options.get(SUBSCRIPTS)
+    contraction = None if subscripts is None else Contraction(subscripts, operands, settings)
     inputs = {name: x for name, x in operands.items() if not isinstance(x, Scalar)}
     a = inputs["a"]
     typed = (x for x in inputs if not _is_empty_list(inputs[x]))
@@ -88,10 +91,14 @@ def bind(
                 )
             empty = (PLACEHOLDERS if dry else place.library).empty
             shape: shapes.Shape | list[shapes.Shape]
-            if name in settings.reduced:
-                shape, usual = _reduced(name, mode, operands, settings)
+            is_reduced = name in settings.reduced
+            if contraction:
+                shape = contraction.shape(name)
+            elif is_reduced:
+                shape = _reduced_shape(name, mode, operands, settings)
             else:
-                shape, usual = _result_shape(mode, inputs, settings), factors.outputs[0]
+                shape = _result_shape(mode, inputs, settings)
+            usual = _reduced_type(name, operands, settings) if is_reduced else factors.outputs[0]
             rest = dtype or usual, place.device, stream
             results[number] = (
                 [empty(x, *rest) for x in shape] if isinstance(shape, list) else empty(shape, *rest)
@@ -107,6 +114,8 @@ def bind(
         if (factors, d.layout.dtype) == (DType.INT8, DType.INT32):
             operands |= as_integers(operands)
 
+    if contraction:
+        operands, settings = contraction.arranged(operands)
     layouts = tuple([(name, x.layout) for name, x in operands.items()])
     problem, labels = describe(mode, layouts, settings)
     if problem.spec.stays_integer and (floats := as_floats(problem, operands)):
@@ -208,7 +217,7 @@ def _result_shape(
         return list(zip(sizes["m"].tolist(), sizes["n"].tolist(), strict=True))
     factors = [x.layout.shape for x in (a, b, inputs.get("offsets")) if isinstance(x, Array)]
     shape = shapes.ragged_result(*factors) if mode == "ragged" else shapes.strided_result(*factors)
-    if "segments" in inputs or settings.summed_axes:
+    if "segments" in inputs:
         frame = frame_of(
             mode, {x: y.layout for x, y in inputs.items() if isinstance(y, Array)}, settings
         )
@@ -217,18 +226,22 @@ def _result_shape(
     return (*shape[1:], shape[0]) if settings.batch_axis else shape
 
 
-def _reduced(
-    output: str, mode: Mode, operands: Mapping[str, Value], settings: Settings
-) -> tuple[shapes.Shape | list[shapes.Shape], DType]:
-    """The shape and the type of a reduced output."""
+def _reduced_type(output: str, operands: Mapping[str, Value], settings: Settings) -> DType:
     inputs = {name: x.layout for name, x in operands.items() if role_of(name).name != "d"}
-    check_reducible(inputs, settings)
     dtypes = {name: x if isinstance(x, DType) else x.dtype for name, x in inputs.items()}
     check_types(dtypes, [name for name, x in inputs.items() if isinstance(x, DType)], settings)
-    dtype, kept = reduced_type(output, dtypes, settings), "mn".strip(settings.reduced[output])
+    return reduced_type(output, dtypes, settings)
+
+
+def _reduced_shape(
+    output: str, mode: Mode, operands: Mapping[str, Value], settings: Settings
+) -> shapes.Shape | list[shapes.Shape]:
+    inputs = {name: x.layout for name, x in operands.items() if role_of(name).name != "d"}
+    check_reducible(inputs, settings)
     if mode in ("array", "grouped"):
+        kept = "mn".strip(settings.reduced[output])
         factors = {x: y for x, y in operands.items() if not isinstance(y, Scalar)}
         each = cast(list[shapes.Shape], _result_shape(mode, factors, settings) if kept else [])
-        return [(x["mn".index(kept)],) for x in each] if kept else (), dtype
+        return [(x["mn".index(kept)],) for x in each] if kept else ()
     frame = frame_of(mode, {x: y for x, y in inputs.items() if isinstance(y, Layout)}, settings)
-    return frame.shape(role_of(output), frame.own_labels(output, ())), dtype
+    return frame.shape(role_of(output), frame.own_labels(output, ()))

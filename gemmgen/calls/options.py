@@ -46,8 +46,8 @@ check: Whether to wait for the GPU, and refuse wrong offsets, indices and tables
 """
 
 
-SUMMED_AXES = "summed axes"
-"""An option of `einsum`'s own: how many of the factors' last batch axes are added up."""
+SUBSCRIPTS = "_subscripts"
+"""The option with which `einsum` hands a pair of operands to `gemm`."""
 
 
 class Options(TypedDict, total=False):
@@ -78,7 +78,8 @@ class Settings(Struct, frozen=True, cache_hash=True):
     """The options that a plan fixes, checked. Operands, `stream` and `check` are not among them.
 
     `extras` names the operands and indices that the `epilogue` takes after the product. `max_sms`
-    and `batch_invariant` are those that `configure` had set.
+    and `batch_invariant` are those that `configure` had set. In a contraction, products are added
+    up along the factors' last `summed_axes` batch axes.
     """
 
     activation: str | None = None
@@ -137,14 +138,12 @@ def settings_of(options: Mapping[str, Any], kept: Settings | None = None) -> Set
     kept = kept or _defaults(current())
     if not options:
         return kept
-    for name in options.keys() - Options.__optional_keys__ - {SUMMED_AXES}:
+    for name in options.keys() - Options.__optional_keys__ - {SUBSCRIPTS}:
         raise ArgumentTypeError(
             f"{name}={options[name]!r} is not an option;"
             f" the options are {', '.join(Options.__annotations__)}"
         )
     given = {name: _READERS[name](name, x) for name, x in options.items() if name in _READERS}
-    if SUMMED_AXES in options:
-        given["summed_axes"] = options[SUMMED_AXES]
     settings, function = replace(kept, **given), options.get("epilogue", kept.epilogue)
     settings = replace(settings, gate=gate_of(settings.gate, settings.activation, function))
     count = len(settings.extras)

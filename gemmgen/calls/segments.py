@@ -18,7 +18,7 @@ from gemmgen.model.roles import role_of
 
 T = TypeVar("T")
 
-_SHORTEST_STEP = 4  # Along k. A kernel counts a segment's steps in 32 bits.
+SHORTEST_STEP = 4  # Along k. A kernel counts a segment's steps in 32 bits.
 
 
 def segment_count(shape: Shape) -> int:
@@ -39,10 +39,10 @@ def joined_depths(
 ) -> tuple[int, int, list[tuple[str, int]]]:
     """The average and the largest k where so many `members` are shared `among` problems, given
     those of one product; and the fields that say how."""
-    if members * (k // _SHORTEST_STEP + 1) > LARGEST_SIZE:
+    if members * (k // SHORTEST_STEP + 1) > LARGEST_SIZE:
         raise ArgumentError(
             f"{members} products with a k of {k} are to be added up;"
-            f" their number times (k + {_SHORTEST_STEP}) must be under 2**33"
+            f" their number times (k + {SHORTEST_STEP}) must be under 2**33"
         )
     average = min(-(-members * k // max(among, 1)), LARGEST_SIZE)
     values = [(fields.MEMBERS, members), (fields.MEMBER_K, k)]

@@ -150,6 +150,9 @@ class Flags:
     take: Annotated[Texts, _like("--take")] = None
     epilogue: Annotated[str | None, _like("--epilogue")] = None
     extras: Annotated[str | None, _like("--extras")] = None
+    summed_axes: Annotated[
+        int, _value("N", "Add up along the last batch axes.", "--summed_axes", min=0, max=31)
+    ] = 0
     config: Annotated[str | None, _value("NAME", "Pin a configuration.", "--config")] = None
     workspace: Annotated[
         int | None, _value("BYTES", "Cap scratch memory.", "--workspace", min=0)

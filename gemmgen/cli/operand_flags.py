@@ -110,7 +110,11 @@ def _matrices(flags: Flags, storage: str, text: str) -> Matrices:
     strides = strides or packed(shape, block)
     if {len(strides), len(largest or shape)} != {len(shape)}:
         raise ArgumentError(f"--{storage} is {text!r}; its lists must be of one length")
-    if storage == "table" and "".join(shape).lower() not in _entry_shapes(name):
+    # The products of segments may have sizes of their own.
+    own = zip(shape, role_of(name).axes if role_of(name).is_of_a_factor else "", strict=False)
+    letters = [y if x[:1].isdecimal() else x for x, y in own]
+    letters += shape[len(letters) :]
+    if storage == "table" and "".join(letters).lower() not in _entry_shapes(name):
         allowed = " or ".join(",".join(x) or "empty" for x in _entry_shapes(name))
         raise ArgumentError(f"--table is {text!r}; its shape must be {allowed}")
     alignment = int(parts["alignment"] or WIDEST_ACCESS)

@@ -24,7 +24,7 @@ from gemmgen.plans.planned import PlannedCall
 from gemmgen.sketches.sketch import Matrices, Sketch
 from gemmgen.targets.heuristics.choose import Machine
 
-_OUTRIGHT = ("array", "table", "number", "conjugate", "take", "epilogue", "extras")
+_OUTRIGHT = ("array", "table", "number", "conjugate", "take", "epilogue", "extras", "summed_axes")
 _IN_BOTH = """m n k batch_count mode compute_type activation gate config workspace name verify iters
 cold_iters rotating initialization device print_kernel_info log_function_name lines yaml max_sms
 batch_invariant"""
@@ -110,5 +110,6 @@ def _settings(flags: Flags, *other_activations: str) -> Settings:
         config=flags.config,
         max_workspace=flags.workspace,
         max_sms=flags.max_sms,
+        summed_axes=flags.summed_axes,
         batch_invariant=flags.batch_invariant,
     )

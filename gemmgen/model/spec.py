@@ -14,8 +14,9 @@ from gemmgen.model.roles import Mode, Place, Role, Storage, role_of
 Compute = Literal["strict", "tf32"]
 Gate = Literal["halves", "interleaved"]
 
-BATCH_AXES = "pqrstuvw"
-"""From the outermost in. Only a batch that no single stride steps through has more than p."""
+BATCH_AXES = "pqrstuvw" + "".join(map(chr, range(ord("\N{GREEK SMALL LETTER ALPHA}"), 0x3C8)))
+"""From the outermost in. Only a batch that no single stride steps through has more than p. A
+contraction's may have one for each bit of its count, so Greek letters follow."""
 
 
 class Operand(Struct, frozen=True):

@@ -15,12 +15,13 @@ import numpy as np
 from gemmgen.arrays.array import blocks_in
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.quantization import WHOLE
+from gemmgen.model.spec import BATCH_AXES
 
 UNKNOWN = "x"
 Values = Mapping[str, int | tuple[int, ...] | None]
 """By letter: a size, one for each problem, or None if only the device knows them."""
 
-_PRODUCT = re.compile(r"(-?[0-9]+)?([a-w]*)(B?)")
+_PRODUCT = re.compile(rf"(-?[0-9]+)?([a-w{BATCH_AXES}]*)(B?)")
 _EACH = re.compile(r"[0-9]{1,10}(_[0-9]{1,10})+")
 
 
@@ -47,7 +48,7 @@ def value_of(extent: str, sizes: Values, element: int | None = None) -> int | np
 
 def times(left: str, right: str) -> str:
     (first, some, _), (second, more, _) = _parts(left), _parts(right)
-    letters = "".join(sorted(some + more, key="abcdepqrstuvwmknh".index))
+    letters = "".join(sorted(some + more, key=f"abcde{BATCH_AXES}mknh".index))
     return letters if letters and first * second == 1 else f"{first * second}{letters}"
 
 

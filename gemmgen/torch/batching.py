@@ -2,14 +2,17 @@
 
 from collections.abc import Callable
 from functools import partial
+from string import ascii_letters
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gemmgen.calls.options import SUBSCRIPTS
 from gemmgen.calls.shapes import ragged_split
 from gemmgen.model.formula import PROBLEM
 from gemmgen.model.roles import ROLES
+from gemmgen.model.subscripts import terms_of
 from gemmgen.torch import elementwise, operators
 from gemmgen.torch.frames import before_the_end
 from gemmgen.torch.packing import mapped as each_tensor
@@ -78,6 +81,12 @@ def _can_join(call: Product) -> bool:
         return False
     if call.offsets is not None:
         return call.more.keys() <= _FOR_ANY_SHAPE
+    if (
+        call.option(SUBSCRIPTS)
+        and len(terms_of(call.option(SUBSCRIPTS)).output) < 2
+        and call.goes_on
+    ):
+        return False  # The mapped axis would become its rows.
     is_for_the_call = any(x and x.axis == "mn" for x in call.reductions)
     return not is_for_the_call and all(x is not PROBLEM for x in operands)
 
@@ -101,7 +110,8 @@ def _in_one(call: Product, ids: set[int], count: int) -> Any:
     if not mapped & {"a", "b", "offsets"} or ("bias" in mapped and call.offsets is not None):
         call, mapped = _mapping(call, mapped, count, "b"), {*mapped, "b"}
     if call.offsets is None:
-        return _strided(call, {*ids, id(call.b)} if "b" in mapped else ids)
+        joined = _contraction if call.option(SUBSCRIPTS) else _strided
+        return joined(call, {*ids, id(call.b)} if "b" in mapped else ids)
     split = ragged_split(*map(tuple, shapes))
     letters = [ROLES[name].ragged_axes(split) for name in "abd"]
     if "offsets" in mapped or mapped >= {"a", "b"}:
@@ -138,6 +148,16 @@ def _strided(call: Product, ids: set[int]) -> Any:
         **each_tensor(partial(aligned, [*vectors.values()]), addends),
     )
     return each_tensor(lambda x: x.squeeze([*vectors.values()]), call.dispatch())
+
+
+def _contraction(call: Product, ids: set[int]) -> Any:
+    """The mapped axis is one more label."""
+    inputs, output = terms_of(subscripts := call.option(SUBSCRIPTS))
+    new = next(x for x in ascii_letters if x not in subscripts)
+    a, b = (new * (id(x) in ids) + labels for x, labels in zip(call[:2], inputs, strict=True))
+    addends = {"bias": call.bias, **{name: call.option(name) for name in _BROADCAST}}
+    addends = each_tensor(lambda x: _with_rank(x, len(output)) if id(x) in ids else x, addends)
+    return call.changed(**addends, **{SUBSCRIPTS: f"{a},{b}->{new}{output}"}).dispatch()
 
 
 def _as_more_rows(call: Product, split: str) -> Tensor:

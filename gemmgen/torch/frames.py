@@ -33,6 +33,10 @@ class Frame(NamedTuple):
             return Frame(shape, "mn", offsets, split)
         return Frame(shape, "m" * (len(a) > 1) + "n" * (len(b) > 1))
 
+    @staticmethod
+    def of_a_contraction(shape: tuple[Any, ...]) -> "Frame":
+        return Frame(shape, "mn"[max(2 - len(shape), 0) :])
+
     @property
     def batch(self) -> tuple[Any, ...]:
         if self.offsets is not None:

@@ -1,4 +1,4 @@
-"""The three functions. Dynamo traces through them to the operators."""
+"""The functions. Dynamo traces through them to the operators."""
 
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch.compiler import is_dynamo_compiling
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.spec import Gate
 from gemmgen.torch import autograd, batching, operators, settings, sharding
+from gemmgen.torch.contractions import contracted
 from gemmgen.torch.options import product_of, tensor
 from gemmgen.torch.packing import mapped, tensors_in
 from gemmgen.torch.product import Product
@@ -89,6 +90,25 @@ def gemm_ragged(
     """
     given = a, b, tensor("offsets", offsets), bias, activation, gate, alpha, out_dtype
     return _called(product_of(given, c, options))
+
+
+def einsum(subscripts: str, *operands: torch.Tensor, **options: Any) -> Any:
+    """`gemmgen.einsum`, with gradients for the operands, `c`, `bias` and the extras.
+
+    Args:
+        subscripts: A letter for each axis, as in `torch.einsum`.
+        operands: Two tensors or more.
+        options: Those of the plain call but `out` and `stream`.
+
+    Example:
+        >>> import torch, gemmgen.torch
+        >>> x, weight = torch.ones(5, 2, 4), torch.ones(4, 3, 2, requires_grad=True)
+        >>> gemmgen.torch.einsum("thd,dnh->tn", x, weight).sum().backward()
+        >>> weight.grad[0, 0]
+        tensor([5., 5.])
+    """
+    tensors = [tensor(f"operand {i}", x) for i, x in enumerate(operands)]
+    return contracted(gemm, subscripts, tensors, options)
 
 
 def grouped_mm(

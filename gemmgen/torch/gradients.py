@@ -7,11 +7,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gemmgen.calls.options import SUBSCRIPTS
 from gemmgen.model.spec import Compute
+from gemmgen.model.subscripts import terms_of
 from gemmgen.torch import operators
-from gemmgen.torch.frames import Frame
+from gemmgen.torch.frames import Frame, groups_of
 from gemmgen.torch.packing import NUMBERS, tensors_in
 from gemmgen.torch.picking import (
+    gather,
     gathered,
     is_quantized,
     origin_of,
@@ -34,7 +37,7 @@ def others_of(call: Product) -> dict[str, Any]:
         "beta": call.option("beta"),
         "c": None if c is None else tuple(c.shape),
         "origins": [origin_of(x) for x in (call.a, call.b, call.bias, c)],
-        "max_workspace": call.option("max_workspace"),
+        **{name: call.option(name) for name in ("max_workspace", "segments", SUBSCRIPTS)},
     }
 
 
@@ -84,11 +87,16 @@ class Outline(NamedTuple):
             of_factors = _direct.replayed(key, given, self[:2]) or self._learned(key, needs, given)
             return *of_factors, self._of_bias(gradient, offsets) if needs[2] else None
         frame = Frame.of(gradient.shape, self.a, self.b, offsets)
+        frame = Frame.of_a_contraction(gradient.shape) if others[SUBSCRIPTS] else frame
         found: list[Any] = [None] * len(needs)
         if needs[0] or needs[1]:
             scaled, alpha = _scaled(gradient, others["multipliers"], frame)
             limit = others["max_workspace"]
             more = {} if limit is None else {"max_workspace": limit}
+            more |= {SUBSCRIPTS: others[SUBSCRIPTS]} if others[SUBSCRIPTS] else {}
+            if (ends := others["segments"]) is not None:
+                (members,) = torch.broadcast_shapes(self.a[:-2], self.b[:-2])
+                scaled = gather(scaled, groups_of(ends, members))
             given = scaled, a, b, offsets
             multiply = operators.computed if _is_direct(tensors_in(given)) else Product.dispatch
             found[:2] = self._of_factors(multiply, needs, *given, alpha, more)
@@ -138,13 +146,50 @@ class Outline(NamedTuple):
         if self.dtype.is_complex:
             a, b = (x if x is None else with_source(x, source_of(x).conj()) for x in (a, b))
             alpha = alpha.conjugate() if isinstance(alpha, complex) else alpha
+        options = offsets, None, None, None, alpha, None, compute, more
+        of_each = self._of_a_contraction if more and SUBSCRIPTS in more else self._of_matrices
+        of_a, of_b = of_each(multiply, needs, Product(a, b, *options), gradient)
+        if self.real_factor == "a" and of_a is not None:
+            return torch.real(of_a), of_b
+        return of_a, torch.real(of_b) if self.real_factor == "b" and of_b is not None else of_b
+
+    def _of_a_contraction(
+        self,
+        multiply: Callable[[Product], Any],
+        needs: Sequence[bool],
+        call: Product,
+        gradient: Tensor,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Each is a contraction too, which lacks the labels that only its own factor has."""
+        (a, b), output = terms_of(call.option(SUBSCRIPTS))
+
+        def of(own: str, shape: tuple[Any, ...], other: str, factor: Tensor) -> Tensor:
+            kept = [
+                x for x, size in zip(own, shape, strict=True) if x in output + other and size != 1
+            ]
+            subscripts = f"{output},{other}->{''.join(kept)}"
+            found = multiply(call.changed(a=gradient, b=factor, **{SUBSCRIPTS: subscripts}))
+            whole = found[(..., *[slice(None) if x in kept else None for x in own])]
+            return self._like(shape, whole.expand(shape))
+
+        return of(a, self.a, b, call.b) if needs[0] else None, of(b, self.b, a, call.a) if needs[
+            1
+        ] else None
+
+    def _of_matrices(
+        self,
+        multiply: Callable[[Product], Any],
+        needs: Sequence[bool],
+        call: Product,
+        gradient: Tensor,
+    ) -> tuple[Tensor | None, Tensor | None]:
+        a, b, offsets = call[:3]
         # A vector is a matrix of one row or column.
         if len(self.b) == 1:
             gradient, b = gradient[..., None], None if b is None else gathered(b)[:, None]
         if len(self.a) == 1:
             gradient, a = gradient[..., None, :], None if a is None else gathered(a)[None]
-        options = offsets, None, None, None, alpha, None, compute, more
-        batch = gradient.shape[:-2]
+        options, batch = call[2:], gradient.shape[:-2]
 
         # A gradient comes in its factor's layout, so that autograd need not copy it.
         of_a = of_b = None
@@ -171,9 +216,7 @@ class Outline(NamedTuple):
                 of_b = self._like(self.b, multiply(Product(y.mT, x, *options)).mT)
             else:
                 of_b = self._like(self.b, multiply(Product(x.mT, y, *options)))
-        if self.real_factor == "a" and of_a is not None:
-            return torch.real(of_a), of_b
-        return of_a, torch.real(of_b) if self.real_factor == "b" and of_b is not None else of_b
+        return of_a, of_b
 
     def _summed(
         self, shape: tuple[Any, ...], multiply: Callable[[Product], Any], call: Product

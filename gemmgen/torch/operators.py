@@ -12,6 +12,7 @@ from torch.utils.flop_counter import register_flop_formula
 
 from gemmgen import api
 from gemmgen.calls import shapes
+from gemmgen.calls.options import SUBSCRIPTS
 from gemmgen.torch import settings, stages
 from gemmgen.torch.elementwise import parts_of
 from gemmgen.torch.packing import mapped, tensors_in
@@ -72,7 +73,9 @@ def _unset(call: Product) -> list[Tensor]:
 def _kept(call: Product) -> list[Tensor]:
     """The results, and then the sums that their activation or epilogue took, from one kernel."""
     a, b, offsets, _, activation, gate, *_, more = call
-    if offsets is None:
+    if more is not None:
+        shape = call.sums_shape  # It has been checked.
+    elif offsets is None:
         shape = shapes.strided_result(tuple(a.shape), tuple(b.shape))
     else:
         shape = shapes.ragged_result(tuple(a.shape), tuple(b.shape), tuple(offsets.shape))
@@ -151,6 +154,8 @@ def with_lowered_types(device: str, call: Product) -> Product:
 def _flops(form: Callable[..., Product], *arguments: Any, out_val: Any = None) -> Any:
     """Rows past the last offset count too."""
     call = form(*arguments)
+    if call.option(SUBSCRIPTS):
+        return 2 * prod(call.label_sizes.values())
     a, b = call.a.shape, call.b.shape
     batch = torch.broadcast_shapes(a[:-2], b[:-2]) if call.offsets is None else ()
     return 2 * prod(batch) * prod(a[-2:]) * prod(b[1:][-1:])

@@ -11,7 +11,7 @@ from gemmgen.arrays import torch_private
 from gemmgen.arrays.array import parse_dtype
 from gemmgen.arrays.quantized import Quantized
 from gemmgen.arrays.taken import Taken
-from gemmgen.calls.options import Options, settings_of
+from gemmgen.calls.options import SUBSCRIPTS, Options, settings_of
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.formula import Index
 from gemmgen.torch.epilogues import text_of, trace_from
@@ -63,6 +63,8 @@ def product_of(given: tuple[Any, ...], c: Any, options: dict[str, Any]) -> Produ
     compute, alpha = more.pop("compute", "strict"), _value("alpha", alpha)
     if not isinstance(compute, str):
         raise ArgumentTypeError(f"compute is {compute!r}; it must be 'strict' or 'tf32'")
+    if "segments" in more:
+        tensor("segments", more["segments"])
     if "config" in more:
         more["config"] = config_text(more["config"])
     if "max_workspace" in more:
@@ -120,7 +122,7 @@ def _without_defaults(options: dict[str, Any]) -> dict[str, Any]:
             raise ArgumentTypeError(
                 f"{name} is given, which only the plain calls take; {_ONLY_PLAIN[name]}"
             )
-        if name not in _NAMES and name not in _ONLY_PLAIN:
+        if name not in _NAMES and name not in _ONLY_PLAIN and name != SUBSCRIPTS:
             known = ", ".join([x for x in _NAMES if x not in _ONLY_PLAIN])
             raise ArgumentTypeError(f"{name} is not an option; the options are {known}")
     return {name: x for name, x in options.items() if x is not None}

@@ -70,7 +70,8 @@ def recorded(call: str, given: dict[str, Any]) -> Any:
         made = _new(call, *packed(given), len(missing) == len(results))
         for i, result in enumerate(results):
             is_a_list = call in _LISTED and reading.constant("out", _is_each, given["epilogue"], i)
-            count = len(given["a"]) if is_a_list else 1
+            ends = given.get("segments")
+            count = len(given["a"] if ends is None else ends) if is_a_list else 1
             if result is None:
                 results[i] = [*made[:count]] if is_a_list else made[0]
             made = made[count:]
@@ -187,6 +188,8 @@ def _unset(call: str, *arguments: Any) -> list[Tensor]:
     given = unpacked(*arguments[:-1])
     a, b, is_last = given.pop("a"), given.pop("b"), given.get("batch_axis")
     if call in _LISTED:
+        if (ends := given.pop("segments", None)) is not None:
+            a, b = _like_the_segments(a, b, given.get("c"), len(ends))
         tuples = ("extras", "scale_d") if type(given["out_dtype"]) is tuple else ("extras",)
         given = {
             name: (*map(_one_value, x or ()),) or None if name in tuples else _one_value(x)
@@ -205,6 +208,18 @@ def _unset(call: str, *arguments: Any) -> list[Tensor]:
         return _results(a, b, given)
     batch_first = _results(reading.last_axis_first(a), reading.last_axis_first(b), given)
     return [x.new_empty((*x.shape[1:], *x.shape[:1])) for x in batch_first]
+
+
+def _like_the_segments(a: Any, b: Any, c: Any, count: int) -> tuple[list[Any], list[Any]]:
+    """Factors whose products have the segments' shapes. Their ends are not known yet."""
+    if c is not None:
+        left, right = (tensors_in(x[0])[0] for x in (a, b))
+        return [left.new_empty(x.shape[0], 1) for x in c], [
+            right.new_empty(1, x.shape[1]) for x in c
+        ]
+    if any(x.shape[0] != a[0].shape[0] for x in a) or any(x.shape[1] != b[0].shape[1] for x in b):
+        raise ArgumentError("out is None, but the products differ in shape; give out or c")
+    return [a[0]] * count, [b[0]] * count
 
 
 def _results(a: Any, b: Any, given: dict[str, Any]) -> list[Tensor]:

@@ -12,12 +12,13 @@ from gemmgen.arrays.array import parse_dtype
 from gemmgen.arrays.quantized import Quantized
 from gemmgen.arrays.taken import Taken
 from gemmgen.calls import shapes
-from gemmgen.calls.options import settings_of
+from gemmgen.calls.options import SUBSCRIPTS, settings_of
 from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.formula import Reduction
 from gemmgen.model.quantization import product_type, scales_of
 from gemmgen.model.spec import Compute
+from gemmgen.model.subscripts import terms_of
 from gemmgen.torch import rehearsal, settings
 from gemmgen.torch.epilogues import trace_from
 from gemmgen.torch.frames import Frame
@@ -142,11 +143,27 @@ class Product(NamedTuple):
         return self._replace(more=more).changed(out_dtype=self.sums_type, **nothing)
 
     @property
+    def label_sizes(self) -> dict[str, Any]:
+        """Those of a contraction."""
+        (a, b), _ = terms_of(self.option(SUBSCRIPTS))
+        left, right = (
+            dict(zip(a, self.a.shape, strict=True)),
+            dict(zip(b, self.b.shape, strict=True)),
+        )
+        shared = {x: torch.broadcast_shapes([left[x]], [right[x]])[0] for x in a if x in b}
+        return left | right | shared
+
+    @property
     def sums_shape(self) -> tuple[Any, ...]:
         """Sizes may be symbolic, so nothing here tests one."""
         a, b = self.a.shape, self.b.shape
+        if subscripts := self.option(SUBSCRIPTS):
+            sizes = self.label_sizes
+            return tuple([sizes[x] for x in terms_of(subscripts).output])
         if self.offsets is not None:
             batch = self.offsets.shape if len(a) == len(b) else ()
+        elif (ends := self.option("segments")) is not None:
+            batch = ends.shape
         else:
             batch = torch.broadcast_shapes(a[:-2], b[:-2]) if len(b) > 2 else a[:-2]
         return *batch, *a[-2:-1], *b[1:][-1:]
@@ -155,11 +172,14 @@ class Product(NamedTuple):
     def shape(self) -> tuple[Any, ...]:
         """The result's."""
         whole = self.sums_shape
-        is_gated = (self.gate or self.activation in GATED) and len(self.b.shape) > 1
+        has_columns = len(whole) > 0 if self.option(SUBSCRIPTS) else len(self.b.shape) > 1
+        is_gated = (self.gate or self.activation in GATED) and has_columns
         return (*whole[:-1], whole[-1] // 2) if is_gated else whole
 
     @property
     def frame(self) -> Frame:
+        if self.option(SUBSCRIPTS):
+            return Frame.of_a_contraction(self.shape)
         return Frame.of(self.shape, self.a.shape, self.b.shape, self.offsets)
 
     @property

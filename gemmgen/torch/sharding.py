@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from gemmgen.arrays import torch_private
+from gemmgen.calls.options import SUBSCRIPTS
 from gemmgen.model.errors import UnsupportedError
 from gemmgen.model.formula import Index
 from gemmgen.torch import elementwise, frames, operators, picking
@@ -96,6 +97,8 @@ def _of_a_product(form: Callable[..., Product], *arguments: Any) -> Choices:
 def _is_alike_everywhere(call: Product, others: list[Any]) -> bool:
     """Whether its further tensors just broadcast against the result, and no place counts."""
     extras = call.option("extras") or ()
+    if call.option(SUBSCRIPTS):
+        return False
     broadcast = [x for x in (call.option("c"), *extras) if getattr(x, "ndim", 0)]
     if sum(x.ndim > 0 for x in others) > len(broadcast) or any(call.reductions):
         return False

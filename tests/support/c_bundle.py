@@ -96,6 +96,7 @@ class CBundle:
     def _members(self, call):
         problem, members = call.problem, {"alignment": 16, "length_alignment": 16}
         spec, members["batch_count"] = problem.spec, problem.count
+        members["product_count"] = problem.members
         members |= {"largest_m": problem.largest[0], "largest_n": problem.largest[1]}
         for operand in spec.operands:
             name, given = operand.name, call.operands[operand.name]
@@ -108,7 +109,7 @@ class CBundle:
                 stored = dict(zip(operand.axes, given.shape, strict=True))
                 sizes = {x: y * operand.block_along(x) for x, y in stored.items()}
                 if name == "b":
-                    members["half_n"] = self._columns(stored, problem.count)["n"]
+                    members["half_n"] = self._columns(stored, given.problems)["n"]
                 steps = (x * given.unit // operand.dtype.size for x in given.strides)
                 strides = dict(zip(operand.axes, steps, strict=True))
                 known = {"alignment": given.layout.placement.base}
@@ -118,12 +119,14 @@ class CBundle:
                         if operand.unit_axis
                         else known
                     )
-                    sizes, strides = (self._columns(x, problem.count) for x in (sizes, strides))
+                    sizes, strides = (self._columns(x, given.problems) for x in (sizes, strides))
                 members |= {x: min(members[x], y) for x, y in known.items()}
             else:
                 members[name], members[f"{name}_imaginary"] = given.value.real, given.value.imag
                 continue
             members |= {x: y for x, y in sizes.items() if x in "mnk" and name in ("a", "b")}
+            if (name, spec.mode, spec.has_segments) == ("d", "grouped", True):
+                members |= {"product_m": members["m"], "product_n": members["n"], **sizes}
             for axis in (x for x in strides if x in "mnk" and x != operand.unit_axis):
                 members[f"ld{name}"] = members[f"stride_{name}_{axis}"] = strides[axis]
             for member, each in ((f"stride_{name}", strides), ("batch_count", sizes)):

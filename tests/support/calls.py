@@ -184,6 +184,27 @@ def added_up(products, ends):
     return np.stack([x.sum(0) for x in np.split(products, ends)[:-1]])
 
 
+def block_sparse(place):
+    ends = np.array([3, 3, 20], np.int32)
+    (a, left), (b, right) = (
+        taken(place, place.integers(4, *x), place.random.integers(-1, 4, 21))
+        for x in [(24, 72), (72, 40)]
+    )
+    d = place.output((3, 24, 40))
+    options = {"out": d.array, "segments": place.put(ends)}
+    return gemmgen.gemm, (a, b), options, [(d, added_up(left @ right, ends))]
+
+
+def segments_of_groups(place):
+    sizes = [(9, 24, 40), (9, 24, 8), (70, 8, 16)]
+    a, b = [place.integers(m, k) for m, _, k in sizes], [place.integers(k, n) for _, n, k in sizes]
+    d = [place.output(x) for x in [(9, 24), (5, 16), (70, 8)]]
+    arrays = [*map(place.input, a)], [*map(place.input, b)]
+    options = {"out": [x.array for x in d], "segments": place.put(np.array([2, 2, 3]))}
+    expected = a[0] @ b[0] + a[1] @ b[1], np.zeros((5, 16)), a[2] @ b[2]
+    return gemmgen.gemm_grouped, arrays, options, list(zip(d, expected, strict=True))
+
+
 def reduced(place):
     (a, b, ends), _, ((d, whole),) = ragged_rows(place)[1:]
     rows, columns, largest = (place.output(x, "float32") for x in [(400,), (3, 136), ()])
@@ -211,7 +232,7 @@ def reduced_groups(place):
 
 CALLS = [plain, unaligned, long_sum, tiny, two_batch_axes, integers, vector, epilogue]
 CALLS += [array, grouped, uneven, ragged_rows, ragged_sums, taken_rows, taken_depths]
-CALLS += [counted, reduced, reduced_groups]
+CALLS += [counted, block_sparse, segments_of_groups, reduced, reduced_groups]
 """Given a place: a function, its arrays and options, and what each output must then be."""
 
 

@@ -131,8 +131,9 @@ static inline int gg_overlaps(const gg_operand *out, const gg_operand *other, in
 /* `out` is the first output. An empty problem's addresses are not followed. */
 static inline int gg_check_entries(const gg_operand *x, const gg_operand *out, int64_t count) {
   const void *const *entries = x->address;
-  for (int64_t p = 0; p < count; p++)
-    if (!entries[p] && !gg_is_empty_in(x, p) && !gg_is_empty_in(out, p)) return GEMMGEN_BAD_POINTER;
+  for (int64_t p = 0; p < (x->members ? *x->members : count); p++)
+    if (!entries[p] && !gg_is_empty_in(x, p) && (x->members || !gg_is_empty_in(out, p)))
+      return GEMMGEN_BAD_POINTER;
   return 0;
 }
 
@@ -149,6 +150,7 @@ static inline int gg_check_output(const gg_operand *operands, int number, int64_
     /* Only the tables' sizes are known in a grouped call. */
     if (x->is_ignored || x->is_grouped != out->is_grouped || (GG_ON_A_CARD && x->is_table)) continue;
     int64_t pairs = out->is_table || x->is_table ? count : 1;
+    if (x->members) pairs = gg_least(pairs, *x->members);
     if (gg_overlaps(out, x, pairs, 0, is_first && x->may_be_the_output)) return GEMMGEN_OVERLAP;
   }
   return 0;
@@ -191,6 +193,15 @@ static inline int gg_check_cuts(const void *ends, int element, int64_t count, in
     if (end < start || end > total) return GEMMGEN_BAD_OFFSETS;
     start = must_rise ? end : 0;
   }
+  return 0;
+}
+
+/* Each product of a grouped call has its segment's size. */
+static inline int gg_check_members(const void *ends, int element, int64_t count,
+                                   const int64_t *sizes, const int64_t *of_products) {
+  for (int64_t p = 0, member = 0; !GG_ON_A_CARD && p < count; p++)
+    for (; member < gg_integer(ends, element, p); member++)
+      if (of_products[member] != sizes[p]) return GEMMGEN_BAD_SIZE;
   return 0;
 }
 

@@ -16,7 +16,8 @@ def folder(
     name: str, fold: Fold, given: Spec, folded: Spec, old: Slots, new: Slots
 ) -> Iterator[str]:
     """The function that replaces the slots of the call as given, and says whether it could."""
-    levels: Levels = {axis: (x,) for axis, x in zip(BATCH_AXES, fold.batch or [""], strict=False)}
+    batch = *(fold.batch or [""]), *given.summed_axes
+    levels: Levels = {axis: (x,) for axis, x in zip(BATCH_AXES, batch, strict=False)}
     levels |= {"m": fold.m, "n": fold.n, "k": ("k",)}
     yield f"static int {name}(int64_t *v) {{"
     yield "  int64_t w[GG_SLOTS] = {0};"

@@ -8,11 +8,15 @@ from gemmgen.model.roles import Place, argument_name, index_of
 from gemmgen.model.spec import Operand, Spec
 
 _SIZES = {"": "sizes", "offsets": "{} is that of all groups", "counts": "{} is the capacity"}
-_CUTTERS = {"offsets": "each group's end", "counts": "how many rows each problem has"}
+_CUTTERS = {
+    "offsets": "each group's end",
+    "counts": "how many rows each problem has",
+    "segments": "where each problem's products end",
+}
 
 
 def batch_axes(spec: Spec) -> str:
-    return spec["d"].batch_axes if spec.mode == "strided" else "p"
+    return spec["a"].batch_axes if spec.mode == "strided" else "p"
 
 
 def batch_member(spec: Spec, name: str, axis: str) -> str:
@@ -45,16 +49,21 @@ def members(spec: Spec) -> Iterator[tuple[str, str]]:
     rank = len(batch_axes(spec))
     dimension = f"[{rank}]" * (rank > 1)
     yield "size_t size", "sizeof this struct"
-    yield f"int64_t batch_count{dimension}", "groups" if spec.packed_axis else "problems"
+    summed = f", and then {len(spec.summed_axes)} to add up along" * bool(spec.summed_axes)
+    yield f"int64_t batch_count{dimension}", "groups" if spec.packed_axis else "problems" + summed
+    if spec.has_segments:
+        yield "int64_t product_count", "the factors have a matrix for each, and k is one's"
     gated = "; n counts the columns of b, and the outputs have half as many" * bool(spec["b"].gate)
     if spec.mode == "grouped":
         yield "const int64_t *m, *n, *k", f"each problem's, on the device{gated}"
+        if spec.has_segments:
+            yield "const int64_t *product_m, *product_n", "each product's, as k then is"
         yield (
             "int64_t typical_m, typical_n, typical_k",
             "these guide only the speed; 0 for as planned",
         )
         if needs_half_n(spec):
-            yield "const int64_t *half_n", "likewise, each n / 2"
+            yield "const int64_t *half_n", "likewise, b's n / 2"
         if spec.has_exact_sums:
             yield "int64_t largest_k", "promised of every k, or 0; up to 131071 is faster"
         if spec.has_reductions:

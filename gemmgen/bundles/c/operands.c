@@ -23,6 +23,7 @@ typedef struct {
   int blocks[GG_MOST_AXES]; /* how many positions share a stored element; 0 is as 1 */
   int64_t picks, offset, alignment, length_alignment;
   int64_t sizes[GG_MOST_AXES], strides[GG_MOST_AXES];
+  const int64_t *members; /* with segments, how many matrices a factor has */
   const int64_t *size_columns[2], *stride_columns[2];
 } gg_operand;
 

@@ -13,8 +13,10 @@ from gemmgen.bundles.c.members import (
     stride_member,
 )
 from gemmgen.bundles.c.names import identifier
+from gemmgen.calls.segments import SHORTEST_STEP
 from gemmgen.model import facts, fields
 from gemmgen.model.dtypes import INTEGERS, NIBBLES
+from gemmgen.model.errors import ArgumentError
 from gemmgen.model.problem import Problem
 from gemmgen.model.roles import Place, index_of, whole_of
 from gemmgen.model.spec import Operand, Spec
@@ -23,11 +25,13 @@ MEMORY, WORKSPACE_BYTES = "memory", "workspace_bytes"
 COMMON = (
     *(fields.COUNT, "m", "n", "k", *map(facts.largest, "mn"), facts.PROCESSORS, facts.LIMIT),
     *(facts.CLUSTERS_OF_FOUR, facts.KNOWS_SIZES, ignored.ROW_SLOT, ignored.ROW_BYTES),
+    *(fields.MEMBERS, fields.MEMBER_K),
     *(MEMORY, WORKSPACE_BYTES, fields.WORKSPACE, fields.WORKERS, fields.LAUNCH_NUMBER),
 )
 """The slots that the fixed sources use, each as GG_ and its name."""
 # An array's size where the tables' smaller ones count. It is even, for a gate.
 _UNBOUNDED = 2**31 - 2
+_MOST_BATCH_AXES = 8  # With a matrix's two, GG_MOST_AXES.
 
 
 class Slots:
@@ -78,13 +82,22 @@ def reader(name: str, spec: Spec, planned: Problem, slots: Slots, is_edited: boo
     A query for the workspace may come before the operands are placed or their tables filled, so
     only one that `is_a_call` has those checked. Edited IR may read what BLAS's rules ignore.
     """
+    if len(batch_axes(spec)) > _MOST_BATCH_AXES:
+        raise ArgumentError(
+            f"{name} has {len(batch_axes(spec))} batch axes that do not merge;"
+            f" a bundle takes {_MOST_BATCH_AXES}"
+        )
     yield f"static int gg_read_{name}(const {name}_args *given, int64_t *v, int is_a_call) {{"
     yield "  if (!given || given->size != sizeof *given) return GEMMGEN_WRONG_STRUCT;"
     yield f"  {name}_args own = *given, *args = &own;"
     if spec.mode == "grouped" and spec.has_exact_sums:
         promised = "args->largest_k > 0 ? args->largest_k : INT32_MAX"
         yield f"  {slots.value(facts.largest('k'))} = {promised};"
-    lines = *_sizes(spec, planned, is_edited), *_operands(spec, slots, is_edited), *_checks(spec)
+    lines = (
+        *_sizes(spec, planned, is_edited),
+        *(_joined_depths(spec, slots) if spec.is_joined else ()),
+    )
+    lines += *_operands(spec, slots, is_edited), *_checks(spec)
     yield from (f"  {line}" for line in lines)
     yield "}"
 
@@ -92,18 +105,22 @@ def reader(name: str, spec: Spec, planned: Problem, slots: Slots, is_edited: boo
 def _sizes(spec: Spec, planned: Problem, is_edited: bool) -> Iterator[str]:
     counts = [f"args->{batch_member(spec, 'batch_count', x)}" for x in batch_axes(spec)]
     given = [f"args->{'typical_' * (spec.mode == 'grouped')}{axis}" for axis in "mnk"]
-    for size in (*counts, *given):
+    for size in (*counts, *["args->product_count"] * spec.has_segments, *given):
         yield f"if (!gg_is_size({size})) return GEMMGEN_BAD_SIZE;"
     for axis in (x for x in "mnk" if _is_even(spec, x) and spec.mode != "grouped"):
         yield f"if (args->{axis} % 2) return GEMMGEN_BAD_SIZE;"
     yield from () if is_edited else ignored.without_k(spec)
-    yield f"v[GG_count] = {counts[0]};"
-    for count in counts[1:]:
-        yield f"v[GG_count] = gg_times(v[GG_count], {count});"
-        yield "if (!gg_is_size(v[GG_count])) return GEMMGEN_BAD_SIZE;"
+    kept = len(counts) - len(spec.summed_axes)
+    yield from _product("count", counts[:kept])
+    if spec.is_joined:
+        yield from _product("members", counts[kept:] or ["args->product_count"])
     for axis, size in zip("mnk", given, strict=True):
         own = f"({size} + 1) / 2" if spec.width(axis) > 1 else size
-        own = f"{size} ? {own} : {max(planned.size(axis), 1)}" if spec.mode == "grouped" else own
+        own = (
+            f"{size} ? {own} : {max(planned.product_size(axis), 1)}"
+            if spec.mode == "grouped"
+            else own
+        )
         yield f"v[GG_{axis}] = {own};"
     for axis, largest in zip("mn", planned.largest, strict=True):
         least = largest if spec.mode == "grouped" else 0
@@ -122,6 +139,31 @@ def _sizes(spec: Spec, planned: Problem, is_edited: bool) -> Iterator[str]:
     if spec.packed_axis:
         groups = "gg_most(v[GG_count], 1)"
         yield f"v[GG_{spec.split}] = (v[GG_{spec.split}] + {groups} - 1) / {groups};"
+
+
+def _product(slot: str, counts: list[str]) -> Iterator[str]:
+    yield f"v[GG_{slot}] = {counts[0]};"
+    for count in counts[1:]:
+        yield f"v[GG_{slot}] = gg_times(v[GG_{slot}], {count});"
+        yield f"if (!gg_is_size(v[GG_{slot}])) return GEMMGEN_BAD_SIZE;"
+
+
+def _joined_depths(spec: Spec, slots: Slots) -> Iterator[str]:
+    """As in `calls/segments.py`."""
+    steps = f"gg_times(v[GG_members], v[GG_k] / {SHORTEST_STEP} + 1)"
+    yield f"if (!gg_is_size({steps})) return GEMMGEN_BAD_SIZE;"
+    longest, among = (
+        slots.value(facts.largest("k")),
+        "gg_most(v[GG_count], 1)" if spec.has_segments else "1",
+    )
+    each = longest if spec.mode == "grouped" and spec.has_exact_sums else "v[GG_k]"
+    yield f"{longest} = gg_least(v[GG_members] * gg_least({each}, INT32_MAX), INT32_MAX);"
+    yield "v[GG_member_k] = v[GG_k];"
+    yield f"v[GG_k] = gg_least((v[GG_members] * v[GG_k] + {among} - 1) / {among}, INT32_MAX);"
+
+
+def _column(spec: Spec, axis: str, is_a_members: bool) -> str:
+    return f"args->{'product_' * (spec.has_segments and is_a_members and axis != 'k')}{axis}"
 
 
 def _is_even(spec: Spec, axis: str) -> bool:
@@ -163,12 +205,22 @@ def _operands(spec: Spec, slots: Slots, is_edited: bool) -> Iterator[str]:
 
 def _checks(spec: Spec) -> Iterator[str]:
     yield "if (status || !is_a_call) return status;"
+    products = "v[GG_members]" if spec.has_segments else "v[GG_count]"
     for axis in "mnk" if spec.mode == "grouped" else "":
         largest = f"args->largest_{axis}" if spec.has_reductions and axis != "k" else "INT32_MAX"
-        arguments = f"args->{axis}, v[GG_count], {1 + _is_even(spec, axis)}, {largest}"
-        yield f"if ((status = gg_check_sizes({arguments}))) return status;"
+        counts = {f"args->{axis}": "v[GG_count]", _column(spec, axis, True): products}
+        for column, count in counts.items():
+            arguments = f"{column}, {count}, {1 + _is_even(spec, axis)}, {largest}"
+            yield f"if ((status = gg_check_sizes({arguments}))) return status;"
     if needs_half_n(spec):
-        yield "if ((status = gg_check_halves(args->half_n, args->n, v[GG_count]))) return status;"
+        arguments = f"args->half_n, {_column(spec, 'n', True)}, {products}"
+        yield f"if ((status = gg_check_halves({arguments}))) return status;"
+    if spec.has_segments:
+        ends = "args->segments, sizeof *args->segments, v[GG_count]"
+        yield f"if ((status = gg_check_cuts({ends}, v[GG_members], 1))) return status;"
+        for axis in "mn" if spec.mode == "grouped" else "":
+            arguments = f"{ends}, args->{axis}, args->product_{axis}"
+            yield f"if ((status = gg_check_members({arguments}))) return status;"
     if spec.split:
         cutter, length = f"args->{spec.cutter}", f"given->{spec.split}"
         arguments = (
@@ -187,7 +239,10 @@ def _described(spec: Spec, operand: Operand) -> dict[str, str | int]:
     name = operand.name
     is_table, unit = operand.storage == "table", operand.unit_axis
     strides = [stride_member(spec, operand, axis) for axis in operand.axes]
-    columns = {x: "0" if operand.repeats_along(x) else f"args->{x}" for x in operand.axes}
+    is_a_member = spec.has_segments and operand.is_of_a_factor
+    columns = {
+        x: "0" if operand.repeats_along(x) else _column(spec, x, is_a_member) for x in operand.axes
+    }
     # The command line's --scaleC makes C an extra.
     may_be_c = operand.role.may_be_the_output or operand.role.place == Place.EXTRA
     described: dict[str, str | int] = {
@@ -199,6 +254,7 @@ def _described(spec: Spec, operand: Operand) -> dict[str, str | int]:
         "is_ignored": ignored.is_ignored(spec, operand),
         "may_be_the_output": _is_placed_like_the_output(spec, operand) if may_be_c else 0,
         "is_output": int(operand.role.is_written),
+        "members": "v + GG_members" * is_a_member,
         **rows_of(operand, spec.split),
     }
     if name == "b" and needs_half_n(spec):
@@ -259,6 +315,8 @@ def _is_half_as_wide(spec: Spec, operand: Operand, axis: str) -> bool:
 
 
 def _size(spec: Spec, operand: Operand, axis: str) -> str:
+    if axis in operand.batch_axes and spec.has_segments and operand.is_of_a_factor:
+        return "args->product_count"
     if axis in operand.batch_axes:
         return f"args->{batch_member(spec, 'batch_count', axis)}"
     if spec.mode == "grouped":
