@@ -5,6 +5,7 @@ import gemmgen
 import gemmgen.log
 from gemmgen import Pointers
 from gemmgen.calls.lookup import forget_choices
+from gemmgen.calls.options import SUBSCRIPTS
 from gemmgen.cli.sources import Problems
 from gemmgen.model.selection import Sizes
 from gemmgen.plans.planned import MODES, bind_in_order
@@ -41,7 +42,7 @@ def on_the_device(place):
 def contracted(place):
     a, b, d = place.integers(5, 3, 8, 20), place.integers(3, 4, 9, 20), place.output((5, 4, 8, 9))
     arrays, expected = (place.input(a), place.input(b)), np.einsum("aebf,ecdf->acbd", a, b)
-    return gemmgen.einsum, ("aebf,ecdf->acbd", *arrays), {"out": d.array}, [(d, expected)]
+    return gemmgen.gemm, arrays, {"out": d.array, SUBSCRIPTS: "aebf,ecdf->acbd"}, [(d, expected)]
 
 
 @pytest.mark.parametrize("make", [*calls.CALLS, contracted, backwards, in_records, on_the_device])

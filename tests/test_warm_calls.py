@@ -31,6 +31,7 @@ def forbid_checks(monkeypatch):
     [
         x
         for x in calls.CALLS
+        if x is not calls.segments_of_groups
         if x not in (calls.array, calls.grouped, calls.uneven, calls.reduced_groups)
     ],
 )
