@@ -19,7 +19,7 @@ try:
 except ImportError:
     sys.exit("the benchmarks need the torch extra: install gemmgen[torch]")
 
-from benchmarks import layer, report  # noqa: E402
+from benchmarks import contractions, layer, report  # noqa: E402
 from benchmarks.everyday_sweep import everyday_draws  # noqa: E402
 from benchmarks.measure import Method, NoPeerError, WrongResultError, compile_ahead, measure  # noqa: E402
 from benchmarks.result import Result, Run  # noqa: E402
@@ -34,7 +34,7 @@ _SWEEPS = {"sweep": random_rows, "everyday-sweep": everyday_draws}
 
 
 def main(
-    names: Annotated[list[str] | None, typer.Argument(help="Else all but the sweeps.")] = None,
+    names: Annotated[list[str] | None, typer.Argument(help="Else all but sweeps and jax.")] = None,
     cpu: Annotated[bool, typer.Option("--cpu", help="Run the CPU's rows, card or not.")] = False,
     every_config: Annotated[bool, typer.Option("--every-config", help="Time each one.")] = False,
     triton: Annotated[bool, typer.Option(help="Tune a Triton peer for each row.")] = True,
@@ -55,7 +55,10 @@ def main(
     others["scaling"] = partial(
         report.print_scaling, [x for x in suite if "-" not in x.family], device
     )
+    others["jax"] = partial(report.print_jax, [x for x in suite if x.family == "experts"])
+    contracted = contractions.families()
     known = {x for row in listed for x in (row.family, row.name)}.union(*(x.names for x in cases))
+    known |= {*contracted, *(x.name for each in contracted.values() for x in each)}
     for name in asked - {*_SWEEPS, *others, *known}:
         sys.exit(f"the suite has no family or row called {name!r} for {device}")
     host = f"{host_chip().name}, {thread_count()} threads"
@@ -77,7 +80,11 @@ def main(
     if save:
         save.write_bytes(msgspec.json.encode(Run(machine, results)))
     _run_layers([x for x in cases if not asked or x.names & asked], method, failures)
-    for name in (x for x in others if not asked or x in asked):
+    for family, each in contracted.items():
+        wanted = [x for x in each if not asked or {family, x.name} & asked]
+        _run_contractions(family, wanted, method, failures)
+    # JAX takes most of a card's memory for itself.
+    for name in (x for x in others if x in asked or (not asked and x != "jax")):
         others[name]()
     if failures:
         sys.exit("\n".join(failures))
@@ -112,6 +119,21 @@ def _run_layers(cases: list[layer.Case], method: Method, failures: list[str]) ->
         except (WrongResultError, Error) as error:
             failures.append(f"{case.name}: {error}")
             print(failures[-1], file=sys.stderr)
+
+
+def _run_contractions(
+    family: str, cases: list[contractions.Case], method: Method, failures: list[str]
+) -> None:
+    contractions.compile_ahead(cases, method.device)
+    speeds = []
+    for case in cases:
+        try:
+            seconds = contractions.timed(case, method.device, method.rounds)
+            speeds.append(report.print_against_the_fastest(family, case.name, seconds))
+        except (WrongResultError, Error) as error:
+            failures.append(f"{case.name}: {error}")
+            print(failures[-1], file=sys.stderr)
+    report.print_mean(family, speeds)
 
 
 if __name__ == "__main__":

@@ -4,11 +4,12 @@ from statistics import geometric_mean, median
 
 from benchmarks import layer
 from benchmarks.host import host_rows
+from benchmarks.jax_rows import jax_rows
 from benchmarks.result import Result
 from benchmarks.scaling import tenfold_growth
 from benchmarks.suite import Row
 
-_COLUMNS = "{:<14}{:<22}{:>11}{:>11}{:>11}{:>9}{:>9}{:>7}  {}"
+_COLUMNS = "{:<14}{:<24}{:>11}{:>11}{:>11}{:>9}{:>9}{:>7}  {}"
 _WORST_ROWS = 5
 _CLIFF = 0.8
 
@@ -65,6 +66,24 @@ def print_scaling(rows: list[Row], device: str) -> None:
 def print_host(device: str) -> None:
     for row in host_rows(device):
         _print_pair("host", *row)
+
+
+def print_jax(rows: list[Row]) -> None:
+    for row in jax_rows([x for x in rows if (x.mode, x.split) == ("ragged", "m")]):
+        _print_pair("jax", *row)
+
+
+def print_against_the_fastest(family: str, row: str, seconds: dict[str, float]) -> float:
+    """gemmgen's seconds come first. Returns its speed."""
+    own, *peers = seconds
+    peer = min(peers, key=seconds.__getitem__)
+    _print_pair(family, row, seconds[own], seconds[peer], peer)
+    return seconds[peer] / seconds[own]
+
+
+def print_mean(family: str, speeds: list[float]) -> None:
+    if speeds:
+        print(f"{family}: geometric mean of {len(speeds)} rows: {geometric_mean(speeds):.2f}\n")
 
 
 def print_layer_row(timed: layer.Timed) -> None:

@@ -18,6 +18,7 @@ SIGNATURES = {
     "gemm": LISTED,
     "gemm_array": LISTED,
     "gemm_grouped": LISTED,
+    "einsum": "(subscripts, *operands, out=None, **options)",
     "gemm_ragged": "(a, b, offsets, c=None, *, out=None, **options)",
     "Pointers": (
         "(addresses, dtype, shape, strides=None, *, offset=0, alignment=None, max_shape=None)"
@@ -43,6 +44,7 @@ SIGNATURES = {
         "(x, ids, weights, up, down, *, up_bias=None, down_bias=None, up_scale=None,"
         " down_scale=None, activation=None, gate=None, epilogue=None, quantize=None)"
     ),
+    "torch.einsum": "(subscripts, *operands, **options)",
     "torch.gemm": f"(a, b, c=None, *, {FUSED}, **options)",
     "torch.gemm_ragged": f"(a, b, offsets, c=None, *, {FUSED}, **options)",
     "torch.grouped_mm": (
