@@ -3,8 +3,12 @@
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
+import jax
+
+import gemmgen.jax
 from benchmarks.everyday import group_sizes
 from benchmarks.suite import Row
 
@@ -13,10 +17,6 @@ _CALLS, _ROUNDS = 10, 5
 
 def jax_rows(rows: Sequence[Row]) -> Iterator[tuple[str, float, float, str]]:
     """A name, gemmgen's seconds, JAX's, and a remark."""
-    import jax
-
-    import gemmgen.jax
-
     for row in rows:
         keys = jax.random.split(jax.random.key(0), 3)
         shapes = (row.m, row.k), (row.batch, row.k, row.n), (row.m, row.n)
@@ -25,24 +25,24 @@ def jax_rows(rows: Sequence[Row]) -> Iterator[tuple[str, float, float, str]]:
         )
         sizes = jax.numpy.array(group_sizes(row.m, row.batch), "int32")
 
-        def forward(dot: Any) -> Any:
-            return jax.jit(lambda a, b, sizes, _: dot(a, b, sizes))
-
-        def backward(dot: Any) -> Any:
-            return jax.jit(lambda a, b, sizes, x: jax.vjp(lambda *y: dot(*y, sizes), a, b)[1](x))
-
-        for remark, jitted in (("jax.lax.ragged_dot", forward), ("both its gradients", backward)):
+        for remark, use in (("jax.lax.ragged_dot", _forward), ("both its gradients", _backward)):
             ours, theirs = (
-                _seconds(jitted(x), a, b, sizes, gradient)
+                _seconds(jax.jit(partial(use, x)), a, b, sizes, gradient)
                 for x in (gemmgen.jax.ragged_dot, jax.lax.ragged_dot)
             )
             yield row.name, ours, theirs, remark
 
 
+def _forward(dot: Any, a: Any, b: Any, sizes: Any, gradient: Any) -> Any:
+    return dot(a, b, sizes)
+
+
+def _backward(dot: Any, a: Any, b: Any, sizes: Any, gradient: Any) -> Any:
+    return jax.vjp(lambda x, y: dot(x, y, sizes), a, b)[1](gradient)
+
+
 def _seconds(function: Callable[..., Any], *arguments: Any) -> float:
     """By the wall clock, over calls that follow one another."""
-    import jax
-
     jax.block_until_ready(function(*arguments))
     times = []
     for _ in range(_ROUNDS):

@@ -4,7 +4,6 @@ from statistics import geometric_mean, median
 
 from benchmarks import layer
 from benchmarks.host import host_rows
-from benchmarks.jax_rows import jax_rows
 from benchmarks.result import Result
 from benchmarks.scaling import tenfold_growth
 from benchmarks.suite import Row
@@ -69,6 +68,9 @@ def print_host(device: str) -> None:
 
 
 def print_jax(rows: list[Row]) -> None:
+    # No other row needs JAX.
+    from benchmarks.jax_rows import jax_rows
+
     for row in jax_rows([x for x in rows if (x.mode, x.split) == ("ragged", "m")]):
         _print_pair("jax", *row)
 

@@ -101,7 +101,8 @@ def cycles(case: GpuCase, config: StagedConfig) -> float:
     share = {down: tile.size(down) // config.warps[0], across: tile.size(across) // config.warps[1]}
     tiles = {axis: average_tiles(problem, axis, tile.size(axis)) for axis in "mnk"}
     busy = prod(average_tiles(problem, x, size) / tiles[x] for x, size in share.items())
-    busy += costs.idle_warp * (warps - busy)
+    # In a table, edges are everywhere, so no full tile takes the turns that an idle warp leaves.
+    busy += (1 if spec.mode == "grouped" else costs.idle_warp) * (warps - busy)
     slices, deepest, cutting = slicing.cuts(
         case, config, geometry.sliced_residents(spec, config, chip)
     )
