@@ -36,6 +36,7 @@ class Family(NamedTuple):
     weaves_gates: bool = False  # Whether it takes an interleaved gate as one wide product.
     reduces: bool = False  # Whether it takes reduced or quantized outputs, where k is not sliced.
     widens: bool = False  # Whether it takes quantized factors.
+    joins: bool = False  # Whether its k runs on through the members of a segment.
     unrolls_k: bool = False  # Whether every sum must be exactly as long as its tile is deep.
     exact_axes: Callable[[Any, Spec], str] = lambda config, spec: ""  # Those with one size only.
     shortlisted_as: Callable[[Any], Config] | None = None  # Given if a shortlist limits defaults.
@@ -48,6 +49,7 @@ FAMILIES: dict[type[Config], Family] = {
         tiny_cpu,
         "heuristics.tiny_cpu",
         "cpu.workers:claim_problems",
+        joins=True,
         unrolls_k=True,
         exact_axes=tiny_cpu.exact_axes,
     ),
@@ -62,6 +64,7 @@ FAMILIES: dict[type[Config], Family] = {
         cpu,
         "heuristics.cpu",
         "cpu.workers:claim_tiles",
+        joins=True,
         is_general=True,
         widens=True,
         reduces=True,
@@ -71,6 +74,7 @@ FAMILIES: dict[type[Config], Family] = {
         tiny,
         "heuristics.tiny",
         "gpu.tiny.kernel:entries",
+        joins=True,
         exact_axes=lambda config, spec: config.exact,
     ),
     configs.HopperConfig: Family(
@@ -78,6 +82,7 @@ FAMILIES: dict[type[Config], Family] = {
         hopper,
         "heuristics.hopper",
         "cuda.hopper.kernel:entries",
+        joins=True,
         widens=True,
         reduces=True,
         weaves_gates=True,
@@ -88,6 +93,7 @@ FAMILIES: dict[type[Config], Family] = {
         staged,
         "heuristics.staged",
         "gpu.staged.kernel:entries",
+        joins=True,
         is_general=True,
         widens=True,
         reduces=True,

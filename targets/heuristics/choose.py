@@ -167,6 +167,7 @@ def _offered(case: Case[Any, Any], for_a_shortlist: bool = False) -> list[Config
         for kind, family in FAMILIES.items()
         if family.runs_on(case.chip) and (family.shortlisted_as or not for_a_shortlist)
         if family.reduces or not reduces
+        if family.joins or not case.problem.spec.is_joined
         if family.widens or not case.problem.spec.quantized
         for config in _HEURISTICS[kind].candidates(case)
         if not (reduces and config.sliced)

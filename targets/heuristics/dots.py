@@ -30,7 +30,7 @@ def candidates(case: GpuCase) -> Iterator[DotsConfig]:
     spec, (m, n, k) = problem.spec, map(problem.size, "mnk")
     is_few = m * n <= _MOST_RESULTS and k >= max(_LEAST_TERMS, 2 * min(m, n))
     is_plain = not (has_uneven_sizes(spec) or spec.has_picked_rows or spec.has_indices)
-    if not is_plain or spec.is_joined or problem.is_empty or not is_few:
+    if not is_plain or problem.is_empty or not is_few:
         return
     for whole in dict.fromkeys(_config(problem, side) for side in _LONGEST_SIDES):
         for config in (whole, msgspec.structs.replace(whole, sliced=True)):

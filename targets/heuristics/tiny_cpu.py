@@ -60,4 +60,8 @@ def cycles(case: CpuCase, config: TinyCpuConfig) -> float:
     each = spec.real_products * vectors * (k / costs.vector_fmas + 1) + parts * gathered
     if config.lanes == 1 and not config.in_strips:
         each = max(each, k * _FMA_LATENCY - _OVERLAPPED_CYCLES)
-    return max(problem.products, problem.count) * each / known(threads_for(call, unpacked_cycles(call, spec, chip)))
+    return (
+        max(problem.products, problem.count)
+        * each
+        / known(threads_for(call, unpacked_cycles(call, spec, chip)))
+    )
