@@ -125,7 +125,7 @@ def _random(shape: Sequence[int], dtype: str, device: str) -> Tensor:
 
 def _tolerance(factor: Tensor) -> float:
     sums = torch.finfo(torch.promote_types(factor.dtype, torch.float32)).eps
-    return max(2 * torch.finfo(factor.dtype).eps, _ROUNDINGS**2 * sums)
+    return float(max(2 * torch.finfo(factor.dtype).eps, _ROUNDINGS**2 * sums))
 
 
 def _as_tensor(result: Any) -> Tensor:

@@ -12,7 +12,7 @@ import gemmgen
 from gemmgen.calls.options import Options
 
 NAMES = [*gemmgen.__all__, "Pointers.of", "torch.gemm", "torch.gemm_ragged", "torch.grouped_mm"]
-NAMES += ["jax.gemm", "jax.ragged_dot"]
+NAMES += ["torch.einsum", "jax.gemm", "jax.ragged_dot"]
 METHODS = ["Plan.__call__", "Plan.ir", "Plan.with_ir", "Quantized.dequantize"]
 
 

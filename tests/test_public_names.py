@@ -58,7 +58,7 @@ SIGNATURES = {
     ),
 }
 VALUES = "COLUMN PROBLEM ROW Error Plan Plan.config Plan.workspace_bytes"
-OPTIONS = """alpha beta bias counts activation gate epilogue extras scale_a scale_b scale_d
+OPTIONS = """alpha beta bias counts segments activation gate epilogue extras scale_a scale_b scale_d
 out_dtype conj_a conj_b batch_axis compute stream config max_workspace check"""
 TARGETS = "x86-64-v3 x86-64-v4 aarch64 sm_80 sm_89 sm_90a gfx90a gfx942 gfx950 gfx1100 gfx1201"
 PROBLEM_FLAGS = """
@@ -70,14 +70,14 @@ PROBLEM_FLAGS = """
 --use_e --aux_type --scaleA --scaleB --scaleC --scaleD --scaleAlpha_vector --array --table --number
 --conjugate --epilogue --extras --config --workspace --name -v --verify --verify_strict -i --iters
 -j --cold_iters --rotating --initialization --device --print_kernel_info --log_function_name --from
---yaml --take --max_sms --batch_invariant --gradient --amaxD
+--yaml --take --summed_axes --max_sms --batch_invariant --gradient --amaxD
 --a_format --b_format --int4_encoding --scaleABlockRowSize --scaleABlockColSize --scaleBBlockRowSize
 --scaleBBlockColSize
 """
 OWN_FLAGS = {
-    "bench": "--target --json",
+    "bench": "--target --json --input",
     "tune": "--target",
-    "build": "-o --output --target --vmfb",
+    "build": "-o --output --target --vmfb --input --blas --shape",
     "ir": "--target --stage --input -o --output -q --quiet",
 }
 
