@@ -14,6 +14,7 @@ from gemmgen.model.problem import Alignment, Problem
 from gemmgen.model.selection import Sizes
 from gemmgen.model.spec import Spec
 from gemmgen.store import folder, publish
+from gemmgen.targets.chip import lineage
 from gemmgen.targets.heuristics.choose import Machine
 
 
@@ -74,14 +75,11 @@ def predates_folding(problem: Problem, machine: Machine, limit: int | None) -> b
 
 
 def _found(problem: Problem, machine: Machine, limit: int | None) -> Record | None:
-    sizes, alike = (
-        Sizes.of(problem),
-        _records(_folder()).get((machine.chip.name, problem.spec, limit)),
-    )
+    """A chip runs all configurations of those that it extends, so their records serve too."""
+    sizes, records, targets = Sizes.of(problem), _records(_folder()), lineage(machine.chip.name)
+    alike = (x for name in targets[::-1] for x in records.get((name, problem.spec, limit), ()))
     by_card = {
-        x.card: x
-        for x in alike or ()
-        if (x.key.sizes, x.key.alignments) == (sizes, problem.alignments)
+        x.card: x for x in alike if (x.key.sizes, x.key.alignments) == (sizes, problem.alignments)
     }
     return by_card.get(machine.card or min(by_card, default=""))
 

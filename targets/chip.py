@@ -1,9 +1,10 @@
 """Chips as data: one TOML file each, in chips/."""
 
+import ctypes
 import tomllib
 from functools import cache
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -17,7 +18,8 @@ _FOLDER = Path(__file__).with_name("chips")
 class CpuChip(msgspec.Struct, frozen=True, cache_hash=True, tag_field="kind", tag="cpu"):
     """A processor. /proc/cpuinfo shows its `host_flags` on a host that can run its code.
 
-    One instruction loads part of a vector if its elements have one of the `masked_sizes`.
+    One instruction loads part of a vector if its elements have one of the `masked_sizes`. A chip
+    that `extends` another has all of its fields, further flags, and `atoms` from `cpu/atoms.py`.
     """
 
     name: str
@@ -28,6 +30,8 @@ class CpuChip(msgspec.Struct, frozen=True, cache_hash=True, tag_field="kind", ta
     register_rows: int
     register_vectors: int
     masked_sizes: tuple[int, ...] = ()
+    extends: str = ""
+    atoms: tuple[str, ...] = ()
 
     @property
     def has_mask_registers(self) -> bool:
@@ -133,10 +137,24 @@ Chip = CpuChip | CardChip
 
 @cache
 def chips() -> dict[str, Chip]:
-    return {
-        path.stem: msgspec.convert({"name": path.stem, **tomllib.loads(path.read_text())}, Chip)
-        for path in sorted(_FOLDER.glob("*.toml"))
-    }
+    """By name, but each after the one that it extends."""
+    names = sorted((x.stem for x in _FOLDER.glob("*.toml")), key=lambda x: lineage(x)[::-1])
+    return {name: msgspec.convert(_fields(name), Chip) for name in names}
+
+
+@cache
+def _fields(name: str) -> dict[str, Any]:
+    own = {"name": name, **tomllib.loads((_FOLDER / f"{name}.toml").read_text())}
+    if "extends" not in own:
+        return own
+    base = _fields(own["extends"])
+    return base | own | {"host_flags": base["host_flags"] + own["host_flags"]}
+
+
+def lineage(name: str) -> list[str]:
+    """A target, and then those that it extends."""
+    base = _fields(name).get("extends")
+    return [name, *lineage(base)] if base else [name]
 
 
 def chip_named(target: object) -> Chip:
@@ -153,16 +171,24 @@ def host_flags() -> frozenset[str]:
 
 
 def runs_on_host(chip: CpuChip) -> bool:
-    return host_flags().issuperset(chip.host_flags)
+    has_the_flags = host_flags().issuperset(chip.host_flags)
+    return has_the_flags and ("amx_tile" not in chip.host_flags or may_use_tiles())
+
+
+@cache
+def may_use_tiles() -> bool:
+    """Asks Linux for AMX's registers, for all threads and forks. Without that, their use faults."""
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    return not ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data)
 
 
 @cache
 def host_chip() -> CpuChip:
-    """The widest level that this processor runs."""
+    """The widest level that this processor runs, with the most extensions."""
     usable = [x for x in chips().values() if isinstance(x, CpuChip) and runs_on_host(x)]
     if not usable:
         raise DeviceError("this processor has none of AVX-512, AVX2 and NEON")
-    return max(usable, key=lambda chip: chip.vector_bytes)
+    return max(usable, key=lambda chip: (chip.vector_bytes, len(chip.host_flags)))
 
 
 @cache

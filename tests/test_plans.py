@@ -9,7 +9,7 @@ import gemmgen
 from gemmgen import Placeholder, Pointers
 from gemmgen.targets.chip import CpuChip, chips, runs_on_host
 
-CPU_LEVELS = [name for name, chip in chips().items() if isinstance(chip, CpuChip)]
+CPU_LEVELS = [name for name, x in chips().items() if isinstance(x, CpuChip) and not x.extends]
 
 
 def test_planning_runs_nothing_and_keeps_no_array(place):

@@ -14,27 +14,32 @@ SMALL = "cpu-small-256x256x256"
 pytestmark = pytest.mark.skipif(not runs_on_host(chip_named("x86-64-v3")), reason="no masks")
 
 
-def at_the_end_of_memory(values):
-    array = fenced_on_host(2**21)[-values.nbytes :].view(values.dtype).reshape(values.shape)
+def at_the_end_of_memory(values, order):
+    array = fenced_on_host(2**21)[-values.nbytes :].view(values.dtype)
+    array = array.reshape(values.shape, order=order)
     array[...] = values
     return array
 
 
-@pytest.mark.parametrize(("target", "dtype"), [("x86-64-v3", "float64"), ("x86-64-v4", "float32")])
-def test_every_register_tile_in_one_table(host, monkeypatch, target, dtype):
+@pytest.mark.parametrize(
+    ("target", "dtype", "order"),
+    [("x86-64-v3", "float64", "C"), ("x86-64-v3", "float32", "F"), ("x86-64-v4", "float32", "C")],
+)
+def test_every_register_tile_in_one_table(host, monkeypatch, target, dtype, order):
     if not runs_on_host(chip_named(target)):
         pytest.skip(f"this host cannot run {target}")
     monkeypatch.setattr(machines, "host_chip", lambda: chip_named(target))
     widths = [0, 1, 2, 3, 4, 5, 8, 9, 16, 17, 32, 33, 48, 49, 64, 65, 71]
-    shapes = [(m, n, (m + n) % 7) for m, n in product(range(10), widths)] + [(300, 259, 3)]
+    shapes = [(m, n, (m + n) % 19) for m, n in product(range(10), widths)] + [(300, 259, 3)]
     a = [host.integers(m, k).astype(dtype) for m, _, k in shapes]
-    b = [host.integers(k, n).astype(dtype) for _, n, k in shapes]
-    b[-1] = at_the_end_of_memory(b[-1])
+    b = [host.integers(k, n).astype(dtype, order) for _, n, k in shapes]
+    b[-1] = at_the_end_of_memory(b[-1], order)
+    config = SMALL if order == "C" else "cpu-small-256x64x128"
     for threads in (1, 3):
         padded = [np.full((m + 1, n + 1), 7, dtype) for m, n, _ in shapes]
         d = [x[:-1, :-1] for x in padded]
         with gemmgen.configure(threads=threads):
-            gemmgen.gemm_grouped(a, b, d, out=d, alpha=2, beta=-1, config=SMALL)
+            gemmgen.gemm_grouped(a, b, d, out=d, alpha=2, beta=-1, config=config)
         for left, right, whole in zip(a, b, padded, strict=True):
             assert np.array_equal(whole[:-1, :-1], 2 * left @ right - 7)
             assert (whole[-1] == 7).all()

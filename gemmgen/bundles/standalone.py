@@ -17,6 +17,7 @@ from gemmgen.model.forms import Buffer, Standalone
 from gemmgen.model.problem import Problem
 from gemmgen.model.spec import Operand
 from gemmgen.plans.planned import PlannedCall
+from gemmgen.targets.cpu.atoms import ATOMS
 
 
 def standalone_recipe(name: str, planned: PlannedCall) -> Recipe:
@@ -28,8 +29,9 @@ def standalone_recipe(name: str, planned: PlannedCall) -> Recipe:
     if spec.has_indices or spec.has_reductions:
         raise ArgumentError(f"--vmfb takes no counts, take or reduction, but {name} has one")
     if isinstance(config, CpuConfig):
-        # The module has one dispatch.
-        config = msgspec.structs.replace(config, sliced=False)
+        # The module has one dispatch, and IREE's runtime does not ask Linux for AMX's registers.
+        atom = "" if config.atom and ATOMS[config.atom].form == "tiles" else config.atom
+        config = msgspec.structs.replace(config, sliced=False, atom=atom)
     recipe = msgspec.structs.replace(planned.recipe, config=config)
     prepared = prepare(cache.kernel_for(recipe), planned.problem, planned.machine.capacity, None)
     integers, reals = {x: int(y) for x, y in prepared.fields.items()}, dict[str, float]()

@@ -28,18 +28,20 @@ class CpuConfig(Struct, frozen=True, tag="cpu"):
     """Packed register tiles inside a tile that is sized for the cache.
 
     With `sliced`, several threads share each tile's sum along k. With `wide`, int8's sums have 64
-    bits.
+    bits. With an `atom`, narrow factors are multiplied as they are, and not as float32.
     """
 
     tile: Tile
     sliced: bool = False
     wide: bool = False
+    atom: str = ""
 
     repacked: ClassVar[str] = ""
     scaled: ClassVar[bool] = False
 
     def __str__(self) -> str:
-        return f"cpu-{self.tile}" + "-sliced" * self.sliced + "-wide" * self.wide
+        atom = f"-{self.atom}" * bool(self.atom)
+        return f"cpu-{self.tile}{atom}" + "-sliced" * self.sliced + "-wide" * self.wide
 
 
 class TinyCpuConfig(Struct, frozen=True, tag="cpu-tiny"):

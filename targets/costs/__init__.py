@@ -32,6 +32,7 @@ class CpuCosts(_Table, frozen=True):
     streamed_bytes: PerCycle  # Of a factor that a one-row tile reads in place.
     tile_start: Cycles
     second_launch: Cycles  # Waking the threads again, to add the slices of k.
+    atom_start: Cycles  # Of a call that multiplies narrow factors as they are.
     register_tile: Cycles  # The jump to one of a small problem, and its addresses.
 
 

@@ -1,7 +1,7 @@
 """From the `vector` stage to an IREE module, or an object file."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from iree.compiler import ir
@@ -21,8 +21,10 @@ from gemmgen.passes.traversal import find, run_passes
 from gemmgen.passes.unrounded import unrounded
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu import claims, shells, workers
+from gemmgen.targets.cpu.amx import configured_tiles
 from gemmgen.targets.cpu.launcher import Launcher, without_stand_ins
 from gemmgen.targets.cpu.reducing import tile_partials
+from gemmgen.targets.cpu.scratch import atom_for
 from gemmgen.targets.families import family_of, load
 from gemmgen.targets.iree import Lowered, run_iree
 from gemmgen.targets.parts.arguments import Arguments
@@ -31,6 +33,7 @@ from gemmgen.targets.parts.scope import Scope
 from gemmgen.targets.parts.sorting import Block, Sorter
 
 _X86_IEEE_MODE = 0x1F80
+_FEATURES = "gemmgen.features"
 _AS_AN_OBJECT = (
     "--iree-llvmcpu-link-embedded=false",
     "--iree-llvmcpu-link-static",
@@ -47,7 +50,11 @@ class CpuBackend:
         with self._kernel() as (module, arguments):
             scope = Scope(unrounded(program), arguments)
             worker = claims.own_number(scope)
-            workspace = load(family_of(config).lowering)(scope, self.chip, config, worker)
+            atom = atom_for(scope.program, config)
+            with configured_tiles() if atom and atom.form == "tiles" else nullcontext():
+                workspace = load(family_of(config).lowering)(scope, self.chip, config, worker)
+        if atom:
+            module.operation.attributes[_FEATURES] = ir.StringAttr.get(atom.features)
         launches = (Launch("run"),) * (2 if config.sliced or program.reductions else 1)
         interface = Interface(launches, tuple(arguments.layout), workspace=workspace)
         return Lowered(module, with_partials(interface, tile_partials(program)))
@@ -78,11 +85,11 @@ class CpuBackend:
 
     def binary(self, module: ir.Module) -> bytes:
         if self.form == "object":
-            return run_iree(module, [*_flags(self.chip), *_AS_AN_OBJECT], None).ending(".o")
-        return run_iree(module, _flags(self.chip), None).ending(".vmfb")
+            return run_iree(module, [*_flags(self.chip, module), *_AS_AN_OBJECT], None).ending(".o")
+        return run_iree(module, _flags(self.chip, module), None).ending(".vmfb")
 
     def listing(self, module: ir.Module, stage: str) -> str:
-        outputs = run_iree(module, _flags(self.chip), "intermediates")
+        outputs = run_iree(module, _flags(self.chip, module), "intermediates")
         return outputs.ending(".optimized.ll" if stage == "llvm" else ".s").decode()
 
 
@@ -90,7 +97,7 @@ def launcher(chip: CpuChip) -> bytes:
     """The module that the package keeps in `runtime/cpu_launchers` for the chip's architecture."""
 
     def compiled(module: ir.Module, phases: str) -> bytes:
-        return run_iree(module, [*_flags(chip), phases], None).ending(".vmfb")
+        return run_iree(module, [*_flags(chip, module), phases], None).ending(".vmfb")
 
     with ir.Context(), ir.Location.unknown():
         module = ir.Module.parse(shells.BlockShell().text())
@@ -101,8 +108,12 @@ def launcher(chip: CpuChip) -> bytes:
         return compiled(ir.Module.parse(lowered), "--compile-from=executable-targets")
 
 
-def _flags(chip: CpuChip) -> list[str]:
+def _flags(chip: CpuChip, module: ir.Module) -> list[str]:
+    """Only a kernel with an atom gets its extension, with which LLVM might flush subnormals."""
+    attributes = module.operation.attributes
+    features = [attributes[_FEATURES].value] if _FEATURES in attributes else []
     return [
+        *(f"--iree-llvmcpu-target-cpu-features={x}" for x in features),
         "--iree-hal-target-device=local",
         "--iree-hal-local-target-device-backends=llvm-cpu",
         f"--iree-llvmcpu-target-triple={chip.triple}",

@@ -38,6 +38,17 @@ class Factor:
         """The axis along which its elements, or the complex ones they are parts of, adjoin."""
         return self.access.stored.unbroken_axis
 
+    def size(self, axis: str) -> Int:
+        return self.sizes[axis]
+
+    uncut = size
+
+    def spacing(self, axis: str) -> Int | int:
+        return self.view.spacing(axis)
+
+    def prefetch(self, position: Int, k: Int, offset: Int | int = 0) -> None:
+        (self.at(position, k) + offset).prefetch(level=1)
+
     def at(self, position: Int, k: Int) -> Pointer:
         return self.view.at(self._clamped(position, k))
 

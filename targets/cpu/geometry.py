@@ -10,11 +10,14 @@ from gemmgen.model.facts import Facts
 from gemmgen.model.spec import Operand, Spec
 from gemmgen.model.terms import Size, divided_up, is_at_most, least, most
 from gemmgen.targets.chip import CpuChip
+from gemmgen.targets.cpu.atoms import ATOMS, TILE_SIDE, Atom
 from gemmgen.targets.parts.geometry import has_uneven_sizes, slices_among, tile_count
 
 # Rows down, columns across, and one part's bytes along k. The widest packed factor, 256 KiB, stays
 # in L2. The first tile's buffers fit on the stack, so it needs no workspace.
 TILES = ((48, 64, 512), (132, 128, 1024), (264, 256, 1024), (528, 256, 1024))
+TILES_OF_AMX = ((64, 64, 512), (128, 128, 1024), (256, 256, 1024), (512, 256, 1024))
+TURN = 4  # The steps of k, or its words, that the innermost loop unrolls.
 FEW_ROWS = 4  # A tile of so many packs nothing. They share the widening of a quantized factor.
 STACK_BUDGET = 104 * 1024  # A caller's thread, or one of IREE's runtime, may have only 128 KiB.
 CACHE_LINE = 64
@@ -56,13 +59,29 @@ class Panels:
 class Blocking:
     """A register tile is `rows` down and `vectors` across, and holds sums of `dtype`.
 
-    Between steps, those that are `wide` are kept in twice as many bytes.
+    Between steps, those that are `wide` are kept in twice as many bytes. With an `atom`, the panels
+    hold its words.
     """
 
     chip: CpuChip
     dtype: DType
     depth: int
     wide: bool = False
+    atom: Atom | None = None
+
+    @property
+    def has_tiles(self) -> bool:
+        return self.atom is not None and self.atom.form == "tiles"
+
+    @property
+    def turn_depth(self) -> int:
+        """What one turn of the innermost loop covers."""
+        return (TILE_SIDE if self.has_tiles else TURN) * (self.atom.group if self.atom else 1)
+
+    @property
+    def element_bytes(self) -> int:
+        """Of a packed factor."""
+        return (self.atom or self).dtype.size
 
     @property
     def lanes(self) -> int:
@@ -70,11 +89,11 @@ class Blocking:
 
     @property
     def rows(self) -> int:
-        return self.chip.register_rows
+        return 2 * TILE_SIDE if self.has_tiles else self.chip.register_rows
 
     @property
     def vectors(self) -> int:
-        return self.chip.register_vectors
+        return 2 if self.has_tiles else self.chip.register_vectors
 
     @property
     def columns(self) -> int:
@@ -83,11 +102,26 @@ class Blocking:
     @property
     def down_panels(self) -> Panels:
         # A power of two, so that packing moves whole vectors.
-        return Panels(self.rows, 1 << (self.rows - 1).bit_length(), self.depth, self.dtype)
+        return self._panels(self.rows, 1 << (self.rows - 1).bit_length())
+
+    def turned_panels(self, down: int) -> Panels:
+        """AMX takes the down factor's rows along k, so it has a panel for each turn."""
+        return Panels(TILE_SIDE, TILE_SIDE, -(-down // self.rows) * self.rows, DType.INT32)
+
+    def down_bytes(self, down: int) -> int:
+        if self.has_tiles:
+            return self.turned_panels(down).bytes_for(self.down_panels.depth)
+        return self.down_panels.bytes_for(down)
 
     @property
     def across_panels(self) -> Panels:
-        return Panels(self.columns, self.columns, self.depth, self.dtype)
+        return self._panels(self.columns, self.columns)
+
+    def _panels(self, width: int, pitch: int) -> Panels:
+        if not self.atom:
+            return Panels(width, pitch, self.depth, self.dtype)
+        word = DType.INT32 if self.atom.word_bytes == 4 else DType.INT64
+        return Panels(width, pitch, self.depth // self.atom.group, word)
 
     @property
     def sum_bytes(self) -> int:
@@ -107,21 +141,25 @@ class Blocking:
 
     def lines_ahead(self, across: int) -> int:
         """How many prefetched lines stay in L2 until the next step, beside this step's own."""
-        return across * self.depth * self.dtype.size // CACHE_LINE + _LINES_PAST_THE_ACROSS_FACTOR
+        return (
+            across * self.depth * self.element_bytes // CACHE_LINE + _LINES_PAST_THE_ACROSS_FACTOR
+        )
 
     def list_bytes(self, across: int) -> int:
         return 8 * (self.lines_ahead(across) + LISTED_AT_ONCE)
 
     def scratch_bytes(self, down: int, across: int, factors: tuple[int, int]) -> int:
         """A bound on a worker's scratch, for a tile with so many `factors` down and across."""
-        packed = factors[0] * self.down_panels.bytes_for(down)
+        packed = factors[0] * self.down_bytes(down)
         packed += factors[1] * self.across_panels.bytes_for(across)
         sums = prod(factors) * (self.sums_bytes(down, across) + self.register_tile_bytes)
         return packed + sums + self.list_bytes(factors[1] * across)
 
 
-def blocking_for(spec: Spec, chip: CpuChip, depth: int = 1, wide: bool = False) -> Blocking:
-    return Blocking(chip, spec.widened.floating.real, depth, wide)
+def blocking_for(
+    spec: Spec, chip: CpuChip, depth: int = 1, wide: bool = False, atom: str = ""
+) -> Blocking:
+    return Blocking(chip, spec.widened.floating.real, depth, wide, ATOMS.get(atom))
 
 
 def grid(call: Facts, spec: Spec, config: CpuConfig, chip: CpuChip) -> dict[str, Size]:
@@ -131,10 +169,23 @@ def grid(call: Facts, spec: Spec, config: CpuConfig, chip: CpuChip) -> dict[str,
         workers = tile_count(call, config.tile) * call[fields.SLICES]
         values = {fields.SLICES: slices(call, spec, config.tile, chip), fields.WORKERS: workers}
         return values | {fields.TILES_PER_CLAIM: 1}
-    threads = useful_threads(call, spec, chip, config.tile)
-    if not has_uneven_sizes(spec):
-        threads = most(1, least(threads, tile_count(call, config.tile)))
-    return claiming_grid(call, threads, call[fields.COUNT])
+    cycles, tile = _cycles(call, spec, chip, config.tile), config.tile
+    values = claiming_grid(call, _repaid(call, cycles, _CYCLES_FOR_A_THREAD), call[fields.COUNT])
+    if has_uneven_sizes(spec):
+        return values
+    # Where a call is short and its edge tiles are nearly whole, each thread gets one run of tiles.
+    tiles, workers = tile_count(call, tile), call[fields.WORKERS]
+    is_dealt = is_at_most(cycles, workers * _CYCLES_IN_A_RUN * 2)
+    for axis in "mn":
+        size, side = call[axis], tile.size(axis)
+        padded = divided_up(size, side) * least(size, side)
+        is_dealt *= is_at_most(padded - size, padded // 8)
+    return {
+        fields.WORKERS: most(1, least(values[fields.WORKERS], tiles)),
+        fields.TILES_PER_CLAIM: most(
+            values[fields.TILES_PER_CLAIM], is_dealt * divided_up(tiles, workers)
+        ),
+    }
 
 
 def claiming_grid(call: Facts, threads: Size, items: Size) -> dict[str, Size]:
@@ -146,8 +197,9 @@ def claiming_grid(call: Facts, threads: Size, items: Size) -> dict[str, Size]:
 def even_grid(call: Facts, cycles: Size, items: Size) -> dict[str, Size]:
     """The fields of a launch on items that cost alike. A short one gives each thread one run, so
     that none touches the counter, and a call that repeats finds its operands in the same caches."""
-    runs = least(cycles // (call[fields.WORKERS] * _CYCLES_IN_A_RUN) + 1, _CLAIMS_FOR_EACH_WORKER)
-    each = most(1, divided_up(items, call[fields.WORKERS] * runs))
+    workers = call[fields.WORKERS]
+    runs = least(cycles // (workers * _CYCLES_IN_A_RUN) + 1, _CLAIMS_FOR_EACH_WORKER)
+    each = most(1, (items + (workers - 1) * is_at_most(runs, 1)) // (workers * runs))
     threads = most(1, least(threads_for(call, cycles), items))
     return {fields.WORKERS: threads, fields.TILES_PER_CLAIM: each}
 
@@ -172,11 +224,12 @@ def across_factor(spec: Spec) -> Operand:
 
 def useful_threads(call: Facts, spec: Spec, chip: CpuChip, tile: Tile | None = None) -> Size:
     """How many threads get enough work to repay their start. With no tile, any that packs."""
-    return threads_for(call, _cycles(call, spec, chip, tile))
+    return _repaid(call, _cycles(call, spec, chip, tile), _CYCLES_FOR_A_THREAD)
 
 
 def threads_for(call: Facts, cycles: Size) -> Size:
-    return _repaid(call, cycles, _CYCLES_FOR_A_THREAD)
+    """Where factors are read in place. Each further thread then brings its cache, too."""
+    return _repaid(call, cycles, _CYCLES_FOR_A_THREAD // 3)
 
 
 def _repaid(call: Facts, cycles: Size, each: int) -> Size:
@@ -206,7 +259,7 @@ def unpacked_cycles(call: Facts, spec: Spec, chip: CpuChip) -> Size:
     """A batch's, where its factors are read in place."""
     vectors = call[spec.down] * divided_up(call[spec.across], blocking_for(spec, chip).lanes)
     each = vectors * (call["k"] // _FMAS_IN_A_CYCLE + _CYCLES_FOR_A_VECTOR)
-    return call[fields.COUNT] * each * spec.widened.parts**2
+    return call[fields.COUNT] * each * spec.real_products
 
 
 def streamed_bytes(call: Facts, spec: Spec, chip: CpuChip, rows: Size) -> Size:

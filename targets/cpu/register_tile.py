@@ -11,11 +11,9 @@ from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import Variable, loop, when
 from gemmgen.dialects.numbers import Number
 from gemmgen.dialects.values import Int, Pointer
-from gemmgen.targets.cpu.geometry import Blocking
+from gemmgen.targets.cpu.geometry import TURN, Blocking
 from gemmgen.targets.parts.epilogue import Fragment
 
-TURN = 4
-"""The depth that one turn of the loop covers."""
 _LARGEST_PRODUCT_OF_INT8 = 2**14
 
 Registers = dict[tuple[int, int], Variable]
@@ -52,8 +50,8 @@ class RegisterTile:
         add up to less than 2^24, so float32 holds them exactly.
         """
         assert self._blocking.depth * _LARGEST_PRODUCT_OF_INT8 <= 2**24
-        zeros, unrolled = vectors.zeros(self._blocking.lanes, self._scalar), depth & -TURN
-        step = {x: Variable(zeros) for x in product(range(self._blocking.rows), range(self._width))}
+        places, unrolled = product(range(self._blocking.rows), range(self._width)), depth & -TURN
+        step = {place: Variable(self._start(rows, place[0])) for place in places}
         with loop(0, unrolled, TURN) as k:
             take_turn()
             self._add_outer_products(step, rows, panel, k, TURN)
@@ -61,8 +59,8 @@ class RegisterTile:
             take_turn()
         with loop(unrolled, depth) as k:
             self._add_outer_products(step, rows, panel, k, 1)
-        for place, variable in step.items():
-            own = variable.get()
+        for place in step:
+            own = self._row_of(step, *place)
             if self._blocking.wide:
                 # Few chips convert a vector of floats straight to 64-bit integers.
                 own = vectors.convert(own, types.integer(32))
@@ -80,6 +78,15 @@ class RegisterTile:
             Fragment([top + row], left + column * lanes, [0], lanes, [sums])
             for (row, column), sums in self._sums.items()
         ]
+
+    def _start(self, rows: Rows, row: int) -> ir.Value:
+        return vectors.zeros(self._blocking.lanes, self._scalar)
+
+    def _multiply_add(self, down: ir.Value, across: ir.Value, sums: ir.Value) -> ir.Value:
+        return vector.fma(down, across, sums)
+
+    def _row_of(self, registers: Registers, row: int, column: int) -> ir.Value:
+        return registers[row, column].get()
 
     def _add_outer_products(
         self, registers: Registers, rows: Rows, panel: Pointer, k: Int, count: int
@@ -99,7 +106,7 @@ class RegisterTile:
                 element = (start + step * rows.step_bytes).load(self._scalar)
                 down = vectors.splat(element, blocking.lanes)
                 for column, values in enumerate(across):
-                    sums[row, column] = vector.fma(down, values, sums[row, column])
+                    sums[row, column] = self._multiply_add(down, values, sums[row, column])
         for place, variable in registers.items():
             variable.set(sums[place])
 

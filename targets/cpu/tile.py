@@ -14,8 +14,8 @@ from gemmgen.targets.cpu.factor import Factor
 from gemmgen.targets.cpu.finishing import finish_row, is_short
 from gemmgen.targets.cpu.geometry import CACHE_LINE
 from gemmgen.targets.cpu.lookahead import Lookahead
-from gemmgen.targets.cpu.packing import pack
-from gemmgen.targets.cpu.register_tile import TURN, RegisterTile, Rows
+from gemmgen.targets.cpu.panels import pack_across, pack_down, packed_rows, register_tile
+from gemmgen.targets.cpu.register_tile import Rows
 from gemmgen.targets.cpu.scratch import Scratch
 from gemmgen.targets.parts.outputs import TileOutputs
 from gemmgen.targets.parts.scope import Scope
@@ -40,7 +40,8 @@ class TileEmitter:
         self._scratch, self._blocking, self._memory = scratch, scratch.blocking, memory
         self._rows = scope.extent(self._program.down)
         self._columns = scope.extent(self._program.across)
-        self._outputs, self._finishes_directly = TileOutputs(scope), is_short(self._program)
+        self._outputs = TileOutputs(scope)
+        self._finishes_directly = is_short(self._program) and not self._blocking.has_tiles
         self._ahead = Lookahead(self._program, memory + scratch.lines, scratch.capacity)
 
     def emit(self, next_tile: NextTile) -> None:
@@ -94,7 +95,7 @@ class TileEmitter:
     def _turns(self, depth: Int) -> Int:
         blocking = self._blocking
         count = self._rows.divided_up(blocking.rows) * self._columns.divided_up(blocking.columns)
-        return count * len(self._program.products) * depth.divided_up(TURN)
+        return count * len(self._program.products) * depth.divided_up(blocking.turn_depth)
 
     def _prefetch(self, step: _Step, top: Int, left: Int) -> None:
         """Ask for rows of the tile, which are too short for the hardware to get ahead of."""
@@ -145,14 +146,13 @@ class TileEmitter:
 
     def _pack_factors(self, step: Scope, depth: Int) -> dict[Access, Factor]:
         program, blocking, factors = self._program, self._blocking, {}
-        for axis, panels in (
-            (program.down, blocking.down_panels),
-            (program.across, blocking.across_panels),
-        ):
+        for axis in (program.down, program.across):
             for access in program.factors(axis):
-                factors[access] = Factor.of(step, access, axis, depth)
-                if access in self._scratch.packed:
-                    pack(factors[access], panels, blocking.lanes, self._packed(access))
+                factor = factors[access] = Factor.of(step, access, axis, depth)
+                if axis == program.across:
+                    pack_across(factor, blocking, self._packed(access))
+                elif access in self._scratch.packed:
+                    pack_down(factor, blocking, program.tile[axis], self._packed(access))
         return factors
 
     def _multiply(self, step: _Step, row: Int, column: Int, is_direct: Int) -> None:
@@ -175,7 +175,7 @@ class TileEmitter:
             earlier = self._memory + step.is_resumed.select(saved + offset, initial)
             for width in range(1, blocking.vectors + 1):
                 with when(needed.equals(width)):
-                    registers = RegisterTile(blocking, width, types.element(program.sums_dtype))
+                    registers = register_tile(blocking, width, types.element(program.sums_dtype))
                     registers.add_step(rows, columns, step.depth, earlier, step.take_turn)
                     direct, by_scratch = either(is_direct & int(width == blocking.vectors))
                     with direct:
@@ -192,13 +192,11 @@ class TileEmitter:
         return (row + blocking.rows <= self._rows) & (column + blocking.columns <= self._columns)
 
     def _rows_of(self, access: Access, factor: Factor, row: Int) -> Rows:
-        count, size = self._blocking.rows, self._blocking.dtype.size
         if access not in self._scratch.packed:
-            starts = [factor.at(row + i, Int.of(0)) for i in range(count)]
+            starts = [factor.at(row + i, Int.of(0)) for i in range(self._blocking.rows)]
             return Rows(starts, access.stored.dtype.size)
-        panels = self._blocking.down_panels
-        panel = self._packed(access) + row // count * panels.panel_bytes
-        return Rows([panel + i * size for i in range(count)], panels.step_bytes)
+        height = self._program.tile[self._program.down]
+        return packed_rows(self._blocking, height, self._packed(access), row)
 
     def _finish(self, top: Int, left: Int) -> None:
         """A quantized output waits for the last register tile across, to have whole blocks."""

@@ -11,12 +11,13 @@ from gemmgen.model.config import CpuConfig, SmallCpuConfig, TinyCpuConfig
 from gemmgen.model.errors import UnsupportedError
 from gemmgen.model.kernel import Field, Workspace
 from gemmgen.targets.chip import CpuChip
+from gemmgen.targets.cpu.atoms import Atom
 from gemmgen.targets.cpu.claims import Claims
 from gemmgen.targets.cpu.few_rows import FewRows
 from gemmgen.targets.cpu.finishing import is_short
 from gemmgen.targets.cpu.geometry import CACHE_LINE, FEW_ROWS, PLACES_FOR_A_WORKER, STACK_BUDGET
 from gemmgen.targets.cpu.reducing import tile_partials
-from gemmgen.targets.cpu.scratch import Scratch
+from gemmgen.targets.cpu.scratch import Scratch, atom_for
 from gemmgen.targets.cpu.small.geometry import DEALT_RUNS, SHAPE
 from gemmgen.targets.cpu.small.problems import multiply_problems
 from gemmgen.targets.cpu.tile import TileEmitter
@@ -51,33 +52,34 @@ class Solo:
 
 
 def claim_tiles(scope: Scope, chip: CpuChip, config: CpuConfig, worker: Int) -> Workspace:
+    atom = atom_for(scope.program, config)
     if config.sliced:
-        return _claim_slices(scope, chip, worker)
+        return _claim_slices(scope, chip, worker, atom)
     if not (every := tile_partials(scope.program)):
-        return _claim_whole_tiles(scope, chip, worker)
+        return _claim_whole_tiles(scope, chip, worker, atom)
     multiplying, joining = either(scope.arguments.integer(fields.LAUNCH_NUMBER).equals(0))
     with joining:
         pieces = Share(worker, scope.arguments.integer(fields.WORKERS))
         join(scope, every, Team(Solo(), Int.of(0), 1, pieces, lambda value, _: [value]))
     with multiplying:
-        return _claim_whole_tiles(scope, chip, worker)
+        return _claim_whole_tiles(scope, chip, worker, atom)
 
 
-def _claim_whole_tiles(scope: Scope, chip: CpuChip, worker: Int) -> Workspace:
+def _claim_whole_tiles(scope: Scope, chip: CpuChip, worker: Int, atom: Atom | None) -> Workspace:
     walker, workspace = make_walker(scope, Solo(), Order()), Workspace()
     if scope.program.tile[scope.program.down] <= FEW_ROWS:
         with Claims(scope, worker).each(walker.seek) as number:
             FewRows(walker.tile(number), chip).emit()
     else:
-        workspace = _claim_packed_tiles(scope, chip, worker, walker)
+        workspace = _claim_packed_tiles(scope, Scratch(scope.program, chip, atom), worker, walker)
     rows = Share(worker, scope.arguments.integer(fields.WORKERS))
     fill_tails(scope, walker.covered(), rows, Share(Int.of(0), 1), run_bytes=0)
     return workspace
 
 
-def _claim_packed_tiles(scope: Scope, chip: CpuChip, worker: Int, walker: Walker) -> Workspace:
+def _claim_packed_tiles(scope: Scope, scratch: Scratch, worker: Int, walker: Walker) -> Workspace:
     """Run packed tiles. Each claims the next before its last step, to prefetch its operands."""
-    scratch, claims = Scratch(scope.program, chip), Claims(scope, worker)
+    claims = Claims(scope, worker)
     workspace = Workspace(per_worker=0 if scratch.size <= STACK_BUDGET else scratch.size)
     if workspace.per_worker:
         memory = scope.arguments.pointer(fields.WORKSPACE) + worker * scratch.size
@@ -95,10 +97,10 @@ def _claim_packed_tiles(scope: Scope, chip: CpuChip, worker: Int, walker: Walker
     return workspace
 
 
-def _claim_slices(scope: Scope, chip: CpuChip, worker: Int) -> Workspace:
+def _claim_slices(scope: Scope, chip: CpuChip, worker: Int, atom: Atom | None) -> Workspace:
     """Run slices of k. The first launch leaves each one's sums in a scratch of its own, and the
     second adds them. A tile that is not cut takes its worker's scratch, and is finished at once."""
-    scratch, arguments = Scratch(scope.program, chip), scope.arguments
+    scratch, arguments = Scratch(scope.program, chip, atom), scope.arguments
     is_even, workers = scope.program.has_one_depth, arguments.integer(fields.WORKERS)
     places = workers * (1 if is_even else PLACES_FOR_A_WORKER)
     walker, claims = make_slice_walker(scope, Solo(), Order(), places=places), Claims(scope, worker)
@@ -148,9 +150,9 @@ def claim_small_problems(
 ) -> Workspace:
     program = scope.program
     factors = [x for axis in "mn" for x in program.factors(axis)]
-    is_plain = is_short(program) and not any(x.widening or x.trimmed for x in factors)
-    if not is_plain or program.factors(program.across)[0].unit_axis != program.across:
-        return _claim_whole_tiles(scope, chip, worker)  # The IR has been edited.
+    is_plain = all(x.is_plain and not x.widening for x in factors)
+    if not (is_plain and is_short(program) and program.result.is_plain):
+        return _claim_whole_tiles(scope, chip, worker, None)  # The IR has been edited.
     for name in SHAPE if not program.gather or program.gather.uniform else ():
         scope.arguments.slot(Field(name))
     claims = Claims(scope, worker, scope.arguments.integer(DEALT_RUNS))

@@ -10,36 +10,60 @@ from gemmgen.model.spec import Spec
 from gemmgen.model.terms import known
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu import geometry
+from gemmgen.targets.cpu.atoms import ATOMS, Atom
 from gemmgen.targets.heuristics import slicing
 from gemmgen.targets.heuristics.estimates import CpuCase, average_tiles, needs_wide_sums
+from gemmgen.targets.heuristics.invariance import restricts_choice
 from gemmgen.targets.parts.geometry import has_uneven_sizes, tile_count
 
 _RUNS_IN_A_ROW_TILE, _BYTES_IN_A_RUN = 64, 4096
 _RUNS_OF_CODES, _CODES_ALONG_K, _CODES_ACROSS = 128, 4096, 1024
+_SPEEDS = {"dot": 1, "square": 1, "tiles": 4}
 _CYCLES_TO_GATHER = 2  # An element of a factor whose rows no vector can load.
 
 
 def candidates(case: CpuCase) -> Iterator[CpuConfig]:
-    problem, call, chip, _ = case
-    spec, dtype, wide = problem.spec, problem.spec.widened, needs_wide_sums(problem)
+    wide = needs_wide_sums(case.problem)
     yield from (CpuConfig(x, wide=wide) for x in _tiles_in_place(case))
+    yield from _packed(case, wide, "")
+    for atom in () if wide else _atoms(case):
+        yield from _packed(case, wide, atom)
+
+
+def _atoms(case: CpuCase) -> Iterator[str]:
+    """Words are made by whole vectors, so a factor that would be gathered has none."""
+    spec = case.problem.spec
+    factors = spec["a"], spec["b"]
+    is_dense = all(x.unit_axis and x.unit_axis not in x.picked for x in factors)
+    is_dense &= (spec["b"].gate, spec["b"].unit_axis) != ("interleaved", "n")
+    if is_dense and not (spec.quantized or restricts_choice(spec)):
+        yield from (x for x in case.chip.atoms if all(y.dtype == ATOMS[x].dtype for y in factors))
+
+
+def _packed(case: CpuCase, wide: bool, atom: str) -> Iterator[CpuConfig]:
+    problem, call, chip, _ = case
+    spec, dtype = problem.spec, problem.spec.widened
     threads = known(geometry.useful_threads(call, spec, chip))
     factors = _factors(spec, spec.down, spec.across)
-    for number, (down, across, depth) in enumerate(geometry.TILES):
+    has_tiles = geometry.blocking_for(spec, chip, atom=atom).has_tiles
+    tiles = geometry.TILES_OF_AMX if has_tiles else geometry.TILES
+    for number, (down, across, depth) in enumerate(tiles):
         down, across = _sides(spec, down, across, factors)
-        depth = depth * dtype.parts // dtype.sums.size
-        if spec.is_batch_invariant:
+        depth = depth * dtype.parts // (dtype if atom else dtype.sums).size
+        if atom:
+            pass  # Its first tile is on the stack only if it fits as it is.
+        elif spec.is_batch_invariant:
             # Each step is summed from zero, so all tiles must take the same steps.
             depth = min(_depth_on_the_stack(spec, chip, wide, *x) for x in ("mn", "nm"))
         elif not number:
             depth = _depth_on_the_stack(spec, chip, wide, spec.down, spec.across)
-        blocking = geometry.blocking_for(spec, chip, depth, wide)
+        blocking = geometry.blocking_for(spec, chip, depth, wide, atom)
         scratch = blocking.scratch_bytes(down, across, factors)
         is_allowed = scratch * threads <= call[facts.LIMIT]
         tile = Tile(k=blocking.depth, **{spec.down: down, spec.across: across})
         if is_allowed or scratch <= geometry.STACK_BUDGET:
-            yield CpuConfig(tile, wide=wide)
-        sliced = CpuConfig(tile, sliced=True, wide=wide)
+            yield CpuConfig(tile, wide=wide, atom=atom)
+        sliced = CpuConfig(tile, sliced=True, wide=wide, atom=atom)
         scratch *= geometry.PLACES_FOR_A_WORKER + 1 if has_uneven_sizes(spec) else 1
         is_allowed = scratch * threads <= call[facts.LIMIT] and slicing.may_repay(problem, sliced)
         if is_allowed and known(geometry.slices(call, spec, tile, chip)) > 1:
@@ -95,6 +119,16 @@ def _depth_on_the_stack(spec: Spec, chip: CpuChip, wide: bool, *axes: str) -> in
 
 
 def cycles(case: CpuCase, config: CpuConfig) -> float:
+    """A slight call is left to float32, which keeps subnormal numbers."""
+    return _cycles(case, config) + case.costs.atom_start * bool(config.atom)
+
+
+def _speed(atom: Atom) -> int:
+    """Its multiply-adds in a cycle, over float32's."""
+    return atom.group * _SPEEDS[atom.form]
+
+
+def _cycles(case: CpuCase, config: CpuConfig) -> float:
     problem, call, chip, costs = case
     spec, tile, k = problem.spec, config.tile, problem.k
     threads = known(geometry.useful_threads(call, spec, chip, tile))
@@ -104,13 +138,14 @@ def cycles(case: CpuCase, config: CpuConfig) -> float:
         passes = average_tiles(problem, spec.down, height) if spec.quantized else rows
         total = problem.count * passes * (streamed // costs.streamed_bytes + costs.tile_start)
         return total / max(min(threads, known(tile_count(call, tile))), 1)
-    blocking = geometry.blocking_for(spec, chip)
+    blocking = geometry.blocking_for(spec, chip, atom=config.atom)
+    rate = costs.vector_fmas * (_speed(blocking.atom) if blocking.atom else 1)
     tiles = {x: average_tiles(problem, x, tile.size(x)) for x in (spec.down, spec.across)}
     down, across = (problem.size(axis) / count for axis, count in tiles.items())
     vectors = max(down, blocking.rows) * ceil(across / blocking.lanes)
     steps = average_tiles(problem, "k", tile.k) if spec.is_joined else ceil(k / tile.k)
-    arithmetic = vectors * (k / costs.vector_fmas + 2 * steps + 1)
-    packing = (down + across) * k * blocking.dtype.size / costs.packed_bytes
+    arithmetic = vectors * (k / rate + 2 * steps + 1)
+    packing = (down + across) * k * blocking.element_bytes / costs.packed_bytes
     factor = geometry.across_factor(spec)
     packing += across * k * _CYCLES_TO_GATHER * (factor.unit_axis in factor.picked)
     each = spec.real_products * (arithmetic + packing + costs.tile_start)

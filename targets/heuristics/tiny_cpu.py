@@ -6,7 +6,7 @@ from math import ceil, gcd
 from gemmgen.model.config import Tile, TinyCpuConfig
 from gemmgen.model.problem import Problem
 from gemmgen.model.terms import known
-from gemmgen.targets.cpu.geometry import blocking_for, threads_for, unpacked_cycles
+from gemmgen.targets.cpu.geometry import blocking_for, useful_threads
 from gemmgen.targets.cpu.tiny.geometry import LARGEST_SIDE
 from gemmgen.targets.heuristics.estimates import CpuCase, has_whole_matrices, repaying_axes
 
@@ -60,8 +60,4 @@ def cycles(case: CpuCase, config: TinyCpuConfig) -> float:
     each = spec.real_products * vectors * (k / costs.vector_fmas + 1) + parts * gathered
     if config.lanes == 1 and not config.in_strips:
         each = max(each, k * _FMA_LATENCY - _OVERLAPPED_CYCLES)
-    return (
-        max(problem.products, problem.count)
-        * each
-        / known(threads_for(call, unpacked_cycles(call, spec, chip)))
-    )
+    return max(problem.products, problem.count) * each / known(useful_threads(call, spec, chip))

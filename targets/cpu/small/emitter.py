@@ -9,10 +9,14 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith, llvm, scf
 
 from gemmgen.dialects import types, vectors
-from gemmgen.dialects.control import Variable, loop, when
+from gemmgen.dialects.control import Variable, loop, on_stack, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.targets.chip import CpuChip
+from gemmgen.targets.cpu.factor import Factor
+from gemmgen.targets.cpu.geometry import CACHE_LINE, Panels
+from gemmgen.targets.cpu.packing import pack
 from gemmgen.targets.cpu.small.geometry import HEIGHTS_APART, tallest
+from gemmgen.targets.parts.arguments import View
 from gemmgen.targets.parts.epilogue import Fragment
 from gemmgen.targets.parts.outputs import TileOutputs
 from gemmgen.targets.parts.scope import Scope
@@ -38,6 +42,20 @@ class SmallTile:
             for x in (tile.program.down, tile.program.across)
         )
         self._outputs, self._depth = TileOutputs(tile), tile.stop("k")
+        if self._product.factor(tile.program.across).unit_axis != tile.program.across:
+            # A caller's promise of the longest k may be false.
+            self._depth = self._depth.at_most(tile.program.tile["k"])
+            self._across = self._turned()
+
+    def _turned(self) -> View:
+        program, dtype = self._program, self._across.dtype
+        axis, columns = program.across, program.tile[program.across]
+        panels = Panels(columns, columns, program.tile["k"], dtype)
+        copy = on_stack(types.integer(8), panels.panel_bytes, CACHE_LINE)
+        start = self._tile.at({"k": Int.of(0)})
+        factor = Factor.of(start, self._product.factor(axis), axis, self._depth)
+        pack(factor, panels, self._lanes, copy)
+        return View(dtype, copy, {axis: dtype.size, "k": panels.step_bytes}, self._across.memory)
 
     def emit(self) -> None:
         chip, lanes, widest = self._chip, self._lanes, self._chip.register_vectors

@@ -1,15 +1,20 @@
 """The small cpu family's register tiles and its grid. A worker takes whole problems."""
 
-from gemmgen.model import fields
+from gemmgen.model import facts, fields
 from gemmgen.model.config import SmallCpuConfig, Tile
 from gemmgen.model.facts import Facts
 from gemmgen.model.spec import Spec
 from gemmgen.model.terms import Size, divided_up, is_at_most, least, most
 from gemmgen.targets.chip import CpuChip
-from gemmgen.targets.cpu.geometry import blocking_for, even_grid, threads_for, unpacked_cycles
+from gemmgen.targets.cpu.geometry import (
+    across_factor,
+    blocking_for,
+    even_grid,
+    threads_for,
+    unpacked_cycles,
+)
 from gemmgen.targets.cpu.tiny.geometry import LARGEST_SIDE
 
-TILE = Tile(256, 256, 256)
 HEIGHTS_APART = 2
 """The table has only every second height, which halves its compile."""
 PROBLEMS_AT_ONCE = 16
@@ -19,9 +24,20 @@ DEALT_RUNS = "dealt_runs"
 SHAPE = "shape.m", "shape.n", "shape.k", "shape.count"
 """The fields that tell the caller which exact shape would be faster. With none, the first is 0."""
 MOST_STEPS_THAT_GAIN = 1024  # Multiply-adds of vectors. Beside more, the jumps cost little.
-_LEAST_RUNS, _UNDEALT_SHARE, _MOST_DEALT_CYCLES = 8, 4, 2_000_000
+_LEAST_RUNS, _UNDEALT_SHARE, _MOST_DEALT_CYCLES = 8, 8, 2_000_000
 # Each row's address takes one of x86's 16 integer registers.
 _MOST_ROWS = 8
+
+
+def is_transposed(spec: Spec) -> bool:
+    """Whether the across factor must be turned, in a copy on the stack."""
+    return across_factor(spec).unit_axis != spec.across
+
+
+def tile_for(spec: Spec) -> Tile:
+    if is_transposed(spec):
+        return Tile(k=128, **{spec.down: 256, spec.across: 64})
+    return Tile(256, 256, 256)
 
 
 def tallest(chip: CpuChip, vectors: int) -> int:
@@ -51,6 +67,8 @@ def grid(call: Facts, spec: Spec, config: SmallCpuConfig, chip: CpuChip) -> dict
 
 
 def _gains_by_an_exact_shape(call: Facts, spec: Spec, chip: CpuChip) -> Size:
+    if is_transposed(spec):
+        return 0
     vectors = call[spec.down] * divided_up(call[spec.across], blocking_for(spec, chip).lanes)
     is_small = is_at_most(most(call["m"], most(call["n"], call["k"])), LARGEST_SIDE)
     return (
@@ -59,4 +77,4 @@ def _gains_by_an_exact_shape(call: Facts, spec: Spec, chip: CpuChip) -> Size:
 
 
 def conditions(call: Facts, spec: Spec, config: SmallCpuConfig, chip: CpuChip) -> list[Size]:
-    return []
+    return [is_at_most(call[facts.largest("k")], config.tile.k)] * is_transposed(spec)

@@ -34,12 +34,12 @@ def _problem(scope: Scope, number: Int) -> Scope:
 
 def _multiply(problem: Scope, chip: CpuChip) -> None:
     """Nearly every problem is one tile, and LLVM would prepare much for two loops over them."""
-    m, n, (rows, columns) = IntVariable(0), IntVariable(0), map(problem.stop, "mn")
-    exists = columns > 0
+    m, n, (rows, columns) = IntVariable(0), IntVariable(0), map(problem.size, "mn")
+    exists, tile = columns > 0, problem.program.tile
     for guard in problem.program.guards:
         exists &= holds(guard, problem)
-    with repeat_while(lambda: exists & (m.get() < rows)):
+    with repeat_while(lambda: exists & (m.get() * tile["m"] < rows)):
         SmallTile(problem.at({"m": m.get(), "n": n.get()}), chip).emit()
-        is_last = n.get() + 1 >= columns
+        is_last = (n.get() + 1) * tile["n"] >= columns
         m.set(m.get() + is_last.select(1, 0))
         n.set(is_last.select(0, n.get() + 1))
