@@ -1,7 +1,7 @@
 """The rows of cpu.toml, beside libxsmm, MKL and PyTorch: `python -m benchmarks.cpu [WORDS]`.
 
 Every contender writes the same output. A time is the least of several bursts of calls, since many
-take only microseconds. "Launch" is gemmgen's with its checks done beforehand, as the peers' are.
+take only microseconds. The shortest are also made from C, since Python's checks then take half.
 """
 
 import statistics
@@ -21,6 +21,7 @@ import torch
 import typer
 
 import gemmgen
+from benchmarks.cpu_bundle import call_from_c
 from benchmarks.cpu_libraries import (
     Call,
     NotOfferedError,
@@ -29,11 +30,8 @@ from benchmarks.cpu_libraries import (
     mkl_call,
     mkl_version,
 )
-from gemmgen.calls import launch, lookup
-from gemmgen.calls.bind import bind
-from gemmgen.calls.machines import machine_of
 from gemmgen.calls.repeats import PROBLEMS_THAT_REPAY_A_COMPILE
-from gemmgen.model.roles import Mode, positional_names
+from gemmgen.model.roles import Mode
 from gemmgen.runtime.cpu_threads import thread_count
 from gemmgen.targets.chip import host_chip
 
@@ -41,6 +39,8 @@ from gemmgen.targets.chip import host_chip
 _SECONDS_IN_A_BURST, _SECONDS_IN_A_PAUSE, _LEAST_CALLS = 0.02, 0.03, 3
 _LEAST_FOR_PYTORCH = 32**3 + 1
 _LARGEST_THAT_IS_REPEATED = 16**3
+_MOST_BYTES_FROM_C = 2**20
+_OURS = "gemmgen", "from C"
 _ALIGNMENT = 64
 _FUNCTIONS: dict[str, Any] = {
     "strided": gemmgen.gemm,
@@ -116,13 +116,16 @@ def work_of(row: Row) -> Work:
     )
 
 
-def contenders(work: Work, repeats: int = 0) -> dict[str, Call]:
+def contenders(work: Work) -> dict[str, Call]:
     *factors, out = work.arrays
     found: dict[str, Call] = {"gemmgen": partial(_FUNCTIONS[work.mode], *factors, out=out)}
-    # Long enough for a small shape that repeats to get its own kernel.
-    for _ in range(repeats):
-        found["gemmgen"]()
-    found["launch"] = _launch_alone(work)
+    (a, b, d), is_strided = work.parts[0], work.mode == "strided"
+    if is_strided and prod(a.shape[1:]) * b.shape[-1] <= _LARGEST_THAT_IS_REPEATED:
+        # So that a shape which would get its own kernel has it.
+        for _ in range(PROBLEMS_THAT_REPAY_A_COMPILE // len(a) + 2):
+            found["gemmgen"]()
+    if is_strided and a.dtype.char in "fd" and a.nbytes + b.nbytes <= _MOST_BYTES_FROM_C:
+        found["from C"] = call_from_c(a, b, d)
     for name, make in (("libxsmm", libxsmm_call), ("MKL", mkl_call)):
         with suppress(NotOfferedError):
             found[name] = make(work.parts)
@@ -138,19 +141,6 @@ def wrong_among(calls: dict[str, Call], work: Work) -> list[str]:
         call()
         wrong += [name] * (not np.array_equal(work.output.ravel(), expected))
     return wrong
-
-
-def _launch_alone(work: Work) -> Call:
-    names = dict(zip(positional_names(work.mode), work.arrays[:-1], strict=False))
-    call = bind(
-        work.mode, dict.fromkeys(positional_names(work.mode)) | names | {"out": work.arrays[-1]}, {}
-    )
-    prepared = lookup.prepared_for(call.problem, call.device, machine_of(call.device), None, None)
-    values = prepared.fields | launch.arguments_of(call.operands, 0)
-    memory = np.empty(prepared.workspace_bytes + _ALIGNMENT, np.uint8)
-    workspace = memory.ctypes.data + -memory.ctypes.data % _ALIGNMENT
-    run = launch.bound(prepared, values, call.device, 0, workspace)
-    return lambda held=(call, memory): run()  # type: ignore[misc]
 
 
 def _each(parts: Sequence[Sequence[torch.Tensor]]) -> None:
@@ -174,24 +164,23 @@ def _burst(call: Call) -> float:
 
 
 def _speeds(row: Row, rounds: int) -> tuple[float, float] | None:
+    """From Python; and from C where that is timed, or else from Python again."""
     work = work_of(row)
-    is_small = work.mode == "strided" and prod(row.shape) <= _LARGEST_THAT_IS_REPEATED
-    calls = contenders(work, is_small * (PROBLEMS_THAT_REPAY_A_COMPILE // row.batch + 2))
+    calls = contenders(work)
     for name in wrong_among(calls, work):
-        if name in ("gemmgen", "launch"):
+        if name in _OURS:
             sys.exit(f"{row.name}: gemmgen's result is wrong")
         print(f"{row.name}: {name} is left out: its result is wrong", file=sys.stderr)
         del calls[name]
     every = [{name: _burst(call) for name, call in calls.items()} for _ in range(rounds)]
     least = {name: min(x[name] for x in every) for name in calls}
     times = ", ".join(f"{name} {x * 1e6:.1f}" for name, x in least.items())
-    ours, alone = least.pop("gemmgen"), least.pop("launch")
-    if not least:
+    if not (theirs := [x for name, x in least.items() if name not in _OURS]):
         print(f"{row.name:24}{'no peer':>16}  {times}", flush=True)
         return None
-    best = min(least.values())
-    print(f"{row.name:24}{best / ours:8.2f}{best / alone:8.2f}  {times}", flush=True)
-    return best / ours, best / alone
+    speeds = [min(theirs) / least[x] for x in _OURS if x in least]
+    print(f"{row.name:24}{''.join(f'{x:8.2f}' for x in speeds):16}  {times}", flush=True)
+    return speeds[0], speeds[-1]
 
 
 def main(
@@ -201,7 +190,7 @@ def main(
     """Speed is the fastest peer's time over gemmgen's."""
     peers = f"{mkl_version()}; torch {torch.__version__}, {torch.get_num_threads()} threads"
     print(f"{host_chip().name}, {thread_count()} threads; {peers}")
-    print(f"{'row':24}{'speed':>8}{'launch':>8}  microseconds")
+    print(f"{'row':24}{'speed':>8}{'from C':>8}  microseconds")
     for family, rows in families().items():
         chosen = (x for x in rows if not words or any(y in f"{family} {x.name}" for y in words))
         if found := [speeds for row in chosen if (speeds := _speeds(row, rounds))]:

@@ -7,7 +7,7 @@ pytest.importorskip("torch")
 
 import torch
 
-from benchmarks import everyday, layer, peers, quantized, report, samples, timing, workload
+from benchmarks import cpu, everyday, layer, peers, quantized, report, samples, timing, workload
 from benchmarks.everyday_sweep import everyday_draws
 from benchmarks.layer_workload import Layer
 from benchmarks.measure import WrongResultError
@@ -193,3 +193,13 @@ def test_a_quantized_layer_goes_on_without_a_peer_that_fails(device, monkeypatch
     assert ("MiB at the peak" in printed.out) == (device == "cuda")
     assert "wrong is left out: WrongResultError" in printed.err
     assert "broken is left out: ZeroDivisionError" in printed.err
+
+
+@pytest.mark.parametrize(
+    "sizes", [{"shape": (40, 30, 50)}, {"sizes": (5, 13)}, {"shape": (50, 9, 7), "groups": 3}]
+)
+def test_every_contender_of_a_cpu_row_is_checked(sizes, monkeypatch):
+    monkeypatch.setattr(cpu, "_MOST_BYTES_FROM_C", 0)
+    work = cpu.work_of(cpu.Row("small", "float32", 3, **sizes))
+    assert cpu.wrong_among(cpu.contenders(work) | {"idle": int}, work) == ["idle"]
+    assert len(cpu.families()["libraries"]) == 19

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import product
+from itertools import islice, product
 
 from iree.compiler import ir
 from iree.compiler.dialects import llvm
@@ -60,16 +60,20 @@ class AmxTile:
                 rows.starts[0] + turn * rows.step_bytes,
                 panel + turn * TILE_SIDE * pitch,
             )
+            # A load must wait for its register's last use, so L2's latency would show.
+            ahead = iter(range(TILE_SIDE * pitch, 2 * TILE_SIDE * pitch, CACHE_LINE))
             for row, column in product(self._rows, self._columns):
                 if not column:
                     start = downs + row * TILE_SIDE * _ROW_BYTES
                     _move("llvm.x86.tileloadd64", _DOWN + row, start, _ROW_BYTES)
                 if not row:
-                    # With this hint they pass through L1, and leave the down factor there.
+                    # This hint says that they are not needed again soon, as the down factor is.
                     start = acrosses + column * _ROW_BYTES
                     _move("llvm.x86.tileloaddt164", _ACROSS + column, start, pitch)
                 registers = row * blocking.vectors + column, _DOWN + row, _ACROSS + column
                 instruction(blocking.atom.intrinsic, list(registers))
+                for offset in islice(ahead, TILE_SIDE // len(self._rows)):
+                    (acrosses + offset).prefetch(level=1)
 
     def save(self, saved: Pointer) -> None:
         self._move_sums("llvm.x86.tilestored64", saved)

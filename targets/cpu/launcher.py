@@ -8,6 +8,7 @@ takes back any share that has not begun when its own is done, so it never waits 
 
 import re
 from collections.abc import Callable
+from functools import reduce
 from typing import NamedTuple
 
 from iree.compiler import ir
@@ -26,6 +27,9 @@ _IDLE, _OFFERED, _RUNNING, _AWAITED = range(4)
 # Long enough for a call that follows at once to find the helpers awake. After the first part, a
 # spinning thread gives way to any other that wants its core.
 _NANOSECONDS_AWAKE, _NANOSECONDS_UNYIELDING, _SPINS_BETWEEN_CLOCKS = 100_000, 20_000, 16
+# A helper also stays awake while the call lasts. Otherwise, calls that began with no helpers would
+# stay too long for any to be awake at the next.
+_NANOSECONDS_IN_A_CALL = 2_000_000
 _WOKEN_BY_EACH = 2  # A wake-up takes microseconds, so those who are woken pass it on.
 _FUTEX_WAIT, _FUTEX_WAKE, _MONOTONIC_CLOCK = 128, 129, 1
 _FUTEX = {"x86_64": 202, "aarch64": 98}
@@ -112,8 +116,9 @@ class Launcher:
         llvm.fence(_ORDER.seq_cst)
         self._wake_followers(own, board)
         self._work(own)
-        with loop(1, own.threads) as first:
-            share = own._replace(first=first)
+        # The last are woken last, so they are the least likely to begin.
+        with loop(1, own.threads) as count:
+            share = own._replace(first=own.threads - count)
             ticket = self._seat_for(share, board) + board * SPACING
             with when(_acquire(ticket).equals(_OFFERED)), when(_replace(ticket, _OFFERED, _IDLE)):
                 self._wake_followers(share, board)
@@ -123,7 +128,7 @@ class Launcher:
 
     def _join(self, ticket: Pointer) -> None:
         with when(~_acquire(ticket).equals(_IDLE)):
-            self._spin(lambda: _acquire(ticket).equals(_IDLE))
+            self._spin(lambda: _acquire(ticket).equals(_IDLE), lambda: Int.of(0, 1))
             with when(_acquire(ticket).equals(_RUNNING)):
                 _replace(ticket, _RUNNING, _AWAITED)
             with repeat_while(lambda: ~_acquire(ticket).equals(_IDLE)):
@@ -131,14 +136,15 @@ class Launcher:
 
     def _serve(self, seat: Pointer) -> None:
         def has_an_offer() -> Int:
-            found = Int.of(0, 1)
-            for board in range(BOARDS):
-                found |= _acquire(seat + board * SPACING).equals(_OFFERED)
-            return found
+            states = (_acquire(seat + board * SPACING) for board in range(BOARDS))
+            return reduce(Int.__or__, (x.equals(_OFFERED) for x in states))
+
+        def is_any_call_running() -> Int:
+            return reduce(Int.__or__, (_acquire(self._lock(Int.of(x))) for x in range(BOARDS))) > 0
 
         asleep = seat + BOARDS * SPACING
         with repeat_while(lambda: Int.of(1, 1)):
-            self._spin(has_an_offer)
+            self._spin(has_an_offer, is_any_call_running)
             with when(~has_an_offer()):
                 _exchange(asleep, 1)
                 llvm.fence(_ORDER.seq_cst)
@@ -177,10 +183,11 @@ class Launcher:
             with when(_acquire(asleep).equals(1)), when(_exchange(asleep, 0).equals(1)):
                 self._futex(asleep, _FUTEX_WAKE, 1)
 
-    def _spin(self, is_over: Callable[[], Int]) -> None:
-        """Until it is over, or the thread should sleep."""
+    def _spin(self, is_over: Callable[[], Int], is_busy: Callable[[], Int]) -> None:
+        """Until it is over, or the thread should sleep. That is put off while it `is_busy`."""
         start, waited, spins = self._now(), IntVariable(0), IntVariable(0)
-        with repeat_while(lambda: ~is_over() & (waited.get() < _NANOSECONDS_AWAKE)):
+        limit = IntVariable(_NANOSECONDS_AWAKE)
+        with repeat_while(lambda: ~is_over() & (waited.get() < limit.get())):
             if self._architecture == "x86_64":
                 llvm.call_intrinsic(None, "llvm.x86.sse2.pause", [], [], [])
             else:
@@ -189,6 +196,8 @@ class Launcher:
             with when((spins.get() % _SPINS_BETWEEN_CLOCKS).equals(0)):
                 waited.set(self._now() - start)
                 with when(waited.get() > _NANOSECONDS_UNYIELDING):
+                    with when(is_busy()):
+                        limit.set(waited.get().at_most(_NANOSECONDS_IN_A_CALL) + _NANOSECONDS_AWAKE)
                     _call(self._services.sched_yield, 0)
 
     def _now(self) -> Int:
