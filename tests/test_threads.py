@@ -1,3 +1,4 @@
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -29,8 +30,34 @@ def test_a_bad_thread_count_is_named(monkeypatch, setting):
 def test_callers_share_the_workers(host, monkeypatch):
     monkeypatch.setenv("GEMMGEN_NUM_THREADS", "3")
     a, b = host.integers(2, 24, 2, 300, 300).astype(np.float32)
-    with ThreadPoolExecutor(6) as pool:
+    with ThreadPoolExecutor(12) as pool:
         host.check(np.array(list(pool.map(gemmgen.gemm, a, b))), a @ b)
+
+
+def test_calls_that_meet_helpers_awake_asleep_and_waking(monkeypatch):
+    """Each adds to its output, so a share that is lost or done twice shows."""
+    monkeypatch.setenv("GEMMGEN_NUM_THREADS", "5")
+
+    def add_up(seed):
+        (a, d), pauses = np.ones((2, 40, 16, 16)), np.random.default_rng(seed).random(400)
+        for pause in pauses:
+            gemmgen.gemm(a, a, d, out=d)
+            time.sleep(max(0, pause - 0.5) / 2000)
+        return set(d.flat)
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(add_up, range(3))) == [{1 + 400 * 16}] * 3
+
+
+def test_a_call_does_without_threads_that_the_system_refuses():
+    script = """
+        import numpy as np, gemmgen
+        from gemmgen.runtime import cpu_helpers
+        cpu_helpers._STACK_BYTES = 2**60
+        a = np.ones((8, 300, 300), np.float32)
+        print((gemmgen.gemm(a, a) == 300).all())
+    """
+    assert run_script(script, GEMMGEN_NUM_THREADS=4) == "True"
 
 
 def test_a_forked_child_works():
