@@ -33,7 +33,8 @@ def call_from_c(a: np.ndarray, b: np.ndarray, d: np.ndarray) -> Callable[[], obj
         folder = Path(temporary, "bundle")
         gemmgen.build({"product": gemmgen.plan(gemmgen.gemm, a, b, out=d)}, folder)
         (folder / "caller.c").write_text(_CALLER.format(count=count, m=m, n=n, k=k, **addresses))
-        sources = "caller.c", "bundle_cpu.c", *folder.glob(f"{platform.machine()[:3]}*/*.o")
+        objects = folder.glob(f"{platform.machine()[:3]}*/*.o")
+        sources = "caller.c", "bundle_cpu.c", *map(str, objects)
         command = "cc", "-O2", "-shared", "-fPIC", "-pthread", *sources, "-o", "caller.so"
         subprocess.run(command, cwd=folder, check=True)
         return partial(ctypes.CDLL(str(folder / "caller.so")).call)
