@@ -171,7 +171,9 @@ def test_a_refused_call_writes_nothing(host, library):
         table = np.array([*first.tables()["abc".index(name)], batch.starts()[2], 0])
         assert blas.groups(library, [first, batch], **{name: table}) == BAD_POINTER
     assert blas.strided(library, batch, stridec=19) == BAD_STRIDE
-    assert blas.strided(library, batch, b=batch.starts()[2]) == OVERLAP
+    assert blas.strided(library, batch, stridec=4, ldc=7) == BAD_STRIDE
+    for name, elements in [("a", 39), ("a", -47), ("b", 39), ("b", -59)]:
+        assert blas.strided(library, batch, **{name: batch.starts()[2] + 8 * elements}) == OVERLAP
     first.c.check_untouched()
     batch.c.check_untouched()
 

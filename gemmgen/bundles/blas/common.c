@@ -87,12 +87,16 @@ static size_t *gg_exchange_workspace(size_t *memory) {
 
 __attribute__((destructor)) static void gg_free_workspace(void) { free(gg_exchange_workspace(0)); }
 
+/* No kernel wakes a thread for so few products, and reading the settings would take as long. */
+#define GG_SLIGHT_WORK 4096
+
 /* GEMMGEN_BAD_SIZE means that the plan has only other exact shapes. */
 static int gg_run_plan(const gg_plan *plan, int64_t *v, void *stream) {
   gg_device device;
   gg_kernel *kernel = 0;
   v[GG_limit] = GG_ON_A_CARD ? 0 : GG_NO_LIMIT;
-  int status = gg_pick(plan->choices, v, 0, &device, &kernel);
+  const int64_t work = gg_times(gg_times(v[GG_count], v[GG_k] + 1), v[GG_m] * v[GG_n]);
+  int status = gg_pick(plan->choices, v, work <= GG_SLIGHT_WORK, &device, &kernel);
   if (status || !v[GG_workspace_bytes]) return status ? status : gg_run(kernel, v, &device, stream);
   const size_t bytes = (size_t)v[GG_workspace_bytes] + GG_WORKSPACE_ALIGNMENT;
   size_t *memory = gg_exchange_workspace(0);
@@ -106,13 +110,30 @@ static int gg_run_plan(const gg_plan *plan, int64_t *v, void *stream) {
   return status;
 }
 
-/* On the CPU, the reader would compare every problem's operands in a table, which takes longer than
- * to multiply small ones. */
+/* The bytes from a batch's first element past its last, or more. */
+static inline uint64_t gg_reach(const gg_letter *letter, int64_t count, int64_t stride, int64_t pitch,
+                                int64_t columns) {
+  const int64_t elements = gg_times(count - 1, stride) + pitch * columns;
+  return (uint64_t)gg_times(elements, letter->real_bytes * letter->parts);
+}
+
+/* Most calls are plainly right, and the exact test takes longer than a small product. */
+static inline int gg_may_overlap(const gg_letter *letter, const gg_product *product) {
+  const gg_gemm *x = &product->args;
+  const int64_t count = x->batch_count;
+  if (x->stride_a < 0 || x->stride_b < 0 || (count > 1 && x->stride_d < x->ldd * x->n)) return 1;
+  const uint64_t a = (uintptr_t)x->a, b = (uintptr_t)x->b, d = (uintptr_t)x->d;
+  const uint64_t reach = gg_reach(letter, count, x->stride_d, x->ldd, x->n);
+  return a - d < reach || d - a < gg_reach(letter, count, x->stride_a, x->lda, product->trans_a ? x->m : x->k) ||
+         b - d < reach || d - b < gg_reach(letter, count, x->stride_b, x->ldb, product->trans_b ? x->k : x->n);
+}
+
+/* Comparing every problem's operands in a table would take longer than to multiply small ones. */
 static int gg_try_plan(const gg_letter *letter, int mode, const gg_product *x, int lacks_c, void *stream) {
   const gg_plan *plan = &letter->plans[mode][x->trans_a][x->trans_b][lacks_c];
   if (!plan->read) return GEMMGEN_BAD_SIZE;
   int64_t v[GG_SLOTS] = {0};
-  const int status = plan->read(&x->args, v, GG_ON_A_CARD || mode == GG_STRIDED);
+  const int status = plan->read(&x->args, v, mode == GG_STRIDED && gg_may_overlap(letter, x));
   return status ? status : gg_run_plan(plan, v, stream);
 }
 
