@@ -3,13 +3,19 @@
 # cmake --install bundle-build --prefix "$PWD/installed"
 # cmake -S examples/blas -B build -DCMAKE_PREFIX_PATH="$PWD/installed" && cmake --build build
 cmake_minimum_required(VERSION 3.20)
-project(examples LANGUAGES C Fortran)
+project(examples LANGUAGES C)
 find_package(gemmgen REQUIRED)
 
 add_executable(from_mkl from_mkl.c)
-add_executable(spectral spectral.f90)
 target_link_libraries(from_mkl PRIVATE gemmgen::blas)
-target_link_libraries(spectral PRIVATE gemmgen::blas)
+
+include(CheckLanguage)
+check_language(Fortran)
+if(CMAKE_Fortran_COMPILER)
+  enable_language(Fortran)
+  add_executable(spectral spectral.f90)
+  target_link_libraries(spectral PRIVATE gemmgen::blas)
+endif()
 
 # This one needs a bundle with an NVIDIA target.
 option(ON_CUDA "Build the program that was written for cuBLAS" OFF)
