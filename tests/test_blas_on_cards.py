@@ -16,7 +16,6 @@ from gemmgen.targets.chip import chip_named
 from tests.support import blas
 from tests.support.blas import Batch
 from tests.support.c_bundle import cc, cuda_headers, hip_headers, sources
-from tests.support.places import Card
 
 ROOT = Path(__file__).parent.parent
 HIP_PROGRAM = r"""
@@ -91,18 +90,16 @@ def test_the_cuda_source_and_the_fortran_module_compile(two_kernels, tmp_path):
         subprocess.run(["gfortran", *strict, folder / "gemmgen_blas.f90"], cwd=tmp_path, check=True)
 
 
-@pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    place, folder = Card(), tmp_path_factory.mktemp("blas")
-    blas.build(folder / "bundle", "dch", place.target, ["8x8x8"])
-    cc("-O0", "-shared", "-fPIC", *sources(folder / "bundle", place), "-o", folder / "blas.so")
-    return ctypes.CDLL(folder / "blas.so")
-
-
 @pytest.mark.gpu
-@pytest.mark.parametrize("is_strided", [True, False])
 @pytest.mark.parametrize("letter", "dch")
-def test_every_transpose_on_a_card(gpu, library, letter, is_strided):
+def test_every_transpose_on_a_card(gpu, letter, tmp_path):
+    folder = blas.build(tmp_path / "bundle", letter, gpu.target, ["8x8x8"] * (letter != "c"))
+    cc("-O0", "-shared", "-fPIC", *sources(folder, gpu), "-o", tmp_path / "blas.so")
+    for is_strided in (True, False):
+        check_calls(gpu, ctypes.CDLL(tmp_path / "blas.so"), letter, is_strided)
+
+
+def check_calls(gpu, library, letter, is_strided):
     shapes = [(99, (8, 8, 8), 0), (99, (8, 8, 8), 1), (70, (13, 5, 9), 0), (2, (6, 1, 0), 1)]
     shapes += [(5, (264, 136, 72), 0), (2, (131, 270, 67), 2)]
     for (count, shape, pad), beta, a, b in product(shapes, (0, 2), "NTC", "NTC"):
