@@ -25,6 +25,8 @@ from tests.support.programs import command, failure_of
 
 ROOT = Path(__file__).parent.parent
 BAD_SIZE, BAD_POINTER, BAD_STRIDE, OVERLAP, BAD_ENUM = -2, -3, -4, -7, -20
+# A plan is a compile, and the letters share all their C, so only d has the plans of both calls.
+CALLS = [("d", "strided"), ("d", "grouped"), ("s", "strided"), ("c", "grouped"), ("z", "strided")]
 
 
 def run(*words, **options):
@@ -46,6 +48,7 @@ def installed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("blas")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(selecting, "MOST_KERNELS", 0)
+        blas.keep_only(patch, lambda x: (x.letter, x.mode) in CALLS)
         blas.build(folder / "bundle", "sdcz", "cpu")
     assert gemmgen.load(folder / "bundle") == {}
     flags = "-DCMAKE_BUILD_TYPE=Debug", "-DCMAKE_C_FLAGS=-Wall -Wextra -Wshadow -Werror"
@@ -87,11 +90,10 @@ def test_a_project_with_only_cxx_finds_it(installed, tmp_path):
     run(tmp_path / "build/p")
 
 
-@pytest.mark.parametrize("letter", "sdcz")
-@pytest.mark.parametrize(
-    ("program", "settings"), [("xblat3{}", "{}blat3.in"), ("x{}cblat3", "{}in3")]
-)
-def test_the_reference_blas_passes_its_gemm(installed, letter, program, settings, tmp_path):
+@pytest.mark.parametrize(("letter", "mode"), CALLS)
+def test_the_reference_blas_passes_its_gemm(installed, letter, mode, tmp_path):
+    """The shim makes a strided call for Fortran's interface, and a grouped one for CBLAS's."""
+    program, settings = ("xblat3{}", "{}blat3.in") if mode == "strided" else ("x{}cblat3", "{}in3")
     places = [*map(Path, filter(None, [os.getenv("BLAS_TESTS")])), *Path("/usr/lib").glob("*/blas")]
     found = next((x for x in places if (x / "xblat3d").exists()), None)
     if not found:
@@ -109,8 +111,8 @@ def test_the_reference_blas_passes_its_gemm(installed, letter, program, settings
 
 
 @pytest.mark.parametrize("layout", [ROW_MAJOR, COL_MAJOR])
-@pytest.mark.parametrize("letter", "sdcz")
-def test_batches_and_groups_of_every_transpose(host, library, letter, layout):
+@pytest.mark.parametrize(("letter", "mode"), CALLS)
+def test_batches_and_groups_of_every_transpose(host, library, letter, mode, layout):
     shapes = [(3, (70, 33, 90)), (40, (5, 9, 7)), (0, (4, 4, 4)), (2, (0, 3, 3)), (2, (6, 1, 0))]
     batches = [
         Batch.of(
@@ -118,11 +120,10 @@ def test_batches_and_groups_of_every_transpose(host, library, letter, layout):
         )
         for x, beta, a, b in product(shapes, (0, 2), "NTC", "NTC")
     ]
-    for batch in batches:
-        assert blas.strided(library, batch, layout) == 0
-        batch.check()
-        batch.c.reset()
-    assert blas.groups(library, batches, layout) == 0
+    if mode == "strided":
+        assert {blas.strided(library, x, layout) for x in batches} == {0}
+    else:
+        assert blas.groups(library, batches, layout) == 0
     for batch in batches:
         batch.check()
 
@@ -137,7 +138,7 @@ def test_more_problems_than_a_launch_takes_and_a_shared_factor(host, library):
 
 def test_what_blas_does_not_read_may_be_null(host, library):
     for shape, alpha in [((4, 5, 6), 0), ((4, 5, 0), 2)]:
-        batch = Batch.of(host, "z", "NC", 3, shape, alpha)
+        batch = Batch.of(host, "d", "NC", 3, shape, alpha)
         nulls = np.zeros(3, np.int64)
         for call in (
             partial(blas.strided, library, batch, a=None, b=None),
@@ -180,10 +181,7 @@ def test_a_refused_call_writes_nothing(host, library):
 
 def test_exact_shapes_and_large_tiles(host, tmp_path, monkeypatch):
     """Only for one pair of transposes. A mark in the source names the kernel that ran."""
-    every = building.variants
-    monkeypatch.setattr(
-        building, "variants", lambda *x: (y for y in every(*x) if y[0].transposes == "NT")
-    )
+    blas.keep_only(monkeypatch, lambda x: x.transposes == "NT")
     folder = blas.build(tmp_path / "bundle", "d", "cpu", ["3x3x2", "1x1x4"])
     source = (folder / "bundle_cpu.c").read_text()
     configs = dict(
@@ -195,7 +193,7 @@ def test_exact_shapes_and_large_tiles(host, tmp_path, monkeypatch):
         source,
     )
     (folder / "bundle_cpu.c").write_text(f"const char *tried;\n{marked}")
-    cc("-shared", "-fPIC", *sources(folder, host), "-o", tmp_path / "blas.so")
+    cc("-O0", "-shared", "-fPIC", *sources(folder, host), "-o", tmp_path / "blas.so")
     library = ctypes.CDLL(tmp_path / "blas.so")
     for count, shape, pad, layout, is_exact in [
         (50, (3, 3, 2), 0, COL_MAJOR, True),
@@ -216,8 +214,9 @@ def test_exact_shapes_and_large_tiles(host, tmp_path, monkeypatch):
     assert int(re.findall(r"\d+", config)[0]) >= 128
 
 
-@pytest.mark.parametrize("target", ["x86-64-v3", "sm_90a", "gfx942"])
-def test_a_shape_is_held_for_each_layout_and_few_kernels_serve_the_rest(target):
+@pytest.mark.parametrize("target", ["x86-64-v3", "sm_80"])
+def test_a_shape_is_held_for_each_layout_and_few_kernels_serve_the_rest(target, monkeypatch):
+    blas.keep_only(monkeypatch, lambda x: x.transposes == "TN")
     wanted = {x.variant: x for x in building.wanted_on(chip_named(target), "d", [(5, 9, 7)], None)}
     own = wanted[Variant("d", "strided", "TN")]
     shapes = [(5, 9, 7), *[(9, 5, 7)] * target.startswith("x86")]

@@ -46,11 +46,8 @@ int main(void) {
 
 @pytest.fixture
 def two_kernels(monkeypatch):
-    every = building.variants
     monkeypatch.setattr(selecting, "MOST_KERNELS", 0)
-    monkeypatch.setattr(
-        building, "variants", lambda *x: (y for y in every(*x) if y[0].transposes == "TN")
-    )
+    blas.keep_only(monkeypatch, lambda x: x.transposes == "TN")
 
 
 def test_the_hip_source_launches_with_the_calls_arguments(two_kernels, tmp_path):

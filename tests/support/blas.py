@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gemmgen.bundles.blas import building
 from gemmgen.bundles.blas.variants import LETTERS
 from gemmgen.cli import blas_bundle
 from tests.support.places import Stored
@@ -15,6 +16,12 @@ ROW_MAJOR, COL_MAJOR = 101, 102
 def build(folder, letters, target, shapes=(), **flags):
     blas_bundle.build(letters, shapes, flags, [target], folder)
     return folder
+
+
+def keep_only(monkeypatch, is_kept):
+    """Spares the compiles of other variants, which must then not be called."""
+    every = building.variants
+    monkeypatch.setattr(building, "variants", lambda *x: (y for y in every(*x) if is_kept(y[0])))
 
 
 def pointer(x):
