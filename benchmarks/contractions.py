@@ -45,12 +45,13 @@ class Contraction(msgspec.Struct, frozen=True):
     def work(self, device: str) -> Work:
         operands = self.operands(device)
         peers: dict[str, Call] = {"torch.einsum": partial(torch.einsum, self.subscripts, *operands)}
+        given: list[Any] = [x.numpy() for x in operands] if device == "cpu" else operands
         with suppress(ImportError):
             library = np if device == "cpu" else import_module("cupy")
-            arrays = map(library.from_dlpack, operands)
+            arrays = map(library.from_dlpack, given)
             call = partial(library.einsum, self.subscripts, *arrays, optimize=True)
             peers[f"{library.__name__}.einsum"] = call
-        ours = partial(gemmgen.einsum, self.subscripts, *operands)
+        ours = partial(gemmgen.einsum, self.subscripts, *given)
         return Work(ours, peers, _tolerance(operands[0]))
 
 
@@ -108,7 +109,7 @@ def timed(case: Case, device: str, rounds: int) -> dict[str, float]:
     """Seconds, with gemmgen's first. It must agree with each peer, and give the same bits twice."""
     torch.manual_seed(0)
     ours, peers, tolerance = case.work(device)
-    result: Any = ours()
+    result = _as_tensor(ours())
     if not torch.equal(result, _as_tensor(ours())):
         raise WrongResultError("two runs differ")
     for name, call in peers.items():

@@ -9,6 +9,7 @@ from typing import Any, Unpack, get_args
 from gemmgen import log
 from gemmgen.arrays.array import Device
 from gemmgen.arrays.libraries import view
+from gemmgen.arrays.ones import has_ones, one_like
 from gemmgen.arrays.pointers import Pointers
 from gemmgen.arrays.quantized import Block, Quantized
 from gemmgen.arrays.taken import take as take
@@ -23,7 +24,7 @@ from gemmgen.calls.prepared import Prepared
 from gemmgen.calls.quantizing import quantized
 from gemmgen.model.problem import Problem
 from gemmgen.model.roles import Mode, positional_names
-from gemmgen.model.subscripts import Pair, pairs_of, terms_of
+from gemmgen.model.subscripts import Pair, labels_of, lone_labels, pairs_of, sizes_of, terms_of
 
 Matrices = Sequence[Any] | Pointers | Quantized
 
@@ -193,11 +194,19 @@ def gemm_ragged(
     return _ragged((a, b, offsets, c, out), options)
 
 
+def _as_a_product(a: Any, b: Any, options: dict[str, Any]) -> Any:
+    return _strided((a, b, options.pop("c", None), options.pop("out", None)), options)
+
+
 def _pair(a: Any, b: Any, options: dict[str, Any]) -> Any:
+    if (lone := lone_labels(options[SUBSCRIPTS])) and has_ones(a) and has_ones(b):
+        options[SUBSCRIPTS] = str(labels_of(options[SUBSCRIPTS], (a.ndim, b.ndim)))
+        sizes_of(options[SUBSCRIPTS], (a.shape, b.shape))
+        a, b, options = pairing.summed_alone(_as_a_product, one_like, (a, b), options, lone)
     may_turn = pairing.may_need_columns(options)
     if turned := may_turn and pairing.with_columns_last(options[SUBSCRIPTS]):
         a, b, options = b, a, pairing.turned(options, turned)
-    return _strided((a, b, options.pop("c", None), options.pop("out", None)), options)
+    return _as_a_product(a, b, options)
 
 
 def einsum(subscripts: str, *operands: Any, out: Any = None, **options: Any) -> Any:
@@ -220,11 +229,11 @@ def einsum(subscripts: str, *operands: Any, out: Any = None, **options: Any) -> 
         >>> gemmgen.einsum("jl,eilk->eijk", slopes, fields)[0, 0].tolist()
         [[1.0, 1.0], [2.0, 2.0]]
     """
-    if len(operands) != 2 or options or type(subscripts) is not str:
-        terms_of(subscripts)
-        pairing.check_count(len(operands), options)
-    if len(operands) == 2 and not options:
+    is_a_pair = len(operands) == 2 and type(subscripts) is str
+    if is_a_pair and not (options or lone_labels(subscripts)):
         return _strided((*operands, None, out), {SUBSCRIPTS: subscripts})
+    terms_of(subscripts)
+    pairing.check_count(len(operands), options)
     pairs: Sequence[Pair] = [Pair(0, 1, subscripts)]
     if len(operands) > 2:
         shapes = [view(f"operand {i}", x).layout.shape for i, x in enumerate(operands)]

@@ -158,3 +158,16 @@ SQUARE = np.ones((2, 2))
 def test_what_is_refused(arguments, options, message):
     with pytest.raises(gemmgen.Error, match=message):
         gemmgen.einsum(*arguments, **options)
+
+
+def test_a_copy_turns_a_factor_that_adjoins_along_another_summed_axis(card):
+    a, b, d = card.integers(9, 70, 20), card.integers(12, 20, 70), card.output((9, 12))
+    arrays, options = (card.input(a), card.input(b)), {"out": d.array, SUBSCRIPTS: "icd,jdc->ij"}
+    candidates = gemmgen.plan(gemmgen.gemm, *arrays, **options).candidates()
+    gemmgen.gemm(*arrays, **options, config=next(x for x in candidates if x.repacked))
+    d.check(np.einsum("icd,jdc->ij", a, b))
+
+
+def test_a_label_of_one_operand_is_summed_before_the_product(host):
+    a, b = host.integers(2**17, 2), host.integers(2, 2**17)
+    assert gemmgen.einsum("ij,jk->", a, b) == a.sum(0) @ b.sum(1)

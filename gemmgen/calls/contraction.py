@@ -22,7 +22,8 @@ from gemmgen.model.subscripts import labels_of, sizes_of
 
 # A shorter run of adjacent elements fills too little of a step or a tile to be worth following.
 _SHORTEST_USEFUL_RUN = 4
-_NO_AXIS = "_"
+_SIDE_OF_A_TILE = 64  # Each element of a factor is loaded once for so many of its uses.
+_NO_AXIS, _FAR = "_", 2**62
 
 
 class _View(NamedTuple):
@@ -182,19 +183,24 @@ class Contraction:
         if any(self._sizes[x] == 0 for x in summed):
             return [_Run(_NO_AXIS, 0)]
         k, runs = self._best(summed, self._a, self._b), self._runs(summed, self._a, self._b)
-        others = (x for x in runs if x.label != k.label)
-        return [
-            k,
-            *sorted(others, key=lambda x: -abs(self._a.step(x.label) + self._b.step(x.label))),
-        ]
+
+        def nearness(run: _Run) -> int:
+            return -min(abs(x.step(run.label)) or _FAR for x in (self._a, self._b))
+
+        return [k, *sorted((x for x in runs if x.label != k.label), key=nearness)]
 
     def _best(self, labels: Sequence[str], *views: _View) -> _Run:
-        """The run along which the most of these arrays' elements adjoin, or else the longest."""
+        """The run along which the most moved elements adjoin, or else the longest."""
+        reloads = prod(self._sizes.values()) // _SIDE_OF_A_TILE
+
+        def moved(view: _View) -> int:
+            elements = prod(view.sizes.values())
+            # A store to part of a sector reads it too.
+            return elements + (reloads if view is self._a or view is self._b else elements)
 
         def worth(run: _Run) -> tuple[int, int]:
             dense = (x for x in views if x.step(run.label) == x.layout.dtype.size)
-            elements = sum(prod(x.sizes.values()) for x in dense)
-            return elements if run.size >= _SHORTEST_USEFUL_RUN else 0, run.size
+            return sum(map(moved, dense)) if run.size >= _SHORTEST_USEFUL_RUN else 0, run.size
 
         return max(self._runs(labels, *views), key=worth, default=_Run(_NO_AXIS, 1))
 

@@ -1,6 +1,7 @@
 """Takes the operands of `einsum` two at a time. Dynamo traces this."""
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 from gemmgen.calls.options import SUBSCRIPTS
@@ -11,6 +12,7 @@ Multiply = Callable[[Any, Any, dict[str, Any]], Any]
 
 _FOR_EVERY_PAIR = ("compute", "stream", "max_workspace")
 _NEEDING_COLUMNS = ("activation", "gate", "epilogue")
+_LEAST_ELEMENTS_SUMMED_ALONE = 2**14
 _CONJUGATES = {"conj_a": "conj_b", "conj_b": "conj_a"}
 
 
@@ -28,13 +30,38 @@ def in_pairs(
     multiply: Multiply, pairs: Sequence[Pair], operands: Sequence[Any], options: dict[str, Any]
 ) -> Any:
     """The options act on the last pair's result."""
-    made, common = [*operands], {x: options[x] for x in _FOR_EVERY_PAIR if x in options}
+    made, common = [*operands], _common(options)
     for left, right, subscripts in pairs[:-1]:
         made.append(multiply(made[left], made[right], {**common, SUBSCRIPTS: subscripts}))
         # Each is used once, so its memory can serve a later one.
         made[left] = made[right] = None
     left, right, subscripts = pairs[-1]
     return multiply(made[left], made[right], {**options, SUBSCRIPTS: subscripts})
+
+
+def summed_alone(
+    multiply: Multiply,
+    one_like: Callable[[Any], Any],
+    operands: Sequence[Any],
+    options: dict[str, Any],
+    lone: str,
+) -> tuple[Any, Any, dict[str, Any]]:
+    """A pair and its options, where each large operand has been added up along the `lone` labels,
+    which only it has. The product would multiply each of those terms. Sums of a narrow type would
+    be rounded, so that keeps them. The subscripts must have no ellipsis."""
+    given, _, output = options[SUBSCRIPTS].partition("->")
+    made, terms = [*operands], given.split(",")
+    for i, x in enumerate(operands):
+        kept = "".join([y for j, y in enumerate(terms[i]) if y not in lone + terms[i][:j]])
+        is_large = x.dtype.itemsize >= 4 and prod(x.shape) >= _LEAST_ELEMENTS_SUMMED_ALONE
+        if is_large and any(y in lone for y in terms[i]):
+            own = {**_common(options), SUBSCRIPTS: f"{terms[i]},->{kept}", "compute": "strict"}
+            made[i], terms[i] = multiply(x, one_like(x), own), kept
+    return made[0], made[1], {**options, SUBSCRIPTS: f"{terms[0]},{terms[1]}->{output}"}
+
+
+def _common(options: dict[str, Any]) -> dict[str, Any]:
+    return {x: options[x] for x in _FOR_EVERY_PAIR if x in options}
 
 
 def may_need_columns(options: dict[str, Any]) -> bool:

@@ -87,6 +87,14 @@ def labels_of(subscripts: str, ranks: tuple[int, ...]) -> Labels:
     return Labels(tuple(each), output.replace(_ELLIPSIS, unused))
 
 
+@lru_cache(maxsize=1024)
+def lone_labels(subscripts: str) -> str:
+    """Those that come only once, and are summed."""
+    inputs, output = terms_of(subscripts)
+    letters = "".join(inputs)
+    return "".join(x for x in letters if x.isalpha() and letters.count(x) == 1 and x not in output)
+
+
 def sizes_of(subscripts: str, shapes: Sequence[Shape]) -> dict[str, int]:
     """A size of 1 broadcasts against another operand's, but not along a diagonal."""
     sizes: dict[str, int] = {}

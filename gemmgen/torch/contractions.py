@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from gemmgen.calls import pairing
 from gemmgen.calls.options import SUBSCRIPTS
 from gemmgen.model.errors import ArgumentError
-from gemmgen.model.subscripts import labels_of, pairs_of, terms_of
+from gemmgen.model.subscripts import labels_of, lone_labels, pairs_of, terms_of
 from gemmgen.torch.options import constant
 
 
@@ -30,7 +30,12 @@ def contracted(
         shapes = tuple([tuple([int(size) for size in x.shape]) for x, _ in views])
         pairs = constant("subscripts", _pairs, subscripts, shapes)
 
+    def product(a: Any, b: Any, own: dict[str, Any]) -> Any:
+        return gemm(a, b, **own)
+
     def multiply(a: Any, b: Any, own: dict[str, Any]) -> Any:
+        if lone := constant("subscripts", _lone, own[SUBSCRIPTS]):
+            a, b, own = pairing.summed_alone(product, _one_like, (a, b), own, lone)
         may_turn = pairing.may_need_columns(own)
         turned = may_turn and constant("subscripts", pairing.with_columns_last, own[SUBSCRIPTS])
         return gemm(b, a, **pairing.turned(own, turned)) if turned else gemm(a, b, **own)
@@ -42,6 +47,15 @@ def _terms(subscripts: str, ranks: tuple[int, ...]) -> tuple[str, ...]:
     terms_of(subscripts)
     inputs, output = labels_of(subscripts, ranks)
     return *inputs, output
+
+
+def _lone(subscripts: str) -> str:
+    """Dynamo would look through the cache, and into what it cannot trace."""
+    return lone_labels(subscripts)
+
+
+def _one_like(x: Any) -> Any:
+    return x.new_ones(())
 
 
 def _pairs(subscripts: str, shapes: tuple[tuple[int, ...], ...]) -> tuple[tuple[Any, ...], ...]:

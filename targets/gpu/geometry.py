@@ -114,6 +114,12 @@ def keeps_its_rows(factor: Operand, copy: Operand) -> bool:
     return copy.unit_axis == factor.unit_axis and factor.unit_axis not in factor.picked
 
 
+def turned_axis(summed_axes: str, factor: Operand) -> str:
+    """The batch axis along which a contraction's factor may adjoin, where neither of its own does.
+    If so, a tile of its copy takes its rows along that."""
+    return "" if factor.unit_axis or factor.picked else summed_axes[-1:]
+
+
 def copies(call: Facts, spec: Spec, names: str) -> dict[str, Size]:
     """The fields of the named factors' aligned copies, which lie at the start of the workspace."""
     if names and spec["a"].storage == "table":
@@ -125,7 +131,10 @@ def copies(call: Facts, spec: Spec, names: str) -> dict[str, Size]:
         operand, copy = spec[name], _copy_in(spec, name)
         row = call[facts.size(operand, copy.unit_axis)] * operand.dtype.size
         step = pitch = _pitch(row)
-        tiles = divided_up(row, LINE)
+        tiles, members = divided_up(row, LINE), turned_axis(spec.summed_axes, operand)
+        is_turned = (
+            equal(call[facts.stride(operand, members)], operand.dtype.size) if members else 0
+        )
         for axis in reversed(operand.axes):
             size = values[facts.size(copy, axis)] = call[facts.size(operand, axis)]
             values[facts.stride(copy, axis)] = 0
@@ -135,7 +144,10 @@ def copies(call: Facts, spec: Spec, names: str) -> dict[str, Size]:
                 values[facts.stride(copy, axis)] = select(repeats, 0, step)
                 extent = select(repeats, least(size, 1), size)
                 step *= extent
-                tiles *= extent if axis in operand.batch_axes else divided_up(extent, REPACKED_ROWS)
+                counts = extent, divided_up(extent, REPACKED_ROWS)
+                own = counts[axis not in operand.batch_axes]
+                is_either = members and (axis == members or axis not in operand.batch_axes)
+                tiles *= select(is_turned, counts[axis == members], own) if is_either else own
         values[fields.offset(copy.name)] = total
         if keeps_its_rows(operand, copy):
             values[fields.units(copy.name)] = step // WIDEST_ACCESS

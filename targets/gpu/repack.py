@@ -1,5 +1,6 @@
 """A first launch that copies factors into the workspace, with aligned and evenly spaced rows."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -67,8 +68,15 @@ def _copy(
         copier = _Copier(hardware, scope.arguments, source, copy)
         if geometry.keeps_its_rows(access.operand, copy):
             copier.by_rows()
-        else:
-            copier.by_tiles(access.operand.unit_axis, shared)
+            continue
+        unit_axis, rows = access.operand.unit_axis, copy.axes[-2:].replace(copy.unit_axis, "")
+        summed = copy.batch_axes.removeprefix(scope.program.result.operand.batch_axes)
+        if members := geometry.turned_axis(summed * scope.program.is_joined, access.operand):
+            turned, upright = either(Int.of(source.strides[members]).equals(source.dtype.size))
+            with turned:
+                copier.by_tiles(members, members, shared)
+        with upright if members else nullcontext():
+            copier.by_tiles(unit_axis, rows, shared)
 
 
 @dataclass(frozen=True)
@@ -101,12 +109,11 @@ class _Copier:
                 with when(number < total):
                     (destination + number * WIDEST_ACCESS).store(unit, WIDEST_ACCESS)
 
-    def by_tiles(self, unit_axis: str, shared: Pointer) -> None:
+    def by_tiles(self, unit_axis: str, outer: str, shared: Pointer) -> None:
         """Move single elements through shared memory, so that a warp reads along the source's
         shortest stride and writes whole lines."""
         arguments, source, inner = self.arguments, self.source, self.copy.unit_axis
         extents = self._extents() | {inner: arguments.size(self.copy, inner)}
-        outer = self.copy.axes[-2:].replace(inner, "")
         tile = {outer: REPACKED_ROWS, inner: LINE // source.dtype.size}
         counts = {axis: size.divided_up(tile.get(axis, 1)) for axis, size in extents.items()}
         total = arguments.integer(fields.tiles(self.copy.name))

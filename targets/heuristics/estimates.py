@@ -16,6 +16,7 @@ from gemmgen.targets.gpu.geometry import (
     CHUNK,
     LINE,
     REPACKED_ROWS,
+    SECTOR,
     copied_bytes,
     copies,
     copy_of,
@@ -24,6 +25,7 @@ from gemmgen.targets.gpu.geometry import (
 from gemmgen.targets.parts.wide_sums import LONGEST_NARROW_SUM
 
 _MOST_BYTES_REPACKED_UNASKED = 2**31
+_BYTES_THAT_STAY_IN_L1, _BYTES_THAT_STAY_IN_L2 = 2**12, 2**24
 # An exact shape is a compile for each shape, so only batches this large get one unasked.
 _LEAST_PROBLEMS, _LEAST_VECTORS = 1024, 2**16
 
@@ -139,6 +141,10 @@ def _may_repay_a_copy(call: Mapping[str, int], spec: Spec, factor: Operand, pick
         return False
     is_tf32 = spec.compute == "tf32"
     axis = copy_of(factor, spec.split, is_tf32).unit_axis
+    # A copy's wide loads pass L1 by, and all blocks would then wait for the same few lines of L2.
+    is_wide = factor.dtype.size >= 4 and not is_tf32 and factor.storage == "array"
+    if axis and is_wide and known(copied_bytes(call, spec, factor.name)) <= _BYTES_THAT_STAY_IN_L1:
+        return False
     if not axis or (factor.storage == "table" and not call[facts.KNOWS_SIZES]):
         return False
     # A copy holds a matrix once where its stride is 0, so all must have the same rows.
@@ -153,11 +159,19 @@ def _may_repay_a_copy(call: Mapping[str, int], spec: Spec, factor: Operand, pick
 
 
 def repacking_cycles(case: GpuCase, names: str) -> float:
-    """A factor with no unit stride is read with its gaps. A tile takes its time even if thin."""
+    """A factor with no unit stride is read with its gaps. A tile takes its time even if thin.
+
+    Without a copy, each member of a contraction would fetch two sectors for each such element.
+    """
     problem, call, _, costs = case
     if names and problem.spec["a"].storage == "table":
         return _table_repacking_cycles(case, names)
     total = costs.repacking_start * bool(names)
+    for name in (x for x in "ab" if x not in names and problem.spec.summed_axes):
+        factor = problem.spec[name]
+        size = 0 if factor.unit_axis else known(copied_bytes(call, problem.spec, name))
+        if size > _BYTES_THAT_STAY_IN_L2:
+            total += moving_cycles(case, size * (2 * SECTOR // factor.dtype.size - 1))
     for name in names:
         sizes = copies(call, problem.spec, name)
         whole = known(sizes[fields.REPACKED_BYTES]) * (2 if problem.spec[name].unit_axis else 3)

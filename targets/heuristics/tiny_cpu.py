@@ -6,7 +6,7 @@ from math import ceil, gcd
 from gemmgen.model.config import Tile, TinyCpuConfig
 from gemmgen.model.problem import Problem
 from gemmgen.model.terms import known
-from gemmgen.targets.cpu.geometry import blocking_for, useful_threads
+from gemmgen.targets.cpu.geometry import across_factor, blocking_for, useful_threads
 from gemmgen.targets.cpu.tiny.geometry import LARGEST_SIDE
 from gemmgen.targets.heuristics.estimates import CpuCase, has_whole_matrices, repaying_axes
 
@@ -57,6 +57,11 @@ def cycles(case: CpuCase, config: TinyCpuConfig) -> float:
         dense = [x for x in elements if parts == 1 and spec[x].unit_axis in ("k", spec.across)]
         dense = [x for x in dense if problem.strides(x).get(inner) != spec[x].dtype.size]
         gathered = sum(size for name, size in elements.items() if name not in dense) / 2
+    factor = across_factor(spec)
+    if spec.is_joined and (factor.unit_axis != spec.across or factor.dtype.parts > 1):
+        # Its sums stay in registers, so each block of them packs every member anew.
+        blocks = vectors * spec.real_products / (chip.register_rows * chip.register_vectors)
+        gathered += elements[factor.name] * blocks
     each = spec.real_products * vectors * (k / costs.vector_fmas + 1) + parts * gathered
     if config.lanes == 1 and not config.in_strips:
         each = max(each, k * _FMA_LATENCY - _OVERLAPPED_CYCLES)
