@@ -1,4 +1,4 @@
-"""The stiffness operator of spectral elements in float64, as six batches of tiny products."""
+"""The stiffness operator of spectral elements in float64, as six einsums."""
 
 import numpy as np
 from numpy.polynomial import Legendre
@@ -22,10 +22,9 @@ mass = np.einsum("i,j,k->ijk", weights, weights, weights)
 def stiffness(u):
     """The sum over the three directions of Dᵀ W D u, with W applied in the first's epilogue."""
     result = np.zeros_like(u)
-    for axis in (1, 2, 3):
-        field, total = (np.moveaxis(x, axis, -2) for x in (u, result))
-        weighted = gemmgen.gemm(derivative, field, epilogue=np.multiply, extras=(mass,))
-        gemmgen.gemm(derivative.T, weighted, total, out=total)
+    for along in ("il,eljk->eijk", "jl,eilk->eijk", "kl,eijl->eijk"):
+        weighted = gemmgen.einsum(along, derivative, u, epilogue=np.multiply, extras=(mass,))
+        gemmgen.einsum(along, derivative.T, weighted, c=result, out=result)
     return result
 
 

@@ -64,6 +64,16 @@ def test_gemm_broadcasts_and_has_gradients(shapes):
     check(ours, lambda a, b, bias: 0.5 * (a @ b) + bias, *normal(*shapes))
 
 
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_real_factor_beside_a_complex_one(side):
+    def ours(a, b, bias):
+        return gemmgen.jax.gemm(a, b, bias=bias) ** 2
+
+    arrays = normal((20, 6), (6, 10), (10,))
+    arrays[side] = jnp.exp(1j * arrays[side])
+    check(ours, lambda a, b, bias: (a @ b + bias) ** 2, *arrays)
+
+
 @pytest.mark.parametrize("sizes", [SIZES, SIZES.astype(np.uint8) * 2])
 def test_ragged_dot_matches_with_rows_to_spare_or_too_few(sizes):
     functions = gemmgen.jax.ragged_dot, jax.lax.ragged_dot

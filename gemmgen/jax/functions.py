@@ -28,7 +28,7 @@ def gemm(
 
     Args:
         a: The left factor. Ranks and batches broadcast as in `jax.numpy.matmul`.
-        b: The right factor, of the same type.
+        b: The right factor, of the same type, or real and complex of one precision.
         bias: It broadcasts against the product.
         activation: "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "swiglu" or "geglu".
         gate: How the last two pair the columns: "halves" or "interleaved".

@@ -70,6 +70,6 @@ def _in_steps(product: Product, *operands: Array) -> Array:
 
 def _kept_type(factor: Array, result: jnp.dtype) -> jnp.dtype:
     """Of the bare product. float16 may overflow where a bias or an activation would mend that."""
-    if factor.dtype == result == jnp.bfloat16:
+    if result.kind == "c" or factor.dtype == result == jnp.bfloat16:
         return result
     return factor.dtype if factor.dtype.itemsize >= 4 else jnp.dtype(jnp.float32)

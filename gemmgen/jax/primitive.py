@@ -63,7 +63,8 @@ def _transposed(cotangent: Any, *operands: Any, product: Product) -> list[Array 
     found: list[Array | None] = [None] * len(operands)
     if type(cotangent) is not ad.Zero:
         side = int(ad.is_undefined_primal(operands[1]))
-        found[side] = _gradient(product, side, cotangent, operands)
+        dtype, gradient = operands[side].aval.dtype, _gradient(product, side, cotangent, operands)
+        found[side] = (gradient if dtype.kind == "c" else gradient.real).astype(dtype)
     return found
 
 
@@ -71,29 +72,27 @@ def _gradient(product: Product, side: int, cotangent: Array, operands: Sequence[
     """A's is D times B's transpose, and B's is A's transpose times D, whatever offsets cut."""
     own, other = operands[side].aval, operands[1 - side]
     dtype = _backward_type(own.dtype, cotangent.dtype)
-    pair = [
-        (cotangent.astype(dtype), False),
-        (other.astype(dtype), not product.transposed[1 - side]),
-    ]
+    other = other if dtype.kind == "c" else other.astype(dtype)
+    pair = [(cotangent.astype(dtype), False), (other, not product.transposed[1 - side])]
     pair = pair[::-1] if side else pair
     if product.transposed[side]:
         pair = [(x, not is_transposed) for x, is_transposed in reversed(pair)]
     (a, turns_a), (b, turns_b) = pair
     backward = product._replace(out_dtype=dtype, transposed=(turns_a, turns_b))
     if product.is_ragged:
-        return multiply(backward, a, b, operands[2]).astype(own.dtype)
+        return multiply(backward, a, b, operands[2])
     if turns_a and not turns_b and prod(own.shape[:-2]) == 1:
         # The batch of a shared weight is more k, so that no gradient is made for each problem.
         a, b = (jax.lax.collapse(x, 0, x.ndim - 1) for x in (a, b))
-        return multiply(backward, a, b).reshape(own.shape).astype(own.dtype)
+        return multiply(backward, a, b).reshape(own.shape)
     each = multiply(backward, a, b)
     shared = [i for i, size in enumerate(own.shape) if size != each.shape[i]]
-    return (each.sum(shared, keepdims=True) if shared else each).astype(own.dtype)
+    return each.sum(shared, keepdims=True) if shared else each
 
 
 def _backward_type(factor: Any, cotangent: Any) -> Any:
     """float16 lacks the range of a float32 gradient. bfloat16 has it, and holds any fp8."""
-    if factor == jnp.float16 and cotangent == jnp.float32:
+    if cotangent.kind == "c" or (factor == jnp.float16 and cotangent == jnp.float32):
         return cotangent
     return jnp.dtype(jnp.bfloat16) if factor.itemsize == 1 else factor
 
