@@ -36,7 +36,7 @@ from gemmgen.runtime.cpu_threads import thread_count
 from gemmgen.targets.chip import host_chip
 
 # In the pause, the last contender's threads stop spinning.
-_SECONDS_IN_A_BURST, _SECONDS_IN_A_PAUSE, _LEAST_CALLS = 0.02, 0.03, 3
+_SECONDS_IN_A_BURST, _SECONDS_IN_A_PAUSE, _LEAST_CALLS = 0.02, 0.05, 3
 _LEAST_FOR_PYTORCH = 32**3 + 1
 _LARGEST_THAT_IS_REPEATED = 16**3
 _MOST_BYTES_FROM_C = 2**20

@@ -82,11 +82,15 @@ class SmallTile:
         lanes, sure = self._lanes // (1 if shape.vectors else 2), shape.rows - HEIGHTS_APART + 1
         *whole, last = range(0, max(shape.vectors, 1) * lanes, lanes)
         runs = [*((x, None) for x in whole), (last, width - last)]
-        rows = [top + (i if i < sure else (height - 1).at_most(i)) for i in range(shape.rows)]
+        rows = [top + i for i in range(shape.rows)]
         initial = vectors.splat(self._tile.scalar(self._product.initial.value), lanes)
         sums = [[Variable(initial) for _ in runs] for _ in rows]
-        starts = [down.moved({program.down: row}) for row in rows]
-        starts = [replace(x, start=Pointer.at(_opaque(x.start.address()))) for x in starts]
+        starts, pitch = [down.moved({program.down: top})], down.strides[program.down]
+        for i in range(1, shape.rows):
+            address = starts[-1].start.address() + (
+                pitch if i < sure else (height > i).select(pitch, 0)
+            )
+            starts.append(replace(down, start=Pointer.at(_opaque(address))))
         mask, zeros = (
             self._mask(width - last, lanes),
             vectors.zeros(lanes, types.held(across.dtype)),
