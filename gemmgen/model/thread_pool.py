@@ -24,6 +24,9 @@ class Services(NamedTuple, Generic[Word]):
     syscall: Word
     clock_gettime: Word
     sched_yield: Word
+    sched_getcpu: Word
+    sched_getaffinity: Word
+    sched_setaffinity: Word
 
 
 class Job(NamedTuple, Generic[Word]):

@@ -12,7 +12,7 @@ from functools import reduce
 from typing import NamedTuple
 
 from iree.compiler import ir
-from iree.compiler.dialects import llvm
+from iree.compiler.dialects import arith, llvm
 
 from gemmgen.dialects import types
 from gemmgen.dialects.control import IntVariable, either, loop, on_stack, repeat_while, when
@@ -33,7 +33,7 @@ _NANOSECONDS_IN_A_CALL = 2_000_000
 _WOKEN_BY_EACH = 2  # A wake-up takes microseconds, so those who are woken pass it on.
 _FUTEX_WAIT, _FUTEX_WAKE, _MONOTONIC_CLOCK = 128, 129, 1
 _FUTEX = {"x86_64": 202, "aarch64": 98}
-_CONSTANTS_IN_A_DISPATCH, _STATE_BYTES = 24, 128
+_CONSTANTS_IN_A_DISPATCH, _STATE_BYTES, _CORE_SET_BYTES = 24, 128, 128
 _ORDER = llvm.AtomicOrdering
 
 # IREE's passes refuse an indirect call, and hide the entry's own arguments. So inline assembly
@@ -100,9 +100,10 @@ class Launcher:
             _release(self._lock(board.get()), 0)
 
     def _is_refused(self, board: Int) -> Int:
+        """A lock that is held has its caller's core, counted from 2. An unknown one is -1."""
         is_refused = IntVariable(0, 1)
         with when(board < BOARDS):
-            is_refused.set(~_replace(self._lock(board), 0, 1))
+            is_refused.set(~_replace(self._lock(board), 0, self._core() + 2))
         return is_refused.get()
 
     def _launch(self, own: _Share, board: Int) -> None:
@@ -139,18 +140,23 @@ class Launcher:
             states = (_acquire(seat + board * SPACING) for board in range(BOARDS))
             return reduce(Int.__or__, (x.equals(_OFFERED) for x in states))
 
-        def is_any_call_running() -> Int:
-            return reduce(Int.__or__, (_acquire(self._lock(Int.of(x))) for x in range(BOARDS))) > 0
+        def look_at_the_callers() -> Int:
+            """Whether there are any."""
+            locks, core = [_acquire(self._lock(Int.of(x))) for x in range(BOARDS)], self._core()
+            with when(reduce(Int.__or__, (x.equals(core + 2) for x in locks))):
+                self._leave(core)
+            return reduce(Int.__or__, locks) > 0
 
         asleep = seat + BOARDS * SPACING
         with repeat_while(lambda: Int.of(1, 1)):
-            self._spin(has_an_offer, is_any_call_running)
+            self._spin(has_an_offer, look_at_the_callers)
             with when(~has_an_offer()):
                 _exchange(asleep, 1)
                 llvm.fence(_ORDER.seq_cst)
                 with when(~has_an_offer()):
                     self._futex(asleep, _FUTEX_WAIT, 1)
                 _exchange(asleep, 0)
+                look_at_the_callers()
             with loop(0, BOARDS) as board:
                 ticket = seat + board * SPACING
                 with (
@@ -200,6 +206,21 @@ class Launcher:
                         limit.set(waited.get().at_most(_NANOSECONDS_IN_A_CALL) + _NANOSECONDS_AWAKE)
                     _call(self._services.sched_yield, 0)
 
+    def _leave(self, core: Int) -> None:
+        """Where no core is idle, Linux wakes a thread on its waker's, and leaves one there that
+        yields. So a helper that finds itself beside a caller bans that core for a moment."""
+        cores, services = on_stack(types.integer(8), _CORE_SET_BYTES, _WORD), self._services
+        is_known = _call(services.sched_getaffinity, 0, _CORE_SET_BYTES, cores.address()).equals(0)
+        with when(is_known & core.is_in_range(8 * _CORE_SET_BYTES)):
+            byte = Int((place := cores + core // 8).load(types.integer(8)))
+            bit = Int(arith.shli(Int.of(1, 8).value, (core % 8).to(8).value))
+            for allowed in (byte & ~bit, byte):
+                place.store(allowed.value)
+                _call(services.sched_setaffinity, 0, _CORE_SET_BYTES, cores.address())
+
+    def _core(self) -> Int:
+        return _call(self._services.sched_getcpu, 0)
+
     def _now(self) -> Int:
         time = on_stack(types.integer(64), 2)
         _call(self._services.clock_gettime, _MONOTONIC_CLOCK, time.address())
@@ -233,8 +254,9 @@ def _stand_in(name: str, *operands: ir.Value) -> Int:
     )
 
 
-def _call(function: Int, *arguments: Int | int) -> None:
-    _stand_in("call", Pointer.at(function).value, *(Int.of(x).value for x in arguments))
+def _call(function: Int, *arguments: Int | int) -> Int:
+    words = (Int.of(x).value for x in arguments)
+    return _stand_in("call", Pointer.at(function).value, *words).to(32)
 
 
 def _acquire(word: Pointer) -> Int:
@@ -249,7 +271,7 @@ def _exchange(word: Pointer, value: int) -> Int:
     return Int(llvm.atomicrmw(llvm.AtomicBinOp.xchg, word.value, i32(value), _ORDER.seq_cst))
 
 
-def _replace(word: Pointer, old: int, new: int) -> Int:
+def _replace(word: Pointer, old: int, new: Int | int) -> Int:
     """Whether the word held the `old` value."""
     pair = llvm.cmpxchg(word.value, i32(old), i32(new), _ORDER.seq_cst, _ORDER.acquire)
     return Int(llvm.extractvalue(types.integer(1), pair, [1]))
