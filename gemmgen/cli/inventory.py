@@ -14,11 +14,11 @@ _KINDS = {CpuChip: "CPU", CudaChip: "NVIDIA", RocmChip: "AMD"}
 
 def targets() -> None:
     devices = [CPU, *(Device(*found) for found in present_cards())]
-    echo(f"{'target':<11}{'kind':<8}runs here on\n{HOST:<11}{'CPU':<8}CPU, as {host_chip().name}")
+    echo(f"{'target':<17}{'kind':<8}runs here on\n{HOST:<17}{'CPU':<8}CPU, as {host_chip().name}")
     for kind, maker in _KINDS.items():
         for name, chip in ((x, y) for x, y in chips().items() if isinstance(y, kind)):
             here = dict.fromkeys(name_of(device) for device in devices if runs(chip, device))
-            echo(f"{name:<11}{maker:<8}{', '.join(here)}".rstrip())
+            echo(f"{name:<17}{maker:<8}{', '.join(here)}".rstrip())
 
 
 def show_cache() -> None:
