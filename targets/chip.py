@@ -1,6 +1,7 @@
 """Chips as data: one TOML file each, in chips/."""
 
 import ctypes
+import re
 import tomllib
 from functools import cache
 from pathlib import Path
@@ -42,12 +43,18 @@ class CpuChip(msgspec.Struct, frozen=True, cache_hash=True, tag_field="kind", ta
         return self.triple.partition("-")[0]
 
 
-class GpuChip(msgspec.Struct, frozen=True, tag_field="kind"):
+class GpuChip(msgspec.Struct, frozen=True, kw_only=True, tag_field="kind"):
     """A GPU. `multiprocessors` is for planning with no card: a launch asks the device.
 
     The rest are one multiprocessor's, and its rates are for a cycle: from memory, and in the staged
     family's atoms. It has a rate for fp8 only if those multiply that itself. A chip that
-    `copies_ahead` can copy to shared memory while its threads go on.
+    `copies_ahead` can copy to any place in shared memory while its threads go on, and one that
+    `loads_to_shared` at least to consecutive places.
+
+    Every card that runs its code has the `shared_bytes`. Its own has `further_shared_bytes`, which
+    a kernel may take only under a precondition. A 16-byte read of it is served in
+    `wide_read_phases`, given for each four of 32 lanes, or else in the lanes' order. The chip has
+    so many L2 `caches`, to whose multiprocessors it deals blocks in turn.
     """
 
     copies_ahead: ClassVar[bool]
@@ -59,9 +66,18 @@ class GpuChip(msgspec.Struct, frozen=True, tag_field="kind"):
     register_bytes: int
     memory_bytes: int
     multiply_adds: dict[str, int]
+    further_shared_bytes: int = 0
+    banks: int = 32
+    wide_read_phases: tuple[int, ...] = ()
+    caches: int = 1
+    loads_to_shared: bool = False
 
     def __hash__(self) -> int:
         return hash(self.name)
+
+    @property
+    def own_shared_bytes(self) -> int:
+        return self.shared_bytes + self.further_shared_bytes
 
     @property
     def overlaps_launches(self) -> bool:
@@ -71,7 +87,7 @@ class GpuChip(msgspec.Struct, frozen=True, tag_field="kind"):
         return 2**31 - 1
 
 
-class CudaChip(GpuChip, frozen=True, tag="cuda"):
+class CudaChip(GpuChip, frozen=True, kw_only=True, tag="cuda"):
     """An NVIDIA GPU. `float64_atom` is the rows and depth of its fastest mma.sync. Like
     `multiprocessors`, `clusters_of_four` is for planning with no card."""
 
@@ -81,6 +97,7 @@ class CudaChip(GpuChip, frozen=True, tag="cuda"):
     ptx: str
     float64_atom: tuple[int, int]
     clusters_of_four: int = 0
+    loads_to_shared: bool = True
 
     @property
     def converts_fp8(self) -> bool:
@@ -112,16 +129,21 @@ class Instruction(msgspec.Struct, frozen=True):
     deals_rows: bool = False
 
 
-class RocmChip(GpuChip, frozen=True, tag="rocm"):
-    """An AMD GPU. A 16-byte read of shared memory is served in `wide_read_phases`, given for each
-    four of 32 lanes. With `repeats_factors`, both halves of a wave hold all of each factor."""
+class RocmChip(GpuChip, frozen=True, kw_only=True, tag="rocm"):
+    """An AMD GPU. With `repeats_factors`, both halves of a wave hold all of each factor. One that
+    `transposes_reads` can turn 16-bit elements as it reads them from shared memory.
+
+    `buffer_flags` is the last word of a descriptor of plain bytes. A chip that IREE's flags lack
+    is `known_to_iree_as` another.
+    """
 
     copies_ahead: ClassVar[bool] = False
 
-    banks: int
-    wide_read_phases: tuple[int, ...]
+    buffer_flags: int
     instructions: dict[DType, Instruction]
     repeats_factors: bool = False
+    transposes_reads: bool = False
+    known_to_iree_as: str = ""
 
     def runs_on(self, architecture: str) -> bool:
         return architecture == self.name
@@ -137,8 +159,8 @@ Chip = CpuChip | CardChip
 
 @cache
 def chips() -> dict[str, Chip]:
-    """By name, but each after the one that it extends."""
-    names = sorted((x.stem for x in _FOLDER.glob("*.toml")), key=lambda x: lineage(x)[::-1])
+    """By name, with numbers in their order, but each after the one that it extends."""
+    names = sorted((x.stem for x in _FOLDER.glob("*.toml")), key=_place_in_order)
     return {name: msgspec.convert(_fields(name), Chip) for name in names}
 
 
@@ -155,6 +177,10 @@ def lineage(name: str) -> list[str]:
     """A target, and then those that it extends."""
     base = _fields(name).get("extends")
     return [name, *lineage(base)] if base else [name]
+
+
+def _place_in_order(name: str) -> list[str]:
+    return [re.sub(r"\d+", lambda number: number[0].zfill(8), x) for x in reversed(lineage(name))]
 
 
 def chip_named(target: object) -> Chip:
@@ -193,7 +219,7 @@ def host_chip() -> CpuChip:
 
 @cache
 def card_chip(architecture: str) -> CardChip:
-    """The card's own target, or else the oldest that it runs."""
+    """The card's own target, or else the nearest of its generation, or the oldest that it runs."""
     cards = [x for x in chips().values() if not isinstance(x, CpuChip)]
     usable = [x for x in cards if x.runs_on(architecture)]
     if not usable:
@@ -201,6 +227,5 @@ def card_chip(architecture: str) -> CardChip:
         raise UnsupportedError(
             f"this card is {architecture}; kernels need sm_80 or later, or {amd}"
         )
-    return min(
-        usable, key=lambda chip: (chip.name not in (architecture, f"{architecture}a"), chip.name)
-    )
+    kin = [x for x in usable if x.name.removesuffix("a")[:-1] == architecture[:-1]]
+    return kin[-1] if kin else usable[0]

@@ -62,6 +62,14 @@ def test_each_missing_barrier_shows_on_amd(lanes, barrier, number):
         check_product(lanes, "staged-64x64x64", "float16", (2, 64, 64, 160))
 
 
+def test_a_load_to_shared_memory_that_is_not_waited_for_shows(lanes):
+    lanes.target = "gfx950"
+    check_product(lanes, "staged-64x64x64", "float16", (2, 64, 64, 160))
+    lanes.edit = without(r"(?m)^.*call void @llvm\.amdgcn\.s\.waitcnt.*$", 0)
+    with pytest.raises(AssertionError, match="Arrays are not equal"):
+        check_product(lanes, "staged-64x64x64", "float16", (2, 64, 64, 160))
+
+
 def test_an_unknown_intrinsic_is_refused(lanes):
     lanes.edit = lambda x: msgspec.structs.replace(
         x, binary=x.binary.replace(b"ctaid.x", b"ctaid.y")

@@ -203,6 +203,8 @@ def test_the_parts_are_all_that_a_configuration_can_name():
     for family in get_args(Config):
         tag = family.__struct_config__.tag
         listed = " ".join(x.get(tag, "") for x in PARTS.values()).split()
+        # Only the A100 has such tiles, which test_staged.py and test_targets.py run.
+        listed.append("roomy")
         for field in msgspec.structs.fields(family):
             if get_origin(field.type) is Literal:
                 assert set(get_args(field.type)) <= set(listed), (tag, field.name)

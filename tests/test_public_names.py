@@ -61,7 +61,8 @@ VALUES = "COLUMN PROBLEM ROW Error Plan Plan.config Plan.workspace_bytes"
 OPTIONS = """alpha beta bias counts segments activation gate epilogue extras scale_a scale_b scale_d
 out_dtype conj_a conj_b batch_axis compute stream config max_workspace check"""
 TARGETS = """x86-64-v3 x86-64-v3-vnni x86-64-v4 x86-64-v4-vnni x86-64-v4-bf16 x86-64-v4-amx
-    aarch64 aarch64-dotprod aarch64-i8mm sm_80 sm_89 sm_90a gfx90a gfx942 gfx950 gfx1100 gfx1201"""
+    aarch64 aarch64-dotprod aarch64-i8mm sm_80 sm_86 sm_89 sm_90a sm_100 sm_120
+    gfx90a gfx942 gfx950 gfx1100 gfx1101 gfx1102 gfx1151 gfx1200 gfx1201"""
 PROBLEM_FLAGS = """
 -m --sizem -n --sizen -k --sizek --batch_count --mode --batch_mode --grouped_gemm --split --transA
 --transB --lda --ldb --ldc --ldd --lde --stride_a --stride_b --stride_c --stride_d --stride_e

@@ -13,7 +13,7 @@ from gemmgen.arrays.numpy_library import NUMPY_DTYPES
 from gemmgen.plans.planned import planned_call
 from gemmgen.targets.heuristics.choose import general
 from tests.support import references
-from tests.support.assembler import assemble, spilled_bytes
+from tests.support.assembler import amd_assembly, assemble, spilled_bytes
 from tests.support.products import configs, each_family
 from tests.support.quantized import (
     ACTIVATIONS,
@@ -30,7 +30,6 @@ from tests.support.quantized import (
     values_of,
 )
 from tests.test_page_edges import fenced  # noqa: F401
-from tests.test_rocm import assembly
 
 OTHER_ELEMENTS = {
     "e5m2": Format("float8_e5m2", "float32", (16, 256)),
@@ -266,8 +265,9 @@ def test_invariant_candidates_take_one_way_through_k(target, factors):
 def test_the_default_kernels_use_tensor_cores_and_do_not_spill():
     ptx, report = assemble("sm_80", gemmgen.gemm_ragged, (TOKENS, MXFP4, ENDS))
     assert "m16n8k16.row.col.f32.bf16" in ptx
-    assert spilled_bytes(report) <= 32, report
+    # The tile scheduler's state waits on the stack while a tile is multiplied.
+    assert spilled_bytes(report) <= 48, report
     ptx, report = assemble("sm_89", gemmgen.gemm_ragged, (*BOTH, ENDS))
     assert "m16n8k32.row.col.f32.e4m3.e4m3" in ptx
     assert spilled_bytes(report) <= 32, report
-    assert "fp8_fp8" in assembly("gfx950", gemmgen.gemm_ragged, *BOTH, ENDS)
+    assert "fp8_fp8" in amd_assembly("gfx950", gemmgen.gemm_ragged, *BOTH, ENDS)

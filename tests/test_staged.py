@@ -7,6 +7,7 @@ import gemmgen
 from gemmgen import Placeholder, Pointers
 from tests.support.assembler import assemble, spilled_bytes
 from tests.support.folding import never_folding
+from tests.support.lanes.banks import worst_conflicts
 from tests.support.products import check_product, configs
 
 TYPES = ["float16", "float32", "float64", "complex64", "complex128"]
@@ -83,6 +84,28 @@ def test_unaligned_steps_wait_in_registers(card, tile, dtype, transposed, option
         pytest.skip("AMD's always do")
     shape, pattern = (1, 37, 29, 531), f"staged-{tile}.*buffered"
     check_product(card, pattern, dtype, shape, layouts(transposed, pitch=533), **options)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "transposed", "options"),
+    [
+        ("bfloat16", "", {}),
+        ("int8", "", {"out_dtype": "int32", "max_workspace": 0}),
+        ("float32", "b", {"compute": "tf32"}),
+    ],
+)
+def test_a_large_tile_meets_no_bank_conflict(lanes, dtype, transposed, options):
+    if lanes.target != "sm_80":
+        pytest.skip("this tile is the A100's")
+    a, b, layout = lanes.integers(70, 512), lanes.integers(512, 139), layouts(transposed)
+    left, right = lanes.input(a, dtype), lanes.input(b, dtype, **layout[1])
+    config = configs(r"128x256.*16-pipelined-roomy", gemmgen.gemm, left, right, **options)[0]
+
+    def run(k):
+        return gemmgen.gemm(left[:, :k], right[:k], config=config, **options)
+
+    assert worst_conflicts(lanes, run) == {"load": 1, "store": 1}
+    lanes.check(run(275), a[:, :275] @ b[:275])
 
 
 def test_tf32_rounds_to_nearest(card):
@@ -169,6 +192,9 @@ def test_a_long_skewed_table_on_the_device(card, dtype):
         ("sm_80", "bfloat16", "strict", "m16n8k16.row.col.f32.bf16"),
         ("sm_80", "float64", "strict", "m8n8k4.row.col.f64"),
         ("sm_80", "int8", "strict", "m16n8k32.row.col.s32.s8.s8"),
+        ("sm_86", "float8_e4m3fn", "strict", "m16n8k16.row.col.f32.f16"),
+        ("sm_100", "float8_e4m3fn", "strict", "cvt.rn.f16x2.e4m3x2"),
+        ("sm_120", "float8_e5m2", "strict", "m16n8k32.row.col.f32.e5m2.e5m2"),
         ("sm_89", "float8_e4m3fn", "strict", "m16n8k32.row.col.f32.e4m3.e4m3"),
         ("sm_89", "float16", "strict", "m16n8k16.row.col.f32.f16"),
         ("sm_89", "float32", "tf32", "m16n8k8.row.col.f32.tf32"),

@@ -24,7 +24,7 @@ def machine_of(device: Device) -> Machine:
     if device.kind == "cpu":
         return machine_like(host_chip())
     found = card(device)
-    capacity = Capacity(found.multiprocessors, found.clusters_of_four)
+    capacity = Capacity(found.multiprocessors, found.clusters_of_four, True, found.shared_bytes)
     return Machine(card_chip(found.architecture), capacity, found.name)
 
 
@@ -33,7 +33,7 @@ def machine_like(chip: Chip) -> Machine:
     if isinstance(chip, CpuChip):
         return Machine(chip, Capacity(thread_count(), 0, is_a_card=False))
     clusters = chip.clusters_of_four if isinstance(chip, CudaChip) else 0
-    return Machine(chip, Capacity(chip.multiprocessors, clusters))
+    return Machine(chip, Capacity(chip.multiprocessors, clusters, True, chip.own_shared_bytes))
 
 
 def runs(chip: Chip, device: Device) -> bool:

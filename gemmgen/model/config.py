@@ -129,7 +129,8 @@ class StagedConfig(Struct, frozen=True, tag="staged"):
     block asks for the first several steps at once. In one that is `pipelined`, the end of each
     step waits in registers, to be multiplied while the next is read. With `wide`, int8's sums have
     64 bits. One that is `buffered` loads each step into registers while it multiplies the one
-    before, on a chip that would otherwise copy straight to shared memory.
+    before, on a chip that would otherwise copy straight to shared memory. One that is `roomy` takes
+    more shared memory than some cards have that run its target's code.
     """
 
     tile: Tile
@@ -143,6 +144,7 @@ class StagedConfig(Struct, frozen=True, tag="staged"):
     wide: bool = False
     buffered: bool = False
     scaled: bool = False
+    roomy: bool = False
 
     def __str__(self) -> str:
         warps, alignments = "x".join(map(str, self.warps)), ",".join(map(str, self.alignments))
@@ -156,6 +158,7 @@ class StagedConfig(Struct, frozen=True, tag="staged"):
             + "-wide" * self.wide
             + "-buffered" * self.buffered
             + "-scaled" * self.scaled
+            + "-roomy" * self.roomy
         )
 
 

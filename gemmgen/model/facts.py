@@ -15,6 +15,8 @@ PROCESSORS = "processors"
 """The threads or multiprocessors that a call may use."""
 CLUSTERS_OF_FOUR = "clusters_of_four"
 """How many clusters of four blocks the card runs at once, with a multiprocessor for each block."""
+SHARED_BYTES = "shared_bytes"
+"""The shared memory that a block may take, on a card whose code other cards run too."""
 LIMIT = "limit"
 """The bytes of workspace that it may use."""
 NO_LIMIT = 2**62
@@ -28,6 +30,7 @@ class Capacity(NamedTuple):
     processors: int
     clusters_of_four: int
     is_a_card: bool = True
+    shared_bytes: int = 0
 
     def within(self, max_sms: int) -> tuple[int, int]:
         most = max_sms if max_sms and self.is_a_card else NO_LIMIT
@@ -74,6 +77,7 @@ def stride(operand: Operand, axis: str) -> str:
 def facts_of(problem: Problem, capacity: Capacity, limit: int | None) -> dict[str, int]:
     facts = dict(problem.fields, m=problem.m, n=problem.n, k=problem.k)
     facts |= zip((PROCESSORS, CLUSTERS_OF_FOUR), capacity.within(problem.max_sms), strict=True)
+    facts[SHARED_BYTES] = capacity.shared_bytes
     facts[LIMIT] = NO_LIMIT if limit is None else min(limit, NO_LIMIT)
     facts[KNOWS_SIZES] = int(not problem.guessed)
     facts |= zip(map(largest, "mnk"), (*problem.largest, problem.largest_k), strict=True)

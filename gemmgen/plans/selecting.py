@@ -17,7 +17,7 @@ from gemmgen.model.selection import Held, Route, Routing, Selection, Sizes
 from gemmgen.model.spec import Spec
 from gemmgen.plans.planned import PlannedCall
 from gemmgen.sketches.samples import Cell, cells
-from gemmgen.targets.heuristics.choose import exact_axes, general, rank, route
+from gemmgen.targets.heuristics.choose import Machine, exact_axes, general, rank, route
 
 # By estimate. A kernel that is this near the best spares another.
 _TOLERATED_SLOWDOWN = 1.1
@@ -69,9 +69,10 @@ def wanted_for(planned: PlannedCall, spares_kernels: bool = True) -> list[Wanted
                     alike[corners.get(problem.fold, Sizes.of(problem))].append(problem)
     # An edit holds only for the Spec whose IR it was made in.
     found = list(by_spec.values())[: 1 if planned.edited_ir else None]
-    return [
-        _wanted(planned, problems, 1 if is_whole else _TOLERATED_SLOWDOWN) for problems in found
-    ]
+    # A bundle also serves the cards with less shared memory that run its target's code.
+    machines = dict.fromkeys([planned.machine] + [planned.machine.at_its_least()] * spares_kernels)
+    tolerated = 1 if is_whole else _TOLERATED_SLOWDOWN
+    return [_wanted(planned, list(machines), problems, tolerated) for problems in found]
 
 
 def problems_in(cell: Cell, planned: PlannedCall) -> list[Problem]:
@@ -85,11 +86,17 @@ def _sizes_by_fold(given: Problem) -> dict[Fold | None, Sizes]:
 
 
 def _wanted(
-    planned: PlannedCall, problems: Mapping[Sizes, Sequence[Problem]], tolerated: float
+    planned: PlannedCall,
+    machines: Sequence[Machine],
+    problems: Mapping[Sizes, Sequence[Problem]],
+    tolerated: float,
 ) -> Wanted:
     samples = {
         corner: [
-            _sample(planned, x, tolerated) for problem in each for x in _with_ends_unknown(problem)
+            _sample(planned, machine, x, tolerated)
+            for machine in machines
+            for problem in each
+            for x in _with_ends_unknown(problem)
         ]
         for corner, each in sorted(problems.items())
     }
@@ -122,12 +129,12 @@ def _with_ends_unknown(problem: Problem) -> list[Problem]:
     return [problem, msgspec.structs.replace(problem, alignments=alignments)]
 
 
-def _sample(planned: PlannedCall, problem: Problem, tolerated: float) -> _Sample:
+def _sample(planned: PlannedCall, machine: Machine, problem: Problem, tolerated: float) -> _Sample:
     sketch, limit = planned.sketch, planned.max_workspace
-    name = sketch.settings.config or records.winner(problem, planned.machine, limit)
-    ranked = list((rank if name else route)(problem, planned.machine, limit))
+    name = sketch.settings.config or records.winner(problem, machine, limit)
+    ranked = list((rank if name else route)(problem, machine, limit))
     asked = next((x.config for x in ranked if str(x.config) == name), None)
-    asked = planned.config if problem == planned.problem else asked
+    asked = planned.config if (problem, machine) == (planned.problem, planned.machine) else asked
     # An exact shape would take a kernel for each size in a range.
     usable = [x for x in ranked if not set(exact_axes(x.config, problem.spec)) & set(sketch.ranges)]
     configs = [x.config for x in usable]

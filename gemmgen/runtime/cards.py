@@ -21,6 +21,7 @@ class Card(Protocol):
     architecture: str
     multiprocessors: int
     clusters_of_four: int
+    shared_bytes: int
 
     def bound(self, kernel: Kernel, values: Values, stream: int) -> Callable[[], None]:
         """What launches the kernel with these arguments, as often as it is called."""

@@ -66,8 +66,8 @@ class CudaCard:
         major, minor = (attribute(f"COMPUTE_CAPABILITY_{x}") for x in ("MAJOR", "MINOR"))
         self.architecture = f"sm_{major}{minor}"
         self.multiprocessors = attribute("MULTIPROCESSOR_COUNT")
-        shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-        self.clusters_of_four = self._clusters(4, shared_bytes) if major == _HOPPER else 0
+        self.shared_bytes = attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.clusters_of_four = self._clusters(4, self.shared_bytes) if major == _HOPPER else 0
         self._loaded = cache(lambda kernel: LoadedKernel(kernel, cuda, self.call))
 
     def _clusters(self, size: int, shared_bytes: int) -> int:

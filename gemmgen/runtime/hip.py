@@ -42,7 +42,8 @@ def runtime() -> Any:
 
 
 class HipCard:
-    clusters_of_four = 0
+    # A code object runs on one chip only, so none asks how much shared memory there is.
+    clusters_of_four = shared_bytes = 0
 
     def __init__(self, ordinal: int) -> None:
         self._hip, self._ordinal = runtime(), ordinal

@@ -8,10 +8,11 @@ from iree.compiler.dialects import arith, llvm, vector
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.values import Int, Pointer, i32
 from gemmgen.model.dtypes import DType
+from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.cuda.fp8 import NAMES
-from gemmgen.targets.cuda.mma import HalfMma, load_matrices, multiply
-from gemmgen.targets.gpu.hardware import Atom, Registers
+from gemmgen.targets.cuda.mma import HalfMma, load_atoms, load_matrices, matrix_row, multiply
+from gemmgen.targets.gpu.hardware import Atom, Lane, Read, Registers
 from gemmgen.targets.gpu.panel import Panel
 
 # prmt's choice of bytes from two words: the even ones, or the odd ones.
@@ -37,24 +38,26 @@ class ByteMma(Atom):
         self._halves = None if is_native else HalfMma(DType.FLOAT16)
 
     def panel(self, axis: str, sizes: Mapping[str, int], dtype: DType, unit_axis: str) -> Panel:
-        return Panel(axis, sizes, dtype, self._inner[axis], 16)
+        return Panel(axis, sizes, dtype, self._inner[axis])
 
     def places(self, lane: Int) -> tuple[list[Int], Int]:
         row = lane // 4
         return [2 * row, 2 * row + 1] if self._pairs_rows else [row, row + 8], lane % 4 * self.run
 
+    def first_read(self, panel: Panel, is_down: bool, lane: Lane) -> Read[Lane]:
+        """Of a factor that runs along the output, two matrices bring each lane its four values of
+        k, two from each. From k = 8 on they swap, so a matrix's rows differ in their low bits."""
+        if panel.inner == "k":
+            return matrix_row(panel, is_down, lane)
+        row = lane % 8
+        k = lane // 16 * 16 + row // 2 * 4 + (lane // 8 % 2 ^ row // 4) * 2 + row % 2
+        return Read({"k": k}, WIDEST_ACCESS)
+
     def load(
         self, panel: Panel, stage: Pointer, first: Int, k: int, is_down: bool, count: int, lane: Int
     ) -> list[list[Registers]]:
-        corner = stage + panel.offset({panel.axis: first}) + panel.offset({"k": k})
-        each = 4 if is_down else 2
-        load = self._load_along_k if panel.inner == "k" else self._load_transposed
-        words = [
-            word
-            for top in range(0, count * each * 4, 16)
-            for word in load(panel, corner + panel.offset({panel.axis: top}), is_down, lane)
-        ]
-        atoms = [words[i : i + each] for i in range(0, len(words), each)]
+        load = load_atoms if panel.inner == "k" else self._load_transposed
+        atoms = load(panel, stage, first, k, is_down, count, lane)
         return [[self._widened(x, panel.dtype, is_down) if self._halves else x] for x in atoms]
 
     def multiply(self, down: Registers, across: Registers, sums: ir.Value) -> ir.Value:
@@ -69,19 +72,20 @@ class ByteMma(Atom):
             sums, multiply(name, down, across, vectors.zeros(4, sums.type.element_type))
         )
 
-    @staticmethod
-    def _load_along_k(panel: Panel, corner: Pointer, is_down: bool, lane: Int) -> list[ir.Value]:
-        outward, deeper = (lane // 8 % 2, lane // 16)[:: 1 if is_down else -1]
-        position = {panel.axis: outward * 8 + lane % 8, "k": deeper * 16}
-        return load_matrices(corner + panel.offset(position), is_transposed=False)
+    def _load_transposed(
+        self, panel: Panel, stage: Pointer, first: Int, k: int, is_down: bool, count: int, lane: Int
+    ) -> list[Registers]:
+        own = self.first_read(panel, is_down, lane).place | {panel.axis: first}
+        each, atoms = 4 if is_down else 2, list[Registers]()
+        for top in range(0, count * each * 4, 16):
+            row = panel.place(stage, own, {panel.axis: top, "k": k})
+            words = self._sorted(load_matrices(row, is_transposed=True), is_down, lane)
+            atoms += [words[i : i + each] for i in range(0, len(words), each)]
+        return atoms
 
     @staticmethod
-    def _load_transposed(panel: Panel, corner: Pointer, is_down: bool, lane: Int) -> list[ir.Value]:
-        """Two matrices bring each lane its four values of k, two from each. From k = 8 on they
-        swap, which puts each matrix's rows in different banks."""
-        row = lane % 8
-        k = lane // 16 * 16 + row // 2 * 4 + (lane // 8 % 2 ^ row // 4) * 2 + row % 2
-        words = load_matrices(corner + panel.offset({"k": k}), is_transposed=True)
+    def _sorted(words: Sequence[ir.Value], is_down: bool, lane: Int) -> list[ir.Value]:
+        """The bytes of four transposed matrices, with one position's in each word."""
         swap = lane % 4 // 2 * _OTHER_WORD_FIRST
 
         def picked(first: int, choice: int) -> ir.Value:

@@ -13,7 +13,8 @@ from iree.compiler.dialects import llvm, vector
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.dtypes import DType
-from gemmgen.targets.gpu.hardware import Atom, Registers
+from gemmgen.model.problem import WIDEST_ACCESS
+from gemmgen.targets.gpu.hardware import Atom, Lane, Read, Registers
 from gemmgen.targets.gpu.panel import Panel
 
 
@@ -40,26 +41,16 @@ class HalfMma(_Mma):
         super().__init__(dtype, 16, 16, "bf16" if dtype == DType.BFLOAT16 else "f32.f32")
 
     def panel(self, axis: str, sizes: Mapping[str, int], dtype: DType, unit_axis: str) -> Panel:
-        return Panel(axis, sizes, dtype, unit_axis or "k", 16)
+        return Panel(axis, sizes, dtype, unit_axis or "k")
+
+    def first_read(self, panel: Panel, is_down: bool, lane: Lane) -> Read[Lane]:
+        return matrix_row(panel, is_down, lane)
 
     def load(
         self, panel: Panel, stage: Pointer, first: Int, k: int, is_down: bool, count: int, lane: Int
     ) -> list[list[Registers]]:
-        corner = stage + panel.offset({panel.axis: first}) + panel.offset({"k": k})
-        # The four blocks make one atom down, or two across.
-        fast, slow = (panel.axis, "k") if is_down else ("k", panel.axis)
-        position = {fast: lane & 8, slow: lane // 16 * 8}
-        position[panel.outer] += lane % 8
-        start = corner + panel.offset(position)
-        each = 4 if is_down else 2
-        words = [
-            self._as_factor(word)
-            for number in range(count * each // 4)
-            for word in load_matrices(
-                start + panel.offset({panel.axis: 16 * number}), panel.inner != "k"
-            )
-        ]
-        return [[words[i : i + each]] for i in range(0, len(words), each)]
+        words = load_atoms(panel, stage, first, k, is_down, count, lane)
+        return [[list(map(self._as_factor, x))] for x in words]
 
     def _as_factor(self, word: ir.Value) -> ir.Value:
         if self.dtype == DType.BFLOAT16:
@@ -68,7 +59,7 @@ class HalfMma(_Mma):
 
 
 class WideMma(_Mma):
-    """The atom for tf32 and float64. Each lane loads its own elements: every fourth along k."""
+    """The atom for float64. Each lane loads its own elements: every fourth along k."""
 
     def panel(self, axis: str, sizes: Mapping[str, int], dtype: DType, unit_axis: str) -> Panel:
         inner, padding = (axis, 32) if unit_axis == axis else ("k", 4 * dtype.size)
@@ -91,14 +82,36 @@ class WideMma(_Mma):
                 for row in range(0, extent, 8)
             ]
             parts = range(panel.dtype.parts)
-            atoms.append([[self._rounded(vectors.lane(x, i)) for x in elements] for i in parts])
+            atoms.append([[vectors.lane(x, i) for x in elements] for i in parts])
         return atoms
 
-    def _rounded(self, element: ir.Value) -> ir.Value:
-        if self.suffix != "tf32":
-            return element
-        # The instruction itself would truncate.
-        return llvm.call_intrinsic(types.integer(32), "llvm.nvvm.f2tf32.rna", [element], [], [])
+
+class Tf32Mma(WideMma):
+    """The atom for TF32. Where real elements run along k, ldmatrix takes each for two halves."""
+
+    def __init__(self, dtype: DType) -> None:
+        super().__init__(dtype, 16, 8, "tf32")
+
+    def panel(self, axis: str, sizes: Mapping[str, int], dtype: DType, unit_axis: str) -> Panel:
+        if unit_axis == axis or dtype.parts > 1:
+            return super().panel(axis, sizes, dtype, unit_axis)
+        return Panel(axis, sizes, dtype, "k")
+
+    def first_read(self, panel: Panel, is_down: bool, lane: Lane) -> Read[Lane]:
+        return matrix_row(panel, is_down, lane)
+
+    def load(
+        self, panel: Panel, stage: Pointer, first: Int, k: int, is_down: bool, count: int, lane: Int
+    ) -> list[list[Registers]]:
+        given = panel, stage, first, k, is_down, count, lane
+        atoms = super().load(*given) if panel.padding_bytes else [[x] for x in load_atoms(*given)]
+        return [[list(map(_rounded, part)) for part in atom] for atom in atoms]
+
+
+def _rounded(element: ir.Value) -> ir.Value:
+    """The instruction itself would truncate."""
+    single = llvm.bitcast(types.element(DType.FLOAT32), element)
+    return llvm.call_intrinsic(types.integer(32), "llvm.nvvm.f2tf32.rna", [single], [], [])
 
 
 class StackedMma(WideMma):
@@ -122,6 +135,28 @@ def multiply(name: str, down: Registers, across: Registers, sums: ir.Value) -> i
     before = [vectors.lane(sums, i) for i in range(sums.type.shape[0])]
     scalar = str(sums.type.element_type)
     return vectors.from_lanes(_call(f"mma.{name}", [*down, *across, *before], scalar, len(before)))
+
+
+def matrix_row(panel: Panel, is_down: bool, lane: Lane) -> Read[Lane]:
+    """A lane's row of the four blocks that make one atom down, or two across."""
+    fast, slow = (panel.axis, "k") if is_down else ("k", panel.axis)
+    sides = {panel.outer: 8, panel.inner: WIDEST_ACCESS // panel.dtype.size}
+    position = {fast: lane // 8 % 2 * sides[fast], slow: lane // 16 * sides[slow]}
+    position[panel.outer] += lane % 8
+    return Read(position, WIDEST_ACCESS)
+
+
+def load_atoms(
+    panel: Panel, stage: Pointer, first: Int, k: int, is_down: bool, count: int, lane: Int
+) -> list[Registers]:
+    """The words of each of `count` atoms, by ldmatrix."""
+    own, each = matrix_row(panel, is_down, lane).place, 4 if is_down else 2
+    own[panel.axis] += first
+    rows = (
+        panel.place(stage, own, {panel.axis: x, "k": k}) for x in range(0, 4 * count * each, 16)
+    )
+    words = [word for row in rows for word in load_matrices(row, panel.inner != "k")]
+    return [words[i : i + each] for i in range(0, len(words), each)]
 
 
 def load_matrices(row: Pointer, is_transposed: bool) -> list[ir.Value]:

@@ -16,6 +16,7 @@ from gemmgen.targets.parts.scan import Crew
 from gemmgen.targets.parts.scope import Scope
 
 GLOBAL_SPACE, SHARED_SPACE = 1, 3
+NEAR_BYTES = 2**31
 
 Lane = TypeVar("Lane", int, Int)
 Registers = Sequence[ir.Value]
@@ -27,6 +28,15 @@ class Read(NamedTuple, Generic[Lane]):
 
     place: dict[str, Lane]
     width: int
+
+
+class Near(NamedTuple):
+    """An address: a `buffer` and a `step` into it that a warp's lanes share, and a lane's `own`
+    further bytes. Neither is negative, and their sum is less than `NEAR_BYTES`."""
+
+    buffer: Pointer
+    step: Int
+    own: Int
 
 
 class Atom(Protocol):
@@ -47,7 +57,8 @@ class Atom(Protocol):
     """`multiply` takes both parts of the down factor, register by register, and both their sums."""
 
     def panel(self, axis: str, sizes: Mapping[str, int], dtype: DType, unit_axis: str) -> Panel:
-        """The panel in which the atom wants a step of a factor held."""
+        """The panel in which the atom wants a step of a factor held. One with no padding is
+        swizzled, as all are on AMD."""
 
     def places(self, lane: Int) -> tuple[list[Int], Int]:
         """The lane's rows and its first column."""
@@ -92,6 +103,12 @@ class Hardware(Protocol):
     def afresh(self, scope: Scope) -> Scope:
         """The same place, with arguments that are loaded from here on, and not kept from before."""
 
+    def late(self, number: Int) -> Int:
+        """A number that a warp's lanes share, from which nothing is computed before this point."""
+
+    def keep_order(self) -> None:
+        """Start the reads so far before what follows, if the assembler would put them off."""
+
     def barrier(self) -> None: ...
 
     def meet(self, threads: int) -> None:
@@ -102,6 +119,18 @@ class Hardware(Protocol):
 
         With none valid, nothing is read.
         """
+
+    def copy_in_line(self, shared: Pointer, source: Pointer | Near) -> None:
+        """Start to copy 16 bytes a lane to consecutive places, on a chip that `loads_to_shared`.
+
+        All lanes give the first place. Only a `wait` for all groups is sure to wait for it.
+        """
+
+    def buffer(self, start: Pointer) -> Pointer:
+        """An address that a warp's lanes share, as the start of `Near` ones."""
+
+    def load_near(self, source: Near) -> ir.Value:
+        """16 aligned bytes, as words."""
 
     def prefetch(self, place: Pointer) -> None:
         """Start to bring an element's surroundings into L2."""
@@ -117,7 +146,8 @@ class Hardware(Protocol):
 
     def wait_for_last_launch(self) -> None: ...
 
-    def atom(self, program: TileProgram, factors: DType) -> Atom: ...
+    def atom(self, program: TileProgram, factors: DType, columns: int) -> Atom:
+        """That for a warp whose share of the tile has so many `columns`."""
 
 
 class Entry(NamedTuple):

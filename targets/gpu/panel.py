@@ -28,6 +28,15 @@ def swizzled(offset: Offset, swizzle: Swizzle) -> Offset:
     return offset
 
 
+def _unswizzled(offset: Int, swizzle: Swizzle) -> Int:
+    """A flip may change bits that flip others. Each round then puts right the next lower ones."""
+    for mask, ratio in reversed(swizzle):
+        flipped = offset
+        for _ in range(0, mask.bit_count(), ratio.bit_length() - 1):
+            offset = flipped ^ offset // ratio & mask
+    return offset
+
+
 @dataclass(frozen=True)
 class Panel:
     """A step of a factor, in rows along `inner` that padding or a swizzle spreads over banks."""
@@ -55,6 +64,14 @@ class Panel:
         """A position's bytes from the start, before any swizzle."""
         inner, outer = position.get(self.inner, 0), position.get(self.outer, 0)
         return inner * self.dtype.size + outer * self.pitch
+
+    def held_at(self, offset: Int) -> dict[str, Int]:
+        """The position whose place is so many bytes from the start."""
+        offset = _unswizzled(offset, self.swizzle)
+        return {
+            self.outer: offset // self.pitch,
+            self.inner: offset % self.pitch // self.dtype.size,
+        }
 
     def place(self, stage: Pointer, own: Mapping[str, Int], further: Mapping[str, int]) -> Pointer:
         """The address of the sum of two positions, which have no bit in common.

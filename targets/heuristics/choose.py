@@ -15,7 +15,7 @@ from gemmgen.model.facts import NO_LIMIT, Capacity, facts_of
 from gemmgen.model.problem import Alignment, Problem
 from gemmgen.model.recorded import decided_by_result, settled
 from gemmgen.model.spec import Spec
-from gemmgen.targets.chip import Chip, chip_named
+from gemmgen.targets.chip import Chip, GpuChip, chip_named
 from gemmgen.targets.costs import Costs, costs_for
 from gemmgen.targets.families import FAMILIES, family_of, load, sizing
 from gemmgen.targets.heuristics import shortlist
@@ -35,6 +35,13 @@ class Machine(NamedTuple):
     chip: Chip
     capacity: Capacity
     card: str = ""
+
+    def at_its_least(self) -> "Machine":
+        """With only the shared memory that every card has which runs the chip's code."""
+        if isinstance(self.chip, GpuChip) and self.chip.further_shared_bytes:
+            capacity = self.capacity._replace(shared_bytes=self.chip.shared_bytes)
+            return self._replace(capacity=capacity)
+        return self
 
 
 class Candidate(NamedTuple):
@@ -102,6 +109,7 @@ def general(problem: Problem, machine: Machine) -> Config:
 
     Where only one family keeps to batch_invariant, it may need some.
     """
+    machine = machine.at_its_least()
     unaligned = (Alignment(1, 1),) * len(problem.alignments)
     worst = msgspec.structs.replace(problem, alignments=unaligned, largest_k=LONGEST_NARROW_SUM + 1)
     if needs_hopper(problem.spec, machine.chip):

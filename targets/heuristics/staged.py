@@ -15,10 +15,11 @@ from gemmgen.targets.gpu.geometry import NARROWEST_COPY, with_copies
 from gemmgen.targets.gpu.staged import geometry
 from gemmgen.targets.heuristics import estimates, slicing
 from gemmgen.targets.heuristics.estimates import GpuCase, average_tiles, slowest
-from gemmgen.targets.heuristics.invariance import needs_hopper, needs_streamed
+from gemmgen.targets.heuristics.invariance import needs_hopper, needs_one_tile, needs_streamed
 
 _SCHEDULERS = 4
 _BUFFERED_STAGES = 2
+_FMA_DEPTH = 8
 _CYCLES_FOR_A_STRAY_ELEMENT = 0.5  # With no unit stride, each lane may take a sector of its own.
 _INSTRUCTIONS_TO_WIDEN, _INSTRUCTIONS_TO_SCALE = 4, 2  # For each code, and for each sum of a step.
 
@@ -46,6 +47,7 @@ def _configs(case: GpuCase, tilings: list[geometry.Tiling], scaled: bool) -> Ite
     problem, call, chip, _ = case
     spec, wide = problem.spec, estimates.needs_wide_sums(problem)
     may_prefetch, widened = chip.copies_ahead and not spec.is_joined, _widened(spec, scaled)
+    dtype = geometry.multiplied(spec, scaled)
     may_prefetch &= spec.mode == "grouped"
     copied = "".join(x for x in estimates.repackable(call, spec, picks=True) if x not in widened)
     for repacked in dict.fromkeys(["", copied]):
@@ -56,13 +58,18 @@ def _configs(case: GpuCase, tilings: list[geometry.Tiling], scaled: bool) -> Ite
         a, b = (max(x, spec[name].dtype.size) for name, x in starts.items())
         can_buffer = chip.copies_ahead and min(a, b) < NARROWEST_COPY and _has_whole_rows(spec)
         feeds = [chip.copies_ahead] if widened else [False, True] if can_buffer else [False]
-        for buffered, tiling, sliced in product(feeds, tilings, (False, True)):
+        is_lean = min(a, b) == WIDEST_ACCESS and not (wide or scaled or needs_one_tile(spec))
+        large = geometry.large_tilings(chip, with_copies(spec, repacked)) if is_lean else []
+        # The shortest steps are for FMA. On tensor cores they are mostly barriers.
+        offered = large + [x for x in tilings if x.depth > _FMA_DEPTH] if large else tilings
+        for buffered, tiling, sliced in product(feeds, offered, (False, True)):
             is_short = 2 * tiling.depth < problem.k <= geometry.PREFETCHED_DEPTH
             prefetches = may_prefetch and is_short and not buffered
             stages = _BUFFERED_STAGES if buffered else tiling.stages
             common = tiling.tile(spec), tiling.warps, stages, (a, b), repacked, sliced, prefetches
             pipelined = tiling.pipelined and not buffered
-            config = StagedConfig(*common, pipelined, wide, buffered, scaled)
+            roomy = geometry.is_roomy(tiling._replace(stages=stages), chip, dtype)
+            config = StagedConfig(*common, pipelined, wide, buffered, scaled, roomy)
             is_wanted = not sliced or slicing.may_repay(problem, config)
             if is_wanted and all(geometry.conditions(call, spec, config, chip)):
                 yield config
@@ -135,6 +142,9 @@ def cycles(case: GpuCase, config: StagedConfig) -> float:
     own_step = step * max(1, _SCHEDULERS / warps) * costs.running_alone
     own_step = slowest(own_step, wait, norm=costs.step_norm)
     ends = costs.tile_latency + storing * _SCHEDULERS / warps
+    if residents == 1 and geometry.takes_large_tiles(chip, spec):
+        # Steps are so quick that the ends count, and no other block works meanwhile.
+        work += ends
     alone = max(max(1, waves / residents) * (ends + steps * own_step), ends + deepest * own_step)
 
     loaded = sum(

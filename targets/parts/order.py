@@ -6,6 +6,19 @@ from gemmgen.dialects.values import Int
 from gemmgen.model import fields
 from gemmgen.targets.parts.scope import Scope, Span
 
+_TILES_IN_A_RUN = 32  # About as many as the multiprocessors that share one of a chip's caches.
+
+
+def kept_together(block: Int, blocks: Int, caches: int) -> Int:
+    """A block's number, where the chip deals blocks to its `caches` in turn. Each cache gets runs
+    of consecutive numbers, whose tiles share their operands. Short runs keep the work even."""
+    if caches == 1:
+        return block
+    inner = block % (caches * _TILES_IN_A_RUN)
+    first = block - inner
+    run = ((blocks - first) // caches).at_most(_TILES_IN_A_RUN)
+    return (inner < run * caches).select(first + inner % caches * run + inner // caches, block)
+
 
 @dataclass(frozen=True)
 class Order:

@@ -24,7 +24,7 @@ class RocmBackend(GpuBackend):
         self.architecture = f'arch = "{chip.name}", features = ""'
         self.flags = (
             "--iree-hal-target-device=hip",
-            f"--iree-rocm-target={chip.name}",
+            f"--iree-rocm-target={chip.known_to_iree_as or chip.name}",
             "--iree-rocm-container-type=hsaco",
             # It would keep each of an epilogue's constants in a scalar register throughout.
             "--disable-machine-licm",

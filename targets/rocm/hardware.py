@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from iree.compiler import ir
+
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import Variable, when
 from gemmgen.dialects.values import Int, Pointer, i32
@@ -9,16 +11,16 @@ from gemmgen.model.dtypes import DType
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.chip import RocmChip
 from gemmgen.targets.gpu.fma_atom import FmaAtom
-from gemmgen.targets.gpu.hardware import Atom
+from gemmgen.targets.gpu.hardware import Atom, Near
 from gemmgen.targets.gpu.realign import cut_words
 from gemmgen.targets.parts.arguments import Arguments
 from gemmgen.targets.parts.scope import Scope
-from gemmgen.targets.rocm import waves
+from gemmgen.targets.rocm import memory, waves
 from gemmgen.targets.rocm.matrix_atom import MatrixAtom
 
 
 class RocmHardware:
-    """A copy passes through registers, and has arrived when it returns."""
+    """A copy that is not in line passes through registers, and has arrived when it returns."""
 
     thread = staticmethod(waves.thread)
     block = staticmethod(waves.block)
@@ -34,6 +36,11 @@ class RocmHardware:
         arguments = scope.arguments
         block = Pointer(waves.opaque(arguments.block.value, "s"))
         return replace(scope, arguments=Arguments(block, arguments.layout, arguments.memory))
+
+    def late(self, number: Int) -> Int:
+        return Int(
+            waves.opaque(waves.intrinsic("readfirstlane", number.value.type, number.value), "s")
+        )
 
     def barrier(self) -> None:
         waves.meet("s.barrier", "workgroup")
@@ -51,21 +58,33 @@ class RocmHardware:
             words.set(cut_words(source.load(blank.type, width), valid, 1))
         shared.store(words.get(), width)
 
+    def copy_in_line(self, shared: Pointer, source: Pointer | Near) -> None:
+        memory.copy_in_line(shared, source)
+
+    def buffer(self, start: Pointer) -> Pointer:
+        return memory.descriptor(self.chip, start)
+
+    def load_near(self, source: Near) -> ir.Value:
+        return memory.load_near(source)
+
     def prefetch(self, place: Pointer) -> None:
         pass
 
-    def commit(self) -> None:
+    def keep_order(self) -> None:
         waves.intrinsic("sched.barrier", None, i32(0))
 
+    commit = keep_order
+
     def wait(self, pending: int) -> None:
-        pass
+        if self.chip.loads_to_shared and not pending:
+            memory.wait_for_all()
 
     def let_next_launch_start(self) -> None:
         """HIP's launches never overlap."""
 
     wait_for_last_launch = let_next_launch_start
 
-    def atom(self, program: TileProgram, factors: DType) -> Atom:
+    def atom(self, program: TileProgram, factors: DType, columns: int) -> Atom:
         if factors.real in self.chip.instructions or factors.size == 1:
-            return MatrixAtom(program, self.chip)
+            return MatrixAtom(program, self.chip, columns)
         return FmaAtom(factors, self.chip.warp_size)

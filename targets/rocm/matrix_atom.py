@@ -21,6 +21,8 @@ from gemmgen.targets.gpu.panel import Panel
 from gemmgen.targets.rocm.waves import intrinsic
 
 _SIDE = 16
+# In a read that transposes, a group's lanes take so many rows of 16, and each gets one column.
+_TRANSPOSED = 4
 _BY_FRACTION = {3: "fp8", 2: "bf8"}
 
 
@@ -29,12 +31,13 @@ class MatrixAtom(Atom):
     take k in the same order, so it need not be the instructions' own.
 
     Where a narrow factor's rows run along the output, a lane reads two positions at each k, and so
-    two atoms take turns at them. fp8 that the chip cannot multiply is held as bfloat16.
+    two atoms take turns at them, or four in a wide share. A chip that transposes its reads needs no
+    turns for halves. fp8 that the chip cannot multiply is held as bfloat16.
     """
 
     rows = columns = _SIDE
 
-    def __init__(self, program: TileProgram, chip: RocmChip) -> None:
+    def __init__(self, program: TileProgram, chip: RocmChip, columns: int) -> None:
         factors = [program.factors(axis)[0].stored for axis in (program.down, program.across)]
         given = max((x.dtype for x in factors), key=lambda x: x.parts)
         self._dtype = given if given.real in chip.instructions else DType.BFLOAT16
@@ -53,7 +56,11 @@ class MatrixAtom(Atom):
             axis: x.unit_axis or "k"
             for axis, x in zip((program.down, program.across), factors, strict=True)
         }
-        down, across = (1 + (x != "k" and self._dtype.size < 4) for x in self._inner.values())
+        self._transposes = chip.transposes_reads and self._dtype.size == 2
+        is_paired = self._dtype.size < 4 and not self._transposes
+        down, across = (1 + (x != "k" and is_paired) for x in self._inner.values())
+        if across > 1 and given.size == 2 and columns >= 4 * _SIDE:
+            across = 4
         # A share that spans the blocks of a quantized output may have only one atom's rows.
         self.turns = 1 if program.output_block else down, across
 
@@ -65,6 +72,9 @@ class MatrixAtom(Atom):
 
     def first_read(self, panel: Panel, is_down: bool, lane: Lane) -> Read[Lane]:
         row, turns = lane % _SIDE, self.turns[not is_down]
+        if self._transposes and panel.inner != "k":
+            k = lane // _SIDE * self._in_a_lane + row // _TRANSPOSED
+            return Read({panel.axis: row % _TRANSPOSED * _TRANSPOSED, "k": k}, 2 * _TRANSPOSED)
         if self._instruction.deals_rows and not is_down:
             row = row % self._groups * self.run + row // self._groups
         place = {panel.axis: row * turns, "k": lane // _SIDE % self._sharing_k * self._in_a_lane}
@@ -78,11 +88,20 @@ class MatrixAtom(Atom):
         place[panel.axis] += first
         parts, size = panel.dtype.parts, panel.dtype.size
         type_ = types.lanes(width // panel.dtype.real.size, types.integer(8 * size // parts))
-        steps = range(k, k + self._in_a_lane, width // size if panel.inner == "k" else 1)
+        transposes = self._transposes and panel.inner != "k"
+        each = width // size if panel.inner == "k" or transposes else 1
+        steps = range(k, k + self._in_a_lane, each)
         atoms = []
         for start in range(0, count * _SIDE, turns * _SIDE):
             places = (panel.place(stage, place, {panel.axis: start, "k": x}) for x in steps)
-            elements = vectors.concatenate([x.load(type_, width) for x in places])
+            elements = vectors.concatenate(
+                [
+                    intrinsic("ds.read.tr16.b64", type_, x.value)
+                    if transposes
+                    else x.load(type_, width)
+                    for x in places
+                ]
+            )
             for own in vectors.separate(elements, turns):
                 atoms.append([self._operands(part) for part in vectors.separate(own, parts)])
         return atoms

@@ -1,4 +1,4 @@
-"""What ptxas says of a kernel. No card is needed."""
+"""What ptxas, or AMD's assembly, says of a kernel. No card is needed."""
 
 import re
 import subprocess
@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 
 from gemmgen.cache import kernel_for
 from gemmgen.cli.registers import ptxas
+from gemmgen.compiler.client import stage_text
 from gemmgen.plans.planned import planned_call
 from tests.support.kept import kept
 
@@ -32,3 +33,11 @@ def assemble(target, function, arrays, **options):
 
 def spilled_bytes(report):
     return max(map(int, re.findall(r"(\d+) bytes (?:spill|stack)", report)))
+
+
+def amd_assembly(target, function, *arrays, **options):
+    """Of the default configuration, which must not spill."""
+    text = stage_text(planned_call(function, arrays, target, options).recipe, "asm")
+    sizes = re.findall(r"\.(?:[sv]gpr_spill_count|private_segment_fixed_size): +(\d+)", text)
+    assert set(sizes) == {"0"}
+    return text

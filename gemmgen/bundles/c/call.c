@@ -10,6 +10,7 @@ static int gg_pick(const gg_choice *choice, int64_t *v, int threads, gg_device *
   const int64_t most = GG_ON_A_CARD ? v[GG_processors] : GG_NO_LIMIT;
   v[GG_processors] = gg_least(device->processors, most);
   v[GG_clusters_of_four] = gg_least(device->clusters_of_four, most / 4);
+  v[GG_shared_bytes] = device->shared_bytes;
   while (choice->runs && !(choice->runs(device) && (!choice->fold || choice->fold(v)))) choice++;
   if (!choice->runs) return GEMMGEN_WRONG_CHIP;
   const int64_t sizes[4] = {v[GG_count], v[GG_m], v[GG_n], v[GG_k]};

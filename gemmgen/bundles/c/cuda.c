@@ -35,7 +35,7 @@ static int gg_count_clusters(gg_device *device) {
 static int gg_find_device(gg_device *found, int threads) {
   (void)threads;
   CUdevice device;
-  int major = 0, minor = 0, processors = 0;
+  int major = 0, minor = 0, processors = 0, shared_bytes = 0;
   CUresult status = cuCtxGetDevice(&device);
   if (status) return (int)status;
   status = cuDeviceGetAttribute(&major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device);
@@ -43,7 +43,11 @@ static int gg_find_device(gg_device *found, int threads) {
     status = cuDeviceGetAttribute(&minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device);
   if (!status)
     status = cuDeviceGetAttribute(&processors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device);
-  *found = (gg_device){.processors = processors, .ordinal = device, .capability = 10 * major + minor};
+  if (!status)
+    status = cuDeviceGetAttribute(&shared_bytes,
+                                  CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, device);
+  *found = (gg_device){.processors = processors, .shared_bytes = shared_bytes, .ordinal = device,
+                       .capability = 10 * major + minor};
   return !status && major == 9 ? gg_count_clusters(found) : (int)status;
 }
 

@@ -1,7 +1,7 @@
 /* Kernels, and the routes among them. An int that describes a value is the number of its slot. */
 
 typedef struct {
-  int64_t processors, clusters_of_four;
+  int64_t processors, clusters_of_four, shared_bytes;
   int ordinal, capability;
   char architecture[64];
 } gg_device;

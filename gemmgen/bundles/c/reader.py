@@ -25,7 +25,7 @@ MEMORY, WORKSPACE_BYTES = "memory", "workspace_bytes"
 COMMON = (
     *(fields.COUNT, "m", "n", "k", *map(facts.largest, "mn"), facts.PROCESSORS, facts.LIMIT),
     *(facts.CLUSTERS_OF_FOUR, facts.KNOWS_SIZES, ignored.ROW_SLOT, ignored.ROW_BYTES),
-    *(fields.MEMBERS, fields.MEMBER_K),
+    *(fields.MEMBERS, fields.MEMBER_K, facts.SHARED_BYTES),
     *(MEMORY, WORKSPACE_BYTES, fields.WORKSPACE, fields.WORKERS, fields.LAUNCH_NUMBER),
 )
 """The slots that the fixed sources use, each as GG_ and its name."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import Access
-from gemmgen.targets.chip import RocmChip
+from gemmgen.targets.chip import GpuChip
 from gemmgen.targets.gpu.geometry import BANK_BYTES, BANKS, bank_cycles
 from gemmgen.targets.gpu.hardware import Lane, Read
 from gemmgen.targets.gpu.panel import Flip, Panel, Swizzle, swizzled
@@ -31,7 +31,7 @@ def first_write(panel: Panel, access: Access, run: int, thread: Lane) -> Read[La
 
 
 def spread_over_banks(
-    panel: Panel, reads: Sequence[Read[int]], writes: Sequence[Read[int]], chip: RocmChip
+    panel: Panel, reads: Sequence[Read[int]], writes: Sequence[Read[int]], chip: GpuChip
 ) -> Panel:
     """The panel, swizzled for each lane's first read and write. Later ones only rename banks."""
     panel = replace(panel, padding_bytes=0)

@@ -4,9 +4,11 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import NamedTuple
 
-from gemmgen.dialects.control import IntVariable, loop, when
+from gemmgen.dialects.control import IntVariable, either, loop, when
 from gemmgen.dialects.values import Int, Pointer
-from gemmgen.targets.gpu.staged.fetcher import Fetcher, PlainFetcher
+from gemmgen.passes.tile_program import Access
+from gemmgen.targets.gpu.staged.direct_fetcher import DirectFetcher
+from gemmgen.targets.gpu.staged.fetcher import Fetcher, NearFetcher, PlainFetcher
 from gemmgen.targets.gpu.staged.layout import StagedLayout
 from gemmgen.targets.gpu.staged.loader import Loader
 from gemmgen.targets.gpu.staged.step_scales import StepScales
@@ -15,6 +17,8 @@ from gemmgen.targets.gpu.staged.widening_fetcher import WideningFetcher
 from gemmgen.targets.parts.scope import Scope
 from gemmgen.targets.parts.steps import Steps, depth_left
 
+_Fetchers = Mapping[int, Fetcher | DirectFetcher]
+"""By the offset of each one's panel."""
 _CopyLater = Callable[[Int, Pointer], None]
 """Copies a step after the one that went first, if there is one of that number, to a stage."""
 
@@ -113,42 +117,83 @@ class Feed(NamedTuple):
         return number.equals(self.layout.stages - 1).select(0, number + 1)
 
     def through_registers(self) -> None:
-        """Run the steps through registers, with one barrier each: no warp can be two behind."""
+        """Run the steps in order, each fetched while the one before is multiplied. One barrier for
+        each is enough: no warp can be two behind."""
         hardware, layout, tile = self.layout.hardware, self.layout, self.tile
-        fetchers = {
-            offset: (WideningFetcher if x.widening else PlainFetcher)(layout, tile, x)
-            for x, (_, offset) in layout.panels.items()
-        }
         if tile.program.is_joined:
-            self._segment_through_registers(fetchers)
+            self._segment_through_registers()
             return
+        fetchers = {offset: self._fetcher(x) for x, (_, offset) in layout.panels.items()}
+        quick = {x: y for x, y in fetchers.items() if isinstance(y, DirectFetcher | NearFetcher)}
+        others = {x: y for x, y in fetchers.items() if x not in quick}
         step_depth = tile.program.tile["k"]
         start = self.first * step_depth
         # Counted from the start, since the step after the last may not fit in 32 bits.
         depth = (tile.stop("k") - start).at_most(self.steps.to(64) * step_depth).to(32)
+        # A plain step needs no mask, and neither does any quick fetch of the next.
+        plain_steps = depth // step_depth - bool(quick)
+        for each in quick.values():
+            plain_steps = each.near.is_near.select(plain_steps, 0)
 
-        def fetch(k: Int, left: Int) -> None:
-            for fetcher in fetchers.values():
-                fetcher.fetch(k, left)
-            self.scales.fetch((left > 0).select(k, start))
-            hardware.commit()
+        # Else each step would test these conditions anew.
+        plain_steps, busy_steps = map(
+            hardware.late, (plain_steps, self.is_busy.select(self.steps, 0))
+        )
+        place = IntVariable(0, 32)
+
+        def fetch(each: _Fetchers, step: Int, stage: Pointer) -> None:
+            for offset, fetcher in each.items():
+                fetcher.fetch(start + step * step_depth, depth - step * step_depth, stage + offset)
+
+        def deposit(step: Int, stage: Pointer, cuts: bool) -> None:
+            k, left = start + step * step_depth, depth - step * step_depth
+            for offset, fetcher in fetchers.items():
+                fetcher.deposit(k, left, stage + offset, cuts)
+            self.scales.deposit(step)
+            hardware.meet(layout.threads)
 
         with when(self.steps > 0):
-            fetch(start, depth)
+            fetch(fetchers, Int.of(0, 32), self.shared)
+            self.scales.fetch(start)
+            hardware.commit()
             with loop(0, self.steps) as step:
-                k, left = start + step * step_depth, depth - step * step_depth
-                stage = self.shared + step % layout.stages * layout.stage_bytes
-                for offset, fetcher in fetchers.items():
-                    fetcher.deposit(k, left, stage + offset)
-                self.scales.deposit(step)
-                hardware.barrier()
-                fetch(k + step_depth, left - step_depth)
-                with when(self.is_busy):
+                stage = self.shared + place.get()
+                place.set(place.get() ^ layout.stage_bytes)
+                following = self.shared + place.get()
+                if any(isinstance(x, DirectFetcher) for x in quick.values()):
+                    hardware.wait(0)
+                plain, other = either(step < plain_steps)
+                with plain:
+                    deposit(step, stage, cuts=False)
+                    for offset, each in quick.items():
+                        each.fetch_whole(start + (step + 1) * step_depth, following + offset)
+                with other:
+                    late = hardware.late(step)
+                    deposit(late, stage, cuts=True)
+                    fetch(quick, late + 1, following)
+                fetch(others, step + 1, following)
+                self.scales.fetch(start + (step + 1 < self.steps).select(step + 1, 0) * step_depth)
+                hardware.commit()
+                with when(step < busy_steps):
                     self.sums.multiply(stage, step)
         hardware.barrier()
 
-    def _segment_through_registers(self, fetchers: Mapping[int, Fetcher]) -> None:
+    def _fetcher(self, access: Access) -> Fetcher | DirectFetcher:
+        if self.layout.is_direct(access):
+            return DirectFetcher(self.layout, self.tile, access)
+        if self.layout.is_aligned(access) and not (access.widening or "k" in access.picked):
+            return NearFetcher(self.layout, self.tile, access)
+        return self._general_fetcher(access)
+
+    def _general_fetcher(self, access: Access) -> Fetcher:
+        return (WideningFetcher if access.widening else PlainFetcher)(
+            self.layout, self.tile, access
+        )
+
+    def _segment_through_registers(self) -> None:
         hardware, along_k = self.layout.hardware, Steps(self.tile, self.first)
+        panels = self.layout.panels.items()
+        fetchers = {offset: self._general_fetcher(x) for x, (_, offset) in panels}
 
         def aimed() -> tuple[Int, Int]:
             here = along_k.here()
@@ -159,14 +204,18 @@ class Feed(NamedTuple):
         def fetch(step: Int) -> None:
             with when(step < self.steps):
                 k, left = aimed()
-                for fetcher in fetchers.values():
-                    fetcher.fetch(k, left)
+                for offset, fetcher in fetchers.items():
+                    fetcher.fetch(k, left, self._stage(step % self.layout.stages) + offset)
 
         fetch(Int.of(0, 32))
         with loop(0, self.steps) as step:
             stage, (k, left) = self._stage(step % self.layout.stages), aimed()
-            for offset, fetcher in fetchers.items():
-                fetcher.deposit(k, left, stage + offset)
+            for arm, cuts in zip(
+                either(left < self.tile.program.tile["k"]), (True, False), strict=True
+            ):
+                with arm:
+                    for offset, fetcher in fetchers.items():
+                        fetcher.deposit(k, left, stage + offset, cuts)
             hardware.barrier()
             along_k.advance()
             fetch(step + 1)

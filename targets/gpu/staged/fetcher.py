@@ -4,12 +4,13 @@ that must be widened: a step waits in registers while the one before it is multi
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import partial
 
 from iree.compiler import ir
 from iree.compiler.dialects import vector
 
 from gemmgen.dialects import types, vectors
-from gemmgen.dialects.control import Variable, either, loop, when
+from gemmgen.dialects.control import Variable, loop, when
 from gemmgen.dialects.numbers import Number
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.dtypes import DType
@@ -18,6 +19,14 @@ from gemmgen.passes.tile_program import Access
 from gemmgen.targets.gpu import realign
 from gemmgen.targets.gpu.staged.banks import first_write
 from gemmgen.targets.gpu.staged.layout import StagedLayout
+from gemmgen.targets.gpu.staged.near_units import (
+    NearUnits,
+    clamped,
+    cut,
+    last_unit,
+    late_thread,
+    late_window,
+)
 from gemmgen.targets.parts.scope import Scope
 
 
@@ -44,7 +53,7 @@ class Fetcher(ABC):
         self._window = product.at({"k": Int.of(0)}).window(self._access)
 
     @abstractmethod
-    def fetch(self, k: Int, depth: Int) -> None:
+    def fetch(self, k: Int, depth: Int, stage: Pointer) -> None:
         """Start a step's loads, and no more, since any use of the values would wait for them.
         `depth` is what is left of k, and may be nothing."""
 
@@ -56,23 +65,25 @@ class Fetcher(ABC):
     def _element(self, position: dict[str, Int], exists: Int) -> ir.Value:
         """One that is loaded at once. It is zero where an index picks nothing."""
 
-    def deposit(self, k: Int, depth: Int, stage: Pointer) -> None:
-        """Write a step to its panel. Only k's end needs zeros: no sum past an edge is stored."""
+    def deposit(self, k: Int, depth: Int, stage: Pointer, cuts: bool) -> None:
+        """Write a step to its panel. Only one that k's end `cuts` needs zeros: no sum past an edge
+        is stored."""
         if not self._inner:
             self._move_elements(k, depth, stage)
             return
-        size, left = self._dtype.size, depth.at_most(self._panel.sizes["k"]) - self._own["k"]
-        step, rows = self._window.moved({"k": k}), self._rows
+        rows, units = self._rows, list(self._finished(k, depth, cuts))
         with when(self._own[self._outer] < rows.stop) if rows.step > rows.stop else nullcontext():
-            arms = either(depth < self._panel.sizes["k"])
-            for arm, cuts in zip(arms, (True, False), strict=True):
-                with arm:
-                    for row, words in zip(rows, self._arrived(k, depth), strict=True):
-                        if cuts and self._inner == "k":
-                            words = realign.cut_words(words, left * size, size)
-                        elif cuts:
-                            words = Number(words).where(Number((left > row).value), 0).value
-                        self._store(step.masked(self._position(row), words), row, stage)
+            for row, words in zip(rows, units, strict=True):
+                self._store(words, row, stage)
+
+    def _finished(self, k: Int, depth: Int, cuts: bool) -> Iterator[ir.Value]:
+        """The words of each unit, with their zeros."""
+        step, left = self._window.moved({"k": k}), depth.at_most(self._panel.sizes["k"])
+        for row, words in zip(self._rows, self._arrived(k, depth), strict=True):
+            unit = self._position(row)
+            if cuts:
+                words = cut(words, left - unit["k"], self._inner, self._dtype.size)
+            yield step.masked(unit, words)
 
     def _position(self, row: int) -> dict[str, Int]:
         return self._own | {self._outer: self._own[self._outer] + row}
@@ -108,7 +119,7 @@ class PlainFetcher(Fetcher):
     """A unit is a widest load, or is cut from two."""
 
     def __init__(self, layout: StagedLayout, tile: Scope, access: Access) -> None:
-        self._is_aligned = max(layout.alignment(access), access.dtype.size) >= WIDEST_ACCESS
+        self._is_aligned = layout.is_aligned(access)
         # Unless it is aligned, a whole load could pass the end of a run.
         inner = access.unit_axis if self._is_aligned else access.unbroken_axis
         super().__init__(layout, tile, access, inner)
@@ -124,7 +135,7 @@ class PlainFetcher(Fetcher):
             for row in (self._rows if self._panel.axis in self._access.picked else ())
         }
 
-    def fetch(self, k: Int, depth: Int) -> None:
+    def fetch(self, k: Int, depth: Int, stage: Pointer) -> None:
         for held, (source, valid) in zip(self._held, self._units(k, depth), strict=True):
             source = source.where(valid > 0, self._window.start)
             loaded = (
@@ -164,3 +175,47 @@ class PlainFetcher(Fetcher):
                     start + self._window.offset(self._own) + self._window.strides[self._outer] * row
                 )
             yield source, (left[self._outer] > row).select(valid, 0)
+
+
+class NearFetcher(PlainFetcher):
+    """For aligned rows, and a k that no index picks. A whole step takes no arithmetic in a lane."""
+
+    def __init__(self, layout: StagedLayout, tile: Scope, access: Access) -> None:
+        super().__init__(layout, tile, access)
+        self._hardware, self._warp = layout.hardware, layout.hardware.warp()
+        self._late_window = partial(late_window, layout.hardware, tile, access)
+        units = [self._position(row) for row in self._rows]
+        last = self._last(Int.of(self._panel.sizes["k"], 32))
+        self.near = NearUnits(self._hardware, self._window, units, last, tile.stop("k"))
+
+    def fetch_whole(self, k: Int, stage: Pointer) -> None:
+        for (held,), source in zip(self._held, self.near.at(k), strict=True):
+            held.set(self._hardware.load_near(source))
+
+    def fetch(self, k: Int, depth: Int, stage: Pointer) -> None:
+        step = self._late_window().moved({"k": (depth > 0).select(k, 0)})
+        last = self._last(depth.at_most(self._panel.sizes["k"]))
+        for (held,), unit in zip(self._held, self._late_units(), strict=True):
+            held.set(realign.load_words(step.at(clamped(unit, last))))
+
+    def _finished(self, k: Int, depth: Int, cuts: bool) -> Iterator[ir.Value]:
+        arrived, depth = (
+            [held.get() for (held,) in self._held],
+            depth.at_most(self._panel.sizes["k"]),
+        )
+        if not cuts:
+            return iter(arrived)
+        units, window = zip(arrived, self._late_units(), strict=True), self._late_window()
+        return (
+            window.masked(unit, cut(x, depth - unit["k"], self._inner, self._dtype.size))
+            for x, unit in units
+        )
+
+    def _late_units(self) -> list[dict[str, Int]]:
+        own = first_write(self._panel, self._access, self._run, late_thread(self._warp)).place
+        return [own | {self._outer: own[self._outer] + row} for row in self._rows]
+
+    def _last(self, depth: Int) -> dict[str, Int]:
+        return last_unit(
+            {self._panel.axis: self._extent, "k": depth}, self._inner, self._dtype.size
+        )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from gemmgen.model import facts, fields
 from gemmgen.model.config import StagedConfig, Tile
-from gemmgen.model.dtypes import DType
+from gemmgen.model.dtypes import HALVES, OCP_FP8, DType
 from gemmgen.model.facts import Facts
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.model.quantization import OUTPUT_BLOCKS, WHOLE, scales_of
@@ -25,6 +25,8 @@ _REGISTERS_BESIDE_SUMS, _REGISTERS_TO_PIPELINE, _REGISTERS_TO_SCALE = 64, 32, 64
 _MOST_SLICED_RESIDENTS = 6
 # Every block scans ragged offsets from the first. With more groups, blocks stay for many tiles.
 _GROUPS_THAT_A_BLOCK_MAY_SCAN = 256
+# Too few large tiles run at once to hide a scan of several looks. A few waves still end evenly.
+_LARGE_TILE, _WAVES_OF_LARGE_TILES = 128 * 128, 4
 _WAVES_IN_A_LONG_LAUNCH, _SPARE_WAVES = 100, 4
 _OUTSIZED = 8  # A problem with so many times the tiles of an average one.
 
@@ -53,6 +55,9 @@ class Tiling(NamedTuple):
             # A real factor beside a complex one leaves room for twice its rows.
             sizes[axis] *= 2 if min(self.down, self.across) >= _SMALL_SHARE else 1
         return Tile(k=self.depth, **sizes)
+
+    def ring_bytes(self, element_bytes: int) -> int:
+        return self.stages * (self.down + self.across) * self.depth * element_bytes
 
 
 _NVIDIA = {
@@ -122,6 +127,21 @@ _WAVES_OF_32 = {
     DType.COMPLEX64: [(64, 32, 8, (2, 2)), (16, 16, 8, (1, 1))],
     DType.COMPLEX128: [(32, 32, 8, (2, 2)), (16, 16, 4, (1, 1))],
 }
+# Larger tiles, for aligned rows on tensor cores. They have no registers to spare for any others.
+# Their depths are in bytes.
+_LARGE_NVIDIA = (
+    Tiling(128, 256, 128, (2, 4), 3, True),
+    Tiling(128, 128, 128, (2, 2), 3, True),
+    Tiling(128, 128, 64, (2, 2), 4, True),
+    Tiling(128, 128, 64, (2, 2), 3, True),
+)
+_LARGE_WAVES_OF_64 = (
+    Tiling(256, 256, 128, (2, 4)),
+    Tiling(128, 256, 128, (2, 4)),
+    Tiling(256, 256, 64, (2, 4)),
+    Tiling(128, 256, 64, (2, 4)),
+)
+_LARGE_WAVES_OF_32 = (Tiling(128, 128, 64, (2, 4)),)
 
 
 def multiplied(spec: Spec, scaled: bool) -> DType:
@@ -138,6 +158,9 @@ def tilings(chip: GpuChip, spec: Spec, wide: bool = False, scaled: bool = False)
     amd = _WAVES_OF_64 if chip.warp_size == 64 else _WAVES_OF_32
     like = {1: DType.INT8, 2: DType.FLOAT16}.get(size, dtype)
     every = list(_NVIDIA[like]) if is_cuda else [Tiling(*x) for x in amd[like]]
+    if is_cuda and dtype in OCP_FP8 and "fp8" in chip.multiply_adds:
+        # Each instruction's sums wait for an addition, for which four warps lack the registers.
+        every[0] = _NVIDIA_SCALED[0]
     shortest = min(x.depth for x in every)
     # A wide sum takes two registers, and the sum of a step that is wide or scaled another.
     if wide or (scaled and chip.warp_size == 32):
@@ -150,6 +173,38 @@ def tilings(chip: GpuChip, spec: Spec, wide: bool = False, scaled: bool = False)
         least = _DEPTH_OF_A_BYTE_MMA if is_cuda else shortest
         every = [x._replace(depth=min(x.depth, side)) for x in every if side >= least]
     return list(dict.fromkeys(every))
+
+
+def takes_large_tiles(chip: GpuChip, spec: Spec) -> bool:
+    """Whether matrix instructions take the factors as they are read, from swizzled panels."""
+    is_tf32 = isinstance(chip, CudaChip) and spec.compute == "tf32"
+    return spec.widened in (*HALVES, DType.INT8, *[DType.FLOAT32] * is_tf32)
+
+
+def large_tilings(chip: GpuChip, spec: Spec) -> list[Tiling]:
+    """Those for a Spec whose factors are in aligned rows."""
+    dtype, is_cuda = spec.widened, isinstance(chip, CudaChip)
+    has_rows = all(spec[x].unit_axis and "k" not in spec[x].picked for x in "ab")
+    if spec.is_joined or spec.output_block or not (has_rows and takes_large_tiles(chip, spec)):
+        return []
+    amd = _LARGE_WAVES_OF_64 if chip.warp_size == 64 else _LARGE_WAVES_OF_32
+    every = (x._replace(depth=x.depth // dtype.size) for x in (_LARGE_NVIDIA if is_cuda else amd))
+    # Where atoms take turns at rows, a slab has those of two.
+    has_turns = not is_cuda and spec["a" if spec.down == "m" else "b"].unit_axis != "k"
+    row_bytes = _FEWEST_ROWS * (1 + has_turns) * spec.width("n") * dtype.sums.size
+
+    def fits(tiling: Tiling) -> bool:
+        pitch = tiling.tile(spec).size(spec.across) // tiling.warps[1] + SLAB_PADDING
+        slabs = prod(tiling.warps) * pitch * row_bytes
+        return max(slabs, tiling.ring_bytes(dtype.size)) <= chip.own_shared_bytes
+
+    fitting = list(filter(fits, every))
+    if not is_cuda:
+        # Shorter steps have more barriers, and would make no room for a second block.
+        return [x for x in fitting if x.depth == fitting[0].depth]
+    # Two blocks hide each other's starts and ends, which on an H200 outweighs a wider tile.
+    has_room_for_two = 2 * _LARGE_NVIDIA[1].ring_bytes(1) <= chip.own_shared_bytes
+    return fitting[has_room_for_two:]
 
 
 def _spanning(chip: GpuChip, spec: Spec, wide: bool, depth: int) -> list[Tiling]:
@@ -165,6 +220,15 @@ def threads(config: StagedConfig, chip: GpuChip) -> int:
     return prod(config.warps) * chip.warp_size
 
 
+def is_roomy(tiling: Tiling, chip: GpuChip, dtype: DType) -> bool:
+    return tiling.ring_bytes(dtype.size) > chip.shared_bytes
+
+
+def room(config: StagedConfig, chip: GpuChip) -> int:
+    """The shared memory that a block may take."""
+    return chip.own_shared_bytes if config.roomy else chip.shared_bytes
+
+
 def occupancy(config: StagedConfig, chip: GpuChip, sums: int, shared: int) -> int:
     """How many blocks fit on a multiprocessor, given each one's bytes of sums and shared memory."""
     registers = _REGISTERS_BESIDE_SUMS + _REGISTERS_TO_PIPELINE * config.pipelined
@@ -173,13 +237,14 @@ def occupancy(config: StagedConfig, chip: GpuChip, sums: int, shared: int) -> in
     loads = (1 if min(config.alignments) == WIDEST_ACCESS else 2) * config.buffered
     held = sums + loads * shared // config.stages
     in_registers = chip.register_bytes // (held + 4 * registers * threads(config, chip))
-    return max(1, min(in_registers, chip.shared_bytes // shared))
+    return max(1, min(in_registers, chip.own_shared_bytes // shared))
 
 
 def residents(spec: Spec, config: StagedConfig, chip: GpuChip) -> int:
     """The occupancy to expect before lowering, which alone knows how the atom pads its panels."""
     tile, dtype = config.tile, multiplied(spec, config.scaled)
-    padded_stage = (tile.m + tile.n * spec.width("n")) * (tile.k + 2) * dtype.size
+    padding = 0 if takes_large_tiles(chip, spec) else 2
+    padded_stage = (tile.m + tile.n * spec.width("n")) * (tile.k + padding) * dtype.size
     return occupancy(config, chip, sums_bytes(spec, config), config.stages * padded_stage)
 
 
@@ -190,6 +255,8 @@ def sliced_residents(spec: Spec, config: StagedConfig, chip: GpuChip) -> int:
 
 def conditions(call: Facts, spec: Spec, config: StagedConfig, chip: GpuChip) -> list[Size]:
     needs = can_copy(call, spec, config.repacked)
+    if (taken := room(config, chip)) > chip.shared_bytes:
+        needs.append(is_at_most(taken, call[facts.SHARED_BYTES]))
     if config.sliced:
         needs.append(can_slice(call, spec, config, sliced_residents(spec, config, chip)))
     return needs
@@ -212,7 +279,11 @@ def grid(call: Facts, spec: Spec, config: StagedConfig, chip: GpuChip) -> dict[s
         tiles = m * n + count * (n if spec.split == "m" else m)
     blocks = least(tiles, chip.largest_grid(threads(config, chip)))
     if spec.split:
-        lasting = least(blocks, call[facts.PROCESSORS] * residents(spec, config, chip))
+        wave = call[facts.PROCESSORS] * residents(spec, config, chip)
+        if takes_large_tiles(chip, spec) and tile.m * tile.n * spec.width("n") >= _LARGE_TILE:
+            fewer = least(blocks, _WAVES_OF_LARGE_TILES * wave)
+            blocks = select(is_at_most(count, chip.warp_size), blocks, fewer)
+        lasting = least(blocks, wave)
         blocks = select(is_at_most(count, _GROUPS_THAT_A_BLOCK_MAY_SCAN), blocks, lasting)
     return {fields.WORKERS: blocks}
 

@@ -19,7 +19,7 @@ from gemmgen.targets.gpu.staged.layout import StagedLayout
 from gemmgen.targets.gpu.staged.lookahead import prefetch_later_rows
 from gemmgen.targets.gpu.staged.step_scales import StepScales
 from gemmgen.targets.gpu.staged.warp_tile import WarpTile
-from gemmgen.targets.parts.order import Order
+from gemmgen.targets.parts.order import Order, kept_together
 from gemmgen.targets.parts.scope import Scope
 from gemmgen.targets.parts.slice_walkers import make_slice_walker
 from gemmgen.targets.parts.slices import Slice, finish_or_leave, initial_sums, own_steps
@@ -54,8 +54,9 @@ def _grid(program: TileProgram, config: StagedConfig) -> str:
 
 def _multiply(layout: StagedLayout, order: Order, scope: Scope, shared: Pointer) -> None:
     hardware, gather = layout.hardware, scope.program.gather
-    warp, block = hardware.warp(), hardware.block()
+    warp = hardware.warp()
     blocks = scope.arguments.integer(_grid(scope.program, layout.config)).to(32)
+    block = kept_together(hardware.block(), blocks, hardware.chip.caches)
     first, step, team, slices = block, blocks, None, None
     if layout.config.sliced:
         hardware.let_next_launch_start()
@@ -73,7 +74,7 @@ def _multiply(layout: StagedLayout, order: Order, scope: Scope, shared: Pointer)
         _compute(layout, hardware.afresh(walker.tile(number.get())), own, warp, shared)
         hardware.barrier()
         number.set(number.get() + stride.get())
-    rows = Share(block.to(64) * layout.warps + warp.number, blocks.to(64) * layout.warps)
+    rows = Share(hardware.block().to(64) * layout.warps + warp.number, blocks.to(64) * layout.warps)
     scope = hardware.afresh(scope)
     fill_tails(scope, walker.covered(), rows, Share(warp.lane(), warp.size), run_bytes=0)
 

@@ -15,7 +15,7 @@ from gemmgen.targets.gpu.hardware import Hardware, SwizzledAtom
 from gemmgen.targets.gpu.panel import Panel
 from gemmgen.targets.gpu.row_storer import slab_buffer
 from gemmgen.targets.gpu.staged.banks import first_write, spread_over_banks
-from gemmgen.targets.gpu.staged.geometry import occupancy, threads
+from gemmgen.targets.gpu.staged.geometry import occupancy, room, threads
 
 _MOST_BYTES_SUMMED_APART = 64
 _FEWEST_CODES = 8  # In a thread's run: a word of the narrowest.
@@ -36,7 +36,7 @@ class StagedLayout:
     """
 
     def __init__(self, program: TileProgram, config: StagedConfig, hardware: Hardware) -> None:
-        self.config, self.hardware = config, hardware
+        self.config, self.hardware, chip = config, hardware, hardware.chip
         tile, axes = program.tile, (program.down, program.across)
         dtypes = [sorted({x.stored.dtype for x in program.factors(axis)}) for axis in axes]
         every = sorted({*dtypes[0], *dtypes[1]})
@@ -48,10 +48,10 @@ class StagedLayout:
         is_widened = (dtype, program.sums_dtype) == (DType.INT8, totals)
         if not is_uniform or not (is_widened or self.step_sums == program.sums_dtype):
             raise UnsupportedError(f"no atom sums {' by '.join(every)} in {program.sums_dtype}")
-        self.atom, chip = hardware.atom(program, dtype), hardware.chip
         self.warps = config.warps[0] * config.warps[1]
         self.threads = threads(config, chip)
         self.share = {axis: tile[axis] // x for axis, x in zip(axes, config.warps, strict=True)}
+        self.atom = hardware.atom(program, dtype, self.share[program.across])
 
         self.panels: dict[Access, tuple[Panel, int]] = {}
         self.stage_bytes = 0
@@ -59,7 +59,7 @@ class StagedLayout:
             sizes = {axis: tile[axis] * program.width(axis), "k": tile["k"]}
             for access in program.stored_factors(axis):
                 panel = self.atom.panel(axis, sizes, access.dtype, access.unit_axis)
-                if isinstance(chip, RocmChip):
+                if isinstance(chip, RocmChip) or not panel.padding_bytes:
                     assert isinstance(self.atom, SwizzledAtom)
                     lanes = range(chip.warp_size)
                     reads = [self.atom.first_read(panel, axis == program.down, x) for x in lanes]
@@ -72,8 +72,8 @@ class StagedLayout:
         for scale in dict.fromkeys(x for product in program.products for x in product.scales):
             self.scales[scale] = self.scales_bytes
             self.scales_bytes += tile[scale.axis] * program.width(scale.axis) * DType.FLOAT32.size
-        room = chip.shared_bytes - 2 * self.scales_bytes
-        self.stages = min(config.stages, room // self.stage_bytes)
+        most = room(config, chip)
+        self.stages = min(config.stages, (most - 2 * self.scales_bytes) // self.stage_bytes)
         self.ring_bytes = self.stages * self.stage_bytes
         self.slab = slab_buffer(
             program, self.atom.rows * self.atom.turns[0], self.share[program.across]
@@ -81,7 +81,7 @@ class StagedLayout:
         self.shared_bytes = max(
             self.ring_bytes + 2 * self.scales_bytes, self.warps * self.slab.size
         )
-        if self.stages < 2 or self.shared_bytes > chip.shared_bytes:
+        if self.stages < 2 or self.shared_bytes > most:
             raise UnsupportedError(
                 f"{len(program.products)} products do not fit in shared memory with {config};"
                 " pin a smaller tile with config="
@@ -101,6 +101,19 @@ class StagedLayout:
         widens = any(x.widening for x in self.panels)
         return self.hardware.chip.copies_ahead and not (self.config.buffered or widens)
 
+    def is_direct(self, access: Access) -> bool:
+        """Whether a factor can pass the registers by, where steps would go through them."""
+        panel, _ = self.panels[access]
+        is_as_stored = not access.widening and panel.dtype == access.dtype
+        return (
+            self.hardware.chip.loads_to_shared
+            and is_as_stored
+            and access.unit_axis == panel.inner
+            and self.is_aligned(access)
+            and not ("k" in access.picked or panel.padding_bytes)
+            and panel.size % (self.threads * WIDEST_ACCESS) == 0
+        )
+
     def run(self, access: Access, panel: Panel) -> int:
         """How many adjacent elements of a factor a thread takes through its registers."""
         if not (axis := access.unit_axis):
@@ -112,6 +125,11 @@ class StagedLayout:
         is_scaled_singly = any(side_of(x, axis) == 1 for x in access.widening.blocked)
         even = 0 if is_scaled_singly else prod(panel.sizes.values()) // self.threads
         return min(max(even, _FEWEST_CODES), longest, panel.sizes[axis])
+
+    def is_aligned(self, access: Access) -> bool:
+        """Whether a factor's rows are made of widest loads."""
+        is_whole = max(self.alignment(access), access.dtype.size) >= WIDEST_ACCESS
+        return is_whole and bool(access.unit_axis)
 
     def alignment(self, access: Access) -> int:
         """The bytes on which a factor's rows start: 1 if an edit cuts them, or swaps operands."""

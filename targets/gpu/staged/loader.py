@@ -145,7 +145,6 @@ class Loader:
 
         row, column = own[outer], own[inner]
         first = source.start + sum(own[x].to(64) * strides[x] for x in own if x in strides)
-        stage += panel.offset(own)
         rows_left, bytes_left = extents[outer] - row, (extents[inner] - column) * panel.dtype.size
         has_idle_threads = further[outer].step > panel.sizes[outer]
         with when(row < panel.sizes[outer] if has_idle_threads else Int.of(1, 1)):
@@ -159,7 +158,7 @@ class Loader:
                         valid = (rows_left > i).select(left.at_least(0).at_most(width), 0)
                     if (holds := all_of(found(outer, i)[1], found(inner, j)[1])) is not None:
                         valid = holds.select(valid, 0)
-                    place = stage + panel.offset({outer: i, inner: j})
+                    place = panel.place(stage, own, {outer: i, inner: j})
                     yield row_start + found(inner, j)[0], place, valid
 
 

@@ -65,7 +65,9 @@ class WarpTile:
         for strip in (self._all[x : x + each] for x in self._all[::each]):
             with self._from_zero(strip, step) if is_apart else nullcontext():
                 for k in range(0, self._program.tile["k"], self._atom.depth):
-                    self._add(self._load(stage, k, strip), strip)
+                    loaded = self._load(stage, k, strip)
+                    self._layout.hardware.keep_order()
+                    self._add(loaded, strip)
 
     def multiply_reading_ahead(
         self, stage: Pointer, step: Int, meanwhile: Callable[[], None]

@@ -9,7 +9,7 @@ from iree.compiler.dialects import arith, llvm, vector
 
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import IntVariable, Variable
-from gemmgen.dialects.values import Int
+from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.model.quantization import WHOLE
 from gemmgen.passes.tile_program import Access, Expression
@@ -55,7 +55,7 @@ class WideningFetcher(Fetcher):
             for unit in units.values():
                 unit.window = window
 
-    def fetch(self, k: Int, depth: Int) -> None:
+    def fetch(self, k: Int, depth: Int, stage: Pointer) -> None:
         bounds, inner = self._bounds(k, depth), self._inner
         for row, codes in zip(self._rows, self._codes, strict=True):
             own = self._position(row)

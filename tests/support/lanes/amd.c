@@ -1,6 +1,8 @@
 /* AMD's intrinsics. Which lane and register hold each element of A, B and D is from AMD's Matrix
  * Instruction Calculator, and for the instructions new in CDNA 4 from Composable Kernel's account
- * of them. Nothing here comes from the compiler's atoms, so that one mistake cannot hide in both. */
+ * of them. The loads follow the ISA manuals, and LLVM's account of its intrinsics.
+ * Nothing here comes from the compiler's atoms, so that one mistake cannot hide in both. */
+#include <limits.h>
 #include <math.h>
 #include <string.h>
 
@@ -40,6 +42,62 @@ static void ballot(const Call *lanes, int size) {
 }
 COLLECTIVE(amdgcn_ballot_i32) { ballot(lanes, 32); }
 COLLECTIVE(amdgcn_ballot_i64) { ballot(lanes, 64); }
+
+/* A descriptor's base has 48 bits. Its size is kept above those, in units of 64 KiB. */
+enum { BASE_BITS = 48, SIZE_UNIT = 1 << 16, DATA_FORMAT_32 = 4 << 15, FORMAT_ON_RDNA = 0x3F << 12 };
+
+INTRINSIC(amdgcn_make_buffer_rsrc_p8_p1_i32) {
+  uint32_t flags = in[3].word;
+  /* With no format a buffer is unbound. RDNA checks a plain offset only where OOB_SELECT is 3. */
+  if (warp_size == 64 ? flags != DATA_FORMAT_32 : !(flags & FORMAT_ON_RDNA) || flags >> 28 != 3)
+    fail("a descriptor is not one of plain bytes");
+  if (in[1].halves[0] || in[2].word % SIZE_UNIT)
+    fail("a descriptor has a stride or a size that is not modelled");
+  out->bits = in[0].bits % (1ull << BASE_BITS) | (uint64_t)in[2].word / SIZE_UNIT << BASE_BITS;
+}
+
+/* Both offsets are unsigned. Past its size a buffer gives zeros, but chips differ in whether the
+ * scalar offset counts for that, so no kernel may depend on it. */
+static const char *in_buffer(const Call *lanes, int lane, int own_slot) {
+  const Slot *in = lanes[lane].in;
+  uint64_t offset = (uint64_t)in[own_slot].word + in[own_slot + 1].word;
+  if (in->bits != lanes->in->bits || in[own_slot + 1].word != lanes->in[own_slot + 1].word)
+    fail("a buffer load's descriptor or scalar offset is not uniform");
+  if (offset + 16 > (in->bits >> BASE_BITS) * SIZE_UNIT) fail("a load passes its buffer's end");
+  return (const char *)(in->bits % (1ull << BASE_BITS) + offset);
+}
+
+COLLECTIVE(amdgcn_raw_ptr_buffer_load_v4i32) {
+  EACH_LANE memcpy(lanes[lane].out, in_buffer(lanes, lane, 1), 16);
+}
+
+/* M0 holds one address in shared memory for the wave, and a lane's place is 16 bytes after the last's. */
+static void load_to_shared(const Call *lanes, int lane, const char *source, int offset_slot) {
+  const Slot *in = lanes[lane].in;
+  if (in[1].bits != lanes->in[1].bits) fail("the place of a load to shared memory is not uniform");
+  if (in[2].word != 16 || in[offset_slot].word) fail("this load to shared memory is not modelled");
+  start_async_copy(thread_rank + lane, in[1].address + 16 * lane, source, 16, 16);
+}
+COLLECTIVE(amdgcn_global_load_async_lds) {
+  EACH_LANE load_to_shared(lanes, lane, lanes[lane].in->address, 3);
+}
+COLLECTIVE(amdgcn_raw_ptr_buffer_load_async_lds) {
+  EACH_LANE load_to_shared(lanes, lane, in_buffer(lanes, lane, 3), 5);
+}
+
+/* On gfx9, vmcnt is in bits 0 to 3, 14 and 15. */
+INTRINSIC(amdgcn_s_waitcnt) {
+  if (!(in->word & 0xC00F)) finish_first_copies(thread_rank, INT_MAX);
+}
+
+/* Every 16 lanes read 4 rows of 16 halves, four lanes to a row, and each gets a column. */
+COLLECTIVE(amdgcn_ds_read_tr16_b64_v4i16) {
+  EACH_LANE if (lanes[lane].in->bits % 8) fail("a read that transposes is misaligned");
+  EACH_LANE for (int row = 0; row < 4; row++) {
+    const uint16_t *quad = (uint16_t *)lanes[lane / 16 * 16 + 4 * row + lane % 16 / 4].in->address;
+    lanes[lane].out->halves[row] = quad[lane % 4];
+  }
+}
 
 typedef enum { F16, BF16, F32, F64, I8, U8, FP8, BF8 } Type;
 

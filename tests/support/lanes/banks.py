@@ -1,7 +1,8 @@
-"""Counts the bank conflicts of an AMD kernel's k loop, from the addresses that its lanes use.
+"""Counts the bank conflicts of a kernel's k loop, from the addresses that its lanes use.
 
 Which lanes are served together is from Composable Kernel's "Understanding AMD GPU LDS and Bank
-Conflicts" for CDNA 2 and 3, and from published measurements for the other chips.
+Conflicts" for CDNA 2 and 3, and from published measurements for AMD's other chips. NVIDIA's
+ldmatrix takes one matrix at a time.
 """
 
 import ctypes
@@ -16,16 +17,26 @@ from tests.support.lanes.library import library
 _ACCESS = re.compile(
     r"(?m)^.*\b(load|store) (?:<(\d+) x )?(\w+)\b.*, (ptr addrspace\(3\) %[\w.]+),.*$"
 )
+# Intrinsics that start with an address in shared memory: the kind of access, and its bytes.
+_INTRINSICS = {
+    "amdgcn.ds.read.tr16.b64": ("load", 8),
+    "nvvm.ldmatrix": ("load", 16),
+    "nvvm.cp.async.cg": ("store", 16),
+}
+_CALL = re.compile(
+    rf"(?m)^.*call .*@llvm\.({'|'.join(_INTRINSICS)})\S*\(ptr addrspace\(3\)[^%,]* (%[\w.]+).*$"
+)
 _BYTES = {"half": 2, "bfloat": 2, "float": 4, "double": 8}
 _SITES = 4096
 _OF_EIGHT = [[0, 20], [4, 16], [8, 28], [12, 24]]
+_IN_ORDER = [[0, 4], [8, 12], [16, 20], [24, 28]]
 # The first of each four lanes, among 32.
 _WIDE_READS = {
     "gfx90a": _OF_EIGHT,
     "gfx942": _OF_EIGHT,
     "gfx950": [[0, 12, 20, 24], [4, 8, 16, 28]],
-    "gfx1100": _OF_EIGHT,
-    "gfx1201": [[0, 4], [8, 12], [16, 20], [24, 28]],
+    **dict.fromkeys(["gfx1100", "gfx1101", "gfx1102", "gfx1151"], _OF_EIGHT),
+    **dict.fromkeys(["gfx1200", "gfx1201", "sm_80"], _IN_ORDER),
 }
 
 
@@ -36,12 +47,16 @@ def worst_conflicts(lanes, run):
     def noted(access):
         kind, count, scalar, place = access.groups()
         sites.append((kind, int(count or 1) * (_BYTES.get(scalar) or int(scalar[1:]) // 8)))
-        return f"call void @llvm.amdgcn.note(i32 {len(sites) - 1}, {place})\n{access[0]}"
+        return _noting(len(sites) - 1, place, access[0])
+
+    def noted_call(call):
+        sites.append(_INTRINSICS[call[1]])
+        return _noting(len(sites) - 1, f"ptr addrspace(3) {call[2]}", call[0])
 
     def edit(kernel):
         sites.clear()
         text = (
-            _ACCESS.sub(noted, kernel.binary.decode())
+            _CALL.sub(noted_call, _ACCESS.sub(noted, kernel.binary.decode()))
             + "declare void @llvm.amdgcn.note(i32, ptr)\n"
         )
         return msgspec.structs.replace(kernel, binary=text.encode())
@@ -49,7 +64,7 @@ def worst_conflicts(lanes, run):
     counts = np.ctypeslib.as_array((ctypes.c_int64 * _SITES).in_dll(library(), "noted_counts"))
     table = (ctypes.c_int64 * 64 * _SITES).in_dll(library(), "noted_addresses")
     lanes.edit, seen = edit, []
-    for k in (128, 256):
+    for k in (256, 512):
         counts[:] = 0
         run(k)
         seen.append(counts.copy())
@@ -58,6 +73,10 @@ def worst_conflicts(lanes, run):
         kind, width = sites[site]
         worst[kind] = max(worst[kind], _conflicts(lanes.target, kind, width, table[site]))
     return dict(worst)
+
+
+def _noting(site, place, line):
+    return f"call void @llvm.amdgcn.note(i32 {site}, {place})\n{line}"
 
 
 def _conflicts(target, kind, width, addresses):

@@ -56,6 +56,7 @@ bool deliver_an_awaited_copy(void);
 /* The running thread arrives at an mbarrier once the first `count` of its cp.asyncs have ended. */
 void arrive_after_copies(uint32_t barrier, int count);
 /* From nvidia.c. */
+void start_async_copy(int thread, char *place, const char *source, int width, uint32_t valid);
 void finish_first_copies(int thread, int count);
 
 #define INTRINSIC(name) void name(const Slot *in, Slot *out)

@@ -67,21 +67,25 @@ static struct {
   int count, open_group, started;
 } pending[MOST_THREADS];
 
-static void start_copy(const Slot *in, int width, uint32_t valid) {
-  __auto_type own = pending + thread_rank;
-  if ((in[0].bits | in[1].bits) % width) fail("cp.async has a misaligned address");
+void start_async_copy(int thread, char *place, const char *source, int width, uint32_t valid) {
+  __auto_type own = pending + thread;
+  if (((uintptr_t)place | (uintptr_t)source) % width) fail("a copy has a misaligned address");
   if (valid > width) fail("cp.async has a source larger than its copy");
   if (own->count == MOST_COPIES) fail("too many copies are in flight");
   __auto_type copy = own->copies + own->count++;
-  copy->place = in[0].address, copy->width = width, copy->group = own->open_group;
+  copy->place = place, copy->width = width, copy->group = own->open_group;
   copy->number = own->started++;
-  memcpy(memset(copy->bytes, 0, width), in[1].address, valid);
+  memcpy(memset(copy->bytes, 0, width), source, valid);
   memset(copy->place, 0xFF, width);
 }
 
+static void start_own_copy(const Slot *in, int width, uint32_t valid) {
+  start_async_copy(thread_rank, in[0].address, in[1].address, width, valid);
+}
+
 #define COPY(cache, width)                                                                 \
-  INTRINSIC(nvvm_cp_async_##cache##_shared_global_##width) { start_copy(in, width, width); } \
-  INTRINSIC(nvvm_cp_async_##cache##_shared_global_##width##_s) { start_copy(in, width, in[2].word); }
+  INTRINSIC(nvvm_cp_async_##cache##_shared_global_##width) { start_own_copy(in, width, width); } \
+  INTRINSIC(nvvm_cp_async_##cache##_shared_global_##width##_s) { start_own_copy(in, width, in[2].word); }
 COPY(ca, 4)
 COPY(ca, 8)
 COPY(cg, 16)

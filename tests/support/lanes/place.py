@@ -14,6 +14,7 @@ from gemmgen.calls.list_replays import ListReplays
 from gemmgen.calls.replays import Replays
 from gemmgen.compiler import client
 from gemmgen.runtime.holds import Work
+from gemmgen.targets.chip import chip_named
 from tests.support.compiler import run_forked
 from tests.support.fences import fenced_on_host
 from tests.support.lanes.runner import Runner
@@ -85,6 +86,8 @@ class Lanes(Host):
         return strided(memory, shape, strides, offset).view(LaneArray)
 
     def bound(self, kernel, values, stream):
+        # It may be another target's, which the runner would give that one's memory.
+        assert max(x.shared_bytes for x in kernel.interface.launches) <= self.shared_bytes
         runner = _runner(self.edit(kernel) if self.edit else kernel)
         return partial(runner.launch, values, self._library.workspace)
 
@@ -96,6 +99,10 @@ class Lanes(Host):
 
     def wait_for(self, stream):
         pass
+
+    @property
+    def shared_bytes(self):
+        return chip_named(self.target).own_shared_bytes
 
     @property
     def architecture(self):

@@ -61,7 +61,7 @@ class Runner:
 
     def _place_shared_memory(self):
         size = max(x.shared_bytes for x in self._interface.launches)
-        if size > self._chip.shared_bytes:
+        if size > self._chip.own_shared_bytes:
             raise LaneError(f"{self._chip.name} has less shared memory than {size} bytes")
         if not (start := library().place_shared_memory(size, self._shared_alignment)):
             raise MemoryError("shared memory could not be mapped")

@@ -1,0 +1,73 @@
+"""The addresses of whole steps, with all that differs among lanes worked out beforehand."""
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+
+from iree.compiler import ir
+
+from gemmgen.dialects.numbers import Number
+from gemmgen.dialects.values import Int, all_of
+from gemmgen.model.problem import WIDEST_ACCESS
+from gemmgen.passes.tile_program import Access
+from gemmgen.targets.gpu.hardware import NEAR_BYTES, Hardware, Near, Warp
+from gemmgen.targets.gpu.realign import cut_words
+from gemmgen.targets.parts.arguments import View
+from gemmgen.targets.parts.scope import Scope
+
+
+def last_unit(extents: Mapping[str, Int], inner: str, element_bytes: int) -> dict[str, Int]:
+    """The position of the last widest load that starts inside the `extents`."""
+    last = {axis: (x - 1).at_least(0) for axis, x in extents.items()}
+    return last | {inner: last[inner] & -(WIDEST_ACCESS // element_bytes)}
+
+
+def clamped(unit: Mapping[str, Int], last: Mapping[str, Int]) -> dict[str, Int]:
+    return {axis: x.at_most(last[axis]) for axis, x in unit.items()}
+
+
+def late_thread(warp: Warp) -> Int:
+    """Through a shuffle, so that nothing made from it sits in registers all through k."""
+    return warp.number * warp.size + warp.fetch(warp.lane(), warp.lane()) % warp.size
+
+
+def cut(words: ir.Value, left: Int, inner: str, element_bytes: int) -> ir.Value:
+    """A unit's words, with zeros past what is `left` of k from its start."""
+    if inner == "k":
+        return cut_words(words, left * element_bytes, element_bytes)
+    return Number(words).where(Number((left > 0).value), 0).value
+
+
+def late_window(hardware: Hardware, tile: Scope, access: Access) -> View:
+    """The same for a factor's start and strides, unless only a wait for a table would give them."""
+    scope = hardware.afresh(tile) if access.operand.storage == "array" else tile
+    return scope.at({"k": Int.of(0)}).window(access)
+
+
+class NearUnits:
+    """A thread's units, as offsets of 32 bits from the start of the tile's window.
+
+    One past the `last` position of a step is moved back to that, so no load needs a mask. A
+    negative or a huge stride, an index or a great `depth` may put some too far away, and an index
+    may pick nothing. So they serve only a warp that `is_near`.
+    """
+
+    def __init__(
+        self,
+        hardware: Hardware,
+        window: View,
+        units: Sequence[Mapping[str, Int]],
+        last: Mapping[str, Int],
+        depth: Int,
+    ) -> None:
+        self._buffer, self._stride = hardware.buffer(window.start), Int.of(window.strides["k"])
+        inside = [clamped(x, last) for x in units]
+        offsets = [Int.of(window.offset(x)) for x in inside]
+        spanned = reduce(Int.__or__, offsets)
+        fits = (spanned | spanned + self._stride * depth | self._stride).is_in_range(NEAR_BYTES)
+        if (are_there := all_of(*map(window.holds, inside))) is not None:
+            fits &= are_there
+        self.is_near = hardware.warp().tally(~fits).equals(0)
+        self._offsets = [x.to(32) for x in offsets]
+
+    def at(self, k: Int) -> list[Near]:
+        return [Near(self._buffer, k.to(32) * self._stride.to(32), x) for x in self._offsets]
