@@ -15,7 +15,7 @@ from gemmgen.targets.gpu.staged.near_units import (
     cut,
     last_unit,
     late_thread,
-    late_window,
+    late_tile,
 )
 from gemmgen.targets.parts.scope import Scope
 
@@ -27,15 +27,11 @@ class DirectFetcher:
     def __init__(self, layout: StagedLayout, tile: Scope, access: Access) -> None:
         panel, _ = layout.panels[access]
         self._hardware, self._panel, self._warp = layout.hardware, panel, layout.hardware.warp()
-        self._late_window = partial(late_window, layout.hardware, tile, access)
+        self._access, self._late_tile = access, partial(late_tile, layout.hardware, tile, access)
         self._rounds = range(0, panel.size, layout.threads * WIDEST_ACCESS)
         self._first = self._warp.number * (self._warp.size * WIDEST_ACCESS)
-        self._extent = tile.extent(panel.axis).to(32) * access.width(panel.axis)
         units = [panel.held_at(x) for x in self._places(self._hardware.thread())]
-        last = self._last(Int.of(panel.sizes["k"], 32))
-        self.near = NearUnits(
-            self._hardware, tile.at({"k": Int.of(0)}).window(access), units, last, tile.stop("k")
-        )
+        self.near = NearUnits(self._hardware, tile, access, units)
 
     def fetch_whole(self, k: Int, stage: Pointer) -> None:
         for place, source in zip(self._rounds, self.near.at(k), strict=True):
@@ -43,7 +39,8 @@ class DirectFetcher:
 
     def fetch(self, k: Int, depth: Int, stage: Pointer) -> None:
         with when(depth > 0):
-            step, last = self._late_window().moved({"k": k}), self._last(depth)
+            tile, access = self._late_tile(), self._access
+            step, last = tile.window(access).moved({"k": k}), last_unit(tile, access, depth)
             for place, own in zip(self._rounds, self._places(late_thread(self._warp)), strict=True):
                 unit = clamped(self._panel.held_at(own), last)
                 self._hardware.copy_in_line(stage + self._first + place, step.at(unit))
@@ -52,7 +49,7 @@ class DirectFetcher:
         """The step has arrived. If it `cuts`, each thread clears what must be zeros."""
         if not cuts:
             return
-        panel, window = self._panel, self._late_window()
+        panel, window = self._panel, self._late_tile().window(self._access)
         for own in self._places(late_thread(self._warp)):
             words, unit = realign.load_words(stage + own), panel.held_at(own)
             left = depth.at_most(panel.sizes["k"]) - unit["k"]
@@ -61,7 +58,3 @@ class DirectFetcher:
 
     def _places(self, thread: Int) -> Iterator[Int]:
         return (thread * WIDEST_ACCESS + x for x in self._rounds)
-
-    def _last(self, depth: Int) -> dict[str, Int]:
-        panel = self._panel
-        return last_unit({panel.axis: self._extent, "k": depth}, panel.inner, panel.dtype.size)

@@ -25,7 +25,7 @@ from gemmgen.targets.gpu.staged.near_units import (
     cut,
     last_unit,
     late_thread,
-    late_window,
+    late_tile,
 )
 from gemmgen.targets.parts.scope import Scope
 
@@ -183,39 +183,32 @@ class NearFetcher(PlainFetcher):
     def __init__(self, layout: StagedLayout, tile: Scope, access: Access) -> None:
         super().__init__(layout, tile, access)
         self._hardware, self._warp = layout.hardware, layout.hardware.warp()
-        self._late_window = partial(late_window, layout.hardware, tile, access)
-        units = [self._position(row) for row in self._rows]
-        last = self._last(Int.of(self._panel.sizes["k"], 32))
-        self.near = NearUnits(self._hardware, self._window, units, last, tile.stop("k"))
+        self._late_tile = partial(late_tile, layout.hardware, tile, access)
+        self.near = NearUnits(self._hardware, tile, access, list(map(self._position, self._rows)))
 
     def fetch_whole(self, k: Int, stage: Pointer) -> None:
         for (held,), source in zip(self._held, self.near.at(k), strict=True):
             held.set(self._hardware.load_near(source))
 
     def fetch(self, k: Int, depth: Int, stage: Pointer) -> None:
-        step = self._late_window().moved({"k": (depth > 0).select(k, 0)})
-        last = self._last(depth.at_most(self._panel.sizes["k"]))
+        tile = self._late_tile()
+        step = tile.window(self._access).moved({"k": (depth > 0).select(k, 0)})
+        last = last_unit(tile, self._access, depth.at_most(self._panel.sizes["k"]))
         for (held,), unit in zip(self._held, self._late_units(), strict=True):
             held.set(realign.load_words(step.at(clamped(unit, last))))
 
     def _finished(self, k: Int, depth: Int, cuts: bool) -> Iterator[ir.Value]:
-        arrived, depth = (
-            [held.get() for (held,) in self._held],
+        arrived = [held.get() for (held,) in self._held]
+        if not cuts:
+            yield from arrived
+            return
+        window, depth = (
+            self._late_tile().window(self._access),
             depth.at_most(self._panel.sizes["k"]),
         )
-        if not cuts:
-            return iter(arrived)
-        units, window = zip(arrived, self._late_units(), strict=True), self._late_window()
-        return (
-            window.masked(unit, cut(x, depth - unit["k"], self._inner, self._dtype.size))
-            for x, unit in units
-        )
+        for words, unit in zip(arrived, self._late_units(), strict=True):
+            yield window.masked(unit, cut(words, depth - unit["k"], self._inner, self._dtype.size))
 
     def _late_units(self) -> list[dict[str, Int]]:
         own = first_write(self._panel, self._access, self._run, late_thread(self._warp)).place
         return [own | {self._outer: own[self._outer] + row} for row in self._rows]
-
-    def _last(self, depth: Int) -> dict[str, Int]:
-        return last_unit(
-            {self._panel.axis: self._extent, "k": depth}, self._inner, self._dtype.size
-        )

@@ -74,7 +74,9 @@ def _multiply(layout: StagedLayout, order: Order, scope: Scope, shared: Pointer)
         _compute(layout, hardware.afresh(walker.tile(number.get())), own, warp, shared)
         hardware.barrier()
         number.set(number.get() + stride.get())
-    rows = Share(hardware.block().to(64) * layout.warps + warp.number, blocks.to(64) * layout.warps)
+    # Only ragged batches have tails, and no teams. So the block's number needs no register kept.
+    own_block = number.get() % stride.get()
+    rows = Share(own_block * layout.warps + warp.number, stride.get().to(64) * layout.warps)
     scope = hardware.afresh(scope)
     fill_tails(scope, walker.covered(), rows, Share(warp.lane(), warp.size), run_bytes=0)
 

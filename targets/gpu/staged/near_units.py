@@ -11,14 +11,15 @@ from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import Access
 from gemmgen.targets.gpu.hardware import NEAR_BYTES, Hardware, Near, Warp
 from gemmgen.targets.gpu.realign import cut_words
-from gemmgen.targets.parts.arguments import View
 from gemmgen.targets.parts.scope import Scope
 
 
-def last_unit(extents: Mapping[str, Int], inner: str, element_bytes: int) -> dict[str, Int]:
-    """The position of the last widest load that starts inside the `extents`."""
+def last_unit(tile: Scope, access: Access, depth: Int | int) -> dict[str, Int]:
+    """The position of the last widest load that starts inside a step with this `depth`."""
+    axis, inner = "m" if "m" in access.axes else "n", access.unit_axis
+    extents = {axis: tile.extent(axis).to(32) * access.width(axis), "k": Int.of(depth, 32)}
     last = {axis: (x - 1).at_least(0) for axis, x in extents.items()}
-    return last | {inner: last[inner] & -(WIDEST_ACCESS // element_bytes)}
+    return last | {inner: last[inner] & -(WIDEST_ACCESS // access.dtype.size)}
 
 
 def clamped(unit: Mapping[str, Int], last: Mapping[str, Int]) -> dict[str, Int]:
@@ -37,28 +38,26 @@ def cut(words: ir.Value, left: Int, inner: str, element_bytes: int) -> ir.Value:
     return Number(words).where(Number((left > 0).value), 0).value
 
 
-def late_window(hardware: Hardware, tile: Scope, access: Access) -> View:
-    """The same for a factor's start and strides, unless only a wait for a table would give them."""
-    scope = hardware.afresh(tile) if access.operand.storage == "array" else tile
-    return scope.at({"k": Int.of(0)}).window(access)
+def late_tile(hardware: Hardware, tile: Scope, access: Access) -> Scope:
+    """The same for a factor's start, strides and extent, unless they are in a table."""
+    return (hardware.afresh(tile) if access.operand.storage == "array" else tile).at(
+        {"k": Int.of(0)}
+    )
 
 
 class NearUnits:
     """A thread's units, as offsets of 32 bits from the start of the tile's window.
 
-    One past the `last` position of a step is moved back to that, so no load needs a mask. A
-    negative or a huge stride, an index or a great `depth` may put some too far away, and an index
+    One past an edge of the factor is moved back inside, so no load needs a mask. A
+    negative or a huge stride, an index or a long k may put some too far away, and an index
     may pick nothing. So they serve only a warp that `is_near`.
     """
 
     def __init__(
-        self,
-        hardware: Hardware,
-        window: View,
-        units: Sequence[Mapping[str, Int]],
-        last: Mapping[str, Int],
-        depth: Int,
+        self, hardware: Hardware, tile: Scope, access: Access, units: Sequence[Mapping[str, Int]]
     ) -> None:
+        window, depth = tile.at({"k": Int.of(0)}).window(access), tile.stop("k")
+        last = last_unit(tile, access, tile.program.tile["k"])
         self._buffer, self._stride = hardware.buffer(window.start), Int.of(window.strides["k"])
         inside = [clamped(x, last) for x in units]
         offsets = [Int.of(window.offset(x)) for x in inside]
