@@ -2,7 +2,7 @@
 
 import os
 import sys
-from functools import partial
+from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 from typing import Annotated
@@ -21,8 +21,9 @@ except ImportError:
 
 from benchmarks import contractions, layer, report  # noqa: E402
 from benchmarks.everyday_sweep import everyday_draws  # noqa: E402
+from benchmarks.host import host_rows  # noqa: E402
 from benchmarks.measure import Method, NoPeerError, WrongResultError, compile_ahead, measure  # noqa: E402
-from benchmarks.result import Result, Run  # noqa: E402
+from benchmarks.result import Pair, Result, Run  # noqa: E402
 from benchmarks.suite import Row, everyday_rows, rows  # noqa: E402
 from benchmarks.sweep import random_rows  # noqa: E402
 from benchmarks.timing import ROUNDS  # noqa: E402
@@ -50,16 +51,11 @@ def main(
     listed = [*suite, *everyday_rows(kind)]
     if any(x.startswith("draw-") for x in asked):
         listed += [x for x in everyday_draws(device, seed) if x.name in asked]
-    others = {"host": partial(report.print_host, device)}
     cases = layer.CASES if device == "cuda" else ()
-    others["scaling"] = partial(
-        report.print_scaling, [x for x in suite if "-" not in x.family], device
-    )
-    others["jax"] = partial(report.print_jax, [x for x in suite if x.family == "experts"])
     contracted = contractions.families()
     known = {x for row in listed for x in (row.family, row.name)}.union(*(x.names for x in cases))
     known |= {*contracted, *(x.name for each in contracted.values() for x in each)}
-    for name in asked - {*_SWEEPS, *others, *known}:
+    for name in asked - {*_SWEEPS, "host", "scaling", "jax", *known}:
         sys.exit(f"the suite has no family or row called {name!r} for {device}")
     host = f"{host_chip().name}, {thread_count()} threads"
     machine = (
@@ -69,23 +65,30 @@ def main(
     report.print_heading()
     method = Method(device, every_config, triton, rounds, batch_invariant)
     chosen = [x for x in listed if not asked or {x.family, x.name} & asked]
-    sweeps = [draw(device, seed) for name, draw in _SWEEPS.items() if name in asked]
-    compile_ahead([row for each in (chosen, *sweeps) for row in each], device)
+    sweeps = {name: draw(device, seed) for name, draw in _SWEEPS.items() if name in asked}
+    compile_ahead([row for each in (chosen, *sweeps.values()) for row in each], device)
     failures: list[str] = []
-    results = _run(chosen, method, failures)
-    for drawn in sweeps:
-        swept = _run(sorted(drawn, key=lambda row: row.family), method, failures)
-        report.print_sweep(swept)
-        results += swept
-    if save:
-        save.write_bytes(msgspec.json.encode(Run(machine, results)))
+    run = Run(machine, device, _run(chosen, method, failures))
+    for name, drawn in sweeps.items():
+        run.sweeps[name] = _run(sorted(drawn, key=lambda row: row.family), method, failures)
+        report.print_sweep(run.sweeps[name])
     _run_layers([x for x in cases if not asked or x.names & asked], method, failures)
     for family, each in contracted.items():
         wanted = [x for x in each if not asked or {family, x.name} & asked]
-        _run_contractions(family, wanted, method, failures)
-    # JAX takes most of a card's memory for itself.
-    for name in (x for x in others if x in asked or (not asked and x != "jax")):
-        others[name]()
+        pairs = report.print_pairs(_contractions(family, wanted, method, failures))
+        report.print_mean(family, pairs)
+        run.pairs += pairs
+    if "host" in asked or not asked:
+        run.pairs += report.print_pairs(Pair("host", *x) for x in host_rows(device))
+    if "scaling" in asked or not asked:
+        report.print_scaling([x for x in suite if "-" not in x.family], device)
+    if "jax" in asked:
+        # No other row needs JAX, which takes most of a card's memory for itself.
+        from benchmarks.jax_rows import jax_rows
+
+        run.pairs += report.print_pairs(jax_rows([x for x in suite if x.family == "experts"]))
+    if save:
+        save.write_bytes(msgspec.json.encode(run))
     if failures:
         sys.exit("\n".join(failures))
 
@@ -121,19 +124,17 @@ def _run_layers(cases: list[layer.Case], method: Method, failures: list[str]) ->
             print(failures[-1], file=sys.stderr)
 
 
-def _run_contractions(
+def _contractions(
     family: str, cases: list[contractions.Case], method: Method, failures: list[str]
-) -> None:
+) -> Iterator[Pair]:
     contractions.compile_ahead(cases, method.device)
-    speeds = []
     for case in cases:
         try:
             seconds = contractions.timed(case, method.device, method.rounds)
-            speeds.append(report.print_against_the_fastest(family, case.name, seconds))
+            yield Pair.against_the_fastest(family, case.name, seconds)
         except (WrongResultError, Error) as error:
             failures.append(f"{case.name}: {error}")
             print(failures[-1], file=sys.stderr)
-    report.print_mean(family, speeds)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ _BAR = 0.38
 
 
 def draw(run: Run) -> Figure:
-    families = [(name, list(x)) for name, x in groupby(run.results, lambda x: x.row.family)]
+    suite = (x for x in run.results if not x.row.is_everyday)
+    families = [(name, list(x)) for name, x in groupby(suite, lambda x: x.row.family)]
     heights = [len(results) + 0.5 for _, results in families]
     figure = Figure((8, sum(heights) * _INCHES_FOR_A_ROW + 1.4), layout="constrained")
     panels = figure.subplots(len(families), sharex=True, squeeze=False, height_ratios=heights)[:, 0]

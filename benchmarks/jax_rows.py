@@ -10,14 +10,14 @@ import jax
 
 import gemmgen.jax
 from benchmarks.everyday import group_sizes
+from benchmarks.result import Pair
 from benchmarks.suite import Row
 
 _CALLS, _ROUNDS = 10, 5
 
 
-def jax_rows(rows: Sequence[Row]) -> Iterator[tuple[str, float, float, str]]:
-    """A name, gemmgen's seconds, JAX's, and a remark."""
-    for row in rows:
+def jax_rows(rows: Sequence[Row]) -> Iterator[Pair]:
+    for row in (x for x in rows if (x.mode, x.split) == ("ragged", "m")):
         keys = jax.random.split(jax.random.key(0), 3)
         shapes = (row.m, row.k), (row.batch, row.k, row.n), (row.m, row.n)
         a, b, gradient = (
@@ -25,12 +25,12 @@ def jax_rows(rows: Sequence[Row]) -> Iterator[tuple[str, float, float, str]]:
         )
         sizes = jax.numpy.array(group_sizes(row.m, row.batch), "int32")
 
-        for remark, use in (("jax.lax.ragged_dot", _forward), ("both its gradients", _backward)):
+        for name, use in ((row.name, _forward), (f"{row.name}-gradients", _backward)):
             ours, theirs = (
                 _seconds(jax.jit(partial(use, x)), a, b, sizes, gradient)
                 for x in (gemmgen.jax.ragged_dot, jax.lax.ragged_dot)
             )
-            yield row.name, ours, theirs, remark
+            yield Pair("jax", name, ours, theirs, "jax.lax.ragged_dot")
 
 
 def _forward(dot: Any, a: Any, b: Any, sizes: Any, gradient: Any) -> Any:

@@ -1,16 +1,16 @@
 """The benchmark's lines."""
 
+from collections.abc import Iterable
 from statistics import geometric_mean, median
 
 from benchmarks import layer
-from benchmarks.host import host_rows
-from benchmarks.result import Result
+from benchmarks.result import Pair, Result
 from benchmarks.scaling import tenfold_growth
 from benchmarks.suite import Row
 
 _COLUMNS = "{:<14}{:<24}{:>11}{:>11}{:>11}{:>9}{:>9}{:>7}  {}"
-_WORST_ROWS = 5
-_CLIFF = 0.8
+WORST_ROWS = 5
+CLIFF = 0.8
 
 
 def print_heading() -> None:
@@ -45,12 +45,12 @@ def print_family(family: str, run: list[Result]) -> None:
 
 def print_sweep(run: list[Result]) -> None:
     speeds = [x.speed for x in run]
-    cliffs = sum(x < _CLIFF for x in speeds)
+    cliffs = sum(x < CLIFF for x in speeds)
     print(
         f"sweep: {len(run)} rows, geometric mean {geometric_mean(speeds):.2f},"
-        f" median {median(speeds):.2f}, {cliffs} under {_CLIFF}. The worst:"
+        f" median {median(speeds):.2f}, {cliffs} under {CLIFF}. The worst:"
     )
-    for result in sorted(run, key=lambda x: x.speed)[: max(cliffs, _WORST_ROWS)]:
+    for result in sorted(run, key=lambda x: x.speed)[: max(cliffs, WORST_ROWS)]:
         print_row(result, every_config=True)
 
 
@@ -62,29 +62,17 @@ def print_scaling(rows: list[Row], device: str) -> None:
         )
 
 
-def print_host(device: str) -> None:
-    for row in host_rows(device):
-        _print_pair("host", *row)
+def print_pairs(pairs: Iterable[Pair]) -> list[Pair]:
+    """Each as soon as it is timed."""
+    printed = []
+    for x in pairs:
+        _print_pair(x.family, x.name, x.seconds, x.peer_seconds, x.peer)
+        printed.append(x)
+    return printed
 
 
-def print_jax(rows: list[Row]) -> None:
-    # No other row needs JAX.
-    from benchmarks.jax_rows import jax_rows
-
-    for row in jax_rows([x for x in rows if (x.mode, x.split) == ("ragged", "m")]):
-        _print_pair("jax", *row)
-
-
-def print_against_the_fastest(family: str, row: str, seconds: dict[str, float]) -> float:
-    """gemmgen's seconds come first. Returns its speed."""
-    own, *peers = seconds
-    peer = min(peers, key=seconds.__getitem__)
-    _print_pair(family, row, seconds[own], seconds[peer], peer)
-    return seconds[peer] / seconds[own]
-
-
-def print_mean(family: str, speeds: list[float]) -> None:
-    if speeds:
+def print_mean(family: str, pairs: list[Pair]) -> None:
+    if speeds := [x.speed for x in pairs]:
         print(f"{family}: geometric mean of {len(speeds)} rows: {geometric_mean(speeds):.2f}\n")
 
 

@@ -30,9 +30,33 @@ class Result(Struct, frozen=True):
         return self.peers[self.fastest_peer] / self.seconds
 
 
+class Pair(Struct, frozen=True):
+    """gemmgen's seconds and one peer's, for a row that has no floor."""
+
+    family: str
+    name: str
+    seconds: float
+    peer_seconds: float
+    peer: str
+
+    @staticmethod
+    def against_the_fastest(family: str, name: str, seconds: dict[str, float]) -> "Pair":
+        """gemmgen's seconds come first."""
+        own, *peers = seconds
+        peer = min(peers, key=seconds.__getitem__)
+        return Pair(family, name, seconds[own], seconds[peer], peer)
+
+    @property
+    def speed(self) -> float:
+        return self.peer_seconds / self.seconds
+
+
 class Run(Struct):
     machine: str
-    results: list[Result]
+    device: str
+    results: list[Result] = []
+    sweeps: dict[str, list[Result]] = {}
+    pairs: list[Pair] = []
 
 
 class Sample(Struct, frozen=True):

@@ -7,12 +7,23 @@ pytest.importorskip("torch")
 
 import torch
 
-from benchmarks import cpu, everyday, layer, peers, quantized, report, samples, timing, workload
+from benchmarks import (
+    cpu,
+    everyday,
+    layer,
+    peers,
+    quantized,
+    report,
+    samples,
+    tables,
+    timing,
+    workload,
+)
 from benchmarks.everyday_sweep import everyday_draws
 from benchmarks.layer_workload import Layer
 from benchmarks.measure import WrongResultError
 from benchmarks.quantized_peers import quantized_peers
-from benchmarks.result import Result, Run
+from benchmarks.result import Pair, Result, Run
 from benchmarks.suite import Row, Step, everyday_rows, rows
 from benchmarks.sweep import random_rows
 
@@ -69,9 +80,20 @@ def test_a_saved_row_is_drawn_against_its_peer_and_the_floor():
     chart = pytest.importorskip("benchmarks.chart")
     row = Row(dtype="float32", mode="strided", **SMALL)
     result = Result(row, 1.0, {"slow": 8.0, "fast": 4.0}, {"default": 5.0}, {}, 1.0)
-    (panel,) = chart.draw(Run("a machine", [result])).axes
+    (panel,) = chart.draw(Run("a machine", "cuda", [result])).axes
     assert [bar.get_width() for bar in panel.patches] == pytest.approx([0.2, 0.25])
     assert [text.get_text() for text in panel.texts] == ["0.80"]
+
+
+def test_a_saved_run_rewrites_only_the_tables_that_it_has():
+    pairs = [Pair("sums", "one", 2e-6, 1e-6, "NumPy"), Pair("sums", "two", 1e-6, 8e-6, "NumPy")]
+    others = "\n<!-- cpu: sums -->\n| Old |\n\n<!-- cuda: sums large -->\n| Old |\n"
+    run = Run("a machine", "cuda", pairs=pairs)
+    assert tables.rewritten(f"<!-- cuda: sums -->\n| Old |\n|---|\n{others}", run) == (
+        "<!-- cuda: sums -->\n| Row | gemmgen | Peer | Speed |\n|---|--:|--:|--:|\n"
+        "| one | 2.0 | 1.0 | 0.50 |\n| two | 1.0 | 8.0 | 8.00 |\n"
+        f"| **sums**, geometric mean |  |  | **2.00** |\n{others}"
+    )
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
