@@ -17,6 +17,7 @@ from tests.support.drawn.cases import (
     cases,
     cases_for_hopper,
     cases_that_fold,
+    partly_indexed,
     partly_quantized,
     size_lists,
     sizes_that_fold,
@@ -39,7 +40,7 @@ def test_every_element_is_right(request, anywhere, monkeypatch, mode, kind):
 
     @seed(f"{request.node.name} {request.config.getoption('hypothesis_seed')}")
     @given(
-        partly_quantized(cases(mode, kind)),
+        partly_indexed(partly_quantized(cases(mode, kind))),
         size_lists(512 if is_card else 128),
         st.sampled_from(targets),
         st.integers(0, 2**32),
@@ -64,7 +65,7 @@ def test_every_element_is_right_on_hopper(request, hopper, mode, kind):
 
     @seed(f"{request.node.name} {request.config.getoption('hypothesis_seed')}")
     @given(
-        cases_for_hopper(mode, kind),
+        partly_indexed(cases_for_hopper(mode, kind)),
         size_lists(512 if isinstance(hopper, Card) else 256),
         st.integers(0, 2**32),
     )

@@ -11,7 +11,11 @@ E4, E5, E4U, E5U = "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5
 _FROM_BYTES = ["bfloat16", "float16", "float32"]
 TYPES = {
     "halves": [(x, x, d) for x in ("float16", "bfloat16") for d in (x, x, x, "float32", E4)],
-    "wide": [(x, x, x) for x in ("float32", "float64", "complex64", "float32", "complex128")],
+    "wide": [
+        *((x, x, x) for x in ("float32", "float64", "complex64", "float32", "complex128")),
+        ("float32", "complex64", "complex64"),
+        ("complex128", "float64", "complex128"),
+    ],
     "bytes": [
         *(("int8", "int8", d) for d in ("int32", "int32", "int32", "int8", *_FROM_BYTES)),
         *((a, b, d) for a, b in [(E4, E4), (E4, E5), (E5U, E4U)] for d in (*_FROM_BYTES, a)),
@@ -68,6 +72,9 @@ class Case(NamedTuple):
     is_exact: bool
     quantized: tuple[Quantization, ...] = ()
     output_block: int = 0
+    taken: str = ""
+    cutter: str | None = None
+    reduction: tuple[str, int | None] | None = None
 
 
 def _one_of(*values):
@@ -89,7 +96,7 @@ _UNTIDY = st.builds(
 @st.composite
 def cases(draw, mode, kind):
     types = draw(st.sampled_from(TYPES[kind]))
-    is_complex, is_integer = "complex" in types[0], types[2] == "int32"
+    is_complex, is_integer = "complex" in types[2], types[2] == "int32"
     is_exact = types[0] == "int8" or draw(_one_of(True, True, False))
     layout = draw(_one_of(_TIDY, _UNTIDY))
     layouts = {name: draw(layout) for name in "abcd"}
@@ -129,7 +136,7 @@ def partly_quantized(draw, plain):
     """Of the `plain` cases whose types allow it, some get quantized factors or outputs."""
     case = draw(plain)
     a, _, d = case.types
-    if a in ("float64", "complex64", "complex128"):
+    if d in ("float64", "complex64", "complex128"):
         return case
     if names := draw(_one_of("", "", "", "", "b", "a", "b" if a in _FROM_BYTES else "ab")):
         factors = draw(_formats(names) if a in _FROM_BYTES else _scaled_bytes(names, case.types))
@@ -146,6 +153,25 @@ def partly_quantized(draw, plain):
         case = case._replace(output_block=block, in_place=False, has_device_sizes=False)
         d = draw(_one_of(E4, E4, E5, "int8"))
     return case._replace(types=(*case.types[:2], d))
+
+
+@st.composite
+def partly_indexed(draw, plain):
+    """Of the `plain` cases, some get taken operands, counts or segments, and a reduction."""
+    case = draw(plain)
+    cutters = [None, None, *["segments"] * ("ragged" not in case.mode)]
+    cutters += ["counts"] * (case.mode == "strided" and not case.output_block)
+    taken = {"array": "", "grouped": "", "ragged-k": "ab"}.get(case.mode, "abcd")
+    functions = _one_of("sum", "sum" if "complex" in case.types[2] else "max")
+    # With counts, a value for each row would need an `out`.
+    cutter = draw(st.sampled_from(cutters))
+    reductions = st.none() | st.tuples(functions, _one_of(*[-1] * (cutter != "counts"), -2, None))
+    case = case._replace(
+        taken="".join(x for x in taken if draw(_one_of(False, False, True))),
+        cutter=cutter,
+        reduction=draw(reductions) if case.is_exact else None,
+    )
+    return case._replace(has_device_sizes=False) if case.cutter or case.reduction else case
 
 
 _SIDES = _one_of(1, 1, 1, 16, 32, 128, 256, None)

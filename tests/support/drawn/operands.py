@@ -13,16 +13,45 @@ from tests.support.places import Host, rounded, unset
 from tests.support.quantized import NIBBLES, QuantizedOutput, drawn_parts, quantized, values_of
 
 
+class _TakenOutput:
+    """Rows that no entry picks must stay as they were."""
+
+    def __init__(self, place, stored, index):
+        self._stored, self._index, self.reset = stored, index, stored.reset
+        self._rows = np.zeros(len(index), int)  # Of the result, for each of those stored.
+        self._rows[index[index >= 0]] = np.flatnonzero(index >= 0)
+        self.array = gemmgen.take(stored.array, place.put(index.astype(np.int32)))
+
+    @property
+    def initial(self):
+        return self._stored.initial[self._index]
+
+    def check(self, expected):
+        self._stored.check(self._scattered(expected))
+
+    def check_near(self, expected, error):
+        self._stored.check_near(self._scattered(expected), error[self._rows])
+
+    def _scattered(self, values):
+        whole, spared = values[self._rows], np.setdiff1d(range(len(values)), self._index)
+        if len(spared):
+            whole[spared] = self._stored.initial[spared]
+        return whole
+
+
 class DrawnCall:
     def __init__(self, place, case, sizes):
         self._place, self._case, self._count = place, case, prod(sizes.batch)
         self._type = dict(zip("abcd", (*case.types, case.types[2]), strict=True))
         self._type["c"] = "float32" if case.output_block else self._type["c"]
         self._quantized, self._parts = {x.name: x for x in case.quantized}, {}
-        self._type["sums"] = {"wide": case.types[0], "int": "int32"}.get(self._kind(), "float32")
+        wide = case.types[2] if "complex" in case.types[2] else case.types[0]
+        self._type["sums"] = {"wide": wide, "int": "int32"}.get(self._kind(), "float32")
         self._width = 2 if case.gate else 1
-        self._outputs, self.options = [], {}
-        self._batch = sizes.batch if case.mode == "strided" else (self._count,)
+        self._outputs, self._answers, self._sources, self.options = [], [], {}, {}
+        has_axes = case.mode == "strided" and not case.cutter
+        self._batch = sizes.batch if has_axes else (self._count,)
+        self._reduction = case.reduction if self._count else None
         self._alphas = self._scalars("alpha", case.alpha)
         self._betas = self._scalars("beta", case.beta)
         if case.scaled:
@@ -34,7 +63,9 @@ class DrawnCall:
     def run_and_check(self, **more):
         for stored, _, _ in self._outputs:
             stored.reset()
-        self.function(*self.arrays, **self.options, **more)
+        results = self.function(*self.arrays, **self.options, **more)
+        if self._reduction:
+            self._check_reduced(results[1])
         for stored, expected, error in self._outputs:
             if self._case.is_exact:
                 stored.check(expected)
@@ -47,13 +78,25 @@ class DrawnCall:
 
     def _strided(self, m, n, k):
         batch, case = self._batch, self._case
-        own = {x: (*batch[:-1], 1) if x == case.broadcast else batch for x in "ab"}
+        segments = self._segments()
+        products = (segments[-1].stop + 1,) if segments else batch
+        own = {x: (*batch[:-1], 1) if x == case.broadcast else products for x in "ab"}
         a, b = self._values("a", *own["a"], m, k), self._values("b", *own["b"], k, n * self._width)
         c, d, expected, error = self._result(*batch, m, n)
         bias = self._bias(*batch, 1, n * self._width)
-        left, right = (np.broadcast_to(x, batch + x.shape[-2:]) for x in (a, b))
+        left, right = (np.broadcast_to(x, products + x.shape[-2:]) for x in (a, b))
+        counts = np.full(self._count, m)
+        if case.cutter == "counts":
+            counts, expected[...] = self._place.random.integers(0, m + 1, batch), d.initial
+            self.options["counts"] = self._place.put(counts)
         for number, at in enumerate(np.ndindex(batch)):
-            expected[at], error[at] = self._answer(number, left[at], right[at], c[at], bias[at])
+            members, rows = (
+                segments[number] if segments else (*at, None),
+                (*at, slice(counts[number])),
+            )
+            x, y = oracle.joined(left[members], right[members], m, n * self._width)
+            answer = self._answer(number, x[rows[-1]], y, c[rows], bias[at])
+            expected[rows], error[rows] = answer
         self._set(out=d.array, bias=self._place.input(bias, self._type["sums"]))
         return gemmgen.gemm, (self._input("a", a), self._input("b", b), self._addend(c, d))
 
@@ -71,16 +114,45 @@ class DrawnCall:
         return gemmgen.gemm_grouped, (a, *rest)
 
     def _listed(self, sizes):
-        rows = []
+        rows, factors, segments = [], ([], []), self._segments()
         for number, (m, n, k) in enumerate(sizes):
-            a, b = self._values("a", m, k), self._values("b", k, n * self._width)
+            members = segments[number].stop - segments[number].start if segments else 1
+            differs = self._case.mode == "grouped"
+            depths = [k - 2 * differs * min(i, k // 2) for i in range(members)]
+            left = [self._values("a", m, x) for x in depths]
+            right = [self._values("b", x, n * self._width) for x in depths]
+            a, b = oracle.joined(left, right, m, n * self._width)
             (c, d, expected, error), bias = self._result(m, n), self._bias(n * self._width)
             expected[...], error[...] = self._answer(number, a, b, c, bias)
-            arrays = self._input("a", a), self._input("b", b), self._addend(c, d)
-            rows.append((*arrays, d.array, self._place.input(bias, self._type["sums"])))
-        a, b, c, d, bias = ([row[i] for row in rows] for i in range(5))
+            for name, arrays, values in zip("ab", factors, (left, right), strict=True):
+                arrays += [self._input(name, x) for x in values]
+            rows.append((self._addend(c, d), d.array, self._place.input(bias, self._type["sums"])))
+        c, d, bias = ([row[i] for row in rows] for i in range(3))
         self._set(out=d, bias=bias)
-        return a, b, None if self._case.beta is None else c
+        return *factors, None if self._case.beta is None else c
+
+    def _segments(self):
+        """Each one's products. The first has some, and another may have many."""
+        if self._case.cutter != "segments" or not self._count:
+            return []
+        lengths = self._place.random.choice([0, 0, 1, 1, 2, 2, 3, 9], self._count)
+        lengths[0] += 1
+        self.options["segments"] = self._place.put(ends := lengths.cumsum())
+        return [*map(slice, ends - lengths, ends)]
+
+    def _check_reduced(self, reduced):
+        (function, axis), get = self._reduction, self._place.get
+        if axis is None:
+            every = np.concatenate([x.ravel() for x, _ in self._answers])
+            return oracle.check_reduced(get(reduced), every, function, axis)
+        is_cut = self._case.mode == "ragged-" + "nm"[axis]
+        each = [*map(get, reduced)] if isinstance(reduced, list) else get(reduced)
+        for number, (x, corner) in enumerate(self._answers):
+            if is_cut:
+                own = each[corner[axis + 1] :]
+            else:
+                own = each[np.unravel_index(number, self._batch) if self._batch[1:] else number]
+            oracle.check_reduced(own[: x.shape[axis + 1]], x, function, axis)
 
     def _with_device_sizes(self, matrices):
         """A size that is too large yields to the other operands', and a negative one is 0."""
@@ -159,11 +231,25 @@ class DrawnCall:
             "positions": {"epilogue": oracle.by_position, "extras": (ROW, COLUMN, PROBLEM)},
             "gated": {"epilogue": oracle.gated},
         }.get(case.epilogue, {"activation": case.epilogue})
+        if self._reduction:
+            plain = self.options.get("epilogue")
+            self.options["epilogue"] = oracle.with_reduction(plain, *self._reduction)
 
     def _set(self, out, bias):
+        out = (out, None) if self._reduction else out
         self.options |= {"out": out, "bias": bias if self._case.bias else None}
 
     def _values(self, name, *shape):
+        if name not in [*self._case.taken] or (name == "c" and self._case.in_place):
+            return self._stored_values(name, *shape)
+        source = self._stored_values(name, shape[0] // 4 * 2 + 2, *shape[1:])
+        index = self._place.random.integers(-1, len(source), shape[0])
+        values = source[index]
+        values[index < 0] = 0
+        self._sources[id(values)] = source, index
+        return values
+
+    def _stored_values(self, name, *shape):
         """What a scalar of 0 tells a kernel to ignore is NaN."""
         dtype, random = self._type[name], self._place.random
         if own := self._quantized.get(name):
@@ -190,16 +276,26 @@ class DrawnCall:
         c = self._values("c", *shape[:-1], shape[-1] * self._width)
         initial = c if self._case.in_place else None
         dtype, layout = self._type["d"], self._layout("d", shape)
-        if block := self._case.output_block:
+        is_taken, block = "d" in self._case.taken and shape[0], self._case.output_block
+        index = self._place.random.permutation(shape[0])
+        if block:
             d = QuantizedOutput(self._place, shape, block, dtype, **layout)
         else:
+            initial = initial[index.argsort()] if is_taken and initial is not None else initial
             d = self._place.output(shape, dtype, initial, **layout)
+        if is_taken:
+            index[1::5] = index[1::5] if block or self._case.in_place else -1
+            d = _TakenOutput(self._place, d, index)
         self._outputs.append((d, np.zeros(shape, c.dtype), np.zeros(shape)))
         return c, *self._outputs[-1]
 
     def _answer(self, number, a, b, c, bias, corner=(0, 0)):
         scalars = self._alphas[number], self._betas[number]
-        return oracle.answer(self._case, oracle.Problem(number, a, b, c, *scalars, bias, corner))
+        x, error = oracle.answer(
+            self._case, oracle.Problem(number, a, b, c, *scalars, bias, corner)
+        )
+        self._answers.append((x, corner))
+        return x, error
 
     def _addend(self, c, d):
         if self._case.beta is None:
@@ -207,6 +303,9 @@ class DrawnCall:
         return d.array if self._case.in_place else self._input("c", c)
 
     def _input(self, name, values):
+        if name in self._case.taken and id(values) in self._sources:
+            source, index = self._sources.pop(id(values))
+            return gemmgen.take(self._input(name, source), self._place.put(index))
         if not (own := self._quantized.get(name)):
             return self._place.input(values, self._type[name], **self._layout(name, values.shape))
         codes, scales, zeros = self._parts.pop(id(values))

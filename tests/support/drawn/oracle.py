@@ -54,6 +54,23 @@ def answer(case, problem):
     return x, error
 
 
+def with_reduction(epilogue, function, axis):
+    def both(*arguments):
+        x = epilogue(*arguments) if epilogue else arguments[0]
+        return x, getattr(x, function)(axis)
+
+    return both
+
+
+def check_reduced(actual, x, function, axis):
+    """A maximum of nothing is the least of a type that the call chose."""
+    if function == "max":
+        least = -(2.0**62)
+        np.testing.assert_array_equal(np.maximum(actual, least), x.max(axis, initial=least))
+    else:
+        assert (abs(actual - x.sum(axis)) <= 2**-18 * abs(x).sum(axis)).all(), (actual, x.sum(axis))
+
+
 def _before_the_epilogue(case, problem):
     a, b = (
         x.conj() if name in case.conjugated else x
@@ -62,10 +79,15 @@ def _before_the_epilogue(case, problem):
     if not problem.alpha:
         a, b = np.zeros(a.shape), np.zeros(b.shape)
     c = problem.beta * problem.c if problem.beta else 0
-    factors = case.types[0]
+    factors = case.types[2] if "complex" in case.types[2] else case.types[0]
     unit = np.finfo(np.float64 if factors in ("float64", "complex128") else np.float32).eps
     relative = (len(b) + 4) * float(unit) * (2 if "complex" in factors else 1)
     relative += _FP8_ERROR * ("float8" in factors) + _TF32_ERROR * (case.compute == "tf32")
     of_sums = relative * abs(problem.alpha) * (abs(a) @ abs(b))
     error = of_sums + 4 * float(unit) * (abs(c) + abs(problem.bias))
     return problem.alpha * (a @ b) + c + problem.bias, error
+
+
+def joined(left, right, m, n):
+    """Two factors whose product is the sum of those of some members."""
+    return np.hstack([np.zeros((m, 0)), *left]), np.vstack([np.zeros((0, n)), *right])
