@@ -56,7 +56,11 @@ def _from_format_3(record: Any) -> None:
     """Format 4 adds blocks to operands, and none had any."""
 
 
-UPGRADES: list[Upgrade] = [_from_format_1, _from_format_2, _from_format_3]
+def _from_format_4(record: Any) -> None:
+    """Format 5 adds segments and summed axes, and no call had any."""
+
+
+UPGRADES: list[Upgrade] = [_from_format_1, _from_format_2, _from_format_3, _from_format_4]
 FORMAT = len(UPGRADES) + 1
 
 

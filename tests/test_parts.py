@@ -97,7 +97,7 @@ CALLS += [one_long_sum_of_odd_rows, few_long_rows, four_bit_weights, scaled_bloc
 
 _EVERY_GPU = {
     "staged": "repacked sliced wide unaligned scaled",
-    "tiny": "whole strips batch_last steps",
+    "tiny": "whole strips batch_last steps sliced",
     "dots": "sliced wide",
     "streamed": "streamed",
 }

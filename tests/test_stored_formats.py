@@ -103,6 +103,12 @@ def test_a_bundle_keeps_its_quantized_operands(plans):
         assert out.scales.ravel().tolist() == [1, 2] * 4
 
 
+@pytest.mark.parametrize("plans", range(6, manifest.FORMAT + 1), indirect=True)
+def test_a_bundle_keeps_its_segments(plans, host):
+    a, b = host.integers(2, 2, 8, 8).astype(np.float32)
+    host.check(plans["joined"](a, b, segments=np.array([0, 2])), [0 * a[0], (a @ b).sum(0)])
+
+
 @pytest.mark.parametrize("number", range(1, records.FORMAT + 1))
 def test_a_record_is_found(number, tmp_path, monkeypatch):
     sample = FOLDER / f"record-{number}.json"

@@ -42,4 +42,14 @@ def _from_format_4(contents: Any) -> None:
     """Format 5 adds blocks to operands, and none had any."""
 
 
-UPGRADES: list[Upgrade] = [_from_format_1, _from_format_2, _from_format_3, _from_format_4]
+def _from_format_5(contents: Any) -> None:
+    """Format 6 adds segments and summed axes, and no call had any."""
+
+
+UPGRADES: list[Upgrade] = [
+    _from_format_1,
+    _from_format_2,
+    _from_format_3,
+    _from_format_4,
+    _from_format_5,
+]

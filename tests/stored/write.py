@@ -48,6 +48,7 @@ def plans():
         ),
         "counted": gemmgen.plan(gemmgen.gemm, stack, stack, out=stack, counts=ends, target=TARGET),
         "quantized": gemmgen.plan(gemmgen.gemm, square, int4.T, out=out, target=TARGET),
+        "joined": gemmgen.plan(gemmgen.gemm, stack, stack, segments=ends, target=TARGET),
     }
 
 
