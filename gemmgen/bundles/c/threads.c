@@ -12,6 +12,7 @@
 #define GG_LEAST_STACK_OF_A_THREAD (1 << 20)
 /* Waking a sleeper takes tens of microseconds, so calls in a loop should find the helpers awake. */
 #define GG_NANOSECONDS_AWAKE 200000
+#define GG_MORE_NANOSECONDS_IN_A_CALL 2000000
 #define GG_PAUSES_BETWEEN_YIELDS 128
 enum { GG_FUTEX_WAIT = 128, GG_FUTEX_WAKE = 129 };
 
@@ -188,6 +189,10 @@ static void *gg_help(void *helper) {
   for (unsigned steps = 1; atomic_load(&own->state) != GG_STOPPED; steps++) {
     if (!gg_take_turn(own)) {
       if (gg_spin(steps, &deadline)) continue;
+      /* One that woke too late for its turn would otherwise be asleep again for the next call's. */
+      if (atomic_load(&gg_pool.is_taken) &&
+          gg_nanoseconds() < deadline + GG_MORE_NANOSECONDS_IN_A_CALL)
+        continue;
       gg_change_state(own, GG_IDLE, GG_ASLEEP);
       gg_futex(&own->state, GG_FUTEX_WAIT, GG_ASLEEP);
     }

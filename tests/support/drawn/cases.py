@@ -162,6 +162,10 @@ def partly_indexed(draw, plain):
     cutters = [None, None, *["segments"] * ("ragged" not in case.mode)]
     cutters += ["counts"] * (case.mode == "strided" and not case.output_block)
     taken = {"array": "", "grouped": "", "ragged-k": "ab"}.get(case.mode, "abcd")
+    for name, form, is_turned in case.quantized if "ragged" in case.mode else ():
+        is_a_stack = case.mode == {"a": "ragged-n", "b": "ragged-m"}[name]
+        if not is_a_stack and (is_turned or form.block[0] != 1):
+            taken = taken.replace(name, "")  # Its rows have no scales of their own.
     functions = _one_of("sum", "sum" if "complex" in case.types[2] else "max")
     # With counts, a value for each row would need an `out`.
     cutter = draw(st.sampled_from(cutters))
