@@ -11,6 +11,7 @@ from benchmarks import (
     cpu,
     everyday,
     layer,
+    other_target,
     peers,
     quantized,
     report,
@@ -225,3 +226,9 @@ def test_every_contender_of_a_cpu_row_is_checked(sizes, monkeypatch):
     work = cpu.work_of(cpu.Row("small", "float32", 3, **sizes))
     assert cpu.wrong_among(cpu.contenders(work) | {"idle": int}, work) == ["idle"]
     assert len(cpu.families()["libraries"]) == 19
+
+
+def test_another_targets_rows_are_in_the_suite():
+    assert set(other_target._USUAL.split()) <= {row.name for row in other_target._rows()}
+    with pytest.raises(SystemExit, match="no card here runs the code of 'x86-64-v3'"):
+        other_target.main("x86-64-v3")

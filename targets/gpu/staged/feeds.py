@@ -1,24 +1,19 @@
 """The two ways in which a block runs through a tile's k steps."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import NamedTuple
 
 from gemmgen.dialects.control import IntVariable, either, loop, when
 from gemmgen.dialects.values import Int, Pointer
-from gemmgen.passes.tile_program import Access
-from gemmgen.targets.gpu.staged.direct_fetcher import DirectFetcher
-from gemmgen.targets.gpu.staged.fetcher import Fetcher, NearFetcher, PlainFetcher
 from gemmgen.targets.gpu.staged.layout import StagedLayout
 from gemmgen.targets.gpu.staged.loader import Loader
+from gemmgen.targets.gpu.staged.relay import Relay, general_fetcher
 from gemmgen.targets.gpu.staged.step_scales import StepScales
 from gemmgen.targets.gpu.staged.warp_tile import WarpTile
-from gemmgen.targets.gpu.staged.widening_fetcher import WideningFetcher
 from gemmgen.targets.parts.scope import Scope
 from gemmgen.targets.parts.steps import Steps, depth_left
 
-_Fetchers = Mapping[int, Fetcher | DirectFetcher]
-"""By the offset of each one's panel."""
 _CopyLater = Callable[[Int, Pointer], None]
 """Copies a step after the one that went first, if there is one of that number, to a stage."""
 
@@ -123,77 +118,24 @@ class Feed(NamedTuple):
         if tile.program.is_joined:
             self._segment_through_registers()
             return
-        fetchers = {offset: self._fetcher(x) for x, (_, offset) in layout.panels.items()}
-        quick = {x: y for x, y in fetchers.items() if isinstance(y, DirectFetcher | NearFetcher)}
-        others = {x: y for x, y in fetchers.items() if x not in quick}
-        step_depth = tile.program.tile["k"]
-        start = self.first * step_depth
-        # Counted from the start, since the step after the last may not fit in 32 bits.
-        depth = (tile.stop("k") - start).at_most(self.steps.to(64) * step_depth).to(32)
-        # A plain step needs no mask, and neither does any quick fetch of the next.
-        plain_steps = depth // step_depth - bool(quick)
-        for each in quick.values():
-            plain_steps = each.near.is_near.select(plain_steps, 0)
-
-        # Else each step would test these conditions anew.
-        plain_steps, busy_steps = map(
-            hardware.late, (plain_steps, self.is_busy.select(self.steps, 0))
-        )
+        relay = Relay(layout, tile, self.first, self.steps, self.scales)
+        # Else each step would test the condition anew.
+        busy_steps = hardware.late(self.is_busy.select(self.steps, 0))
         place = IntVariable(0, 32)
-
-        def fetch(each: _Fetchers, step: Int, stage: Pointer) -> None:
-            for offset, fetcher in each.items():
-                fetcher.fetch(start + step * step_depth, depth - step * step_depth, stage + offset)
-
-        def deposit(step: Int, stage: Pointer, cuts: bool) -> None:
-            k, left = start + step * step_depth, depth - step * step_depth
-            for offset, fetcher in fetchers.items():
-                fetcher.deposit(k, left, stage + offset, cuts)
-            self.scales.deposit(step)
-            hardware.meet(layout.threads)
-
         with when(self.steps > 0):
-            fetch(fetchers, Int.of(0, 32), self.shared)
-            self.scales.fetch(start)
-            hardware.commit()
+            relay.start(self.shared)
             with loop(0, self.steps) as step:
                 stage = self.shared + place.get()
                 place.set(place.get() ^ layout.stage_bytes)
-                following = self.shared + place.get()
-                if any(isinstance(x, DirectFetcher) for x in quick.values()):
-                    hardware.wait(0)
-                plain, other = either(step < plain_steps)
-                with plain:
-                    deposit(step, stage, cuts=False)
-                    for offset, each in quick.items():
-                        each.fetch_whole(start + (step + 1) * step_depth, following + offset)
-                with other:
-                    late = hardware.late(step)
-                    deposit(late, stage, cuts=True)
-                    fetch(quick, late + 1, following)
-                fetch(others, step + 1, following)
-                self.scales.fetch(start + (step + 1 < self.steps).select(step + 1, 0) * step_depth)
-                hardware.commit()
+                relay.pass_on(step, stage, self.shared + place.get())
                 with when(step < busy_steps):
                     self.sums.multiply(stage, step)
         hardware.barrier()
 
-    def _fetcher(self, access: Access) -> Fetcher | DirectFetcher:
-        if self.layout.is_direct(access):
-            return DirectFetcher(self.layout, self.tile, access)
-        if self.layout.is_aligned(access) and not (access.widening or "k" in access.picked):
-            return NearFetcher(self.layout, self.tile, access)
-        return self._general_fetcher(access)
-
-    def _general_fetcher(self, access: Access) -> Fetcher:
-        return (WideningFetcher if access.widening else PlainFetcher)(
-            self.layout, self.tile, access
-        )
-
     def _segment_through_registers(self) -> None:
         hardware, along_k = self.layout.hardware, Steps(self.tile, self.first)
         panels = self.layout.panels.items()
-        fetchers = {offset: self._general_fetcher(x) for x, (_, offset) in panels}
+        fetchers = {offset: general_fetcher(self.layout, self.tile, x) for x, (_, offset) in panels}
 
         def aimed() -> tuple[Int, Int]:
             here = along_k.here()
@@ -210,9 +152,8 @@ class Feed(NamedTuple):
         fetch(Int.of(0, 32))
         with loop(0, self.steps) as step:
             stage, (k, left) = self._stage(step % self.layout.stages), aimed()
-            for arm, cuts in zip(
-                either(left < self.tile.program.tile["k"]), (True, False), strict=True
-            ):
+            arms = either(left < self.tile.program.tile["k"])
+            for arm, cuts in zip(arms, (True, False), strict=True):
                 with arm:
                     for offset, fetcher in fetchers.items():
                         fetcher.deposit(k, left, stage + offset, cuts)

@@ -1,6 +1,7 @@
 /* AMD's intrinsics. Which lane and register hold each element of A, B and D is from AMD's Matrix
  * Instruction Calculator, and for the instructions new in CDNA 4 from Composable Kernel's account
- * of them. The loads follow the ISA manuals, and LLVM's account of its intrinsics.
+ * of them. The loads follow LLVM's account of its intrinsics and Composable Kernel's descriptors,
+ * and the read that transposes a published translation of it to CDNA 3.
  * Nothing here comes from the compiler's atoms, so that one mistake cannot hide in both. */
 #include <limits.h>
 #include <math.h>
