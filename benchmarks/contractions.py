@@ -24,7 +24,7 @@ _ROUNDINGS = 16
 class Work(NamedTuple):
     """Each peer's result is within `tolerance` of gemmgen's, relative to its largest element."""
 
-    ours: Call
+    ours: "partial[Any]"
     peers: dict[str, Call]
     tolerance: float
 

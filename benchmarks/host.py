@@ -130,7 +130,7 @@ def list_rows(device: str) -> Iterator[HostRow]:
     }
     for count in (2, 8, 64, 512 if device == "cuda" else 3000):
         steps = min(_LIST_STEPS, _LISTED_IN_ALL // count)
-        lists = partial(_lists, count, device)
+        lists = partial(random_lists, count, device)
         loops = {
             "same": [lists(0)] * steps,
             "moved": [lists(0) for _ in range(steps)],
@@ -142,7 +142,7 @@ def list_rows(device: str) -> Iterator[HostRow]:
                 yield HostRow(f"{count} {name}{suffix}", ours, theirs, "a loop of @")
 
 
-def _lists(count: int, device: str, seed: int) -> list[list[Any]]:
+def random_lists(count: int, device: str, seed: int) -> list[list[Any]]:
     """The A, B and D of problems with sizes of their own."""
     if device == "cpu":
         sizes = np.random.default_rng(seed).integers(1, 24, (count, 3)).tolist()

@@ -55,9 +55,9 @@ def print_sweep(run: list[Result]) -> None:
 
 
 def print_scaling(rows: list[Row], device: str) -> None:
-    for row, (small, large) in tenfold_growth(rows, device):
+    for name, (small, large) in tenfold_growth(rows, device):
         print(
-            f"scaling: {row.name} takes {large.seconds / small.seconds:.1f} times as long with ten"
+            f"scaling: {name} takes {large.seconds / small.seconds:.1f} times as long with ten"
             f" times the batch; workspace {small.workspace_bytes} and {large.workspace_bytes} bytes"
         )
 

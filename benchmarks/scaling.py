@@ -1,17 +1,20 @@
-"""How time and workspace grow with the batch, or with the number of groups."""
+"""How time and workspace grow with the batch, the groups, the segments or a list's entries."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import msgspec
 
 import gemmgen
-from benchmarks import workload
+from benchmarks import contractions, workload
+from benchmarks.host import random_lists
 from benchmarks.suite import Row
 from benchmarks.timing import median_seconds
 
 _FACTOR = 10
 _LEAST_BATCH = 3
+_ENTRIES = 300
 
 
 class Cost(NamedTuple):
@@ -19,13 +22,22 @@ class Cost(NamedTuple):
     workspace_bytes: int
 
 
-def tenfold_growth(rows: Iterable[Row], device: str) -> Iterator[tuple[Row, list[Cost]]]:
-    """For each family's first large batch in each mode, a tenth of it and ten such tenths."""
+def tenfold_growth(rows: Iterable[Row], device: str) -> Iterator[tuple[str, list[Cost]]]:
+    """A tenth, and ten such tenths: of each family's first large batch in each mode, of each
+    block-sparse product, and of a list."""
     plain = (x for x in rows if not x.fused and not x.quantized)
     large = [x for x in plain if x.batch >= _FACTOR * _LEAST_BATCH]
     for row in reversed({(x.family, x.mode, x.split): x for x in reversed(large)}.values()):
         tenth = row.batch // _FACTOR
-        yield row, [_cost(_with_batch(row, x), device) for x in (tenth, _FACTOR * tenth)]
+        works = (workload.build(_with_batch(row, x), device) for x in (tenth, _FACTOR * tenth))
+        yield row.name, [_cost(x.gemmgen_call(), device) for x in works]
+    for case in contractions.families()["block-sparse"]:
+        assert isinstance(case, contractions.BlockSparse)
+        fewer = {x: getattr(case, x) // _FACTOR for x in ("products", "segments", "blocks")}
+        cases = msgspec.structs.replace(case, **fewer), case
+        yield case.name, [_cost(x.work(device).ours, device) for x in cases]
+    lists = (random_lists(x, device, 0) for x in (_ENTRIES, _FACTOR * _ENTRIES))
+    yield "a list", [_cost(partial(gemmgen.gemm_grouped, a, b, out=d), device) for a, b, d in lists]
 
 
 def _with_batch(row: Row, batch: int) -> Row:
@@ -34,7 +46,6 @@ def _with_batch(row: Row, batch: int) -> Row:
     return msgspec.structs.replace(row, batch=batch, **total if row.mode == "ragged" else {})
 
 
-def _cost(row: Row, device: str) -> Cost:
-    call = workload.build(row, device).gemmgen_call()
+def _cost(call: "partial[Any]", device: str) -> Cost:
     planned = gemmgen.plan(call.func, *call.args, **call.keywords)
     return Cost(median_seconds({"gemmgen": call}, device)["gemmgen"], planned.workspace_bytes)

@@ -37,10 +37,6 @@ def held(dtype: DType) -> ir.Type:
     return integer(8) if dtype.size == 1 else element(dtype.real)
 
 
-def is_fp8(type_: ir.Type) -> bool:
-    return isinstance(scalar := scalar_of(type_), ir.FloatType) and scalar.width == 8
-
-
 def dtype_of(type_: ir.Type) -> DType:
     """The element type of a scalar, vector, tensor or memref."""
     return _DTYPES[str(scalar_of(type_))]

@@ -58,12 +58,6 @@ def formula_of(activation: str) -> Formula:
     return trace(function, 2 if activation in GATED else 1).formula
 
 
-@cache
-def gradient_of(activation: str) -> Callable[..., tuple[Any, ...]]:
-    """A function of a named activation's gradient and inputs, which gives the inputs' gradients."""
-    return lambda gradient, *x: tuple(pulled_back(formula_of(activation), x, [gradient]))
-
-
 def _relu(x: Any) -> Any:
     return np.where(x <= 0.0, 0.0, x)
 
