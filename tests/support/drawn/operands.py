@@ -144,7 +144,8 @@ class DrawnCall:
         (function, axis), get = self._reduction, self._place.get
         if axis is None:
             every = np.concatenate([x.ravel() for x, _ in self._answers])
-            return oracle.check_reduced(get(reduced), every, function, axis)
+            oracle.check_reduced(get(reduced), every, function, axis)
+            return
         is_cut = self._case.mode == "ragged-" + "nm"[axis]
         each = [*map(get, reduced)] if isinstance(reduced, list) else get(reduced)
         for number, (x, corner) in enumerate(self._answers):
