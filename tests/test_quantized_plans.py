@@ -420,7 +420,7 @@ def test_a_zero_point_on_a_line_has_the_type_that_a_call_gives_it(text, dtype):
 
 def test_ir_and_build_take_a_format(tmp_path, capsys):
     flags = "--a_format int4_zeros:32 -m 6 -n 5 -k 70 --c_type s --d_type s"
-    ir(parsed(flags), "cpu", "linalg", None, None, is_quiet=True)
+    ir(parsed(flags), "cpu", "linalg", None, is_quiet=True)
     assert "%a_widened = linalg.generic" in capsys.readouterr().out
     build(Problems(given_by(flags.split()), []), ["cpu"], tmp_path / "kernels", with_vmfb=True)
     (module,) = (tmp_path / "kernels").glob("*.vmfb")
