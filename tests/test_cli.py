@@ -117,7 +117,7 @@ def test_ir_is_highlighted_on_a_terminal(monkeypatch):
 
 def test_targets_lists_each_and_what_runs_it():
     rows = {line.split()[0]: line for line in output_of(command("targets")).splitlines()}
-    assert len(rows) == 19
+    assert len(rows) == 26
     assert "CPU, as" in rows["cpu"]
     assert "NVIDIA" in rows["sm_90a"]
 
