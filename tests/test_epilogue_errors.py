@@ -61,7 +61,7 @@ def test_strided(host, change, kind, message):
         ("i1", "i1", {"activation": "relu", "out_dtype": "int32"}, "activation is 'relu'"),
         ("i1", "i1", {"bias": ones(4)}, "bias is not an integer"),
         ("i1", "i1", {"epilogue": lambda x: x / 2}, "epilogue leaves the integers"),
-        ("c8", "c8", {"epilogue": np.exp}, "applies exp to a complex number"),
+        ("c8", "c8", {"epilogue": np.log}, "applies log to a complex number"),
         ("c8", "c8", {"scale_d": 1j}, "scale_d is 1j"),
     ],
 )

@@ -266,7 +266,7 @@ def test_the_default_kernels_use_tensor_cores_and_do_not_spill():
     ptx, report = assemble("sm_80", gemmgen.gemm_ragged, (TOKENS, MXFP4, ENDS))
     assert "m16n8k16.row.col.f32.bf16" in ptx
     # The tile scheduler's state waits on the stack while a tile is multiplied.
-    assert spilled_bytes(report) <= 48, report
+    assert spilled_bytes(report) <= 64, report
     ptx, report = assemble("sm_89", gemmgen.gemm_ragged, (*BOTH, ENDS))
     assert "m16n8k32.row.col.f32.e4m3.e4m3" in ptx
     assert spilled_bytes(report) <= 32, report

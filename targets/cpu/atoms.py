@@ -25,6 +25,11 @@ class Atom(NamedTuple):
         """The elements in a word."""
         return self.word_bytes // self.dtype.size
 
+    @property
+    def speed(self) -> int:
+        """Its multiply-adds in a cycle, over float32's."""
+        return self.group * (4 if self.form == "tiles" else 1)
+
 
 TILE_SIDE = 16
 _VNNI = "llvm.x86.avx512.vpdpbusd.{bits}"

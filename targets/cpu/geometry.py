@@ -26,6 +26,7 @@ LISTED_AT_ONCE = 8  # The addresses of cache lines that the lookahead writes as 
 _LINES_PAST_THE_ACROSS_FACTOR = 768
 # Few enough that the shared counter stays quiet, and enough that threads finish together.
 _CLAIMS_FOR_EACH_WORKER, _CYCLES_IN_A_RUN = 64, 250_000
+_MOST_CYCLES_DEALT = 100_000  # To a thread. With more, a late one costs more than warm caches gain.
 # A kernel carries its rule for how many threads to wake, so these are round figures, not costs.
 _CYCLES_FOR_A_THREAD, _CYCLES_FOR_A_TILE, _CYCLES_FOR_A_VECTOR = 12_000, 200, 3
 _CYCLES_FOR_A_SLICE = 100_000  # It takes a second launch, and sums that pass between cores.
@@ -175,7 +176,8 @@ def grid(call: Facts, spec: Spec, config: CpuConfig, chip: CpuChip) -> dict[str,
         return values
     # Where a call is short and its edge tiles are nearly whole, each thread gets one run of tiles.
     tiles, workers = tile_count(call, tile), call[fields.WORKERS]
-    is_dealt = is_at_most(cycles, workers * _CYCLES_IN_A_RUN * 2)
+    speed = ATOMS[config.atom].speed if config.atom else 1
+    is_dealt = is_at_most(cycles, workers * (_MOST_CYCLES_DEALT * speed))
     for axis in "mn":
         size, side = call[axis], tile.size(axis)
         padded = divided_up(size, side) * least(size, side)

@@ -19,8 +19,8 @@ from gemmgen.targets.parts.steps import depth_left
 _WORD = 8
 _REGION = 4 * _WORD
 """The bytes that describe an operand: a start, a pitch, a number of rows, and the bytes in each."""
-# About the rate at which one core can read memory.
-_MOST_REQUESTS_IN_A_TURN = 6
+# About the rate at which one core can read memory. A turn of AMX's is the longer.
+_MOST_REQUESTS_IN_A_TURN, _MOST_WITH_TILES = 6, 16
 
 
 class Lookahead:
@@ -89,11 +89,12 @@ class Lookahead:
                 _line_at(first + offset).prefetch(level=1)
             self._next.set((first + batch * _WORD).at_most(self._end.get()))
 
-    def spread(self, turns: Int) -> Callable[[], None]:
+    def spread(self, turns: Int, has_tiles: bool) -> Callable[[], None]:
         """A function that prefetches one turn's share. Requests in a burst would fill the core's
         queue of misses, and stall the loads that the arithmetic waits for."""
         lines = (self._end.get() - self._start) // _WORD
-        share = lines.divided_up(turns.at_least(1)).at_most(_MOST_REQUESTS_IN_A_TURN) * _WORD
+        most = _MOST_WITH_TILES if has_tiles else _MOST_REQUESTS_IN_A_TURN
+        share = lines.divided_up(turns.at_least(1)).at_most(most) * _WORD
 
         def take_turn() -> None:
             first = self._next.get()

@@ -82,7 +82,7 @@ class TileEmitter:
             is_last = number + 1 >= count if next_tile else Int.of(0, 1)
             along_k.advance()
             self._look_ahead(along_k.here(), is_last, next_tile)
-            take_turn = self._ahead.spread(self._turns(depth))
+            take_turn = self._ahead.spread(self._turns(depth), blocking.has_tiles)
             step = _Step(factors, depth, number > 0, is_last, take_turn)
             with self._each_register_tile() as (row, column):
                 self._prefetch(step, row, column)

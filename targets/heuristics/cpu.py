@@ -10,7 +10,7 @@ from gemmgen.model.spec import Spec
 from gemmgen.model.terms import known
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu import geometry
-from gemmgen.targets.cpu.atoms import ATOMS, Atom
+from gemmgen.targets.cpu.atoms import ATOMS
 from gemmgen.targets.heuristics import slicing
 from gemmgen.targets.heuristics.estimates import CpuCase, average_tiles, needs_wide_sums
 from gemmgen.targets.heuristics.invariance import restricts_choice
@@ -18,7 +18,6 @@ from gemmgen.targets.parts.geometry import has_uneven_sizes, tile_count
 
 _RUNS_IN_A_ROW_TILE, _BYTES_IN_A_RUN = 64, 4096
 _RUNS_OF_CODES, _CODES_ALONG_K, _CODES_ACROSS = 128, 4096, 1024
-_SPEEDS = {"dot": 1, "square": 1, "tiles": 4}
 _CYCLES_TO_GATHER = 2  # An element of a factor whose rows no vector can load.
 
 
@@ -123,11 +122,6 @@ def cycles(case: CpuCase, config: CpuConfig) -> float:
     return _cycles(case, config) + case.costs.atom_start * bool(config.atom)
 
 
-def _speed(atom: Atom) -> int:
-    """Its multiply-adds in a cycle, over float32's."""
-    return atom.group * _SPEEDS[atom.form]
-
-
 def _cycles(case: CpuCase, config: CpuConfig) -> float:
     problem, call, chip, costs = case
     spec, tile, k = problem.spec, config.tile, problem.k
@@ -139,7 +133,7 @@ def _cycles(case: CpuCase, config: CpuConfig) -> float:
         total = problem.count * passes * (streamed // costs.streamed_bytes + costs.tile_start)
         return total / max(min(threads, known(tile_count(call, tile))), 1)
     blocking = geometry.blocking_for(spec, chip, atom=config.atom)
-    rate = costs.vector_fmas * (_speed(blocking.atom) if blocking.atom else 1)
+    rate = costs.vector_fmas * (blocking.atom.speed if blocking.atom else 1)
     tiles = {x: average_tiles(problem, x, tile.size(x)) for x in (spec.down, spec.across)}
     down, across = (problem.size(axis) / count for axis, count in tiles.items())
     vectors = max(down, blocking.rows) * ceil(across / blocking.lanes)
