@@ -79,8 +79,10 @@ def predates_folding(problem: Problem, machine: Machine, limit: int | None) -> b
 
 
 def _found(problem: Problem, machine: Machine, limit: int | None) -> Record | None:
-    """A chip runs all configurations of those that it extends, so their records serve too."""
+    """A chip runs all configurations of those that it extends, so their records serve too. So do
+    a GPU's own from before it had a target, when it ran sm_80."""
     sizes, records, targets = Sizes.of(problem), _records(_folder()), lineage(machine.chip.name)
+    targets += ["sm_80"] * bool(machine.card)
     alike = (x for name in targets[::-1] for x in records.get((name, problem.spec, limit), ()))
     by_card = {
         x.card: x for x in alike if (x.key.sizes, x.key.alignments) == (sizes, problem.alignments)

@@ -37,6 +37,10 @@ def test_each_family_takes_its_own_problems(dtype, shape, options, words):
     assert all(word in config for word in words), config
 
 
+def test_the_cpu_packs_nothing_for_dot_products():
+    assert chosen("x86-64-v4", "float32", 3000, 1, 1, 700).config.tile.m == 1
+
+
 @pytest.mark.parametrize("target", chips())
 def test_every_problem_has_a_kernel_with_no_workspace(target):
     shapes = [

@@ -136,6 +136,14 @@ def test_a_format_1_record_keeps_its_card_and_yields_to_a_new_one(tmp_path, monk
     assert records.winner(problem, machine, None) == "newer"
 
 
+def test_a_record_outlives_its_gpus_move_to_a_target_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMMGEN_CACHE_DIR", str(tmp_path))
+    before, after = (planned_call(gemmgen.gemm, TUNED, x, {}) for x in ("sm_80", "sm_86"))
+    records.store(before.problem, before.machine._replace(card="A10"), None, "tuned", 1.0)
+    assert records.winner(after.problem, after.machine._replace(card="A10"), None) == "tuned"
+    assert not records.winner(after.problem, after.machine, None)
+
+
 def test_contents_that_are_not_of_their_format_are_damaged(tmp_path):
     folder = unpacked(manifest.FORMAT, tmp_path)
     write_as_format_1(folder, json.loads((folder / manifest.NAME).read_text())["contents"])

@@ -139,7 +139,7 @@ def _cycles(case: CpuCase, config: CpuConfig) -> float:
     vectors = max(down, blocking.rows) * ceil(across / blocking.lanes)
     steps = average_tiles(problem, "k", tile.k) if spec.is_joined else ceil(k / tile.k)
     arithmetic = vectors * (k / rate + 2 * steps + 1)
-    packing = (down + across) * k * blocking.element_bytes / costs.packed_bytes
+    packing = (down + max(across, blocking.lanes)) * k * blocking.element_bytes / costs.packed_bytes
     factor = geometry.across_factor(spec)
     packing += across * k * _CYCLES_TO_GATHER * (factor.unit_axis in factor.picked)
     each = spec.real_products * (arithmetic + packing + costs.tile_start)
