@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # The release that the tests are run with. The demo needs none.
 TORCH ?= torch==2.13.0
 
-.PHONY: card demo test sanitize memcheck racecheck synccheck
+.PHONY: card demo test thorough sanitize memcheck racecheck synccheck
 
 demo: $(VENV)/has-gemmgen
 	$(BIN)/gemmgen bench --batch_mode 1 --batch_count 8 -m 1024 -n 1024 -k 1024 --verify
@@ -14,6 +14,9 @@ test: $(VENV)/has-tools
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/pytest -n auto --dist worksteal
+
+thorough: $(VENV)/has-tools
+	$(BIN)/pytest -n auto --dist worksteal --hypothesis-profile long
 
 # For a machine with a card, in an environment that has the PyTorch for it.
 card:

@@ -14,7 +14,7 @@ from tests.support.compiler import keep_binaries, run_forked
 from tests.support.places import Card, Host
 
 # Every step of shrinking would cost a compile. So would every new draw, which only "long" makes.
-for profile, examples in {"long": 12, "quick": 4}.items():
+for profile, examples in {"long": 12, "quick": 3}.items():
     settings.register_profile(
         profile,
         max_examples=examples,

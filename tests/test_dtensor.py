@@ -19,6 +19,7 @@ from torch.distributed.tensor import (  # noqa: E402
 from gemmgen import take  # noqa: E402
 from gemmgen.compiler import client  # noqa: E402
 from gemmgen.torch import gemm, gemm_ragged, grouped_mm  # noqa: E402
+from tests.support import depth  # noqa: E402
 from tests.support.compiler import run_forked  # noqa: E402
 from tests.support.tensors import RAGGED, ends_on, leaves  # noqa: E402
 
@@ -64,7 +65,7 @@ def check_further_options(mesh):
         gemm(*shared, epilogue=lambda x: (x, x))
 
 
-def work(rank, folder):
+def work(rank, folder, is_thorough):
     client._run = run_forked
     distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     torch.manual_seed(0)
@@ -83,11 +84,12 @@ def work(rank, folder):
                 placements,
             )
 
-    for shapes in RAGGED.values():
+    for split, shapes in RAGGED.items():
         a, b, bias = leaves("cpu", *shapes, (3, shapes[1][-1]))
         for placements in product(every_placement(a), every_placement(b)):
             check(mesh, grouped_mm, (a, b, ends), (*placements, whole))
-            check(mesh, grouped_mm, (a, b, ends, bias), (*placements, whole, whole))
+            if split == "m" or is_thorough:
+                check(mesh, grouped_mm, (a, b, ends, bias), (*placements, whole, whole))
 
     a, b, bias = leaves("cpu", (4, 5, 3), (1, 3, 4), (5, 1))
     for placements in product(every_placement(a), [whole, Shard(1), Shard(2)]):
@@ -99,4 +101,4 @@ def work(rank, folder):
 
 def test_every_placement_gives_the_whole_tensors_result(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(work, (tmp_path,), 2)
+    torch.multiprocessing.spawn(work, (tmp_path, depth.is_thorough()), 2)

@@ -6,6 +6,7 @@ import gemmgen
 from gemmgen import Placeholder, Pointers
 from gemmgen.plans.planned import planned_call
 from tests.support.assembler import assemble, spilled_bytes
+from tests.support.depth import is_thorough
 from tests.support.products import configs
 
 SIDE = 2048
@@ -46,7 +47,8 @@ def check_assembles_cleanly(function, arrays, **options):
 )
 def test_every_candidate(mode, pattern):
     function, arrays = arguments(mode)
-    for config in configs(pattern, function, *arrays, target="sm_90a"):
+    found = configs(pattern, function, *arrays, target="sm_90a")
+    for config in found if is_thorough() else found[::3]:
         check_assembles_cleanly(function, arrays, config=config)
 
 

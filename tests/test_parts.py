@@ -9,6 +9,7 @@ import pytest
 import gemmgen
 from gemmgen.model.config import Config, CpuConfig, HopperConfig, StagedConfig, TinyConfig
 from tests.support import calls
+from tests.support.depth import is_thorough
 from tests.support.products import configs
 from tests.support.quantized import ACTIVATIONS, drawn
 
@@ -157,15 +158,15 @@ def one_of_each_kind(function, arrays, options):
 
 def shares_with_no_card(chip):
     """Return the configurations that each call runs, since each costs a compile: the best of each
-    family, and every kind that no earlier call of the same function has had."""
+    family, and every kind that no earlier call has had, or if thorough, none of its function."""
     if chip.architecture not in _shares:
         shares, seen = {}, set()
         for make in CALLS:
             function, arrays, options, _ = make(chip)
-            kinds = one_of_each_kind(function, arrays, options)
+            kinds, among = one_of_each_kind(function, arrays, options), is_thorough() and function
             best = {type(x): x for x in reversed(kinds.values())}.values()
-            shares[make] = [x for y, x in kinds.items() if (function, y) not in seen or x in best]
-            seen |= {(function, kind) for kind in kinds}
+            shares[make] = [x for y, x in kinds.items() if (among, y) not in seen or x in best]
+            seen |= {(among, kind) for kind in kinds}
         _shares[chip.architecture] = shares
     return _shares[chip.architecture]
 

@@ -6,11 +6,12 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, note, seed, settings
+from hypothesis import given, note, seed
 from hypothesis import strategies as st
 
 from gemmgen.calls import machines
 from gemmgen.targets.chip import CpuChip, chips, runs_on_host
+from tests.support.depth import is_thorough
 from tests.support.drawn.cases import (
     MODES,
     TYPES,
@@ -37,6 +38,8 @@ LEVELS = [name for name, chip in chips().items() if name not in CARDS and runs_o
 def test_every_element_is_right(request, anywhere, monkeypatch, mode, kind):
     is_card, is_host = isinstance(anywhere, Card), anywhere.architecture == "cpu"
     targets = [None] if is_card else LEVELS if is_host else CARDS
+    if (MODES.index(mode) + [*TYPES].index(kind) + is_host) % 2 and not (is_card or is_thorough()):
+        pytest.skip("the CPU and the lane runner take turns")
 
     @seed(f"{request.node.name} {request.config.getoption('hypothesis_seed')}")
     @given(
@@ -65,7 +68,7 @@ def test_every_element_is_right_on_hopper(request, hopper, mode, kind):
 
     @seed(f"{request.node.name} {request.config.getoption('hypothesis_seed')}")
     @given(
-        partly_indexed(cases_for_hopper(mode, kind)),
+        cases_for_hopper(mode, kind),
         size_lists(512 if isinstance(hopper, Card) else 256),
         st.integers(0, 2**32),
     )
@@ -113,7 +116,7 @@ def _run(calls, random, family=""):
 
 def _some_of(legal, random):
     """Each costs a compile. A family with few candidates is as likely as one with many."""
-    if settings.get_current_profile_name() == "long":
+    if is_thorough():
         return legal
     families = [[x for x in legal if type(x) is kind] for kind in dict.fromkeys(map(type, legal))]
     family = families[random.integers(len(families))]

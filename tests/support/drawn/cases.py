@@ -216,7 +216,9 @@ def cases_for_hopper(mode, kind):
         types = tuple({E4U: E4, E5U: E5}.get(x, x) for x in case.types)
         return case._replace(layouts=layouts, types=types)
 
-    return cases(mode, kind).map(suited)
+    suitable = cases(mode, kind).map(suited)
+    # It adds up no segments of tables.
+    return suitable if mode in ("array", "grouped") else partly_indexed(suitable)
 
 
 def cases_that_fold(kind):
