@@ -40,7 +40,7 @@ static int gg_call(const gg_choice *choices, int64_t *v, int threads, void *stre
   if (row) v[v[GG_row_slot]] = (intptr_t)row;
   status = gg_pick(choices, v, threads, &device, &kernel);
   if (!status) status = gg_run(kernel, v, &device, stream);
-  if (row) gg_give_back(row, stream);
+  if (row) gg_free_row(row, stream);
   return status;
 }
 

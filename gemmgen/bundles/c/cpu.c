@@ -40,7 +40,7 @@ static inline int gg_borrow(void **memory, size_t bytes, void *stream) {
   return (*memory = malloc(bytes)) ? 0 : ENOMEM;
 }
 
-static inline void gg_give_back(void *memory, void *stream) { (void)stream, free(memory); }
+static inline void gg_free_row(void *memory, void *stream) { (void)stream, free(memory); }
 
 /* Asking for the main thread's stack reads a file, so each thread asks once. A coroutine's own
  * stack lies elsewhere, and its size is unknown. */

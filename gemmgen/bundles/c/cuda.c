@@ -57,7 +57,7 @@ static inline int gg_borrow(void **memory, size_t bytes, void *stream) {
   return *memory = (void *)(uintptr_t)address, (int)status;
 }
 
-static inline void gg_give_back(void *memory, void *stream) {
+static inline void gg_free_row(void *memory, void *stream) {
   cuMemFreeAsync((CUdeviceptr)(uintptr_t)memory, stream);
 }
 

@@ -26,7 +26,7 @@ static inline int gg_borrow(void **memory, size_t bytes, void *stream) {
   return (int)hipMallocAsync(memory, bytes, stream);
 }
 
-static inline void gg_give_back(void *memory, void *stream) { (void)hipFreeAsync(memory, stream); }
+static inline void gg_free_row(void *memory, void *stream) { (void)hipFreeAsync(memory, stream); }
 
 static int gg_load(const gg_kernel *kernel, gg_loaded *loaded) {
   hipModule_t module;
