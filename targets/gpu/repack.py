@@ -4,6 +4,8 @@ from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
+from iree.compiler import ir
+
 from gemmgen.dialects import types
 from gemmgen.dialects.control import either, loop, when
 from gemmgen.dialects.values import Int, Pointer, all_of
@@ -22,7 +24,7 @@ from gemmgen.targets.gpu.geometry import (
     UNITS_IN_A_THREAD,
 )
 from gemmgen.targets.gpu.hardware import Entry, Hardware
-from gemmgen.targets.gpu.realign import load_realigned
+from gemmgen.targets.gpu.realign import load_around, realigned
 from gemmgen.targets.gpu.table_repack import copy_tables
 from gemmgen.targets.parts.arguments import Arguments, View
 from gemmgen.targets.parts.scope import Scope
@@ -88,26 +90,36 @@ class _Copier:
 
     def by_rows(self) -> None:
         """Move 16 bytes at a time. A copy is dense, so a unit's number gives its place there."""
-        arguments, source, inner = self.arguments, self.source, self.copy.unit_axis
-        destination, size = arguments.array(self.copy).start, source.dtype.size
+        arguments, inner = self.arguments, self.copy.unit_axis
+        destination = arguments.array(self.copy).start
         total = arguments.integer(fields.units(self.copy.name))
-        pitch = arguments.integer(fields.row_units(self.copy.name))
-        row_bytes, extents = arguments.size(self.copy, inner) * size, self._extents()
+        extents = self._extents() | {inner: arguments.integer(fields.row_units(self.copy.name))}
+        extents = {axis: x.to(32) for axis, x in extents.items()}
         share = REPACKING_THREADS * UNITS_IN_A_THREAD
         start = self.hardware.block().to(64) * share + self.hardware.thread()
         with loop(start, total, arguments.integer(fields.REPACKING_BLOCKS) * share) as first:
             numbers = [first + i * REPACKING_THREADS for i in range(UNITS_IN_A_THREAD)]
-            units = []
+            # Dividing for each unit would take as many instructions as all the rest.
+            position = {axis: x.to(32) for axis, x in _position(first, extents).items()}
+            step, units = _position(Int.of(REPACKING_THREADS, 32), extents), []
             for number in numbers:
-                column = number % pitch * WIDEST_ACCESS
-                row = _position(number // pitch, extents)
-                place, exists = source.at(row) + column, all_of(number < total, source.holds(row))
-                assert exists is not None
-                valid = exists.select((row_bytes - column).at_most(WIDEST_ACCESS), 0)
-                units.append(load_realigned(place, valid.to(32), source.start, size))
+                units.append(self._unit(position, number < total))
+                position = _advanced(position, step, extents)
             for number, unit in zip(numbers, units, strict=True):
                 with when(number < total):
                     (destination + number * WIDEST_ACCESS).store(unit, WIDEST_ACCESS)
+
+    def _unit(self, position: Position, is_wanted: Int) -> ir.Value:
+        """What lies past a row's end comes along: no kernel multiplies a copy's padding."""
+        source, inner, size = self.source, self.copy.unit_axis, self.source.dtype.size
+        column, run = position[inner].unsigned() * WIDEST_ACCESS, WIDEST_ACCESS // size
+        left = (self.arguments.size(self.copy, inner) - position[inner].unsigned() * run).to(32)
+        row = {axis: x.unsigned() for axis, x in position.items() if axis != inner}
+        exists = all_of(is_wanted, left > 0, source.holds(row))
+        assert exists is not None
+        place = (source.at(row) + column).where(exists, source.start)
+        around = load_around(place, exists.select(left.at_most(run) * size, 0))
+        return source.masked(row, realigned(around, place, size))
 
     def by_tiles(self, unit_axis: str, outer: str, shared: Pointer) -> None:
         """Move single elements through shared memory, so that a warp reads along the source's
@@ -182,3 +194,15 @@ def _position(number: Int, extents: dict[str, Int]) -> Position:
     for axis in reversed(inner):
         number, position[axis] = number // extents[axis], number % extents[axis]
     return {outermost: number, **position}
+
+
+def _advanced(position: Position, step: Position, extents: dict[str, Int]) -> Position:
+    """The sum of two positions. Nothing passes an extent on the way, so nothing overflows."""
+    moved, carry = {}, Int.of(0, 32)
+    for axis in reversed(extents):
+        further = step[axis] + carry
+        room = extents[axis] - further
+        wraps = position[axis] >= room
+        moved[axis] = position[axis] + wraps.select(0 - room, further)
+        carry = wraps.select(Int.of(1, 32), 0)
+    return moved
