@@ -34,6 +34,11 @@ class Feed(NamedTuple):
         """Run the steps with asynchronous copies. The last, which k may not fill, goes first. So
         the main loop has no branch, and the assembler can spread its copies among the
         arithmetic."""
+        # A segment with no steps may have no member to look up.
+        with when(self.steps > 0) if self.tile.program.is_joined else nullcontext():
+            self._run_ring()
+
+    def _run_ring(self) -> None:
         hardware, layout, tile, steps = self.layout.hardware, self.layout, self.tile, self.steps
         step_depth, ahead = tile.program.tile["k"], layout.stages - 1
         copy_later = self._start_segment() if tile.program.is_joined else self._start_product()
@@ -82,7 +87,7 @@ class Feed(NamedTuple):
         def copy_later(step: Int, stage: Pointer) -> None:
             k = (self.first + step) * step_depth
             for offset, loader in loaders.items():
-                loader.copy_whole(k, stage + offset, step < steps - 1)
+                loader.copy_if(step < steps - 1, k, stage + offset)
 
         return copy_later
 
@@ -91,11 +96,11 @@ class Feed(NamedTuple):
         along_k = Steps(self.tile, self.first)
 
         def copy_later(step: Int, stage: Pointer) -> None:
-            with when(step < self.steps - 1):
-                here = along_k.here()
-                for offset, loader in self._loaders(here).items():
-                    loader.copy(here.indices["k"].to(32), depth_left(here).to(32), stage + offset)
-                along_k.advance()
+            here = along_k.here()
+            k, depth = here.indices["k"].to(32), depth_left(here).to(32)
+            for offset, loader in self._loaders(here).items():
+                loader.copy_if(step < self.steps - 1, k, stage + offset, depth)
+            along_k.advance()
 
         copy_later(Int.of(-1, 32), self.shared)
         self.layout.hardware.commit()

@@ -48,13 +48,17 @@ class Loader:
             for i in further[panel.axis]:
                 self._picked[i] = _pick(self._window, panel.axis, own[panel.axis] + i)
 
-    def copy_whole(self, k: Int, stage: Pointer, exists: Int) -> None:
-        """Copy a step that k fills, if it `exists`, with no branch if copies are asynchronous.
+    def copy_if(self, exists: Int, k: Int, stage: Pointer, depth: Int | None = None) -> None:
+        """Copy a step if it `exists`, with no branch if copies are asynchronous. With no `depth`,
+        k fills it.
 
-        A unit that starts inside the factor stays in its page, and the rest of it reaches only
-        sums that are never stored.
+        A copy of all or nothing takes the fewest instructions, so only k cuts a unit. One that
+        starts inside the factor stays in its page, and the rest of it reaches only sums that are
+        never stored.
         """
-        panel, width, depth = self._panel, self._width, Int.of(self._panel.sizes["k"], 32)
+        panel, width, step = self._panel, self._width, self._panel.sizes["k"]
+        may_cut = depth is not None and self._inner == "k"
+        depth = Int.of(step, 32) if depth is None else depth.at_most(step)
         if width < NARROWEST_COPY:
             with when(exists):
                 self.copy(k, depth, stage)
@@ -62,7 +66,8 @@ class Loader:
         extents = {panel.axis: exists.select(self._extent, 0), "k": depth}
         source = self._window.moved({"k": k})
         for origin, place, valid in self._units(source, stage, width, extents, width):
-            self._hardware.copy(place, origin, width, (valid > 0).select(Int.of(width, 32), 0))
+            size = valid if may_cut else (valid > 0).select(Int.of(width, 32), 0)
+            self._hardware.copy(place, origin, width, size)
 
     def copy(self, k: Int, depth: Int, stage: Pointer) -> None:
         """Copy the step at `k`, where `depth` is what is left of k."""
