@@ -302,6 +302,15 @@ class TileProgram:
             outputs.setdefault(write.access.stored, []).append(write)
         return outputs
 
+    def operations(self) -> set[Elementwise]:
+        """Those of the epilogue that the writes need."""
+        found, waiting = set[Elementwise](), [write.value for write in self.writes]
+        while waiting:
+            if isinstance(x := waiting.pop(), Elementwise) and x not in found:
+                found.add(x)
+                waiting += x.inputs
+        return found
+
     def stored_factors(self, axis: str) -> list[Access]:
         return list(dict.fromkeys(access.stored for access in self.factors(axis)))
 

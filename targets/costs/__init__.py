@@ -45,6 +45,7 @@ class StagedCosts(_Table, frozen=True):
     idle_warp: Factor  # What a warp past the output's edge costs, of a busy one.
     running_alone: Factor  # On a step's work, for a block that has its multiprocessor to itself.
     stored_words: PerCycle  # Of 4 bytes, to aligned rows.
+    stored_whole: PerCycle  # The same, in a pipelined tile, most of whose shares are whole.
     stored_singly: PerCycle  # Sums, to unaligned rows.
     tile_latency: Cycles  # A block's wait for its first loads and its last stores.
     copy_latency: Cycles  # Shared among the stages in flight.

@@ -127,7 +127,8 @@ def cycles(case: GpuCase, config: StagedConfig) -> float:
     step = busy * (multiplying * costs.multiplying) + _copying(case, config)
     inside = {axis: problem.size(axis) / tiles[axis] for axis in "mn"}
     is_aligned = min(problem.alignment("d")) >= WIDEST_ACCESS
-    stored = costs.stored_words / max(1, dtype.real.size / 4) if is_aligned else costs.stored_singly
+    words = costs.stored_whole if config.pipelined else costs.stored_words
+    stored = words / max(1, dtype.real.size / 4) if is_aligned else costs.stored_singly
     storing = prod(inside.values()) * dtype.parts / stored
     work = steps * step + storing + warps * costs.warp_start
 

@@ -3,9 +3,10 @@
 Blocks are short-lived, so the chip's own scheduler balances tiles of unequal cost.
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
-from gemmgen.dialects.control import repeat_while, when
+from gemmgen.dialects.control import either, repeat_while, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model import fields
 from gemmgen.model.config import StagedConfig
@@ -14,6 +15,7 @@ from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.gpu.finishing import finishing, sums_of
 from gemmgen.targets.gpu.hardware import Entries, Entry, Hardware, Precondition, Warp
 from gemmgen.targets.gpu.row_storer import RowStorer, slab_partials
+from gemmgen.targets.gpu.staged import share_storer
 from gemmgen.targets.gpu.staged.feeds import Feed
 from gemmgen.targets.gpu.staged.layout import StagedLayout
 from gemmgen.targets.gpu.staged.lookahead import prefetch_later_rows
@@ -108,7 +110,14 @@ def _compute(
 
     def store() -> None:
         buffer = shared + warp.number * layout.slab.size
-        RowStorer(hardware.afresh(tile), warp, layout.slab, buffer).store(slabs, corner)
+        otherwise: AbstractContextManager[None] = nullcontext()
+        if share_storer.suits(tile.program, layout):
+            storer = share_storer.ShareStorer(tile, layout, warp, buffer, corner)
+            possible, otherwise = either(storer.is_possible(slabs))
+            with possible:
+                storer.store(slabs)
+        with otherwise:
+            RowStorer(hardware.afresh(tile), warp, layout.slab, buffer).store(slabs, corner)
 
     def leave(place: Int) -> None:
         start = sums_of(hardware.afresh(tile), place)
