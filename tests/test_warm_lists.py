@@ -12,11 +12,13 @@ import pytest
 import gemmgen
 from gemmgen import api
 from gemmgen.arrays import staging
-from gemmgen.calls import list_overlap, list_replay, list_survey
 from gemmgen.calls.bind import bind
-from gemmgen.calls.list_replay import ListReplay
 from gemmgen.calls.list_replays import ListReplays
-from gemmgen.calls.list_survey import Surveyor
+from gemmgen.calls.lists import overlap as list_overlap
+from gemmgen.calls.lists import replay as list_replay
+from gemmgen.calls.lists import survey as list_survey
+from gemmgen.calls.lists.replay import ListReplay
+from gemmgen.calls.lists.survey import Surveyor
 from gemmgen.calls.prepared import Prepared
 from gemmgen.model.kernel import Kernel
 from gemmgen.runtime import cuda_copies

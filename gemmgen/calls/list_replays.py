@@ -10,14 +10,14 @@ from gemmgen.arrays.table import Table
 from gemmgen.calls.bind import Call
 from gemmgen.calls.forms import Form, Values, flattened, form_of
 from gemmgen.calls.launch import borrowed_in
-from gemmgen.calls.list_arguments import (
+from gemmgen.calls.lists.arguments import (
     SEQUENCES,
     as_given,
     first_entries,
     lists_quantized,
     wrapped,
 )
-from gemmgen.calls.list_replay import Choose, ListReplay
+from gemmgen.calls.lists.replay import Choose, ListReplay
 from gemmgen.calls.prepared import Prepared
 from gemmgen.calls.replays import Make, Replays, Resolve
 from gemmgen.model.configuration import current

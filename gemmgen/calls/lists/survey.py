@@ -12,8 +12,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from gemmgen.calls.kinds import kinds_of, may_have_kinds
-from gemmgen.calls.list_columns import ARRAYS, LISTS, Column, Lists, Traits
-from gemmgen.calls.list_members import Member, column_fields, dimensions_of
+from gemmgen.calls.lists.columns import ARRAYS, LISTS, Column, Lists, Traits
+from gemmgen.calls.lists.members import Member, column_fields, dimensions_of
 from gemmgen.calls.overlap import span_of
 from gemmgen.model.problem import LARGEST_SIZE, LONGEST_MAPPED_STRIDE, WIDEST_ACCESS, Kind, Problem
 from gemmgen.model.quantization import WHOLE

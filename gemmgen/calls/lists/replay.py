@@ -19,9 +19,9 @@ from gemmgen.calls.bind import Call
 from gemmgen.calls.decisions import Decisions
 from gemmgen.calls.forms import Form, Values, selector
 from gemmgen.calls.launch import arguments_of, bound, keep_alive, workspace_for
-from gemmgen.calls.list_members import members_of, table_fields
-from gemmgen.calls.list_overlap import Overlaps, Spans
-from gemmgen.calls.list_survey import Survey, Surveyor
+from gemmgen.calls.lists.members import members_of, table_fields
+from gemmgen.calls.lists.overlap import Overlaps, Spans
+from gemmgen.calls.lists.survey import Survey, Surveyor
 from gemmgen.calls.operands import Scalar, number_of
 from gemmgen.calls.options import Settings
 from gemmgen.calls.prepared import Prepared

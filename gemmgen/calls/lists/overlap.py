@@ -8,9 +8,9 @@ import numpy as np
 from gemmgen.arrays.array import Array, alignment_of
 from gemmgen.arrays.table import Table
 from gemmgen.calls.bind import Call
-from gemmgen.calls.list_columns import ARRAYS, LISTS, Column
-from gemmgen.calls.list_members import Member
-from gemmgen.calls.list_survey import Survey
+from gemmgen.calls.lists.columns import ARRAYS, LISTS, Column
+from gemmgen.calls.lists.members import Member
+from gemmgen.calls.lists.survey import Survey
 from gemmgen.calls.overlap import check_outputs
 
 _SHORT = 16
