@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
@@ -27,7 +28,11 @@ NUMPY_DTYPES: dict[DType, np.dtype] = {
     dtype: np.dtype(getattr(ml_dtypes, dtype, dtype.value)) for dtype in OF_ARRAYS
 }
 _DTYPES = {numpy_dtype: dtype for dtype, numpy_dtype in NUMPY_DTYPES.items()}
-_word_at = ctypes.c_size_t.from_address
+_FEW = 8
+_after_headers = (
+    memoryview((ctypes.c_char * 2**59).from_address(object.__basicsize__)).cast("B").cast("Q")
+)
+"""The process's words, counted so that an object's address over 8 gives its first field."""
 
 
 def dtype_of(name: str, dtype: np.dtype) -> DType:
@@ -41,7 +46,21 @@ def dtype_of(name: str, dtype: np.dtype) -> DType:
 
 def _address(array: np.ndarray) -> int:
     """NumPy's ABI puts it just after the object's header. `array.ctypes` is ten times slower."""
-    return _word_at(id(array) + object.__basicsize__).value
+    return _after_headers[id(array) >> 3]
+
+
+@lru_cache(maxsize=256)
+def _matcher_of_few(kinds: tuple[tuple[int, np.dtype, bool], ...]) -> Callable[..., bool]:
+    """With no loop, which would take three times as long."""
+    tests = [
+        f"x{i}.ndim == {rank} and ((t := x{i}.dtype) is t{i} or t == t{i})"
+        f" and x{i}.flags.writeable is {is_writable}"
+        for i, (rank, _, is_writable) in enumerate(kinds)
+    ]
+    source = (
+        f"lambda {', '.join(f'x{i}' for i in range(len(kinds)))}: {' and '.join(tests) or True}"
+    )
+    return eval(source, {f"t{i}": x[1] for i, x in enumerate(kinds)})  # type: ignore[no-any-return]
 
 
 class NumpyLibrary(InertArrays):
@@ -80,7 +99,9 @@ class NumpyLibrary(InertArrays):
         return Shortcuts(attrgetter("strides"), False, _address, len)
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        return matcher(arrays, "ndim", "dtype", "flags.writeable")
+        if len(arrays) > _FEW:
+            return matcher(arrays, "ndim", "dtype", "flags.writeable")
+        return _matcher_of_few(tuple((x.ndim, x.dtype, x.flags.writeable) for x in arrays))
 
     def stream_finder(self, device: Device) -> Callable[[], int]:
         return int

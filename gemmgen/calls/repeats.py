@@ -5,7 +5,6 @@ Each then gets a kernel for its exact shape, which gives the same bits.
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from functools import partial
 
 from gemmgen.model.config import Config, Tile, TinyCpuConfig
 from gemmgen.model.kernel import Kernel
@@ -31,8 +30,15 @@ def counted(
         _tallies.clear()
     *sizes, count = (int(values[x]) for x in SHAPE)
     key = kernel, Tile(*sizes)
-    tally = _tallies.setdefault(key, [PROBLEMS_THAT_REPAY_A_COMPILE])
-    return partial(_count, key, tally, count, launch)
+    left = _tallies.setdefault(key, [PROBLEMS_THAT_REPAY_A_COMPILE])
+
+    def launch_and_count() -> None:
+        launch()
+        left[0] -= count
+        if left[0] <= 0:
+            _note(*key)
+
+    return launch_and_count
 
 
 def exact_config(kernel: Kernel, problem: Problem) -> Config | None:
@@ -42,10 +48,8 @@ def exact_config(kernel: Kernel, problem: Problem) -> Config | None:
     return TinyCpuConfig(shape) if shape else None
 
 
-def _count(key: tuple[Kernel, Tile], left: list[int], count: int, run: Callable[[], None]) -> None:
-    run()
-    left[0] -= count
-    if left[0] <= 0 and key[1] not in _repeated[key[0]]:
-        _repeated[key[0]].append(key[1])
+def _note(kernel: Kernel, shape: Tile) -> None:
+    if shape not in _repeated[kernel]:
+        _repeated[kernel].append(shape)
         for notify in on_a_repeated_shape:
             notify()

@@ -5,7 +5,6 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from itertools import count
 from math import gcd
-from operator import itemgetter
 from typing import Any, NamedTuple, cast
 
 from gemmgen.arrays.array import (
@@ -20,7 +19,7 @@ from gemmgen.arrays.placeholder import standing_for
 from gemmgen.arrays.table import Table
 from gemmgen.calls.bind import Call
 from gemmgen.calls.decisions import Decisions
-from gemmgen.calls.forms import Form, Values, selector
+from gemmgen.calls.forms import Form, Values
 from gemmgen.calls.indices import Limit, check_index, limits_of
 from gemmgen.calls.launch import (
     arguments_of,
@@ -33,6 +32,7 @@ from gemmgen.calls.launch import (
 from gemmgen.calls.operands import Scalar, number_of
 from gemmgen.calls.overlap import check_outputs, span_of
 from gemmgen.calls.prepared import Prepared
+from gemmgen.calls.unrolled import Steps, runner
 from gemmgen.model import fields
 from gemmgen.model.dtypes import DType
 from gemmgen.model.environment import getenv
@@ -89,39 +89,21 @@ class Replay:
     def __init__(self, form: Form, call: Call, values: Values, geometry: Geometry) -> None:
         library, device, operands = cast(QuickLibrary, call.library), call.device, call.operands
         self._form, self._library, self._device = form, library, device
-        # A plain tuple is unpacked far sooner than named ones.
-        self._selectors = form.numbers.of, *form.pointers, *form.composites
         self.matches = library.matcher(form.arrays.of(values))
-        _, self._in_elements, self._address, self._note_writes = library.shortcuts()
+        self._in_elements = library.shortcuts().in_elements
         self._sizes: dict[Geometry, tuple[int, _Sized]] = {}
         self._decisions, self._seen = Decisions[_Sized](geometry), Seen()
 
-        given = call.stream if call.is_stream_given else None
-        self._stream = library.stream_finder(device) if given is None else lambda: given
-        # On the CPU, the number of threads is what may change instead.
         self._threads = thread_count() if device == CPU else None
-        self._stream = thread_count if device == CPU else self._stream
-
-        self._made = list(call.made)
-        self._allocators = [
-            library.allocator(operands[x].layout.dtype, device, given)  # type: ignore[union-attr]
-            for x in self._made
-        ]
-        self._names = names = [*form.arrays.names, *self._made]
+        self._names = names = [*form.arrays.names, *call.made]
         # As they are stored, where a call reads them as the parts of a Quantized.
         self._layouts = [library.view(x, cast(Array, operands[x]).owner).layout for x in names]
         self._alignments = [x.alignment for x in self._layouts]
         self._is_aligned = {*self._alignments} <= {WIDEST_ACCESS}
-        self._bound, self._scratch = binder_on(device), scratch_on(device, library)
+        self._bound = binder_on(device)
         self._address_fields = list(map(fields.address, names))
         self._outputs = call.problem.spec.written
         self._given = [i for i, x in enumerate(form.arrays.names) if x in self._outputs]
-        self._written = selector(self._given)
-        everything = [*names, *form.pointers.names, *form.composites.names]
-        # An output that is taken or Quantized is returned itself, and not its part.
-        places = {name: i for i, name in enumerate(everything)}
-        results = [places[x.name] for x in call.problem.spec.outputs]
-        self._result = selector(results) if isinstance(call.result, tuple) else itemgetter(*results)
 
         tables = [x for x in operands.values() if isinstance(x, Table)]
         self._homes = {x.home for x in tables}
@@ -136,6 +118,13 @@ class Replay:
             and not any(x.null_entries.size for x in tables)
             and self._number_types.keys() >= {*form.numbers.names}
         )
+
+        everything = [*names, *form.pointers.names, *form.composites.names]
+        # An output that is taken or Quantized is returned itself, and not its part.
+        places = {name: i for i, name in enumerate(everything)}
+        results = [places[x.name] for x in call.problem.spec.outputs]
+        result = results if isinstance(call.result, tuple) else results[0]
+        self._run = runner(form, len(values), self._steps(call), self._given, result)
 
     def serves(self, call: Call, prepared: Prepared, values: Values) -> bool:
         """Whether a call whose arrays match is also like this one in all else but its sizes."""
@@ -161,35 +150,42 @@ class Replay:
 
         self._decisions.record(sized, geometry)
 
-    def run(self, arrays: Values, geometry: Geometry, values: Values) -> Any:
+    def run(self, values: Values) -> Any:
         """The result; or None, with nothing written, if the call must be made in full."""
-        if (found := self._sizes.get(geometry)) is None:
-            if (new := self._decisions.run(geometry)) is None or getenv(LOG):
-                return None
-            found = self._add(geometry, new) if self._seen.has(geometry) else (0, new)
-        number, sized = found
-        prepared, has_workspace, made, _, limits = sized
-        for allocate, shape_and_strides in zip(self._allocators, made):  # noqa: B905
-            arrays += (allocate(*shape_and_strides),)
-        stream, workspace = self._stream(), 0
-        if has_workspace:
-            _owner, workspace = self._scratch(prepared.workspace_bytes, self._device, stream)
-        numbers, tables, pointers, has_parts, composites = self._selectors
-        # As text, since 0.0 equals -0.0 and a result can tell them apart.
-        key = number, stream, workspace, *map(self._address, arrays), *map(repr, numbers(values))
-        launch = _launches.get(key) or self._bind(key, geometry, sized, values)
-        if launch is None:
+        return self._run(values)
+
+    def _steps(self, call: Call) -> Steps:
+        library, device = self._library, self._device
+        strides, _, address, note_writes = library.shortcuts()
+        given = call.stream if call.is_stream_given else None
+        stream = library.stream_finder(device) if given is None else lambda: given
+        types = (cast(Array, call.operands[x]).layout.dtype for x in call.made)
+        return Steps(
+            strides=strides,
+            matches=self.matches,
+            known_sizes=self._sizes.get,
+            new_sizes=self._new_sizes,
+            allocators=[library.allocator(x, device, given) for x in types],
+            # On the CPU, the number of threads is what may change instead.
+            stream=thread_count if device == CPU else stream,
+            scratch=scratch_on(device, library),
+            device=device,
+            address=address,
+            known_launch=_launches.get,
+            bind=self._bind,
+            check_indices=self._check_indices,
+            note_writes=note_writes if self._given else None,
+            launch_with_tables=self._launch_with_tables if self._form.pointers.names else None,
+        )
+
+    def _new_sizes(self, geometry: Geometry) -> tuple[int, _Sized] | None:
+        if (new := self._decisions.run(geometry)) is None or getenv(LOG):
             return None
+        return self._add(geometry, new) if self._seen.has(geometry) else (0, new)
+
+    def _check_indices(self, limits: Sequence[tuple[int, Limit]], arrays: Values) -> None:
         for place, limit in limits:
             check_index(self._names[place], arrays[place], limit)
-        if self._given:
-            self._note_writes(self._written(arrays))
-        if tables:
-            self._launch_with_tables(launch, pointers(values), stream)
-            arrays += pointers(values)
-        else:
-            launch()
-        return self._result(arrays + composites(values) if has_parts else arrays)
 
     def _takes_other_numbers(self, prepared: Prepared) -> bool:
         return self._are_numbers_free and not prepared.unchecked

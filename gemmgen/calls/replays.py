@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from operator import attrgetter
 from typing import Any, NamedTuple, cast
 
 from gemmgen.arrays.array import Array, Device, QuickLibrary
@@ -14,6 +13,7 @@ from gemmgen.calls.forms import Form, Values, flattened, form_of, with_arrays, w
 from gemmgen.calls.launch import borrowed_in
 from gemmgen.calls.prepared import Prepared
 from gemmgen.calls.replay import Replay
+from gemmgen.calls.unrolled import Recognizer, recognizer
 from gemmgen.model.configuration import current
 from gemmgen.tracing.tracer import Trace
 
@@ -24,9 +24,10 @@ Resolve = Callable[[Values, Mapping[str, Any], Device], tuple[Call, Prepared]]
 Diversion = Callable[[Resolve, Values, Mapping[str, Any]], Any]
 """Takes a call in place of making it, and gives its result."""
 
+_Entry = tuple[Recognizer, Replay]
+
 _diversion: ContextVar[Diversion | None] = ContextVar("diversion", default=None)
 _MOST_CONSTANTS, _MOST_VARIANTS = 1024, 16
-_shape = attrgetter("shape")
 
 
 @contextmanager
@@ -43,8 +44,7 @@ class _Known(NamedTuple):
     """A Form's replays by their constants, the newest first."""
 
     form: Form
-    strides: Callable[[Any], tuple[int, ...]]
-    replays: dict[Values, list[Replay]]
+    entries: dict[Values, list[_Entry]]
 
 
 class Replays:
@@ -53,9 +53,14 @@ class Replays:
     def __init__(self, names: Sequence[str], make: Make, resolve: Resolve) -> None:
         self._names, self._make, self._resolve = names, make, resolve
         self._known: dict[Values, _Known] = {}
+        self._latest: _Entry | None = None
 
     def run(self, given: Values, options: Mapping[str, Any]) -> Any:
         values = (*given, *options.values()) if options else given
+        if latest := self._latest:
+            recognizes, replay = latest
+            if recognizes(values, options) and (made := replay.run(values)) is not None:
+                return made
         kinds = (current(), *options, *map(type, values))
         # The kinds of a call that needs flattening are never known as they stand.
         if (known := self._known.get(kinds)) is None:
@@ -65,18 +70,11 @@ class Replays:
             )
             if (known := self._known.get(kinds)) is None:
                 return self._in_full(given, options)
-        form, strides, replays = known
-        arrays = form.arrays.of(values)
-        try:
-            geometry = (*map(_shape, arrays), *map(strides, arrays))
-        except RuntimeError:
-            return self._in_full(given, options)  # A nested tensor has no shape.
-        constants = form.constants(values)
-        for replay in replays.get(constants, ()):
-            if (
-                replay.matches(*arrays)
-                and (made := replay.run(arrays, geometry, values)) is not None
-            ):
+        constants = known.form.constants(values)
+        for entry in known.entries.get(constants, ()):
+            # Before the run, which may be the one that clears them all.
+            self._latest = entry
+            if (made := entry[1].run(values)) is not None:
                 return made
         return self._in_full(given, options, constants)
 
@@ -118,19 +116,18 @@ class Replays:
             for name, array in zip(form.arrays.names, arrays, strict=True)
         ):
             return
-        known = known or self._known.setdefault(
-            kinds, _Known(form, library.shortcuts().strides, {})
-        )
-        if len(known.replays) >= _MOST_CONSTANTS:
-            known.replays.clear()
-        alike = known.replays.setdefault(form.constants(values), [])
-        geometry = (*map(_shape, arrays), *map(known.strides, arrays))
+        entries = self._known.setdefault(kinds, _Known(form, {})).entries
+        if len(entries) >= _MOST_CONSTANTS:
+            entries.clear()
+        alike = entries.setdefault(form.constants(values), [])
+        geometry = (*(x.shape for x in arrays), *map(library.shortcuts().strides, arrays))
         replay = next(
-            (x for x in alike if x.matches(*arrays) and x.serves(call, prepared, values)), None
+            (x for _, x in alike if x.matches(*arrays) and x.serves(call, prepared, values)), None
         )
         if replay is None:
             replay = Replay(form, call, values, geometry)
-            alike[:] = [replay, *alike][:_MOST_VARIANTS]
+            entry = recognizer(form, given, options), replay
+            alike[:] = [entry, *alike][:_MOST_VARIANTS]
         elif not any(isinstance(x, Table) for x in call.operands.values()):
             # Only now, so that a program whose sizes never change pays nothing for this.
             replay.record(geometry, partial(self._resolved, given, options, call.device))
@@ -138,6 +135,7 @@ class Replays:
 
     def clear(self) -> None:
         self._known.clear()
+        self._latest = None
 
     def _resolved(
         self, given: Values, options: Mapping[str, Any], device: Device, arrays: Sequence[Any]

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
@@ -30,7 +30,16 @@ def bound(kernel: Kernel, values: dict[str, float]) -> Callable[[], None]:
     if not _pools:
         _pools.append(Pool())
     pool, helpers = _pools[0], thread_count() - 1 if workers > 1 else 0
-    return partial(_run, pool, helpers, pool.job(entry_of(kernel.binary), workers, helpers, blocks))
+    job, run = pool.job(entry_of(kernel.binary), workers, helpers, blocks), pool.run
+
+    def launch() -> None:
+        # The exit frees a daemon thread's own data under a running kernel, but not its frames'.
+        _scratch = _workspace.memory
+        if pool.helpers < helpers:
+            pool.grow(helpers)
+        run(job)
+
+    return launch
 
 
 @cache
@@ -50,14 +59,6 @@ class _Workspace(threading.local):
             self.memory = np.empty(size + _CACHE_LINE, np.uint8)
             self._size, self._address = size, (self.memory.ctypes.data | _CACHE_LINE - 1) + 1
         return self._address
-
-
-def _run(pool: Pool, helpers: int, job: bytes) -> None:
-    # The exit frees a daemon thread's own data under a running kernel, but not its frames'.
-    _scratch = _workspace.memory
-    if pool.helpers < helpers:
-        pool.grow(helpers)
-    pool.run(job)
 
 
 _workspace = _Workspace()

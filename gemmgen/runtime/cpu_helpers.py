@@ -35,7 +35,8 @@ class Pool:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(memory))
         self._memory, self._address = memory, ctypes.addressof(ctypes.c_char.from_buffer(memory))
         self._launcher = entry_of((LAUNCHERS / f"{platform.machine()}.vmfb").read_bytes())
-        self.run: Callable[[bytes], None] = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(self._launcher)
+        # Bytes pass as their address anyway, and sooner with no type to convert them to.
+        self.run: Callable[[bytes], None] = ctypes.CFUNCTYPE(None)(self._launcher)
         self._empty()
         os.register_at_fork(after_in_child=self._empty)
 
