@@ -124,7 +124,7 @@ class Replay:
         places = {name: i for i, name in enumerate(everything)}
         results = [places[x.name] for x in call.problem.spec.outputs]
         result = results if isinstance(call.result, tuple) else results[0]
-        self._run = runner(form, len(values), self._steps(call), self._given, result)
+        self._run = runner(form, values, self._steps(call), self._given, result)
 
     def serves(self, call: Call, prepared: Prepared, values: Values) -> bool:
         """Whether a call whose arrays match is also like this one in all else but its sizes."""

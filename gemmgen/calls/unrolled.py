@@ -6,10 +6,15 @@ most steps.
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
+from itertools import cycle
 from operator import itemgetter
+from textwrap import indent
 from types import CodeType
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from gemmgen.arrays.snapshots import Snapshot, snapshot_of
 from gemmgen.calls.forms import Form, Values
 from gemmgen.model.configuration import current
 
@@ -36,9 +41,7 @@ class Steps(NamedTuple):
     launch_with_tables: Callable[..., None] | None
 
 
-_RUN = """
-def function(values):
-    {values} = values
+_READ = """
     try:
         geometry = {geometry}
     except RuntimeError:
@@ -46,6 +49,25 @@ def function(values):
     if not matches({given}) or not (found := known_sizes(geometry) or new_sizes(geometry)):
         return None
     number, sized = found
+    {places} = {addresses}
+"""
+# Sizes that are not kept have no number, and must be met again to get one.
+_READ_UNLESS_UNCHANGED = """
+    global recent
+    ids, copies, windows, _, reading = recent
+    if {ids} == ids and copies == windows:
+        geometry, number, sized, {places} = reading
+    else:
+        {read}
+        if number and next(is_due):
+            recent = *snapshot_of({arrays}), (geometry, number, sized, {places})
+"""
+_READINGS_FOR_A_SNAPSHOT = 64
+"""It takes as long as several do, and the same arrays may never come again."""
+_RUN = """
+def function(values):
+    {values} = values
+    {read}
     prepared, has_workspace, made, _, limits = sized
     {allocations}
     where, workspace = stream(), 0
@@ -63,23 +85,39 @@ def function(values):
 
 
 def runner(
-    form: Form, count: int, steps: Steps, written: Sequence[int], results: Sequence[int] | int
+    form: Form, values: Values, steps: Steps, written: Sequence[int], results: Sequence[int] | int
 ) -> Callable[[Values], Any]:
-    """Takes `count` values, and gives the result, or None if the call must be made in full.
+    """Takes values like these, and gives the result, or None if the call must be made in full.
 
     `written` and `results` are places among the given arrays, the made ones, the Pointers and the
     composites, in that order.
     """
-    values = tuple(f"x{i}" for i in range(count))
-    given, numbers, pointers, composites = (x.of(values) for x in form[1:])
+    names = tuple(f"x{i}" for i in range(len(values)))
+    given, numbers, pointers, composites = (x.of(names) for x in form[1:])
     made = [f"y{i}" for i in range(len(steps.allocators))]
     every = [*given, *made, *pointers, *composites]
+    places = [f"address_of_{x}" for x in given]
     # Numbers are text, since 0.0 equals -0.0 and a result can tell them apart.
-    arguments = *(f"address({x})" for x in (*given, *made)), *(f"repr({x})" for x in numbers)
-    source = _RUN.format(
-        values=_tuple(values),
+    arguments = *places, *(f"address({x})" for x in made), *(f"repr({x})" for x in numbers)
+    objects = steps._asdict()
+    read = _READ.format(
         geometry=_tuple([*(f"{x}.shape" for x in given), *(f"strides({x})" for x in given)]),
         given=", ".join(given),
+        places=_tuple(places),
+        addresses=_tuple(f"address({x})" for x in given),
+    )
+    if {*map(type, form.arrays.of(values))} == {np.ndarray}:
+        read = _READ_UNLESS_UNCHANGED.format(
+            ids=_tuple(f"id({x})" for x in given),
+            places=", ".join(places),
+            read=indent(read, "    "),
+            arrays=_tuple(given),
+        )
+        is_due = cycle([True, *[False] * (_READINGS_FOR_A_SNAPSHOT - 1)])
+        objects |= {"recent": (*Snapshot(), ()), "is_due": is_due, "snapshot_of": snapshot_of}
+    source = _RUN.format(
+        values=_tuple(names),
+        read=read,
         allocations="; ".join(f"{x} = allocators[{i}](*made[{i}])" for i, x in enumerate(made)),
         arguments=", ".join(arguments),
         arrays=_tuple(given),
@@ -91,7 +129,7 @@ def runner(
         ),
         result=every[results] if isinstance(results, int) else _tuple(every[i] for i in results),
     )
-    return _defined(source, steps._asdict())
+    return _defined(source, objects)
 
 
 def recognizer(form: Form, given: Values, options: Mapping[str, Any]) -> Recognizer:
