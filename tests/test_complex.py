@@ -115,7 +115,7 @@ def test_real_factors_in_an_epilogue_scale_each_part(anywhere):
 @pytest.mark.parametrize(
     ("types", "shape", "family"),
     [
-        (("float32", "complex64"), (2, 70, 45, 21), "cpu-48|staged-64x32x"),
+        (("float32", "complex64"), (2, 70, 45, 21), "cpu-48|staged-(64|128)x(32|64)x"),
         (("complex128", "float64"), (2, 37, 70, 21), "cpu-24|staged-32x64x"),
         (("float64", "complex128"), (40, 5, 6, 4), "(cpu-)?tiny"),
         (("complex64", "float32"), (3, 2, 3, 100), "cpu-1x|dots"),

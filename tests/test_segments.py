@@ -39,7 +39,7 @@ def test_threads_share_a_long_segment(host):
         block_sparse(host, "cpu- sliced", "float32", 70, 60, 150)
 
 
-@pytest.mark.parametrize("words", ["staged-32x32x8 sliced", "tiny sliced"])
+@pytest.mark.parametrize("words", ["staged x8-2-1x1warps sliced", "tiny sliced"])
 def test_a_block_sparse_product_on_a_card(card, words):
     block_sparse(card, words, "float64", 7, 5, 11)
 
@@ -50,7 +50,9 @@ def test_tma_runs_on_through_a_segment(hopper, words):
 
 
 def test_steps_that_wait_in_registers(card):
-    block_sparse(card, "staged-32x32 buffered", "float16", 9, 20, 37, pitch=37)
+    """On AMD all do, so no configuration is named for it."""
+    words = "staged-32x32" if card.target.startswith("gfx") else "staged-32x32 buffered"
+    block_sparse(card, words, "float16", 9, 20, 37, pitch=37)
 
 
 def test_k_may_differ_within_a_group(anywhere):

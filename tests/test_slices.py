@@ -43,7 +43,7 @@ def test_one_long_sum_among_short_ones(anywhere, deep):
     function, arrays, options, outputs = calls.listed(
         anywhere, gemmgen.gemm_grouped, sizes, "float32"
     )
-    config = configs("(cpu-48|32x32x16).*sliced", function, *arrays, **options)[0]
+    config = configs("(cpu-48|32x32x(8|16)).*sliced", function, *arrays, **options)[0]
     function(*arrays, **options, config=config)
     calls.check(outputs)
 
@@ -55,7 +55,7 @@ def test_a_slices_depth_keeps_the_sums_inside_any_workspace(card):
         call = calls.listed(card, gemmgen.gemm_grouped, sizes, "float32")
         function, arrays, options, outputs = call
         options["max_workspace"] = places * 32 * 32 * 4
-        config = configs("32x32x16.*sliced", function, *arrays, **options)[0]
+        config = configs("32x32x(8|16).*sliced", function, *arrays, **options)[0]
         function(*arrays, **options, config=config)
         calls.check(outputs)
 
