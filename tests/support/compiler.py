@@ -20,7 +20,8 @@ run_as_users_do = client._run
 _HERE = Path(__file__).parent
 # Forking from a process that has imported the compiler saves a third of each compile.
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload([__name__, "tests.support.compiler_process"])
+# A fork runs the main script again, which with no workers is pytest's.
+_FORKS.set_forkserver_preload([__name__, "tests.support.compiler_process", "_pytest.config"])
 _CHILD = (_HERE / "compiler_process.py").read_bytes()
 _FIND_IREE = """
 from iree.compiler import tools, version
