@@ -104,7 +104,7 @@ def device(request):
 def no_scripts(monkeypatch):
     """For tests that watch plain calls, which a script repeats on stand-ins and then leaves out."""
     for name in ("learn", "replayed"):
-        monkeypatch.setattr(f"gemmgen.torch.routines.Routine.{name}", lambda *arguments: None)
+        monkeypatch.setattr(f"gemmgen.torch.warm.routines.Routine.{name}", lambda *arguments: None)
 
 
 @pytest.fixture

@@ -9,8 +9,9 @@ from torch.nn.functional import silu  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
-from gemmgen.torch import expert_passes, experts  # noqa: E402
-from gemmgen.torch.routing import combined, route, spread  # noqa: E402
+from gemmgen.torch import experts  # noqa: E402
+from gemmgen.torch.moe import passes as expert_passes  # noqa: E402
+from gemmgen.torch.moe.routing import combined, route, spread  # noqa: E402
 
 GROUPS, SIZE, WIDTH, TOP = 24, 40, 16, 3
 

@@ -15,8 +15,8 @@ from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from gemmgen.calls import lookup  # noqa: E402
 from gemmgen.torch import experts, gemm, gemm_ragged  # noqa: E402
-from gemmgen.torch.routines import Routine  # noqa: E402
-from gemmgen.torch.stand_ins import Address, StandIn, Unscripted  # noqa: E402
+from gemmgen.torch.warm.routines import Routine  # noqa: E402
+from gemmgen.torch.warm.stand_ins import Address, StandIn, Unscripted  # noqa: E402
 from tests import test_experts, test_quantized_torch  # noqa: E402
 from tests.support.tensors import ends_on, leaves, with_gradients  # noqa: E402
 

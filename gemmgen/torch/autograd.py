@@ -18,8 +18,8 @@ from gemmgen.torch.packing import tensors_in
 from gemmgen.torch.picking import is_quantized, source_of, with_source
 from gemmgen.torch.product import Product, ragged
 from gemmgen.torch.registry import autocast_device, direct_way, library, needs_history
-from gemmgen.torch.routines import Routine
 from gemmgen.torch.saving import as_configured, save, saved
+from gemmgen.torch.warm.routines import Routine
 
 _MULTIPLIERS = ("alpha", "beta", "scale_a", "scale_b", "scale_d")
 _direct = Routine()

@@ -24,7 +24,7 @@ from gemmgen.torch.picking import (
 )
 from gemmgen.torch.product import Product
 from gemmgen.torch.registry import direct_way, may_record
-from gemmgen.torch.routines import Routine
+from gemmgen.torch.warm.routines import Routine
 
 _direct = Routine()
 

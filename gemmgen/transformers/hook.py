@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 import gemmgen.torch
 from gemmgen.model.errors import UnsupportedError
+from gemmgen.torch.moe.routing import Routes, combined, route, spread
 from gemmgen.torch.picking import source_of
-from gemmgen.torch.routing import Routes, combined, route, spread
 from gemmgen.transformers.gates import Fused, fused_gate, own_gate
 from gemmgen.transformers.projections import Projection, projection, rounding
 

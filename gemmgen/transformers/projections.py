@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from gemmgen.arrays.quantized import Quantized
 from gemmgen.model.errors import ArgumentTypeError
-from gemmgen.torch.expert_passes import BLOCK
+from gemmgen.torch.moe.passes import BLOCK
 
 _FP4_BLOCK = 1, 32
 

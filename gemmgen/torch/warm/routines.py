@@ -21,8 +21,8 @@ from gemmgen.model.configuration import current
 from gemmgen.model.environment import getenv
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.runtime.cpu_threads import thread_count
-from gemmgen.torch.scripts import Script, Step, Writer
-from gemmgen.torch.stand_ins import Unscripted
+from gemmgen.torch.warm.scripts import Script, Step, Writer
+from gemmgen.torch.warm.stand_ins import Unscripted
 
 Function = Callable[..., tuple[Any, ...]]
 Bound = list[Callable[[], None] | Step]

@@ -11,11 +11,12 @@ from torch.utils.flop_counter import register_flop_formula
 
 from gemmgen.arrays.quantized import Quantized
 from gemmgen.model.errors import UnsupportedError
-from gemmgen.torch import expert_passes, settings
-from gemmgen.torch.expert_epilogues import Activation, activation_of
-from gemmgen.torch.expert_passes import Kept, Layer
+from gemmgen.torch import settings
 from gemmgen.torch.formats import arrays_of, assembled, format_of
-from gemmgen.torch.routing import Routes
+from gemmgen.torch.moe import passes
+from gemmgen.torch.moe.epilogues import Activation, activation_of
+from gemmgen.torch.moe.passes import Kept, Layer
+from gemmgen.torch.moe.routing import Routes
 
 # Quantized weights have their codes as `up` and `down`.
 _TENSORS = (
@@ -66,8 +67,8 @@ def _forward_body(*arguments: Any) -> tuple[Tensor, ...]:
     (layer, activation, held), keeps = _read(arguments), arguments[-1]
     with settings.holding(held), torch.no_grad():
         if not keeps:
-            return expert_passes.inferred(layer, activation), *_nothing_kept(layer)
-        result, kept = expert_passes.forward(layer, activation)
+            return passes.inferred(layer, activation), *_nothing_kept(layer)
+        result, kept = passes.forward(layer, activation)
         return result, *kept
 
 
@@ -90,7 +91,7 @@ def _backward_body(*arguments: Any) -> list[Tensor]:
         arguments[_COMMON_COUNT:],
     )
     with settings.holding(held), torch.no_grad():
-        found = expert_passes.backward(layer, activation, Kept(*kept), gradient, {*needed.split()})
+        found = passes.backward(layer, activation, Kept(*kept), gradient, {*needed.split()})
     return [found[name] for name in needed.split()]
 
 

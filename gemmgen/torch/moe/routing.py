@@ -12,7 +12,7 @@ from gemmgen.arrays.taken import Taken
 from gemmgen.calls.sorting import prepared_sort
 from gemmgen.model import sorting
 from gemmgen.model.errors import ArgumentError
-from gemmgen.torch.scripts import launch_on, on_tensors
+from gemmgen.torch.warm.scripts import launch_on, on_tensors
 
 # In entries. Each array starts on 16 bytes, so that a new number of tokens needs no new kernel.
 _ALIGNMENT = 4

@@ -10,11 +10,11 @@ from gemmgen.arrays.quantized import Quantized
 from gemmgen.arrays.taken import Taken
 from gemmgen.calls.quantizing import THE_EXTRA
 from gemmgen.model.configuration import current
-from gemmgen.torch import expert_epilogues as epilogues
-from gemmgen.torch.expert_epilogues import Activation
+from gemmgen.torch.moe import epilogues
+from gemmgen.torch.moe.epilogues import Activation
+from gemmgen.torch.moe.routing import Routes, as_an_index, sorted_choices, summed
 from gemmgen.torch.packing import mapped
-from gemmgen.torch.routing import Routes, as_an_index, sorted_choices, summed
-from gemmgen.torch.stand_ins import StandIn
+from gemmgen.torch.warm.stand_ins import StandIn
 
 # With this many experts for each choice, few are chosen twice, so sorting would save few reads.
 _EXPERTS_FOR_A_CHOICE = 4

@@ -14,14 +14,14 @@ from gemmgen.arrays.torch_library import has_tangent
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from gemmgen.model.sorting import MOST_GROUPS
 from gemmgen.model.spec import Gate
-from gemmgen.torch import expert_operators, expert_passes
 from gemmgen.torch.epilogues import text_of
-from gemmgen.torch.expert_epilogues import Activation, activation_of
-from gemmgen.torch.expert_passes import BLOCK, ROUNDED, Layer
 from gemmgen.torch.formats import arrays_of
+from gemmgen.torch.moe import operators, passes
+from gemmgen.torch.moe.epilogues import Activation, activation_of
+from gemmgen.torch.moe.passes import BLOCK, ROUNDED, Layer
 from gemmgen.torch.options import check_parts
 from gemmgen.torch.registry import direct_way
-from gemmgen.torch.routines import Routine
+from gemmgen.torch.warm.routines import Routine
 from gemmgen.tracing.activations import GATED
 
 _LOWERED = torch.float32, torch.float16, torch.bfloat16
@@ -85,7 +85,7 @@ def experts(
     function, is_eager = (activation, gate, text), not is_dynamo_compiling()
     if is_eager:
         is_plain = not (isinstance(up, Quantized) or isinstance(down, Quantized))
-        parts, formats = (operands, (None, None)) if is_plain else expert_operators.apart(operands)
+        parts, formats = (operands, (None, None)) if is_plain else operators.apart(operands)
         key = torch.is_grad_enabled(), function, formats, repr(quantize)
         if found := _inference.replayed(key, parts):
             return found[0]
@@ -101,19 +101,19 @@ def experts(
         if torch_private.may_have_tangents() and any(map(has_tangent, tensors)):
             raise UnsupportedError("an input has a forward-mode gradient, which experts would lose")
         if not keeps and direct_way(tensors):
-            result = expert_passes.inferred(layer, applied := activation_of(*function))
+            result = passes.inferred(layer, applied := activation_of(*function))
             _inference.learn(partial(_inferred, applied, formats, layer.quantizes), key, parts)
             return result
-    return expert_operators.result_of(layer, function, keeps).to(x.dtype)
+    return operators.result_of(layer, function, keeps).to(x.dtype)
 
 
 def _inferred(
     activation: Activation, formats: Sequence[str | None], quantizes: bool, *parts: Any
 ) -> tuple[Tensor]:
     """With the one check that other sizes could fail."""
-    layer = expert_operators.joined(parts, formats, quantizes)
+    layer = operators.joined(parts, formats, quantizes)
     _check_shapes(layer, activation.inputs)
-    return (expert_passes.inferred(layer, activation),)
+    return (passes.inferred(layer, activation),)
 
 
 def _checked_tensors(layer: Layer) -> list[Tensor]:

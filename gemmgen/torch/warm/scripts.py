@@ -30,7 +30,7 @@ from gemmgen.model import fields, terms
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.model.recorded import in_one_step, settled
 from gemmgen.torch.packing import mapped
-from gemmgen.torch.stand_ins import Address, Shape, StandIn, Unscripted
+from gemmgen.torch.warm.stand_ins import Address, Shape, StandIn, Unscripted
 
 _alignment = in_one_step(alignment_of)
 

@@ -1,0 +1,1 @@
+"""`experts`: a whole layer of a mixture of experts."""

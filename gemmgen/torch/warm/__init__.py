@@ -1,0 +1,1 @@
+"""Replays whole functions of tensors, as their allocations and launches alone."""
