@@ -27,7 +27,7 @@ def stated_by(text: str, given: Given) -> str:
     """The flags that the IR adds to those `given`, which are in one set of terms or the other."""
     if not (line := _LINE.search(text)):
         return "" if terms_of(given) else shlex.join(flags_for(text, given))
-    own = "outright" if re.search(r" --(array|table) ", line[0]) else "blas"
+    own = "outright" if re.search(r" --(array|table) ", line[0]) else "hipblaslt"
     return line[1] or "" if terms_of(given) in ("", own) else ""
 
 

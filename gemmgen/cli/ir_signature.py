@@ -35,7 +35,7 @@ class _Argument(NamedTuple):
 
 
 def flags_for(text: str, given: Given) -> list[str]:
-    """None, if the signature does not say enough."""
+    """The flags that state the IR's operands; none if its signature does not say enough."""
     arguments = [
         _Argument(type_, dict(re.findall(r'gemm\.(\w+) = "(\w*)"', labels)))
         for type_, labels in _ARGUMENT.findall(text)

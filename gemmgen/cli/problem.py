@@ -8,12 +8,13 @@ from msgspec.structs import replace
 from gemmgen.arrays.array import Layout
 from gemmgen.calls.options import Settings, gate_of
 from gemmgen.calls.overlap import check_own_elements
-from gemmgen.cli import blas_flags, operand_flags
-from gemmgen.cli.blas_gradients import factor_sums
-from gemmgen.cli.blas_layout import Stored, stored
-from gemmgen.cli.blas_types import compute_of, types_of
-from gemmgen.cli.block_formats import defaults_for
+from gemmgen.cli import operand_flags
 from gemmgen.cli.flags import Flags, Given
+from gemmgen.cli.hipblaslt.block_formats import defaults_for
+from gemmgen.cli.hipblaslt.gradients import factor_sums
+from gemmgen.cli.hipblaslt.layout import Stored, stored
+from gemmgen.cli.hipblaslt.operands import operands_of, with_epilogue
+from gemmgen.cli.hipblaslt.types import compute_of, types_of
 from gemmgen.cli.quantized_operands import with_checked_blocks
 from gemmgen.cli.sizes import LineShape, shape_of
 from gemmgen.cli.values import activation_of, one_of
@@ -57,10 +58,10 @@ class Line(NamedTuple):
 
 
 def terms_of(given: Given) -> str:
-    """Whether the flags state operands "outright", in "blas" terms, or not at all."""
+    """Whether the flags state operands "outright", in "hipblaslt" terms, or not at all."""
     if any(name in given for name in _OUTRIGHT):
         return "outright"
-    return "blas" if given.keys() - _IN_BOTH.split() else ""
+    return "hipblaslt" if given.keys() - _IN_BOTH.split() else ""
 
 
 def line_from(given: Given) -> Line:
@@ -69,7 +70,7 @@ def line_from(given: Given) -> Line:
     is_outright = terms_of(given) == "outright"
     for name in given.keys() - {*_OUTRIGHT, *_IN_BOTH.split()} if is_outright else ():
         raise ArgumentError(f"with --array or --table, the flag for {name} has no meaning")
-    line = _outright(flags, shape) if is_outright else _in_blas_terms(flags, shape)
+    line = _outright(flags, shape) if is_outright else _in_hipblaslt_terms(flags, shape)
     spec = line.sketch.problem({}).spec
     for name, layout in line.sketch.layouts({}):
         if name in spec.written and isinstance(layout, Layout):
@@ -77,11 +78,11 @@ def line_from(given: Given) -> Line:
     return line._replace(given=given)
 
 
-def _in_blas_terms(flags: Flags, shape: LineShape) -> Line:
+def _in_hipblaslt_terms(flags: Flags, shape: LineShape) -> Line:
     types, settings = types_of(flags), _settings(flags, "clamp")
     layouts = {letter: stored(flags, shape, letter, bool(settings.gate)) for letter in "abcde"}
-    operands = blas_flags.operands_of(flags, shape, types, layouts)
-    operands, settings = blas_flags.with_epilogue(flags, shape, operands, settings)
+    operands = operands_of(flags, shape, types, layouts)
+    operands, settings = with_epilogue(flags, shape, operands, settings)
     conjugates = {f"conj_{x}": layouts[x].transpose == "C" for x in "ab"}
     settings = replace(settings, compute=compute_of(flags, types["product"]), **conjugates)
     sketch = Sketch.of(

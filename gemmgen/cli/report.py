@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from gemmgen.cli.blas_layout import Stored
-from gemmgen.cli.blas_types import types_of
+from gemmgen.cli.hipblaslt.layout import Stored
+from gemmgen.cli.hipblaslt.types import types_of
 from gemmgen.cli.problem import Line
 from gemmgen.cli.values import TYPE_NAMES
 from gemmgen.measure.scratch import Scratch

@@ -89,9 +89,9 @@ def _sources(given: Given) -> list[Source]:
     if "lines" in given and "yaml" in given:
         raise ArgumentError("--from and --yaml cannot both be given")
     if "yaml" in given:
-        from gemmgen.cli.profile_log import cases
+        from gemmgen.cli.yaml.lines import lines_of
 
-        found = list(cases(given["yaml"]))
+        found = lines_of(given["yaml"])
     else:
         found = list(_lines(given["lines"])) if "lines" in given else [("", list)]
     if not found:

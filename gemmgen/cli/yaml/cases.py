@@ -6,8 +6,8 @@ from itertools import islice, product
 from math import prod
 from typing import Any
 
-from gemmgen.cli.yaml_file import Item
-from gemmgen.cli.yaml_keys import FOR_THE_HARNESS, Groups, states_the_problem
+from gemmgen.cli.yaml.file import Item
+from gemmgen.cli.yaml.keys import FOR_THE_HARNESS, Groups, states_the_problem
 from gemmgen.model.errors import ArgumentError
 
 Keys = dict[str, Any]

@@ -3,23 +3,23 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from gemmgen.cli import yaml_cases
-from gemmgen.cli.yaml_file import items_of
-from gemmgen.cli.yaml_keys import words_of
+from gemmgen.cli.yaml.cases import Keys, count, expanded, keys_of
+from gemmgen.cli.yaml.file import items_of
+from gemmgen.cli.yaml.keys import words_of
 from gemmgen.model.errors import ArgumentError
 
 _MOST_CASES = 250_000
 
 
-def cases(path: str) -> list[tuple[str, Callable[[], Sequence[str]]]]:
+def lines_of(path: str) -> list[tuple[str, Callable[[], Sequence[str]]]]:
     """Return where each case is, and what gives its words or raises its fault."""
-    tests: list[tuple[str, yaml_cases.Keys | ArgumentError]] = []
+    tests: list[tuple[str, Keys | ArgumentError]] = []
     total = 0
     # All are counted before any is written out, so that too many are refused at once.
     for item in items_of(path):
         try:
-            keys = yaml_cases.keys_of(item)
-            total += yaml_cases.count(keys)
+            keys = keys_of(item)
+            total += count(keys)
             tests.append((item.place, keys))
         except ArgumentError as error:
             tests.append((item.place, error))
@@ -28,11 +28,11 @@ def cases(path: str) -> list[tuple[str, Callable[[], Sequence[str]]]]:
     return [(place, words) for place, test in tests for words in _distinct(test)]
 
 
-def _distinct(test: yaml_cases.Keys | ArgumentError) -> list[Callable[[], Sequence[str]]]:
+def _distinct(test: Keys | ArgumentError) -> list[Callable[[], Sequence[str]]]:
     if isinstance(test, ArgumentError):
         return [partial(_fail, test)]
     found: dict[object, Callable[[], Sequence[str]]] = {}
-    for case in yaml_cases.expanded(test):
+    for case in expanded(test):
         try:
             words = tuple(words_of(case))
             found[words] = partial(list, words)

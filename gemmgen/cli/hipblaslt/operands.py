@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from gemmgen.calls.options import Settings
 from gemmgen.calls.types import reduced_type
-from gemmgen.cli.blas_gradients import bias_use, has_a_slope
-from gemmgen.cli.blas_layout import Stored, blocks, matrices, row_values, vector
-from gemmgen.cli.block_formats import format_of
 from gemmgen.cli.flags import Flags
+from gemmgen.cli.hipblaslt.block_formats import format_of
+from gemmgen.cli.hipblaslt.gradients import bias_use, has_a_slope
+from gemmgen.cli.hipblaslt.layout import Stored, blocks, matrices, row_values, vector
 from gemmgen.cli.sizes import LineShape
 from gemmgen.cli.values import one_of
 from gemmgen.model.dtypes import UNSIGNED, DType

@@ -1,7 +1,7 @@
 """The types that hipblaslt-bench's flags ask for."""
 
-from gemmgen.cli.block_formats import format_of
 from gemmgen.cli.flags import Flags
+from gemmgen.cli.hipblaslt.block_formats import format_of
 from gemmgen.cli.values import TYPE_NAMES, type_of
 from gemmgen.model.dtypes import FP8, DType
 from gemmgen.model.errors import ArgumentError

@@ -12,7 +12,7 @@ import yaml
 
 from gemmgen.cli.files import text_of
 from gemmgen.cli.log_lines import as_yaml
-from gemmgen.cli.yaml_limits import LimitedLoader
+from gemmgen.cli.yaml.limits import LimitedLoader
 from gemmgen.model.errors import ArgumentError
 
 _MOST_INCLUDES = 100

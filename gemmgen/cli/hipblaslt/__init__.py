@@ -1,0 +1,1 @@
+"""Reads a problem from hipblaslt-bench's own flags."""

@@ -1,0 +1,1 @@
+"""`--yaml`: hipBLASLt's profile logs and files of tests."""
