@@ -13,7 +13,7 @@ from gemmgen.model.quantization import WHOLE
 
 
 def part_view(name: str, quantized: Quantized, part: str) -> Array:
-    """That of its "values", "scales" or "zeros". Each has the whole's shape, in elements."""
+    """Its "values", "scales" or "zeros" as an Array of the whole's shape, in elements."""
     array = view(name, getattr(quantized, part))
     stored, dtype = array.layout.shape, _type_of(name, quantized, part, array.layout.dtype)
     values = stored if part == "values" else view(name, quantized.values).layout.shape
@@ -29,7 +29,7 @@ def part_view(name: str, quantized: Quantized, part: str) -> Array:
 
 
 def part_table(name: str, quantized: Quantized, part: str) -> Table:
-    """Likewise, where the parts are lists or Pointers. A table's sizes count stored elements."""
+    """A part as a Table, where the parts are lists or Pointers. Its sizes count stored elements."""
     table = table_of(name, getattr(quantized, part))
     dtype = _type_of(name, quantized, part, table.dtype)
     return replace(table, dtype=dtype, block=_block_of(quantized, part))

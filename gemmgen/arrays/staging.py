@@ -10,10 +10,10 @@ from gemmgen.runtime import cuda_copies
 
 _LEAST_BYTES, _MOST_STREAMS = 4096, 64
 
-_idle: dict[tuple[type, Device, int], list["Stage"]] = {}
+_idle: dict[tuple[type, Device, int], list["TableBuffer"]] = {}
 
 
-def idle_stages(library: Library, device: Device, stream: int) -> list["Stage"]:
+def idle_buffers(library: Library, device: Device, stream: int) -> list["TableBuffer"]:
     """A call takes one out until it has launched, since other threads may share its stream."""
     key = type(library), device, stream
     if key not in _idle and len(_idle) >= _MOST_STREAMS:
@@ -21,7 +21,7 @@ def idle_stages(library: Library, device: Device, stream: int) -> list["Stage"]:
     return _idle.setdefault(key, [])
 
 
-class Stage:
+class TableBuffer:
     """It serves one stream, whose order keeps each table there until its kernels have ended."""
 
     def __init__(self, library: Library, device: Device, stream: int) -> None:
@@ -36,7 +36,7 @@ class Stage:
             self._longest = cuda_copies.LONGEST_COPY
 
     def put(self, table: bytes) -> int:
-        """Returns its address."""
+        """Copies the table to the device, unless it is there already, and returns its address."""
         if table == self._held:
             return self._address
         library, place = self._library, (self._device, self._stream)

@@ -40,7 +40,7 @@ def build(
 ) -> None:
     """Compile plans into a bundle: a folder that `gemmgen.load` opens, with C that needs no Python.
 
-    Building needs no card, whatever the plans' targets. A build that fails changes nothing.
+    Building needs no GPU, whatever the plans' targets. A build that fails changes nothing.
 
     Args:
         plans: A dict from names, which are C identifiers, to plans. A name may have a list of

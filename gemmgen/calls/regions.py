@@ -68,7 +68,7 @@ def sharing_pair(first: Regions, second: Regions | None = None) -> tuple[int, in
 
 
 def _combs(regions: Regions) -> _Combs:
-    """Of those that are not empty."""
+    """The bounds of the regions that are not empty."""
     rank, element = regions.rows.shape[1] // 2, regions.element
     numbers = np.flatnonzero((regions.rows[:, 1 : 1 + rank] > 0).all(axis=1))
     address, shape, strides = np.split(regions.rows[numbers], [1, 1 + rank], axis=1)

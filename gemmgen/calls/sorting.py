@@ -17,7 +17,7 @@ _MOST_BLOCKS = 64
 
 
 def prepared_sort(ids: DType, choices: int, top: int, groups: int, device: Device) -> Prepared:
-    """It lacks only the addresses that `model/sorting.py` names."""
+    """The sort's kernel, with all its arguments but the addresses that `model/sorting.py` names."""
     target, warps = _chip_of(device)
     check_size("the number of choices", choices)
     is_alone = not device.is_card or bool(choices <= _MOST_CHOICES_ALONE)
@@ -31,6 +31,6 @@ def prepared_sort(ids: DType, choices: int, top: int, groups: int, device: Devic
 
 
 def _chip_of(device: Device) -> tuple[str, int]:
-    """Its target, and the crews in a block."""
+    """The device's target, and the warps in a block of the sort."""
     chip = machine_of(device).chip
     return chip.name, sorting.THREADS // chip.warp_size if isinstance(chip, GpuChip) else 1

@@ -31,7 +31,7 @@ def is_reached(scratch: Scratch, views: Views, name: str) -> np.ndarray:
 
 
 def is_written(scratch: Scratch, views: Views, name: str) -> np.ndarray | bool:
-    """Likewise, for each element of its memory."""
+    """For each element of an output's memory, whether a kernel writes it."""
     operand = scratch.problem.spec[name]
     if not operand.taken:
         return is_reached(scratch, views, name) if "counts" in views else True

@@ -8,7 +8,7 @@ EntrySizes = dict[str, np.ndarray]
 
 
 def uneven_ends(random: np.random.Generator, count: int, total: int) -> np.ndarray:
-    """As a router's are."""
+    """The ends of groups whose sizes are as uneven as a router makes them."""
     return np.cumsum(random.multinomial(total, random.dirichlet(np.full(count, 4.0))))
 
 

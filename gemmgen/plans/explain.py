@@ -39,7 +39,7 @@ def explanation(planned: PlannedCall, prepared: Prepared, held: Sequence[Selecti
 
 
 def types_of(spec: Spec) -> str:
-    """A's, or if either factor is quantized, both's."""
+    """A's type, or both factors' if either is quantized."""
     names = "ab" if spec.quantized else "a"
     return " by ".join("quantized " * (x in spec.quantized) + spec[x].dtype for x in names)
 

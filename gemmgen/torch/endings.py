@@ -34,7 +34,7 @@ class Ending(NamedTuple):
 
     @staticmethod
     def of(call: Product, is_computed: bool) -> "Ending":
-        """Only one that `is_computed` is asked for its `results`."""
+        """A call's Ending. Unless it `is_computed`, it serves only for gradients."""
         gate = call.checked_gate()
         # Past the last offset the sums are zero, which of the activations only sigmoid changes.
         if call.more is None and not (is_computed and call.activation == "sigmoid"):
@@ -66,7 +66,7 @@ class Ending(NamedTuple):
         ]
 
     def values(self, result: int, offered: Sequence[Any], first: torch.dtype) -> Tensor:
-        """What a reduction takes."""
+        """The elements of a reduced result, before they are reduced."""
         found = applied(stages.one_result(self.stage, result), offered, self.wide(first))
         return _as_type(found, self.types[result])
 

@@ -1,4 +1,4 @@
-"""The functions. Dynamo traces through them to the operators."""
+"""The public products. Dynamo traces through them to the operators."""
 
 from typing import Any
 

@@ -26,6 +26,10 @@ from gemmgen.torch.product import Product
 from gemmgen.torch.registry import direct_way, may_record
 from gemmgen.torch.warm.routines import Routine
 
+Multiply = Callable[[Product], Any]
+OfFactors = tuple[Tensor | None, Tensor | None]
+"""A's gradient and B's, each None unless it is needed."""
+
 _direct = Routine()
 
 
@@ -109,12 +113,12 @@ class Outline(NamedTuple):
 
     def _learned(
         self, key: Hashable, needs: Sequence[bool], given: tuple[Tensor, Any, Any, Any]
-    ) -> tuple[Tensor | None, Tensor | None]:
+    ) -> OfFactors:
         """The gradients of plain factors. If nothing watches, the next such call is replayed."""
         if not _is_direct(given):
             return self._of_factors(Product.dispatch, needs, *given, self.alpha, None)
 
-        def of_factors(*arguments: Any) -> tuple[Tensor | None, Tensor | None]:
+        def of_factors(*arguments: Any) -> OfFactors:
             gradient, a, b, offsets, a_shape, b_shape = arguments
             return self._replace(a=a_shape, b=b_shape)._of_factors(
                 operators.computed, needs, gradient, a, b, offsets, self.alpha, None
@@ -126,7 +130,7 @@ class Outline(NamedTuple):
 
     def _of_factors(
         self,
-        multiply: Callable[[Product], Any],
+        multiply: Multiply,
         needs: Sequence[bool],
         gradient: Tensor,
         a: Any,
@@ -134,7 +138,7 @@ class Outline(NamedTuple):
         offsets: Tensor | None,
         alpha: Any,
         more: dict[str, Any] | None,
-    ) -> tuple[Tensor | None, Tensor | None]:
+    ) -> OfFactors:
         compute = self.compute
         if gradient.dtype != self.dtype:
             if self.dtype == torch.float16:
@@ -154,12 +158,8 @@ class Outline(NamedTuple):
         return of_a, torch.real(of_b) if self.real_factor == "b" and of_b is not None else of_b
 
     def _of_a_contraction(
-        self,
-        multiply: Callable[[Product], Any],
-        needs: Sequence[bool],
-        call: Product,
-        gradient: Tensor,
-    ) -> tuple[Tensor | None, Tensor | None]:
+        self, multiply: Multiply, needs: Sequence[bool], call: Product, gradient: Tensor
+    ) -> OfFactors:
         """Each is a contraction too, which lacks the labels that only its own factor has."""
         (a, b), output = terms_of(call.option(SUBSCRIPTS))
 
@@ -172,17 +172,12 @@ class Outline(NamedTuple):
             whole = found[(..., *[slice(None) if x in kept else None for x in own])]
             return self._like(shape, whole.expand(shape))
 
-        return of(a, self.a, b, call.b) if needs[0] else None, of(b, self.b, a, call.a) if needs[
-            1
-        ] else None
+        of_a = of(a, self.a, b, call.b) if needs[0] else None
+        return of_a, of(b, self.b, a, call.a) if needs[1] else None
 
     def _of_matrices(
-        self,
-        multiply: Callable[[Product], Any],
-        needs: Sequence[bool],
-        call: Product,
-        gradient: Tensor,
-    ) -> tuple[Tensor | None, Tensor | None]:
+        self, multiply: Multiply, needs: Sequence[bool], call: Product, gradient: Tensor
+    ) -> OfFactors:
         a, b, offsets = call[:3]
         # A vector is a matrix of one row or column.
         if len(self.b) == 1:
@@ -218,9 +213,7 @@ class Outline(NamedTuple):
                 of_b = self._like(self.b, multiply(Product(x.mT, y, *options)))
         return of_a, of_b
 
-    def _summed(
-        self, shape: tuple[Any, ...], multiply: Callable[[Product], Any], call: Product
-    ) -> Tensor:
+    def _summed(self, shape: tuple[Any, ...], multiply: Multiply, call: Product) -> Tensor:
         """A quantized factor's batch cannot join its rows, so each matrix has its own product."""
         each = multiply(call._replace(out_dtype=torch.float32))
         return self._like(shape, each.sum_to_size(shape if len(shape) > 1 else each.shape[-2:]))
@@ -288,11 +281,13 @@ def _with_batch_in_rows(
         return x.reshape(rows, x.shape[-1]), y.reshape(rows, y.shape[-1])
     padded = (1,) * (len(batch) - len(own)) + tuple(own)
     summed = [i for i, (size, full) in enumerate(zip(padded, batch, strict=True)) if size != full]
-    return (_folded(x, batch, summed), _folded(y, batch, summed)) if summed else (x, y)
+    return (
+        (_joined_to_rows(x, batch, summed), _joined_to_rows(y, batch, summed)) if summed else (x, y)
+    )
 
 
-def _folded(factor: Tensor, batch: torch.Size, summed: list[int]) -> Tensor:
-    """With those batch axes joined to its rows."""
+def _joined_to_rows(factor: Tensor, batch: torch.Size, summed: list[int]) -> Tensor:
+    """The factor, with the `summed` batch axes among its rows."""
     first = len(batch) - len(summed)
     kept = [i for i in range(len(batch)) if i not in summed]
     whole = factor.expand(*batch, -1, -1).permute(*kept, *summed, len(batch), len(batch) + 1)

@@ -32,7 +32,8 @@ _PRIVATE = (
     f"Tensor a, Tensor b, Tensor? offsets, {_OWN}, Tensor[] tensors, SymInt[]? integers,"
     " float[]? reals, str? form"
 )
-_LOWERED = torch.float32, torch.float16, torch.bfloat16
+LOWERED = torch.float32, torch.float16, torch.bfloat16
+"""The types that autocast converts."""
 _DEFAULTS = tuple(Product._field_defaults.values())[1:]
 
 
@@ -141,7 +142,7 @@ def with_lowered_types(device: str, call: Product) -> Product:
     low, (a, b, *rest, _, more) = torch.get_autocast_dtype(device), call
 
     def lowered(x: Any) -> Any:
-        if x.dtype not in _LOWERED:
+        if x.dtype not in LOWERED:
             return x
         return x.to(low) if more is None else with_source(x, source_of(x).to(low))
 

@@ -33,9 +33,8 @@ _ONLY_PLAIN = {
 def product_of(given: tuple[Any, ...], c: Any, options: dict[str, Any]) -> Product:
     """`given` has the first fields of a Product."""
     a, b, offsets, bias, activation, gate, alpha, out_dtype = given
-    for name, value in (("activation", activation), ("gate", gate)):
-        if value is not None and not isinstance(value, str):
-            raise ArgumentTypeError(f"{name} is {value!r}; it must be a name, or None")
+    if activation is not None or gate is not None:
+        check_names(activation, gate)
     if (
         c is None
         and not options
@@ -59,7 +58,7 @@ def product_of(given: tuple[Any, ...], c: Any, options: dict[str, Any]) -> Produ
     for name in ("beta", "scale_a", "scale_b"):
         if name in more:
             more[name] = _value(name, more[name])
-    out_dtype = _read_the_ending(more, 2 if gate and not activation else 1, out_dtype)
+    out_dtype = _read_the_ending(more, sums_taken(activation, gate), out_dtype)
     compute, alpha = more.pop("compute", "strict"), _value("alpha", alpha)
     if not isinstance(compute, str):
         raise ArgumentTypeError(f"compute is {compute!r}; it must be 'strict' or 'tf32'")
@@ -77,6 +76,17 @@ def product_of(given: tuple[Any, ...], c: Any, options: dict[str, Any]) -> Produ
     is_simple = len(more) == 0 and not is_wrapped and isinstance(alpha, NUMBERS)
     own = a, b, offsets, bias, activation, gate, alpha, out_dtype, compute
     return Product(*own, None if is_simple else more)  # type: ignore[arg-type]
+
+
+def check_names(activation: Any, gate: Any) -> None:
+    for name, value in (("activation", activation), ("gate", gate)):
+        if value is not None and not isinstance(value, str):
+            raise ArgumentTypeError(f"{name} is {value!r}; it must be a name, or None")
+
+
+def sums_taken(activation: Any, gate: Any) -> int:
+    """An epilogue's arguments before its extras: both gate and up, or one value."""
+    return 2 if gate and not activation else 1
 
 
 def constant(name: str, describe: Callable[..., Any], *arguments: Any) -> Any:

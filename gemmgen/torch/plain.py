@@ -95,7 +95,7 @@ def _read_options(given: dict[str, Any]) -> int:
     """Puts those that are objects in forms that can be packed. Returns a Product's `outputs`."""
     epilogue, outputs = given.setdefault("epilogue", None), 0
     if epilogue is not None:
-        sums = 2 if given.get("gate") and not given.get("activation") else 1
+        sums = reading.sums_taken(given.get("activation"), given.get("gate"))
         given["epilogue"] = text_of(epilogue, sums + len(given.get("extras") or ()))
         outputs = reading.constant("epilogue", reading.outputs_of, given["epilogue"])
     if outputs:

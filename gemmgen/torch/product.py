@@ -144,7 +144,7 @@ class Product(NamedTuple):
 
     @property
     def label_sizes(self) -> dict[str, Any]:
-        """Those of a contraction."""
+        """The size of each label of a contraction."""
         (a, b), _ = terms_of(self.option(SUBSCRIPTS))
         left, right = (
             dict(zip(a, self.a.shape, strict=True)),
@@ -170,7 +170,7 @@ class Product(NamedTuple):
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        """The result's."""
+        """The shape of a result that is not reduced."""
         whole = self.sums_shape
         has_columns = len(whole) > 0 if self.option(SUBSCRIPTS) else len(self.b.shape) > 1
         is_gated = (self.gate or self.activation in GATED) and has_columns

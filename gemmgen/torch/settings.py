@@ -10,14 +10,14 @@ from gemmgen.model.configuration import Configuration, applied, applying, curren
 
 
 def now() -> str:
-    """Compiled code is compiled again if they have changed."""
+    """The current settings. Compiled code is compiled again if they have changed."""
     if is_dynamo_compiling():
         return torch_private.while_compiling("gemmgen.configure", _now)
     return _now()
 
 
 def of_a_backward_pass() -> str | None:
-    """None outside one, where an operator takes those that hold as it runs."""
+    """The running backward pass's settings, or None for those that hold as an operator runs."""
     return None if applied() is None else _now()
 
 

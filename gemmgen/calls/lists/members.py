@@ -45,7 +45,7 @@ class Member(NamedTuple):
         return geometry[shapes : shapes + length], geometry[strides : strides + length]
 
     def layout(self, geometry: bytes) -> Layout:
-        """Of an array. It claims no alignment."""
+        """The Layout of a member that is an array. It claims no alignment."""
         shape, strides = (memoryview(x).cast("q").tolist() for x in self.own(geometry))
         return Layout(self.dtype, tuple(shape), tuple([x * self.unit for x in strides]), 1)
 
@@ -71,7 +71,7 @@ def members_of(call: Call, given: Sequence[str]) -> list[Member]:
 
 
 def dimensions_of(members: Sequence[Member]) -> list[tuple[Member, int]]:
-    """Those of the lists."""
+    """Each dimension of each member that is a list."""
     return [(x, i) for x in members if x.is_list for i in range(len(x.axes))]
 
 

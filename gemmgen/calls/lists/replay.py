@@ -13,7 +13,7 @@ import numpy as np
 
 from gemmgen.arrays.array import CPU, Device, QuickLibrary
 from gemmgen.arrays.readers import reader_like
-from gemmgen.arrays.staging import Stage, idle_stages
+from gemmgen.arrays.staging import TableBuffer, idle_buffers
 from gemmgen.arrays.table import FIRST_MAPPED_BYTE, STREAM_OF_EACH_THREAD, Table
 from gemmgen.calls.bind import Call
 from gemmgen.calls.decisions import Decisions
@@ -299,17 +299,17 @@ class ListReplay:
     def _launch(self, sized: _Sized, placed: _Placed, values: Values, stream: int) -> None:
         library, device, prepared = self._library, self._device, placed.prepared
         _owner, workspace = workspace_for(prepared, device, library, stream)
-        idle = idle_stages(library, device, stream)
+        idle = idle_buffers(library, device, stream)
         try:
-            stage = idle.pop()
+            buffer = idle.pop()
         except IndexError:
-            stage = Stage(library, device, stream)
+            buffer = TableBuffer(library, device, stream)
         arrays = placed.addresses[: len(self._address_fields)]
         # As text, since 0.0 equals -0.0 and a result can tell them apart.
         numbers = map(repr, self._form.numbers.of(values))
-        key = stream, workspace, stage.put(placed.table), placed.bases, *arrays, *numbers
+        key = stream, workspace, buffer.put(placed.table), placed.bases, *arrays, *numbers
         (sized.launches.get(key) or self._bind(key, sized, values))()
-        idle.append(stage)
+        idle.append(buffer)
 
     def _bind(self, key: Values, sized: _Sized, values: Values) -> Callable[[], None]:
         stream, workspace, table, bases, *arrays = key

@@ -1,11 +1,9 @@
 """An expert's activation, gate and epilogue as one function, and the epilogues made from that."""
 
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from gemmgen.calls.options import settings_of
 from gemmgen.model.errors import ArgumentError
@@ -26,12 +24,6 @@ class Activation(NamedTuple):
     @property
     def inputs(self) -> int:
         return 2 if self.gate else 1
-
-    def parts_of(self, x: Tensor) -> Sequence[Tensor]:
-        """The columns of each input, in the order of the weights."""
-        if self.gate == "interleaved":
-            return x[:, ::2], x[:, 1::2]
-        return tuple(x.tensor_split(self.inputs, 1))
 
 
 @lru_cache(maxsize=256)

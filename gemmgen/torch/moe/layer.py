@@ -19,13 +19,13 @@ from gemmgen.torch.formats import arrays_of
 from gemmgen.torch.moe import operators, passes
 from gemmgen.torch.moe.epilogues import Activation, activation_of
 from gemmgen.torch.moe.passes import BLOCK, ROUNDED, Layer
-from gemmgen.torch.options import check_parts
+from gemmgen.torch.operators import LOWERED
+from gemmgen.torch.options import check_names, check_parts, sums_taken
 from gemmgen.torch.registry import direct_way
 from gemmgen.torch.warm.routines import Routine
 from gemmgen.tracing.activations import GATED
 
-_LOWERED = torch.float32, torch.float16, torch.bfloat16
-_FLOATS = *_LOWERED, torch.float64
+_FLOATS = *LOWERED, torch.float64
 _OPERANDS = Layer._fields[:-1]
 _REQUIRED = _OPERANDS[: _OPERANDS.index("up_bias")]
 _MATRICES = "up", "down"
@@ -78,10 +78,8 @@ def experts(
         tensor([20., 10.])
     """
     operands = x, ids, weights, up, down, up_bias, down_bias, up_scale, down_scale
-    for name, value in (("activation", activation), ("gate", gate)):
-        if value is not None and not isinstance(value, str):
-            raise ArgumentTypeError(f"{name} is {value!r}; it must be a name, or None")
-    text = None if epilogue is None else text_of(epilogue, 2 if gate and not activation else 1)
+    check_names(activation, gate)
+    text = None if epilogue is None else text_of(epilogue, sums_taken(activation, gate))
     function, is_eager = (activation, gate, text), not is_dynamo_compiling()
     if is_eager:
         is_plain = not (isinstance(up, Quantized) or isinstance(down, Quantized))
@@ -110,7 +108,7 @@ def experts(
 def _inferred(
     activation: Activation, formats: Sequence[str | None], quantizes: bool, *parts: Any
 ) -> tuple[Tensor]:
-    """With the one check that other sizes could fail."""
+    """The function that is replayed. It repeats the one check that other sizes could fail."""
     layer = operators.joined(parts, formats, quantizes)
     _check_shapes(layer, activation.inputs)
     return (passes.inferred(layer, activation),)
@@ -149,7 +147,7 @@ def _check_tensor(name: str, value: Any) -> None:
 def _lowered(layer: Layer, low: torch.dtype) -> Layer:
     factors = {"x": layer.x, "up": layer.up, "down": layer.down}.items()
     lowered: dict[str, Any] = {
-        name: y.to(low) for name, y in factors if isinstance(y, Tensor) and y.dtype in _LOWERED
+        name: y.to(low) for name, y in factors if isinstance(y, Tensor) and y.dtype in LOWERED
     }
     fields: dict[str, Any] = dict(zip(Layer._fields, layer, strict=True))
     return Layer(**fields | lowered)

@@ -10,6 +10,7 @@ from gemmgen.arrays.quantized import Quantized
 from gemmgen.arrays.taken import Taken
 from gemmgen.calls.quantizing import THE_EXTRA
 from gemmgen.model.configuration import current
+from gemmgen.torch.elementwise import parts_of
 from gemmgen.torch.moe import epilogues
 from gemmgen.torch.moe.epilogues import Activation
 from gemmgen.torch.moe.routing import Routes, as_an_index, sorted_choices, summed
@@ -44,7 +45,7 @@ class Layer(NamedTuple):
         return Taken(self.weights.reshape(-1, 1), routes.order, 0)
 
     def tokens(self) -> Any:
-        """As the up product takes them."""
+        """`x`, quantized if the layer quantizes its products' inputs."""
         if not self.quantizes:
             return self.x
         x, rounded = self.x, self._unset_rounded(*self.x.shape)
@@ -86,7 +87,7 @@ _ROWS = Quantized(
 
 
 def inferred(layer: Layer, activation: Activation) -> Tensor:
-    """The result alone."""
+    """The forward pass where nothing is kept for a backward one."""
     is_few = layer.ids.numel() * _EXPERTS_FOR_A_CHOICE <= layer.groups
     # The products of single rows take other kernels, and so give other bits.
     if is_few and not current().batch_invariant:
@@ -167,7 +168,7 @@ def backward(
     found, asked = {}, [name in needed for name in ("down", "weights", "up_bias")]
 
     of_inputs = torch.empty_like(kept.inputs)
-    out: list[Any] = [*activation.parts_of(of_inputs)]
+    out: list[Any] = [*parts_of(of_inputs, activation.gate)]
     extras = [weight, *kept.inputs.tensor_split(activation.inputs, 1)]
     if "down" in needed:
         out.append(weighted := x.new_empty(ids.numel(), down.shape[2]))
@@ -176,7 +177,7 @@ def backward(
         out.append(Taken(found["weights"].view(-1), routes.order, 0))
     if "up_bias" in needed:
         found["up_bias"] = x.new_empty(up.shape[:2], dtype=wide)
-        out += activation.parts_of(found["up_bias"])
+        out += parts_of(found["up_bias"], activation.gate)
     if is_rounded := layer.quantizes and "weights" in needed:
         extras.append(_ROWS.with_parts(kept.codes, kept.scales, None).dequantize(x.dtype))
     _transposed(
