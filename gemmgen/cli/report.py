@@ -18,14 +18,17 @@ _OPERATIONS_IN_AN_ACTIVATION = {"relu": 1, "gelu": 9}
 
 def operations(line: Line, scratch: Scratch) -> float:
     problem, spec = scratch.problem, scratch.problem.spec
-    if scratch.entry_sizes:
-        m, n, k = (scratch.entry_sizes[axis].astype(float) for axis in "mnk")
-        results, terms = (m * n).sum(), (m * n * k).sum()
+    if spec["a"].storage == "table":
+        results = _volume(scratch.entry_sizes, "mn")
+        terms = _volume(scratch.member_sizes, "mnk")
     else:
         results = np.prod(list(problem.shape("d").values()), dtype=float)
-        terms = (
-            results * problem.shape("a")["k"] / (max(problem.count, 1) if spec.split == "k" else 1)
-        )
+        if counts := scratch.regions.get("counts"):
+            rows = counts.views(scratch.memory["counts"])[0].sum()
+            results *= rows / max(problem.count * problem.whole_length, 1)
+        # Groups that cut k share it, and a problem that adds up products has one for each.
+        depths = 1 if spec.split == "k" else problem.products
+        terms = results * problem.shape("a")["k"] * depths / max(problem.count, 1)
     activating = _OPERATIONS_IN_AN_ACTIVATION.get(line.flags.activation, 0)
     return float(2 * spec.real_products * terms + activating * results)
 
@@ -100,6 +103,11 @@ def columns(
 def csv_lines(found: Mapping[str, object]) -> list[str]:
     row = (f"{x:g}" if isinstance(x, float) else str(x).replace(" ", "") for x in found.values())
     return ["[0]:" + ",".join(found), "    " + ",".join(row)]
+
+
+def _volume(sizes: Mapping[str, np.ndarray], axes: str) -> float:
+    """The sum, over a table's entries, of the product of their sizes along the axes."""
+    return float(np.prod([sizes[axis] for axis in axes], 0, dtype=float).sum())
 
 
 def _stored(operand: Matrices) -> Stored:

@@ -56,7 +56,7 @@ class Scratch:
         # Millions of problems have as many sizes, so the room for those is checked first.
         _check_room(max(problem.count, problem.products) * DType.INT64.size * len(self.tables))
         self.ends = self._ends() if problem.spec.packed_axis or problem.spec.has_segments else None
-        self.entry_sizes = self._member_sizes = self._entry_sizes(False) if self.tables else {}
+        self.entry_sizes = self.member_sizes = self._entry_sizes(False) if self.tables else {}
         if self.tables and problem.spec.has_segments:
             self._size_members()
         self.regions = {
@@ -87,11 +87,11 @@ class Scratch:
         return int(self._sizes_of(self.problem.spec[name])[axis][problem]) * (2 if is_gated else 1)
 
     def _sizes_of(self, table: Operand) -> EntrySizes:
-        return self._member_sizes if table.is_of_a_factor else self.entry_sizes
+        return self.member_sizes if table.is_of_a_factor else self.entry_sizes
 
     def _size_members(self) -> None:
         """The products' shapes follow the segments', unless the line states them."""
-        self._member_sizes = members = self._entry_sizes(True)
+        self.member_sizes = members = self._entry_sizes(True)
         stated = {x: self.tables[y].shape["mn".index(x)] for x, y in zip("mn", "ab", strict=True)}
         if self.problem.spec.mode == "array" or not self.problem.count:
             return
