@@ -17,7 +17,14 @@ from gemmgen.targets.families import FAMILIES
 from tests.support.programs import run_script
 
 ROOT = Path(__file__).parent.parent
-FLOORS = ["model", "dialects", "passes", "targets"]
+# From the bottom of the table in docs/architecture.md.
+FLOORS = (
+    *("model", "dialects", "passes", "targets", "tracing", "compiler", "runtime", "formats"),
+    *("store", "records", "cache", "arrays", "calls", "sketches", "log", "api", "measure", "plans"),
+    *("bundles", "jax", "torch", "transformers", "cli"),
+)
+# The version, and what Dynamo traces in place of the plain calls.
+EXCEPTIONS = {"cli": ("gemmgen.__version__.",), "api": ("gemmgen.torch.",)}
 TARGETS = ROOT / "gemmgen/targets"
 CHOOSING = ("gemmgen.targets.heuristics.", "gemmgen.targets.costs.")
 
@@ -34,11 +41,31 @@ def imports(path):
 @pytest.mark.parametrize("floor", FLOORS)
 def test_imports_run_down(floor):
     allowed = tuple(f"gemmgen.{name}." for name in FLOORS[: FLOORS.index(floor) + 1])
-    paths = list((ROOT / "gemmgen" / floor).rglob("*.py"))
+    allowed += EXCEPTIONS.get(floor, ())
+    paths = [*(ROOT / "gemmgen" / floor).rglob("*.py"), *ROOT.glob(f"gemmgen/{floor}.py")]
     assert paths
     for path in paths:
         for name in imports(path):
             assert not name.startswith("gemmgen") or name.startswith(allowed), (path, name)
+
+
+def test_every_module_has_a_floor():
+    assert {x.stem for x in ROOT.glob("gemmgen/[a-z]*")} == {*FLOORS, "py"}
+
+
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
+        for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose_of(page)):
+            name, _, anchor = link.partition("#")
+            target = page.parent / name if name else page
+            assert target.exists(), (page, link)
+            headings = re.findall(r"^#+ (.*)", prose_of(target), re.M) if anchor else [""]
+            anchors = [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings]
+            assert anchor in anchors, (page, link)
 
 
 def test_no_lowering_or_geometry_imports_a_heuristic_or_a_cost():
