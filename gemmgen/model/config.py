@@ -1,11 +1,6 @@
-"""A configuration: the kernel family, its tile and the parts it is made of.
+"""A configuration: the kernel family, its tile and the parts it is made of."""
 
-Each says whether it is `sliced`, `wide` or `scaled`, and which factors are `repacked`. A family
-that lacks such a part says so in a class variable, which is not stored. One that is `scaled`
-multiplies the codes of two 8-bit factors, and applies their blocks' scales to the sums.
-"""
-
-from typing import ClassVar, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -24,7 +19,18 @@ class Tile(NamedTuple):
         return f"{self.m}x{self.n}x{self.k}"
 
 
-class CpuConfig(Struct, frozen=True, tag="cpu"):
+class _Parts(Struct, frozen=True):
+    """What shared code asks of every configuration. A family that has such a part makes it a field.
+
+    One that is `scaled` multiplies the codes of two 8-bit factors, and applies their blocks' scales
+    to the sums. These defaults have no annotations, so that they are no fields.
+    """
+
+    sliced = wide = scaled = False
+    repacked = ""
+
+
+class CpuConfig(_Parts, frozen=True, tag="cpu"):
     """Packed register tiles inside a tile that is sized for the cache.
 
     With `sliced`, several threads share each tile's sum along k. With `wide`, int8's sums have 64
@@ -36,15 +42,12 @@ class CpuConfig(Struct, frozen=True, tag="cpu"):
     wide: bool = False
     atom: str = ""
 
-    repacked: ClassVar[str] = ""
-    scaled: ClassVar[bool] = False
-
     def __str__(self) -> str:
         atom = f"-{self.atom}" * bool(self.atom)
         return f"cpu-{self.tile}{atom}" + "-sliced" * self.sliced + "-wide" * self.wide
 
 
-class TinyCpuConfig(Struct, frozen=True, tag="cpu-tiny"):
+class TinyCpuConfig(_Parts, frozen=True, tag="cpu-tiny"):
     """The tile is a whole problem, or with `in_strips` some of its rows.
 
     With several `lanes`, a vector holds one element of that many problems, and the `adjacent`
@@ -56,31 +59,21 @@ class TinyCpuConfig(Struct, frozen=True, tag="cpu-tiny"):
     adjacent: tuple[str, ...] = ()
     in_strips: bool = False
 
-    sliced: ClassVar[bool] = False
-    wide: ClassVar[bool] = False
-    repacked: ClassVar[str] = ""
-    scaled: ClassVar[bool] = False
-
     def __str__(self) -> str:
         lanes = f"-{self.lanes}lanes" * (self.lanes > 1)
         return f"cpu-tiny-{self.tile}{lanes}" + "-strips" * self.in_strips
 
 
-class SmallCpuConfig(Struct, frozen=True, tag="cpu-small"):
+class SmallCpuConfig(_Parts, frozen=True, tag="cpu-small"):
     """A worker takes whole problems of any size, and reads their factors in place."""
 
     tile: Tile
-
-    sliced: ClassVar[bool] = False
-    wide: ClassVar[bool] = False
-    repacked: ClassVar[str] = ""
-    scaled: ClassVar[bool] = False
 
     def __str__(self) -> str:
         return f"cpu-small-{self.tile}"
 
 
-class HopperConfig(Struct, frozen=True, tag="hopper"):
+class HopperConfig(_Parts, frozen=True, tag="hopper"):
     """TMA loads into a ring of up to `stages` steps, and wgmma.
 
     The two consumer warpgroups share each tile (cooperative) or take tiles in turn (pingpong).
@@ -106,8 +99,6 @@ class HopperConfig(Struct, frozen=True, tag="hopper"):
     loads_inputs: bool = False
     scaled: bool = False
 
-    wide: ClassVar[bool] = False
-
     def __str__(self) -> str:
         return (
             f"hopper-{self.tile}-{self.stages}-{self.consumers}-{self.storer}"
@@ -121,7 +112,7 @@ class HopperConfig(Struct, frozen=True, tag="hopper"):
         )
 
 
-class StagedConfig(Struct, frozen=True, tag="staged"):
+class StagedConfig(_Parts, frozen=True, tag="staged"):
     """Copies into a ring of up to `stages` steps, shared by `warps` warps down and across.
 
     A's and B's rows start on multiples of `alignments` bytes, once the `repacked` ones are in the
@@ -172,7 +163,7 @@ class Run(NamedTuple):
     is_common: bool
 
 
-class TinyConfig(Struct, frozen=True, tag="tiny"):
+class TinyConfig(_Parts, frozen=True, tag="tiny"):
     """A block takes a tile of each of `problems` problems, and a thread `thread_tile` (m by n).
 
     The tile spans the `exact` axes. `inner_batch` is the size of the second of two batch axes,
@@ -187,16 +178,12 @@ class TinyConfig(Struct, frozen=True, tag="tiny"):
     runs: tuple[Run, ...]
     sliced: bool = False
 
-    wide: ClassVar[bool] = False
-    repacked: ClassVar[str] = ""
-    scaled: ClassVar[bool] = False
-
     def __str__(self) -> str:
         each = "x".join(map(str, self.thread_tile))
         return f"tiny-{self.tile}-{self.problems}problems-{each}" + "-sliced" * self.sliced
 
 
-class DotsConfig(Struct, frozen=True, tag="dots"):
+class DotsConfig(_Parts, frozen=True, tag="dots"):
     """Threads share a small tile's sum along k, and each takes `tile.k` terms at a time.
 
     A load of A or B takes `widths` bytes. With `sliced`, several blocks share each sum. With
@@ -208,22 +195,15 @@ class DotsConfig(Struct, frozen=True, tag="dots"):
     sliced: bool = False
     wide: bool = False
 
-    repacked: ClassVar[str] = ""
-    scaled: ClassVar[bool] = False
-
     def __str__(self) -> str:
         widths = ",".join(map(str, self.widths))
         return f"dots-{self.tile}-loads{widths}" + "-sliced" * self.sliced + "-wide" * self.wide
 
 
-class StreamedConfig(Struct, frozen=True, tag="streamed"):
+class StreamedConfig(_Parts, frozen=True, tag="streamed"):
     """A warp takes a tile of one row, and loads `tile.k` rows of B at a time."""
 
     tile: Tile
-    sliced: ClassVar[bool] = False
-    wide: ClassVar[bool] = False
-    repacked: ClassVar[str] = ""
-    scaled: ClassVar[bool] = False
 
     def __str__(self) -> str:
         return f"streamed-{self.tile}"
