@@ -30,7 +30,7 @@ _NANOSECONDS_AWAKE, _NANOSECONDS_UNYIELDING, _SPINS_BETWEEN_CLOCKS = 100_000, 20
 # A helper also stays awake while the call lasts. Otherwise, calls that began with no helpers would
 # stay too long for any to be awake at the next.
 _NANOSECONDS_IN_A_CALL = 2_000_000
-_WOKEN_BY_EACH = 2  # A wake-up takes microseconds, so those who are woken pass it on.
+_WOKEN_BY_EACH = 4  # A wake-up takes microseconds, so those who are woken pass it on.
 _FUTEX_WAIT, _FUTEX_WAKE, _MONOTONIC_CLOCK = 128, 129, 1
 _FUTEX = {"x86_64": 202, "aarch64": 98}
 _CONSTANTS_IN_A_DISPATCH, _STATE_BYTES, _CORE_SET_BYTES = 24, 128, 128
@@ -129,7 +129,8 @@ class Launcher:
 
     def _join(self, ticket: Pointer) -> None:
         with when(~_acquire(ticket).equals(_IDLE)):
-            self._spin(lambda: _acquire(ticket).equals(_IDLE), lambda: Int.of(0, 1))
+            # A helper's last tile may well take less time than a caller's wake-up would.
+            self._spin(lambda: _acquire(ticket).equals(_IDLE), lambda: Int.of(1, 1))
             with when(_acquire(ticket).equals(_RUNNING)):
                 _replace(ticket, _RUNNING, _AWAITED)
             with repeat_while(lambda: ~_acquire(ticket).equals(_IDLE)):

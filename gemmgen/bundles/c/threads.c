@@ -165,6 +165,11 @@ static inline int gg_spin(unsigned steps, int64_t *deadline) {
   return gg_nanoseconds() < *deadline;
 }
 
+static int gg_may_stay_awake(int64_t deadline) {
+  return atomic_load(&gg_pool.is_taken) &&
+         gg_nanoseconds() < deadline + GG_MORE_NANOSECONDS_IN_A_CALL;
+}
+
 static int gg_change_state(gg_helper *helper, int before, int after) {
   return atomic_load(&helper->state) == before &&
          atomic_compare_exchange_strong(&helper->state, &before, after);
@@ -190,9 +195,7 @@ static void *gg_help(void *helper) {
     if (!gg_take_turn(own)) {
       if (gg_spin(steps, &deadline)) continue;
       /* One that woke too late for its turn would otherwise be asleep again for the next call's. */
-      if (atomic_load(&gg_pool.is_taken) &&
-          gg_nanoseconds() < deadline + GG_MORE_NANOSECONDS_IN_A_CALL)
-        continue;
+      if (gg_may_stay_awake(deadline)) continue;
       gg_change_state(own, GG_IDLE, GG_ASLEEP);
       gg_futex(&own->state, GG_FUTEX_WAIT, GG_ASLEEP);
     }
@@ -203,7 +206,8 @@ static void *gg_help(void *helper) {
 
 static void gg_await_helpers(void) {
   int64_t deadline = 0;
-  for (unsigned steps = 1; gg_spin(steps, &deadline); steps++)
+  /* A helper's last tile may well take less time than the caller's wake-up would. */
+  for (unsigned steps = 1; gg_spin(steps, &deadline) || gg_may_stay_awake(deadline); steps++)
     if (!atomic_load(&gg_pool.unfinished)) return;
   atomic_store(&gg_pool.is_awaited, 1);
   for (int left; (left = atomic_load(&gg_pool.unfinished));)
