@@ -16,7 +16,7 @@ from gemmgen.targets.parts.geometry import has_uneven_sizes, slices_among, tile_
 # Rows down, columns across, and one part's bytes along k. The widest packed factor, 256 KiB, stays
 # in L2. The first tile's buffers fit on the stack, so it needs no workspace.
 TILES = ((48, 64, 512), (132, 128, 1024), (264, 256, 1024), (528, 256, 1024))
-TILES_OF_AMX = ((64, 64, 512), (128, 128, 1024), (256, 256, 1024), (512, 256, 1024))
+TILES_OF_AMX = ((64, 64, 512), (128, 128, 1024), (256, 256, 2048), (512, 256, 1024))
 TURN = 4  # The steps of k, or its words, that the innermost loop unrolls.
 FEW_ROWS = 4  # A tile of so many packs nothing. They share the widening of a quantized factor.
 STACK_BUDGET = 104 * 1024  # A caller's thread, or one of IREE's runtime, may have only 128 KiB.

@@ -5,7 +5,7 @@ arithmetic and the arithmetic for memory. Listing the cache lines first leaves t
 one pointer to keep, whatever the operands' shapes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import IntVariable, loop, on_stack
@@ -19,8 +19,6 @@ from gemmgen.targets.parts.steps import depth_left
 _WORD = 8
 _REGION = 4 * _WORD
 """The bytes that describe an operand: a start, a pitch, a number of rows, and the bytes in each."""
-# About the rate at which one core can read memory. A turn of AMX's is the longer.
-_MOST_REQUESTS_IN_A_TURN, _MOST_WITH_TILES = 6, 16
 
 
 class Lookahead:
@@ -30,7 +28,7 @@ class Lookahead:
         self._accesses, self.capacity = self.accesses(program), capacity
         self._regions = on_stack(types.integer(8), len(self._accesses) * _REGION, _WORD)
         self._start, self._limit = lines.address(), lines.address() + capacity * _WORD
-        self._next, self._end = IntVariable(0), IntVariable(0)
+        self._next, self._end, self._share = (IntVariable(0) for _ in range(3))
 
     @staticmethod
     def accesses(program: TileProgram) -> list[Access]:
@@ -89,20 +87,17 @@ class Lookahead:
                 _line_at(first + offset).prefetch(level=1)
             self._next.set((first + batch * _WORD).at_most(self._end.get()))
 
-    def spread(self, turns: Int, has_tiles: bool) -> Callable[[], None]:
-        """A function that prefetches one turn's share. Requests in a burst would fill the core's
-        queue of misses, and stall the loads that the arithmetic waits for."""
+    def spread(self, turns: Int, most: int) -> None:
+        """Share out the lines, at `most` so many to a turn. Requests in a burst would fill the
+        core's queue of misses, and stall the loads that the arithmetic waits for."""
         lines = (self._end.get() - self._start) // _WORD
-        most = _MOST_WITH_TILES if has_tiles else _MOST_REQUESTS_IN_A_TURN
-        share = lines.divided_up(turns.at_least(1)).at_most(most) * _WORD
+        self._share.set(lines.divided_up(turns.at_least(1)).at_most(most) * _WORD)
 
-        def take_turn() -> None:
-            first = self._next.get()
-            self._next.set((first + share).at_most(self._end.get()))
-            with loop(first, self._next.get(), _WORD) as entry:
-                _line_at(entry).prefetch(level=2)
-
-        return take_turn
+    def take_turn(self) -> None:
+        first = self._next.get()
+        self._next.set((first + self._share.get()).at_most(self._end.get()))
+        with loop(first, self._next.get(), _WORD) as entry:
+            _line_at(entry).prefetch(level=2)
 
     def _room(self) -> Int:
         return (self._limit - self._end.get()) // _WORD

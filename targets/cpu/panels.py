@@ -29,11 +29,13 @@ def pack_across(factor: Factor, blocking: Blocking, buffer: Pointer) -> None:
     pack(Words(factor, atom, atom.is_offset), panels, lanes, buffer)
 
 
-def pack_down(factor: Factor, blocking: Blocking, height: int, buffer: Pointer) -> None:
-    """`height` is the tile's."""
+def pack_down(factor: Factor, blocking: Blocking, height: int, buffer: Pointer, top: Int) -> None:
+    """The buffer has room for `height` rows. Only AMX's may start below the tile's top."""
     atom = blocking.atom
     if atom and blocking.has_tiles:
-        pack(Turned(Words(factor, atom)), blocking.turned_panels(height), blocking.lanes, buffer)
+        rows = (factor.size(factor.axis) - top).at_most(height)
+        turned = Turned(Words(factor, atom), top, rows)
+        pack(turned, blocking.turned_panels(height), blocking.lanes, buffer)
         return
     source = Words(factor, atom) if atom else factor
     pack(source, blocking.down_panels, blocking.lanes, buffer)

@@ -33,11 +33,15 @@ class Scratch:
             access: self._reserve(blocking.across_panels.bytes_for(across))
             for access in program.factors(program.across)
         }
-        for access in program.factors(program.down):
+        downs = program.factors(program.down)
+        self.has_bands = blocking.has_tiles and all(x.stored.unit_axis == "k" for x in downs)
+        """Whether the down factor is packed a register tile's rows at a time."""
+        self.packed_rows = blocking.rows if self.has_bands else down
+        for access in downs:
             # Rows that are contiguous along k are broadcast from where they lie.
             is_plain = access.dtype == dtype and not (access.operand.taken or access.widening)
             if access.stored.unit_axis != "k" or not is_plain:
-                self.packed[access] = self._reserve(blocking.down_bytes(down))
+                self.packed[access] = self._reserve(blocking.down_bytes(self.packed_rows))
         self.sums = [self._reserve(blocking.sums_bytes(down, across)) for _ in program.products]
         # A register tile of each product's initial value, so that a first step is like any other.
         self.initial = [self._reserve(blocking.register_tile_bytes) for _ in program.products]

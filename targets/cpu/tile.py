@@ -1,13 +1,13 @@
 """One output tile on one thread: pack, multiply by register tiles, then the epilogue."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 from iree.compiler import ir
 
 from gemmgen.dialects import types, vectors
-from gemmgen.dialects.control import either, loop, on_stack, when
+from gemmgen.dialects.control import IntVariable, either, loop, on_stack, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.passes.tile_program import Access
 from gemmgen.targets.cpu.factor import Factor
@@ -25,13 +25,17 @@ from gemmgen.targets.parts.steps import Steps, depth_left
 NextTile = Callable[[], AbstractContextManager[Scope]]
 """Claims the next tile, and enters a branch in which it exists."""
 
+# The cache lines to prefetch in a turn, as a rule and at most. That is about the rate at which one
+# core can read memory. A turn of AMX's is the longer.
+_REQUESTS, _REQUESTS_WITH_TILES = (3, 6), (4, 16)
+_MOST_ROWS_REQUESTED = 8  # Each takes an integer register.
+
 
 class _Step(NamedTuple):
     factors: dict[Access, Factor]
     depth: Int
     is_resumed: Int
     is_last: Int
-    take_turn: Callable[[], None]
 
 
 class TileEmitter:
@@ -43,6 +47,9 @@ class TileEmitter:
         self._outputs = TileOutputs(scope)
         self._finishes_directly = is_short(self._program) and not self._blocking.has_tiles
         self._ahead = Lookahead(self._program, memory + scratch.lines, scratch.capacity)
+        self._requests, self._most_requests = (
+            _REQUESTS_WITH_TILES if self._blocking.has_tiles else _REQUESTS
+        )
 
     def emit(self, next_tile: NextTile) -> None:
         self._sum(None, next_tile)
@@ -55,7 +62,10 @@ class TileEmitter:
         """Add the slices' sums and finish the tile. Each slice's scratch follows the last's."""
         blocking, offsets = self._blocking, self._scratch.sums
         type_ = types.lanes(blocking.lanes, types.element(self._program.sums_dtype))
-        with self._each_register_tile() as (row, column):
+        with (
+            loop(0, self._rows, blocking.rows) as row,
+            loop(0, self._columns, blocking.columns) as column,
+        ):
             with loop(0, blocking.register_tile_bytes, blocking.register_bytes) as byte:
                 own = self._memory + self._saved(row, column) + byte
 
@@ -81,21 +91,60 @@ class TileEmitter:
             factors = self._pack_factors(here, depth)
             is_last = number + 1 >= count if next_tile else Int.of(0, 1)
             along_k.advance()
-            self._look_ahead(along_k.here(), is_last, next_tile)
-            take_turn = self._ahead.spread(self._turns(depth), blocking.has_tiles)
-            step = _Step(factors, depth, number > 0, is_last, take_turn)
-            with self._each_register_tile() as (row, column):
-                self._prefetch(step, row, column)
-                is_direct = is_last & self._is_whole(row, column) & int(self._finishes_directly)
-                self._multiply(step, row, column, is_direct)
-                if next_tile:
-                    with when(is_last & ~is_direct):
-                        self._finish(row, column)
+            step = _Step(factors, depth, number > 0, is_last)
+            middle = is_last.select(self._latest_claim(depth), 0)
+            # The rows before the lookahead and those after it share their code.
+            with loop(0, 2) as half:
+                with when(half.equals(1)):
+                    self._look_ahead(along_k.here(), is_last, next_tile)
+                    turns = (self._rows - middle).divided_up(blocking.rows) * self._turns(depth)
+                    self._ahead.spread(turns, self._most_requests)
+                bottom = half.equals(0).select(middle, self._rows)
+                with loop(half * middle, bottom, blocking.rows) as row:
+                    self._sum_row(step, row, finishes=bool(next_tile))
+
+    def _sum_row(self, step: _Step, row: Int, finishes: bool) -> None:
+        """A row of register tiles."""
+        if self._scratch.has_bands:
+            self._pack_down(step.factors, row)
+        with loop(0, self._columns, self._blocking.columns) as column:
+            self._prefetch(step, row, column)
+            is_direct = step.is_last & self._is_whole(row, column) & int(self._finishes_directly)
+            self._multiply(step, row, column, is_direct)
+            if finishes:
+                with when(step.is_last & ~is_direct):
+                    self._finish(row, column)
 
     def _turns(self, depth: Int) -> Int:
-        blocking = self._blocking
-        count = self._rows.divided_up(blocking.rows) * self._columns.divided_up(blocking.columns)
-        return count * len(self._program.products) * depth.divided_up(blocking.turn_depth)
+        """Those of one row of register tiles."""
+        count = self._columns.divided_up(self._blocking.columns) * len(self._program.products)
+        return count * depth.divided_up(self._blocking.turn_depth)
+
+    def _latest_claim(self, depth: Int) -> Int:
+        """The last row that leaves time to prefetch the next tile. A thread that claims one sooner
+        may keep it from a thread that is idle."""
+        rows, lines = self._blocking.rows, (self._turns(depth) * self._requests).at_least(1)
+        needed = Int.of(self._scratch.capacity).divided_up(lines)
+        return (self._rows.divided_up(rows) - needed).at_least(0) * rows
+
+    def _turn_taker(self, step: _Step, top: Int, left: Int) -> Callable[[], None]:
+        """With bands, each register tile also asks for its share of the next band's rows."""
+        program, blocking = self._program, self._blocking
+        if not self._scratch.has_bands:
+            return self._ahead.take_turn
+        factor = step.factors[program.factors(program.down)[0]]
+        count = -(-blocking.rows * blocking.columns // program.tile[program.across])
+        count = min(count, _MOST_ROWS_REQUESTED)
+        first = top + blocking.rows + left // blocking.columns * count
+        starts, offset = [factor.at(first + i, Int.of(0)) for i in range(count)], IntVariable(0)
+
+        def take_turn() -> None:
+            self._ahead.take_turn()
+            for start in starts:
+                (start + offset.get()).prefetch(level=2)
+            offset.set(offset.get() + CACHE_LINE)
+
+        return take_turn
 
     def _prefetch(self, step: _Step, top: Int, left: Int) -> None:
         """Ask for rows of the tile, which are too short for the hardware to get ahead of."""
@@ -129,14 +178,6 @@ class TileEmitter:
             self._ahead.expect(following)
         self._ahead.list_lines()
 
-    @contextmanager
-    def _each_register_tile(self) -> Iterator[tuple[Int, Int]]:
-        with (
-            loop(0, self._rows, self._blocking.rows) as row,
-            loop(0, self._columns, self._blocking.columns) as column,
-        ):
-            yield row, column
-
     def _saved(self, row: Int, column: Int) -> Int:
         """Where a register tile's sums lie among a product's."""
         blocking = self._blocking
@@ -145,15 +186,23 @@ class TileEmitter:
         return number * blocking.register_tile_bytes
 
     def _pack_factors(self, step: Scope, depth: Int) -> dict[Access, Factor]:
-        program, blocking, factors = self._program, self._blocking, {}
-        for axis in (program.down, program.across):
-            for access in program.factors(axis):
-                factor = factors[access] = Factor.of(step, access, axis, depth)
-                if axis == program.across:
-                    pack_across(factor, blocking, self._packed(access))
-                elif access in self._scratch.packed:
-                    pack_down(factor, blocking, program.tile[axis], self._packed(access))
+        program = self._program
+        factors = {
+            access: Factor.of(step, access, axis, depth)
+            for axis in (program.down, program.across)
+            for access in program.factors(axis)
+        }
+        if not self._scratch.has_bands:
+            self._pack_down(factors, Int.of(0))
+        for access in program.factors(program.across):
+            pack_across(factors[access], self._blocking, self._packed(access))
         return factors
+
+    def _pack_down(self, factors: dict[Access, Factor], top: Int) -> None:
+        height = self._scratch.packed_rows
+        for access in self._program.factors(self._program.down):
+            if access in self._scratch.packed:
+                pack_down(factors[access], self._blocking, height, self._packed(access), top)
 
     def _multiply(self, step: _Step, row: Int, column: Int, is_direct: Int) -> None:
         program, blocking = self._program, self._blocking
@@ -163,6 +212,7 @@ class TileEmitter:
             [x.factor(y) for x in program.products] for y in (program.down, program.across)
         )
         each = [self._rows_of(x, step.factors[x], row) for x in downs]
+        take_turn = self._turn_taker(step, row, column)
         # The products differ only in their addresses, so they share their code.
         with loop(0, len(program.products)) as number:
             starts = zip(*([x.address() for x in own.starts] for own in each), strict=True)
@@ -176,7 +226,7 @@ class TileEmitter:
             for width in range(1, blocking.vectors + 1):
                 with when(needed.equals(width)):
                     registers = register_tile(blocking, width, types.element(program.sums_dtype))
-                    registers.add_step(rows, columns, step.depth, earlier, step.take_turn)
+                    registers.add_step(rows, columns, step.depth, earlier, take_turn)
                     direct, by_scratch = either(is_direct & int(width == blocking.vectors))
                     with direct:
                         if self._finishes_directly and width == blocking.vectors:
@@ -195,8 +245,8 @@ class TileEmitter:
         if access not in self._scratch.packed:
             starts = [factor.at(row + i, Int.of(0)) for i in range(self._blocking.rows)]
             return Rows(starts, access.stored.dtype.size)
-        height = self._program.tile[self._program.down]
-        return packed_rows(self._blocking, height, self._packed(access), row)
+        top = Int.of(0) if self._scratch.has_bands else row
+        return packed_rows(self._blocking, self._scratch.packed_rows, self._packed(access), top)
 
     def _finish(self, top: Int, left: Int) -> None:
         """A quantized output waits for the last register tile across, to have whole blocks."""

@@ -69,9 +69,12 @@ class Words:
 
 @dataclass(frozen=True)
 class Turned:
-    """Words whose axes have traded names, so that a panel's rows run along k."""
+    """So many `rows` of words from the `top`. Their axes have traded names, so that a panel's rows
+    run along k."""
 
     words: Words
+    top: Int
+    rows: Int
 
     @property
     def axis(self) -> str:
@@ -82,21 +85,21 @@ class Turned:
         return self._other(self.words.unit_axis or self.axis)
 
     def size(self, axis: str) -> Int:
-        return self.words.size(self._other(axis))
+        return self.rows if axis == "k" else self.words.size("k")
 
     def uncut(self, axis: str) -> Int:
-        return self.words.uncut(self._other(axis))
+        return self.rows if axis == "k" else self.words.uncut("k")
 
     def spacing(self, axis: str) -> Int | int:
         return self.words.spacing(self._other(axis))
 
     def prefetch(self, position: Int, k: Int, offset: Int | int = 0) -> None:
-        self.words.prefetch(k, position, offset)
+        self.words.prefetch(self.top + k, position, offset)
 
     def run(
         self, axis: str, position: Int, k: Int, count: int, scalar: ir.Type, is_cut: bool = False
     ) -> ir.Value:
-        return self.words.run(self._other(axis), k, position, count, scalar, is_cut)
+        return self.words.run(self._other(axis), self.top + k, position, count, scalar, is_cut)
 
     def _other(self, axis: str) -> str:
         return self.axis if axis == "k" else "k"

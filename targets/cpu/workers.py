@@ -78,7 +78,7 @@ def _claim_whole_tiles(scope: Scope, chip: CpuChip, worker: Int, atom: Atom | No
 
 
 def _claim_packed_tiles(scope: Scope, scratch: Scratch, worker: Int, walker: Walker) -> Workspace:
-    """Run packed tiles. Each claims the next before its last step, to prefetch its operands."""
+    """Run packed tiles. Each claims the next in its last step, to prefetch its operands."""
     claims = Claims(scope, worker)
     workspace = Workspace(per_worker=0 if scratch.size <= STACK_BUDGET else scratch.size)
     if workspace.per_worker:
