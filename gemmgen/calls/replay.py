@@ -103,7 +103,10 @@ class Replay:
         self._bound = binder_on(device)
         self._address_fields = list(map(fields.address, names))
         self._outputs = call.problem.spec.written
-        self._given = [i for i, x in enumerate(form.arrays.names) if x in self._outputs]
+        self._given, self._given_tables = (
+            [i for i, x in enumerate(each.names) if x in self._outputs]
+            for each in (form.arrays, form.pointers)
+        )
 
         tables = [x for x in operands.values() if isinstance(x, Table)]
         self._homes = {x.home for x in tables}
@@ -193,12 +196,12 @@ class Replay:
     def _launch_with_tables(
         self, launch: Callable[[], None], pointers: Values, stream: int
     ) -> None:
-        tables = [x._table for x in pointers]
-        for name, table in zip(self._form.pointers.names, tables, strict=True):
-            for library, written in table.owners if name in self._outputs else ():
+        for place in self._given_tables:
+            for library, written in pointers[place]._table.owners:
                 library.note_writes(written)
         launch()
-        keep_alive(tables, self._homes, self._device, stream)
+        if self._device.is_card:
+            keep_alive([x._table for x in pointers], self._homes, self._device, stream)
 
     def _bind(
         self, key: Values, geometry: Geometry, sized: _Sized, values: Values
