@@ -1,6 +1,6 @@
 """The innermost loop with AMX: four tile registers of sums, and two of each factor."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice, product
 
@@ -12,7 +12,7 @@ from gemmgen.dialects.control import loop, on_stack
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.targets.cpu.atoms import TILE_SIDE
 from gemmgen.targets.cpu.geometry import CACHE_LINE, Blocking
-from gemmgen.targets.cpu.register_tile import Rows
+from gemmgen.targets.cpu.register_tile import Step
 from gemmgen.targets.parts.epilogue import Fragment
 
 _DOWN, _ACROSS, _REGISTERS = 4, 6, 8
@@ -43,14 +43,8 @@ class AmxTile:
         self._blocking, self._columns = blocking, range(width)
         self._rows = range(blocking.rows // TILE_SIDE)
 
-    def add_step(
-        self,
-        rows: Rows,
-        panel: Pointer,
-        depth: Int,
-        earlier: Pointer,
-        take_turn: Callable[[], None],
-    ) -> None:
+    def add_step(self, step: Step) -> None:
+        rows, panel, depth, earlier, take_turn = step
         blocking, pitch = self._blocking, self._blocking.across_panels.step_bytes
         assert blocking.atom
         self._move_sums("llvm.x86.tileloadd64", earlier)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import NamedTuple
 
 from iree.compiler import ir
 from iree.compiler.dialects import vector
@@ -27,6 +28,17 @@ class Rows:
     step_bytes: int
 
 
+class Step(NamedTuple):
+    """So much `depth` of a register tile's factors, to add to the `earlier` sums."""
+
+    rows: Rows
+    panel: Pointer
+    depth: Int
+    earlier: Pointer
+    take_turn: Callable[[], None]
+    """Prefetches, once in each turn of the innermost loop."""
+
+
 class RegisterTile:
     """The sums, of type `scalar`, of `blocking.rows` rows by `width` vectors."""
 
@@ -36,31 +48,22 @@ class RegisterTile:
         self._vector = types.lanes(blocking.lanes, self._scalar)
         self._sums: dict[tuple[int, int], ir.Value] = {}
 
-    def add_step(
-        self,
-        rows: Rows,
-        panel: Pointer,
-        depth: Int,
-        earlier: Pointer,
-        take_turn: Callable[[], None],
-    ) -> None:
-        """Add a k step to the `earlier` sums, calling `take_turn` once in every `TURN` of depth.
-
-        Summing each step from zero keeps rounding errors small. And one step's products of int8
-        add up to less than 2^24, so float32 holds them exactly.
-        """
+    def add_step(self, step: Step) -> None:
+        """Summing each step from zero keeps rounding errors small. And one step's products of int8
+        add up to less than 2^24, so float32 holds them exactly."""
+        rows, panel, depth, earlier, take_turn = step
         assert self._blocking.depth * _LARGEST_PRODUCT_OF_INT8 <= 2**24
         places, unrolled = product(range(self._blocking.rows), range(self._width)), depth & -TURN
-        step = {place: Variable(self._start(rows, place[0])) for place in places}
+        registers = {place: Variable(self._start(rows, place[0])) for place in places}
         with loop(0, unrolled, TURN) as k:
             take_turn()
-            self._add_outer_products(step, rows, panel, k, TURN)
+            self._add_outer_products(registers, rows, panel, k, TURN)
         with when(unrolled < depth):
             take_turn()
         with loop(unrolled, depth) as k:
-            self._add_outer_products(step, rows, panel, k, 1)
-        for place in step:
-            own = self._row_of(step, *place)
+            self._add_outer_products(registers, rows, panel, k, 1)
+        for place in registers:
+            own = self._row_of(registers, *place)
             if self._blocking.wide:
                 # Few chips convert a vector of floats straight to 64-bit integers.
                 own = vectors.convert(own, types.integer(32))

@@ -15,7 +15,7 @@ from gemmgen.targets.cpu.finishing import finish_row, is_short
 from gemmgen.targets.cpu.geometry import CACHE_LINE
 from gemmgen.targets.cpu.lookahead import Lookahead
 from gemmgen.targets.cpu.panels import pack_across, pack_down, packed_rows, register_tile
-from gemmgen.targets.cpu.register_tile import Rows
+from gemmgen.targets.cpu.register_tile import Rows, Step
 from gemmgen.targets.cpu.scratch import Scratch
 from gemmgen.targets.parts.outputs import TileOutputs
 from gemmgen.targets.parts.scope import Scope
@@ -31,7 +31,7 @@ _REQUESTS, _REQUESTS_WITH_TILES = (3, 6), (4, 16)
 _MOST_ROWS_REQUESTED = 8  # Each takes an integer register.
 
 
-class _Step(NamedTuple):
+class _TileStep(NamedTuple):
     factors: dict[Access, Factor]
     depth: Int
     is_resumed: Int
@@ -91,7 +91,7 @@ class TileEmitter:
             factors = self._pack_factors(here, depth)
             is_last = number + 1 >= count if next_tile else Int.of(0, 1)
             along_k.advance()
-            step = _Step(factors, depth, number > 0, is_last)
+            step = _TileStep(factors, depth, number > 0, is_last)
             middle = is_last.select(self._latest_claim(depth), 0)
             # The rows before the lookahead and those after it share their code.
             with loop(0, 2) as half:
@@ -103,7 +103,7 @@ class TileEmitter:
                 with loop(half * middle, bottom, blocking.rows) as row:
                     self._sum_row(step, row, finishes=bool(next_tile))
 
-    def _sum_row(self, step: _Step, row: Int, finishes: bool) -> None:
+    def _sum_row(self, step: _TileStep, row: Int, finishes: bool) -> None:
         """A row of register tiles."""
         if self._scratch.has_bands:
             self._pack_down(step.factors, row)
@@ -127,7 +127,7 @@ class TileEmitter:
         needed = Int.of(self._scratch.capacity).divided_up(lines)
         return (self._rows.divided_up(rows) - needed).at_least(0) * rows
 
-    def _turn_taker(self, step: _Step, top: Int, left: Int) -> Callable[[], None]:
+    def _turn_taker(self, step: _TileStep, top: Int, left: Int) -> Callable[[], None]:
         """With bands, each register tile also asks for its share of the next band's rows."""
         program, blocking = self._program, self._blocking
         if not self._scratch.has_bands:
@@ -146,7 +146,7 @@ class TileEmitter:
 
         return take_turn
 
-    def _prefetch(self, step: _Step, top: Int, left: Int) -> None:
+    def _prefetch(self, step: _TileStep, top: Int, left: Int) -> None:
         """Ask for rows of the tile, which are too short for the hardware to get ahead of."""
         program, blocking = self._program, self._blocking
         in_place = {x.stored: y for x, y in step.factors.items() if x not in self._scratch.packed}
@@ -204,7 +204,7 @@ class TileEmitter:
             if access in self._scratch.packed:
                 pack_down(factors[access], self._blocking, height, self._packed(access), top)
 
-    def _multiply(self, step: _Step, row: Int, column: Int, is_direct: Int) -> None:
+    def _multiply(self, step: _TileStep, row: Int, column: Int, is_direct: Int) -> None:
         program, blocking = self._program, self._blocking
         panel, saved = column // blocking.columns, self._saved(row, column)
         needed = self._width(column).divided_up(blocking.lanes)
@@ -226,7 +226,7 @@ class TileEmitter:
             for width in range(1, blocking.vectors + 1):
                 with when(needed.equals(width)):
                     registers = register_tile(blocking, width, types.element(program.sums_dtype))
-                    registers.add_step(rows, columns, step.depth, earlier, take_turn)
+                    registers.add_step(Step(rows, columns, step.depth, earlier, take_turn))
                     direct, by_scratch = either(is_direct & int(width == blocking.vectors))
                     with direct:
                         if self._finishes_directly and width == blocking.vectors:

@@ -1,6 +1,5 @@
 """The innermost loop with an atom that works in vector registers."""
 
-from collections.abc import Callable
 from itertools import product
 
 from iree.compiler import ir
@@ -12,7 +11,7 @@ from gemmgen.dialects.numbers import Number
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.targets.cpu.atoms import Atom
 from gemmgen.targets.cpu.geometry import Blocking, Panels
-from gemmgen.targets.cpu.register_tile import Registers, RegisterTile, Rows
+from gemmgen.targets.cpu.register_tile import Registers, RegisterTile, Rows, Step
 
 
 class DotTile(RegisterTile):
@@ -24,15 +23,8 @@ class DotTile(RegisterTile):
         self._atom, self._scalar = blocking.atom, types.element(blocking.down_panels.dtype)
         self._vector = types.lanes(blocking.lanes, self._scalar)
 
-    def add_step(
-        self,
-        rows: Rows,
-        panel: Pointer,
-        depth: Int,
-        earlier: Pointer,
-        take_turn: Callable[[], None],
-    ) -> None:
-        super().add_step(rows, panel, depth.divided_up(self._atom.group), earlier, take_turn)
+    def add_step(self, step: Step) -> None:
+        super().add_step(step._replace(depth=step.depth.divided_up(self._atom.group)))
 
     def _start(self, rows: Rows, row: int) -> ir.Value:
         if not self._atom.is_offset:
