@@ -9,6 +9,7 @@ import pytest
 
 import gemmgen
 from gemmgen import api
+from gemmgen.calls import unrolled
 from gemmgen.calls.replays import Replays
 from gemmgen.plans import planned
 from gemmgen.tracing.tracer import trace
@@ -124,10 +125,33 @@ def test_an_output_that_overlaps_is_still_refused(place):
 
 def test_a_read_only_output_is_still_refused():
     a, d = np.ones((2, 8, 8), np.float32)
-    gemmgen.gemm(a, a, out=d)
+    for _ in range(2 * unrolled._READINGS_FOR_A_SNAPSHOT):
+        gemmgen.gemm(a, a, out=d)
     d.flags.writeable = False
     with pytest.raises(ValueError, match="read-only"):
         gemmgen.gemm(a, a, out=d)
+
+
+def test_a_change_in_place_to_the_very_same_arrays_is_seen():
+    a, b = np.arange(64, dtype=np.float32).reshape(8, 8).copy(), np.ones(8, np.float32)
+    changes = (
+        lambda: a.resize((4, 8), refcheck=False),
+        lambda: a.resize((4000, 8), refcheck=False),
+        lambda: a.__setstate__(np.eye(8, dtype=np.float32).__reduce__()[2]),
+        lambda: [x.__setstate__(x.astype(np.float64).__reduce__()[2]) for x in (a, b)],
+    )
+    for change in changes:
+        for _ in range(2 * unrolled._READINGS_FOR_A_SNAPSHOT):
+            gemmgen.gemm(a, b)
+        change()
+        assert np.array_equal(gemmgen.gemm(a, b), a @ b)
+
+
+def test_views_that_take_one_anothers_place_are_told_apart():
+    a = np.arange(256, dtype=np.float32).reshape(16, 16)
+    for rows in (slice(0, 4), slice(4, 8), slice(4, 12, 2), slice(4, 14, 2)):
+        for _ in range(2 * unrolled._READINGS_FOR_A_SNAPSHOT):
+            assert np.array_equal(gemmgen.gemm(a[rows], a), a[rows] @ a)
 
 
 def test_another_number_of_threads_is_seen(monkeypatch):
