@@ -224,7 +224,7 @@ def _rises(size: Linear) -> bool:
 
 
 def _at_the_least_sizes(size: Linear) -> int | None:
-    """None unless it is made of a call's sizes alone."""
+    """Its value at the least sizes, or None unless it is made of a call's sizes alone."""
     if not size.is_exact or not all(x.low in _LEAST_VALUES for x in size.multiples):
         return None
     return size.constant + sum(_LEAST_VALUES[x.low] * y for x, y in size.multiples.items())

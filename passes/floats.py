@@ -41,7 +41,7 @@ def shortened_to_odd(integer: Number, size: Number) -> Number:
 
 
 def is_negative(x: Number) -> Number:
-    """-0.0 is."""
+    """Whether the sign bit is set, as it is in -0.0."""
     return x.bits() < 0
 
 

@@ -79,7 +79,7 @@ def unknown(value: ir.Value) -> Linear:
 def result_of(
     value: ir.Value, operand: Callable[[ir.Value], Linear], need: Callable[[Linear], None]
 ) -> Linear:
-    """Of an op. It calls `need` with each thing that its answer takes to be 0 or more."""
+    """An op's result as a Linear. It calls `need` with all that it assumes to be 0 or more."""
     op = value.owner.operation
     name, types = op.name.removeprefix("arith."), {str(x.type) for x in (value, *op.operands)}
     if not types <= {"index", "i64", "i32", "i1"} and name not in ("cmpi", "extsi"):

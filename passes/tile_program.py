@@ -231,7 +231,7 @@ class TileProgram:
     guards: tuple[Size, ...] = ()
     reductions: tuple[Reduction, ...] = ()
     scales: tuple[Write, ...] = ()
-    """Those of quantized outputs. Each block's is the value of its first element."""
+    """The writes of quantized outputs' scales. A block's is the value at its first element."""
 
     @property
     def results(self) -> list[Write | Reduction]:
@@ -244,13 +244,13 @@ class TileProgram:
 
     @property
     def result(self) -> Access:
-        """That of the first output, which may be reduced."""
+        """The access to the first output, which may be reduced."""
         every = [x.access for x in self.writes] + [x.access for x in self.reductions]
         return next(x for x in every if x.operand.name == "d")
 
     @property
     def sums_count(self) -> int:
-        """For each element of the tile."""
+        """How many sums each element of the tile has."""
         return len(self.woven or self.products)
 
     def width(self, axis: str) -> int:

@@ -17,7 +17,7 @@ from gemmgen.passes.tile_program import (
 
 
 def weave(program: TileProgram) -> TileProgram:
-    """Any other program is returned as it is."""
+    """The program with one product for both halves of an interleaved gate, if it has such."""
     halves = [product.factor("n") for product in program.products]
     pair = halves[0].pair
     if (

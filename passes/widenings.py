@@ -9,7 +9,7 @@ PRODUCTS = ("linalg.matmul", "linalg.batch_matmul")
 
 
 def widenings(root: ir.Operation) -> dict[ir.Operation, int]:
-    """Each of them, and which operand of a product it gives."""
+    """Each generic that widens a factor, and which operand of a product it gives."""
     found = {}
     for product in find(root, *PRODUCTS):
         for side in range(2):

@@ -38,7 +38,7 @@ class Partials:
 
     @property
     def field(self) -> str:
-        """That of its offset in the workspace."""
+        """The name of the argument that holds its offset in the workspace."""
         return fields.partials(self.reduction.access.operand.name, self.reduction.access.part)
 
     @property
@@ -71,7 +71,7 @@ class Partials:
         return {axis: problem.size(axis).divided_up(self.grains[axis]) for axis in "mn"}
 
     def slot(self, tile: Scope, row: Int, column: Int) -> dict[str, Int]:
-        """The one that takes an element of the tile."""
+        """The slot that takes an element of the tile."""
         origin, own = tile.box(self.reduction.access).origin, (row, column)
         axes = self.program.down, self.program.across
         return {x: (origin[x] + y) // self.grains[x] for x, y in zip(axes, own, strict=True)}
@@ -115,7 +115,7 @@ class Partials:
 
 
 def partials_of(program: TileProgram, down: int, across: int) -> list[Partials]:
-    """Those of each reduction, where a worker reduces so many rows or columns at a time."""
+    """Each reduction's Partials, where a worker reduces so many rows or columns at a time."""
     grains = {program.down: down, program.across: across}
     return [
         Partials(program, x, {axis: 1 if axis == x.kept else y for axis, y in grains.items()})

@@ -92,7 +92,7 @@ class Widener:
     def run(
         self, corner: Position, axis: str, count: int, inside: Int | None, is_aligned: bool
     ) -> ir.Value:
-        """With zeros where an index picks nothing."""
+        """A run of the factor, with zeros where an index picks nothing."""
         given = ((x, self.load(x, corner, axis, count, inside, is_aligned)) for x in self._reads)
         return self.widen(dict(given), corner, axis, inside)
 
