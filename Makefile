@@ -4,18 +4,24 @@ BIN := $(VENV)/bin
 # The release that the tests are run with. The demo needs none.
 TORCH ?= torch==2.13.0
 
-.PHONY: card demo test thorough sanitize memcheck racecheck synccheck
+.PHONY: card demo tools lint pytest test thorough sanitize memcheck racecheck synccheck
 
 demo: $(VENV)/has-gemmgen
 	$(BIN)/gemmgen bench --batch_mode 1 --batch_count 8 -m 1024 -n 1024 -k 1024 --verify
 
-test: $(VENV)/has-tools
+tools: $(VENV)/has-tools
+
+test: lint pytest
+
+lint: tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+pytest: tools
 	$(BIN)/pytest -n auto --dist worksteal
 
-thorough: $(VENV)/has-tools
+thorough: tools
 	$(BIN)/pytest -n auto --dist worksteal --hypothesis-profile long
 
 # For a machine with a card, in an environment that has the PyTorch for it.
@@ -36,6 +42,7 @@ $(VENV)/has-gemmgen: pyproject.toml
 	$(BIN)/pip install --quiet --editable '.[cuda]'
 	touch $@
 
+# Compiling every module would take over half a minute of one core, and few are ever imported.
 $(VENV)/has-tools: $(VENV)/has-gemmgen
-	$(BIN)/pip install --quiet --editable '.[cuda,rocm,dev]' '$(TORCH)'
+	$(BIN)/pip install --quiet --no-compile --editable '.[cuda,rocm,dev]' '$(TORCH)'
 	touch $@
