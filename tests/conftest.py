@@ -29,7 +29,7 @@ settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--lanes-target", default="sm_80", help="The chip that the lane runner plays.")
+    parser.addoption("--lanes-target", help="The only chip that the lane runner plays.")
 
 
 def pytest_configure(config):

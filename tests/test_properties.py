@@ -32,12 +32,17 @@ CARDS = [name for name, chip in chips().items() if not isinstance(chip, CpuChip)
 LEVELS = [name for name, chip in chips().items() if name not in CARDS and runs_on_host(chip)]
 
 
+def cards_to_play(request):
+    only = request.config.getoption("lanes_target")
+    return [only] if only else CARDS
+
+
 @pytest.mark.timeout(0)
 @pytest.mark.parametrize("kind", TYPES)
 @pytest.mark.parametrize("mode", MODES)
 def test_every_element_is_right(request, anywhere, monkeypatch, mode, kind):
     is_card, is_host = isinstance(anywhere, Card), anywhere.architecture == "cpu"
-    targets = [None] if is_card else LEVELS if is_host else CARDS
+    targets = [None] if is_card else LEVELS if is_host else cards_to_play(request)
     if (MODES.index(mode) + [*TYPES].index(kind) + is_host) % 2 and not (is_card or is_thorough()):
         pytest.skip("the CPU and the lane runner take turns")
 
@@ -84,9 +89,10 @@ def test_every_element_is_right_on_hopper(request, hopper, mode, kind):
 @pytest.mark.parametrize("kind", TYPES)
 def test_every_element_is_right_where_a_factor_is_shared(request, anywhere, kind):
     is_lanes = not isinstance(anywhere, Card) and anywhere.architecture != "cpu"
+    targets = st.sampled_from(cards_to_play(request))
 
     @seed(f"{request.node.name} {request.config.getoption('hypothesis_seed')}")
-    @given(cases_that_fold(kind), sizes_that_fold(), st.sampled_from(CARDS), st.integers(0, 2**32))
+    @given(cases_that_fold(kind), sizes_that_fold(), targets, st.integers(0, 2**32))
     def check(case, sizes, target, values):
         anywhere.random = np.random.default_rng(values)
         anywhere.target = target if is_lanes else None

@@ -95,8 +95,7 @@ def test_unaligned_steps_wait_in_registers(card, tile, dtype, transposed, option
     ],
 )
 def test_a_large_tile_meets_no_bank_conflict(lanes, dtype, transposed, options):
-    if lanes.target != "sm_80":
-        pytest.skip("this tile is the A100's")
+    lanes.target = "sm_80"
     a, b, layout = lanes.integers(70, 512), lanes.integers(512, 139), layouts(transposed)
     left, right = lanes.input(a, dtype), lanes.input(b, dtype, **layout[1])
     config = configs(r"128x256.*16-pipelined-roomy", gemmgen.gemm, left, right, **options)[0]

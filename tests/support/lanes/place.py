@@ -4,6 +4,7 @@ import os
 from functools import cache, lru_cache, partial
 
 import numpy as np
+import pytest
 
 from gemmgen import cache as kernel_cache
 from gemmgen.arrays import libraries, table
@@ -50,7 +51,8 @@ class LaneLibrary(NumpyLibrary):
 
 
 class Lanes(Host):
-    """`target` may change between calls. `edit` may change a kernel's LLVM IR before it runs."""
+    """`target` may change between calls, but a test that leaves the `only` chip is skipped.
+    `edit` may change a kernel's LLVM IR before it runs."""
 
     dtype, other_dtype = "float16", "bfloat16"
     name = "lane runner"
@@ -58,9 +60,9 @@ class Lanes(Host):
     # Few, so that a block takes several tiles. Two clusters, since every other runs backward.
     multiprocessors, clusters_of_four = 4, 2
 
-    def __init__(self, patch, target):
+    def __init__(self, patch, only):
         super().__init__()
-        self.target, self._library = target, LaneLibrary()
+        self.only, self._target, self._library = only, only or "sm_80", LaneLibrary()
         library_of = libraries._library_of
         patch.setattr(
             libraries, "_library_of", lambda x: self._library if x is LaneArray else library_of(x)
@@ -99,6 +101,16 @@ class Lanes(Host):
 
     def wait_for(self, stream):
         pass
+
+    @property
+    def target(self):
+        return self._target
+
+    @target.setter
+    def target(self, name):
+        if self.only not in (None, name):
+            pytest.skip(f"this test is of {name}")
+        self._target = name
 
     @property
     def shared_bytes(self):
