@@ -46,7 +46,7 @@ def without(pattern, number):
     ids=lambda x: {BARRIER: "barrier", WARP_SYNC: "warp_sync", WAIT: "wait"}.get(x),
 )
 def test_each_missing_barrier_or_wait_shows(lanes, family, pattern, number):
-    shape = (40, 18, 20, 24) if family == "tiny" else (2, 64, 64, 224)
+    lanes.target, shape = "sm_80", (40, 18, 20, 24) if family == "tiny" else (2, 64, 64, 224)
     check_product(lanes, family, "float16", shape)
     lanes.edit = without(pattern, number)
     with pytest.raises(AssertionError, match="Arrays are not equal"):
@@ -71,6 +71,7 @@ def test_a_load_to_shared_memory_that_is_not_waited_for_shows(lanes):
 
 
 def test_an_unknown_intrinsic_is_refused(lanes):
+    lanes.target = "sm_80"
     lanes.edit = lambda x: msgspec.structs.replace(
         x, binary=x.binary.replace(b"ctaid.x", b"ctaid.y")
     )
@@ -85,6 +86,30 @@ def replacing(pattern, replacement):
         return msgspec.structs.replace(kernel, binary=text.encode())
 
     return edit
+
+
+def with_flags(wrong):
+    return replacing(r'(asm sideeffect "", "=s,0"\(i32) (131072|822099968)\)', rf"\1 {wrong})")
+
+
+@pytest.mark.parametrize(
+    ("target", "edit", "message"),
+    [
+        ("gfx942", with_flags(0), "plain bytes"),
+        ("gfx1201", with_flags(0x11004000), "plain bytes"),
+        ("gfx1201", with_flags(0x31804000), "plain bytes"),
+        (
+            "gfx942",
+            replacing(r"(buffer\.load\.v4i32\(.*, i32) %\S+(, i32 0\))", r"\1 2\2"),
+            "misal",
+        ),
+    ],
+    ids=["no format", "bounds by index", "a lane's number added", "an odd offset"],
+)
+def test_a_buffer_load_that_amd_would_read_otherwise_shows(lanes, target, edit, message):
+    lanes.target, lanes.edit = target, edit
+    with pytest.raises(LaneError, match=message):
+        check_product(lanes, "staged-64x64x(64|32)", "float16", (2, 64, 64, 160))
 
 
 def without_each(intrinsic):

@@ -1,7 +1,4 @@
-/* AMD's intrinsics. Which lane and register hold each element of A, B and D is from AMD's Matrix
- * Instruction Calculator, and for the instructions new in CDNA 4 from Composable Kernel's account
- * of them. The loads follow LLVM's account of its intrinsics and Composable Kernel's descriptors,
- * and the read that transposes a published translation of it to CDNA 3.
+/* AMD's intrinsics. docs/amd.md names the manual, or other source, that each one follows.
  * Nothing here comes from the compiler's atoms, so that one mistake cannot hide in both. */
 #include <limits.h>
 #include <math.h>
@@ -45,26 +42,34 @@ COLLECTIVE(amdgcn_ballot_i32) { ballot(lanes, 32); }
 COLLECTIVE(amdgcn_ballot_i64) { ballot(lanes, 64); }
 
 /* A descriptor's base has 48 bits. Its size is kept above those, in units of 64 KiB. */
-enum { BASE_BITS = 48, SIZE_UNIT = 1 << 16, DATA_FORMAT_32 = 4 << 15, FORMAT_ON_RDNA = 0x3F << 12 };
+enum { BASE_BITS = 48, SIZE_UNIT = 1 << 16 };
+/* Fields of its last word. Bit 24 has no meaning on RDNA 3, and on RDNA 4 it compresses stores. */
+enum { CDNA_FORMAT = 0xF << 15, RDNA_FORMAT = 0x3F << 12, BIT_24 = 1 << 24, RAW_BOUNDS = 3 << 28 };
+
+/* With no format a buffer is unbound, and gives zeros. Other fields would add a lane's number to
+ * its address, check bounds in another way, or make the buffer an image. */
+static bool is_of_plain_bytes(uint32_t flags) {
+  if (warp_size == 64) return flags & CDNA_FORMAT && !(flags & ~CDNA_FORMAT);
+  return flags & RDNA_FORMAT && (flags & ~(RDNA_FORMAT | BIT_24)) == RAW_BOUNDS;
+}
 
 INTRINSIC(amdgcn_make_buffer_rsrc_p8_p1_i32) {
-  uint32_t flags = in[3].word;
-  /* With no format a buffer is unbound. RDNA checks a plain offset only where OOB_SELECT is 3. */
-  if (warp_size == 64 ? flags != DATA_FORMAT_32 : !(flags & FORMAT_ON_RDNA) || flags >> 28 != 3)
-    fail("a descriptor is not one of plain bytes");
+  if (!is_of_plain_bytes(in[3].word)) fail("a descriptor is not one of plain bytes");
   if (in[1].halves[0] || in[2].word % SIZE_UNIT)
     fail("a descriptor has a stride or a size that is not modelled");
   out->bits = in[0].bits % (1ull << BASE_BITS) | (uint64_t)in[2].word / SIZE_UNIT << BASE_BITS;
 }
 
-/* Both offsets are unsigned. Past its size a buffer gives zeros, but chips differ in whether the
- * scalar offset counts for that, so no kernel may depend on it. */
+/* Both offsets are unsigned. Past its size a buffer gives zeros, but the scalar offset counts for
+ * that on RDNA 3 and not on CDNA, so no kernel may depend on it. */
 static const char *in_buffer(const Call *lanes, int lane, int own_slot) {
   const Slot *in = lanes[lane].in;
   uint64_t offset = (uint64_t)in[own_slot].word + in[own_slot + 1].word;
   if (in->bits != lanes->in->bits || in[own_slot + 1].word != lanes->in[own_slot + 1].word)
     fail("a buffer load's descriptor or scalar offset is not uniform");
   if (offset + 16 > (in->bits >> BASE_BITS) * SIZE_UNIT) fail("a load passes its buffer's end");
+  /* The hardware may drop the two lowest bits, with no fault. */
+  if ((in->bits + offset) % 4) fail("a buffer load is misaligned");
   return (const char *)(in->bits % (1ull << BASE_BITS) + offset);
 }
 
@@ -72,7 +77,7 @@ COLLECTIVE(amdgcn_raw_ptr_buffer_load_v4i32) {
   EACH_LANE memcpy(lanes[lane].out, in_buffer(lanes, lane, 1), 16);
 }
 
-/* M0 holds one address in shared memory for the wave, and a lane's place is 16 bytes after the last's. */
+/* M0 holds one address in shared memory for the wave, and the lanes' places follow one another. */
 static void load_to_shared(const Call *lanes, int lane, const char *source, int offset_slot) {
   const Slot *in = lanes[lane].in;
   if (in[1].bits != lanes->in[1].bits) fail("the place of a load to shared memory is not uniform");
@@ -91,7 +96,8 @@ INTRINSIC(amdgcn_s_waitcnt) {
   if (!(in->word & 0xC00F)) finish_first_copies(thread_rank, INT_MAX);
 }
 
-/* Every 16 lanes read 4 rows of 16 halves, four lanes to a row, and each gets a column. */
+/* Every 16 lanes read 4 rows of 16 halves, four lanes to a row, and each gets a column. All lanes
+ * must be active, as in any collective. */
 COLLECTIVE(amdgcn_ds_read_tr16_b64_v4i16) {
   EACH_LANE if (lanes[lane].in->bits % 8) fail("a read that transposes is misaligned");
   EACH_LANE for (int row = 0; row < 4; row++) {

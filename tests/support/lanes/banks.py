@@ -1,8 +1,7 @@
 """Counts the bank conflicts of a kernel's k loop, from the addresses that its lanes use.
 
-Which lanes are served together is from Composable Kernel's "Understanding AMD GPU LDS and Bank
-Conflicts" for CDNA 2 and 3, and from published measurements for AMD's other chips. NVIDIA's
-ldmatrix takes one matrix at a time.
+AMD's manuals do not say which lanes are served together, and docs/amd.md names the sources that do.
+NVIDIA's ldmatrix takes one matrix at a time.
 """
 
 import ctypes
