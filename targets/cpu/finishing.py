@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from gemmgen.dialects import types
 from gemmgen.dialects.control import IntVariable, either, loop, repeat_while, when
 from gemmgen.dialects.values import Int, Pointer
-from gemmgen.passes.tile_program import Elementwise, TileProgram
+from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.cpu.amaxes import RowAmax, amaxes_of
 from gemmgen.targets.cpu.reducing import reduce_run
 from gemmgen.targets.parts.epilogue import Fragment
@@ -18,11 +18,7 @@ _MOST_OPERATIONS = 12
 def is_short(program: TileProgram) -> bool:
     """Whether the epilogue is worth compiling for each register. Where k is short, the way through
     scratch takes longer than the arithmetic."""
-    operations, waiting = set(), [write.value for write in program.writes]
-    while waiting:
-        if isinstance(x := waiting.pop(), Elementwise) and x not in operations:
-            operations.add(x)
-            waiting += x.inputs
+    operations = program.operations()
     moved = [x for x in (*program.reads, *program.outputs()) if program.across in x.axes]
     return (
         len(program.products) == 1

@@ -7,7 +7,7 @@ from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model import fields
 from gemmgen.model.kernel import Launch, Workspace
 from gemmgen.passes.tile_program import TileProgram
-from gemmgen.targets.gpu.geometry import FINISHING_THREADS
+from gemmgen.targets.gpu.geometry import FINISHING_RESIDENTS, FINISHING_THREADS, finished_together
 from gemmgen.targets.gpu.hardware import Entry, Hardware
 from gemmgen.targets.gpu.row_storer import SumsBuffer
 from gemmgen.targets.parts.epilogue import Fragment
@@ -17,7 +17,7 @@ from gemmgen.targets.parts.scope import Scope
 from gemmgen.targets.parts.slice_walkers import make_slice_walker
 from gemmgen.targets.parts.slices import add_slices
 
-_LOADS_IN_FLIGHT = 16
+_LOADS_IN_FLIGHT, _BYTES_IN_FLIGHT = 16, 128
 _NOTHING = Workspace()
 
 
@@ -38,32 +38,39 @@ def sums_of(scope: Scope, place: Int, before: Workspace = _NOTHING) -> Pointer:
 def finishing(hardware: Hardware, order: Order, before: Workspace = _NOTHING) -> Entry:
     early = hardware.chip.overlaps_launches
     launch = Launch("finish", fields.FINISHING_BLOCKS, FINISHING_THREADS, starts_early=early)
-    return Entry(launch, partial(_finish, hardware, order, before))
+    return Entry(launch, partial(_finish, hardware, order, before), FINISHING_RESIDENTS)
 
 
 def _finish(
     hardware: Hardware, order: Order, before: Workspace, scope: Scope, shared: Pointer
 ) -> None:
-    """Add the slices and apply the epilogue, with a thread for each element of each cut tile."""
+    """Add the slices and apply the epilogue, with a thread for a few elements of a column."""
     buffer, warp = tile_sums(scope.program), hardware.warp()
-    runs_each = -(-buffer.rows * buffer.pitch // FINISHING_THREADS)
+    height = finished_together(buffer.rows, buffer.pitch)
+    each = buffer.products * buffer.dtype.size
+    runs_each = -(-buffer.rows // height * buffer.pitch // FINISHING_THREADS)
     walker = make_slice_walker(scope, warp, order, hardware.afresh, to_finish=True)
     run = warp.variable(hardware.block(), 32)
     with repeat_while(lambda: walker.seek(run.get() // runs_each)):
         number = run.get() // runs_each
         element = run.get() % runs_each * FINISHING_THREADS + hardware.thread()
-        row, column = element // buffer.pitch, element % buffer.pitch
+        row, column = element // buffer.pitch * height, element % buffer.pitch
         tile, own = hardware.afresh(walker.tile(number)), walker.slice(number)
-        last_row, last_column = tile.last()
+        last_row, last_column = last = tile.last()
         with when((row <= last_row) & (column <= last_column) & (own.among > 0)):
             first = sums_of(tile, own.place, before) + buffer.offset(row, column)
+            rows, offsets = zip(
+                *((row + i, buffer.offset(i, 0)) for i in range(height)), strict=True
+            )
             hardware.wait_for_last_launch()
             sums = add_slices(
-                own.among.to(64),
-                lambda i: buffer.load([first + i * buffer.size], 1),
-                _LOADS_IN_FLIGHT,
+                own.among.to(32),
+                lambda i: buffer.load([first + i * buffer.size + x for x in offsets], 1),
+                min(_LOADS_IN_FLIGHT, max(_BYTES_IN_FLIGHT // (height * each), 2)),
             )
-            TileOutputs(tile).write(Fragment([row], column, [0], 1, sums))
+            TileOutputs(tile).write(
+                Fragment(rows, column, [0], 1, sums, last), may_pass_the_end=True
+            )
         run.set(run.get() + tile.arguments.integer(fields.FINISHING_BLOCKS).to(32))
     # With no tile cut, this launch could otherwise end before the one that it follows.
     with when(hardware.block().equals(0)):

@@ -23,9 +23,10 @@ REPACKED_ROWS = 64  # Of a tile that is repacked by elements. Each is a line.
 CHUNK = 4096  # The bytes of a table's copy that a warp writes at a time.
 LONG_ROW = 8 * LINE  # A copy's rows start on lines if they are this long, and else on sectors.
 FINISHING_THREADS = 128
+_LEAST_FINISHERS = 4096
 JOINING_THREADS, JOINING_RESIDENTS = 256, 4
 # Odd, so that the blocks that take the first rows of tiles are not always the same.
-_FINISHING_RESIDENTS = 5
+FINISHING_RESIDENTS = 7
 _MOST_REPACKING_BLOCKS = 2**20
 # Each warp scans the table from its start, so a table's blocks stay for many chunks.
 TABLE_REPACKING_RESIDENTS = 2
@@ -68,15 +69,23 @@ def slicing_grid(call: Facts, spec: Spec, config: Config, residents: int = 1) ->
         return sliced_grid(call, config.tile, filling_slices(call, spec, config, residents))
     return {
         fields.WORKERS: slicing_blocks(call, spec, config, residents),
-        fields.FINISHING_BLOCKS: call[facts.PROCESSORS] * _FINISHING_RESIDENTS,
+        fields.FINISHING_BLOCKS: call[facts.PROCESSORS] * FINISHING_RESIDENTS,
     }
 
 
+def finished_together(rows: int, columns: int) -> int:
+    """How many of a tile's rows a finishing thread takes. Finding the tile costs more than adding
+    a few slices, but a small tile needs a thread for each element to reach enough of the chip."""
+    fitting = (x for x in (4, 2) if rows * columns >= x * _LEAST_FINISHERS)
+    return next((x for x in fitting if rows % x == columns % x == 0), 1)
+
+
 def sliced_grid(call: Facts, tile: Tile, slices: Size) -> dict[str, Size]:
+    finishers = tile.m * tile.n // finished_together(tile.m, tile.n)
     return {
         fields.SLICES: slices,
         fields.WORKERS: tile_count(call, tile) * call[fields.SLICES],
-        fields.FINISHING_BLOCKS: tile_count(call, tile) * (tile.m * tile.n) // FINISHING_THREADS,
+        fields.FINISHING_BLOCKS: tile_count(call, tile) * finishers // FINISHING_THREADS,
     }
 
 
