@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from itertools import pairwise
 from typing import NamedTuple
 
 from iree.compiler import ir
@@ -11,8 +10,6 @@ from gemmgen.dialects.control import Variable, either, loop, when
 from gemmgen.dialects.numbers import Number
 from gemmgen.dialects.values import Int
 from gemmgen.targets.parts.scope import Scope
-
-_FEW_SLICES = 3
 
 
 class Slice(NamedTuple):
@@ -73,19 +70,17 @@ def add_slices(
     slices: Int, load: Callable[[Int], Sequence[ir.Value]], loads_in_flight: int
 ) -> list[ir.Value]:
     """Each product's sums, added in the slices' order, so that every run has the same bits."""
-    totals = [Variable(x) for x in load(Int.of(0, slices.bits))]
+    totals = [Variable(x) for x in load(Int.of(0))]
     whole = slices - (slices - 1) % loads_in_flight
     with loop(1, whole, loads_in_flight) as first:
         for i in range(loads_in_flight):
             for total, sums in zip(totals, load(first + i), strict=True):
                 total.set((Number(total.get()) + Number(sums)).value)
     # Clamping, and not branching, keeps the last loads in flight together too.
-    counts = [x for x in (_FEW_SLICES, 2 * _FEW_SLICES + 1) if x < loads_in_flight - 1]
-    for fewer, count in pairwise([0, *counts, loads_in_flight - 1]):
-        with when((slices - whole > fewer) & (slices - whole <= count)):
-            for number in (whole + i for i in range(count)):
-                exists = Number((number < slices).value)
-                for total, sums in zip(totals, load(number.at_most(slices - 1)), strict=True):
-                    before = Number(total.get())
-                    total.set((before + Number(sums)).where(exists, before).value)
+    with when(whole < slices):
+        for number in (whole + i for i in range(loads_in_flight - 1)):
+            exists = Number((number < slices).value)
+            for total, sums in zip(totals, load(number.at_most(slices - 1)), strict=True):
+                before = Number(total.get())
+                total.set((before + Number(sums)).where(exists, before).value)
     return [total.get() for total in totals]

@@ -18,7 +18,7 @@ from gemmgen.targets.parts.slices import own_steps
 
 class Helper:
     """Each thread's copies of picked rows count as one arrival at the stage's barrier, and so do
-    each warp's scales."""
+    its scales. racecheck would not follow those through one lane's arrival."""
 
     def __init__(self, scope: Scope, layout: HopperLayout, shared: Pointer, warp: Warp) -> None:
         self._layout, self._warp, self._cursor = layout, warp, Cursor(layout.ring(shared))
@@ -47,9 +47,7 @@ class Helper:
                 if pickers:
                     nvvm.cp_async_mbarrier_arrive(cursor.full().place.value, noinc=True)
                 if stager:
-                    warp.sync()
-                    with when(warp.is_leader()):
-                        cursor.full().arrive()
+                    cursor.full().arrive()
                 cursor.advance()
         # No copy or arrival may outlast its thread.
         hardware.commit()

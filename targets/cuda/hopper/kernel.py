@@ -143,7 +143,7 @@ class Hopper:
         layout, shared, number = self.layout, self.shared, warp.number - WARPS_IN_GROUP
         warps_in_team = layout.groups_in_team * WARPS_IN_GROUP
         ticket_readers = warps_in_team + layout.producers + layout.transposers + layout.helpers
-        fillers = 1 + layout.helpers * (WARP * bool(layout.picked) + bool(layout.scale_tables))
+        fillers = 1 + layout.helpers * WARP * (bool(layout.picked) + bool(layout.scale_tables))
         barriers = [
             *layout.ring(shared).arrivals(warps_in_team * layout.cluster, fillers).items(),
             *layout.queue(shared).arrivals(ticket_readers).items(),
