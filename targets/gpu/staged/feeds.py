@@ -96,11 +96,14 @@ class Feed(NamedTuple):
         along_k = Steps(self.tile, self.first)
 
         def copy_later(step: Int, stage: Pointer) -> None:
-            here = along_k.here()
-            k, depth = here.indices["k"].to(32), depth_left(here).to(32)
-            for offset, loader in self._loaders(here).items():
-                loader.copy_if(step < self.steps - 1, k, stage + offset, depth)
-            along_k.advance()
+            exists = step < self.steps - 1
+            # A small tile has too little arithmetic to hide copies of nothing.
+            with nullcontext() if self.layout.config.pipelined else when(exists):
+                here = along_k.here()
+                k, depth = here.indices["k"].to(32), depth_left(here).to(32)
+                for offset, loader in self._loaders(here).items():
+                    loader.copy_if(exists, k, stage + offset, depth)
+                along_k.advance()
 
         copy_later(Int.of(-1, 32), self.shared)
         self.layout.hardware.commit()
