@@ -30,7 +30,7 @@ class Snapshot(NamedTuple):
 
 
 def snapshot_of(arrays: Sequence[np.ndarray]) -> Snapshot:
-    windows = []
+    windows = list[memoryview]()
     for array in arrays:
         fields = _memory[id(array) + object.__basicsize__ :][: _FIELDS.size]
         _, rank, shape, strides, *_ = _FIELDS.unpack(fields)
