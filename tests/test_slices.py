@@ -18,6 +18,14 @@ def test_slices_are_exact(anywhere, dtype):
     check_product(anywhere, "sliced", dtype, (2, 33, 20, 9001))
 
 
+@pytest.mark.parametrize("slices", [9, 37, 150])
+def test_lanes_share_many_slices(card, monkeypatch, slices):
+    """Each count leaves some lanes with a slice fewer than others."""
+    monkeypatch.setattr(card, "multiprocessors", 150, raising=False)
+    shape, limit = (1, 9, 7, 140 * slices), slices * 32 * 32 * 4
+    check_product(card, "32x32x(8|16).*sliced", "float32", shape, max_workspace=limit)
+
+
 def test_the_epilogue_and_an_edited_start_apply_once(anywhere):
     a, b, c = (anywhere.integers(*x) for x in [(20, 9001), (9001, 24), (20, 24)])
     arrays = [anywhere.input(x, "float32") for x in (a, b, c)]

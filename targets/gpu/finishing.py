@@ -1,14 +1,25 @@
 """Where k is sliced, blocks leave their sums in the workspace, and this launch adds them."""
 
+from collections.abc import Sequence
 from functools import partial
 
-from gemmgen.dialects.control import repeat_while, when
+from iree.compiler import ir
+
+from gemmgen.dialects import types, vectors
+from gemmgen.dialects.control import IntVariable, Variable, repeat_while, when
+from gemmgen.dialects.numbers import Number
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model import fields
 from gemmgen.model.kernel import Launch, Workspace
 from gemmgen.passes.tile_program import TileProgram
-from gemmgen.targets.gpu.geometry import FINISHING_RESIDENTS, FINISHING_THREADS, finished_together
-from gemmgen.targets.gpu.hardware import Entry, Hardware
+from gemmgen.targets.gpu.geometry import (
+    FINISHING_RESIDENTS,
+    FINISHING_THREADS,
+    SLICES_IN_FLIGHT,
+    finished_run,
+)
+from gemmgen.targets.gpu.hardware import Entry, Hardware, Warp
+from gemmgen.targets.gpu.reducing import fetched
 from gemmgen.targets.gpu.row_storer import SumsBuffer
 from gemmgen.targets.parts.epilogue import Fragment
 from gemmgen.targets.parts.order import Order
@@ -17,7 +28,6 @@ from gemmgen.targets.parts.scope import Scope
 from gemmgen.targets.parts.slice_walkers import make_slice_walker
 from gemmgen.targets.parts.slices import add_slices
 
-_LOADS_IN_FLIGHT, _BYTES_IN_FLIGHT = 16, 128
 _NOTHING = Workspace()
 
 
@@ -44,34 +54,62 @@ def finishing(hardware: Hardware, order: Order, before: Workspace = _NOTHING) ->
 def _finish(
     hardware: Hardware, order: Order, before: Workspace, scope: Scope, shared: Pointer
 ) -> None:
-    """Add the slices and apply the epilogue, with a thread for a few elements of a column."""
+    """Add the slices and apply the epilogue. A block takes a piece of a cut tile at a time.
+
+    Finding the tile costs more than adding a few slices, so a thread takes a run of sums. Many
+    slices would take it several trips to L2, so lanes share them.
+    """
     buffer, warp = tile_sums(scope.program), hardware.warp()
-    height = finished_together(buffer.rows, buffer.pitch)
-    each = buffer.products * buffer.dtype.size
-    runs_each = -(-buffer.rows // height * buffer.pitch // FINISHING_THREADS)
+    run = finished_run(buffer.rows, buffer.pitch, buffer.dtype.size)
+    finishers = scope.arguments.integer(fields.FINISHERS).to(32)
+    pieces = (finishers * (buffer.rows * buffer.pitch // run)).divided_up(FINISHING_THREADS)
+    apart = Int.of(warp.size, 32) // finishers
     walker = make_slice_walker(scope, warp, order, hardware.afresh, to_finish=True)
-    run = warp.variable(hardware.block(), 32)
-    with repeat_while(lambda: walker.seek(run.get() // runs_each)):
-        number = run.get() // runs_each
-        element = run.get() % runs_each * FINISHING_THREADS + hardware.thread()
-        row, column = element // buffer.pitch * height, element % buffer.pitch
+    piece = warp.variable(hardware.block(), 32)
+    with repeat_while(lambda: walker.seek(piece.get() // pieces)):
+        number, lane = piece.get() // pieces, warp.lane()
+        own_warp = (piece.get() - number * pieces) * (FINISHING_THREADS // warp.size) + warp.number
+        element = (own_warp * apart + (lane & (apart - 1))) * run
+        row, column = element // buffer.pitch, element % buffer.pitch
         tile, own = hardware.afresh(walker.tile(number)), walker.slice(number)
         last_row, last_column = last = tile.last()
-        with when((row <= last_row) & (column <= last_column) & (own.among > 0)):
+        is_inside = (row <= last_row) & (column <= last_column) & (own.among > 0)
+        zeros = vectors.zeros(run, types.element(buffer.dtype))
+        totals = [Variable(zeros) for _ in range(buffer.products)]
+        with when(is_inside):
             first = sums_of(tile, own.place, before) + buffer.offset(row, column)
-            rows, offsets = zip(
-                *((row + i, buffer.offset(i, 0)) for i in range(height)), strict=True
-            )
             hardware.wait_for_last_launch()
-            sums = add_slices(
-                own.among.to(32),
-                lambda i: buffer.load([first + i * buffer.size + x for x in offsets], 1),
-                min(_LOADS_IN_FLIGHT, max(_BYTES_IN_FLIGHT // (height * each), 2)),
-            )
-            TileOutputs(tile).write(
-                Fragment(rows, column, [0], 1, sums, last), may_pass_the_end=True
-            )
-        run.set(run.get() + tile.arguments.integer(fields.FINISHING_BLOCKS).to(32))
+            sums = _own_sums(buffer, first, run, own.among.to(32), lane // apart, finishers)
+            for total, each in zip(totals, sums, strict=True):
+                total.set(each)
+        _pool(warp, totals, apart)
+        with when(is_inside & (lane < apart)):
+            sums = [x.get() for x in totals]
+            TileOutputs(tile).write(Fragment([row], column, range(run), 1, sums, last))
+        piece.set(piece.get() + tile.arguments.integer(fields.FINISHING_BLOCKS).to(32))
     # With no tile cut, this launch could otherwise end before the one that it follows.
     with when(hardware.block().equals(0)):
         hardware.wait_for_last_launch()
+
+
+def _own_sums(
+    buffer: SumsBuffer, start: Pointer, run: int, slices: Int, first: Int, step: Int
+) -> list[ir.Value]:
+    """A run's sums over every `step`th slice, from the `first`."""
+
+    def load(i: Int) -> list[ir.Value]:
+        number = first + i.to(32) * step
+        sums = buffer.load([start + number.at_most(slices - 1) * buffer.size], run)
+        return [Number(x).where(Number((number < slices).value), 0).value for x in sums]
+
+    return add_slices(slices.divided_up(step), load, max(SLICES_IN_FLIGHT // buffer.products, 2))
+
+
+def _pool(warp: Warp, totals: Sequence[Variable], apart: Int) -> None:
+    """Add up the totals of lanes that are so far `apart`."""
+    distance = IntVariable(apart, 32)
+    with repeat_while(lambda: distance.get() < warp.size):
+        for total in totals:
+            other = fetched(warp, total.get(), warp.lane() ^ distance.get())
+            total.set((Number(total.get()) + Number(other)).value)
+        distance.set(distance.get() * 2)

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from math import gcd
 
 from msgspec.structs import replace
 
 from gemmgen.model import facts, fields
-from gemmgen.model.config import Config, Tile
+from gemmgen.model.config import Config
 from gemmgen.model.dtypes import DType
 from gemmgen.model.facts import Facts
 from gemmgen.model.kernel import REPACKED_ENTRY_BYTES
@@ -23,7 +24,9 @@ REPACKED_ROWS = 64  # Of a tile that is repacked by elements. Each is a line.
 CHUNK = 4096  # The bytes of a table's copy that a warp writes at a time.
 LONG_ROW = 8 * LINE  # A copy's rows start on lines if they are this long, and else on sectors.
 FINISHING_THREADS = 128
-_LEAST_FINISHERS = 4096
+SLICES_IN_FLIGHT = 8
+MOST_FINISHERS = 16  # That leaves a warp a whole sector of each slice.
+_ENOUGH_FINISHERS = 4096  # For a tile.
 JOINING_THREADS, JOINING_RESIDENTS = 256, 4
 # Odd, so that the blocks that take the first rows of tiles are not always the same.
 FINISHING_RESIDENTS = 7
@@ -41,9 +44,11 @@ def bank_cycles(offsets: Iterable[int], width: int, banks: int = BANKS) -> int:
 
 
 def sums_bytes(spec: Spec, config: Config) -> int:
-    dtype, tile = spec.widened, config.tile
-    sums = DType.INT64 if config.wide else dtype.sums
-    return tile.m * tile.n * spec.real_products * sums.real.size
+    return config.tile.m * config.tile.n * spec.real_products * _sums_dtype(spec, config).size
+
+
+def _sums_dtype(spec: Spec, config: Config) -> DType:
+    return DType.INT64 if config.wide else spec.widened.sums.real
 
 
 def slicing_blocks(call: Facts, spec: Spec, config: Config, residents: int = 1) -> Size:
@@ -65,28 +70,37 @@ def can_slice(call: Facts, spec: Spec, config: Config, residents: int = 1) -> Si
 
 
 def slicing_grid(call: Facts, spec: Spec, config: Config, residents: int = 1) -> dict[str, Size]:
-    if not has_uneven_sizes(spec):
-        return sliced_grid(call, config.tile, filling_slices(call, spec, config, residents))
+    tile = config.tile
+    run = finished_run(tile.m, tile.n, _sums_dtype(spec, config).size)
+    runs = tile.m * tile.n // run
+    if has_uneven_sizes(spec):
+        return {
+            fields.WORKERS: slicing_blocks(call, spec, config, residents),
+            # Only the device knows how many slices a tile has. Small tiles tend to have more.
+            fields.FINISHERS: power_of_two(_ENOUGH_FINISHERS // runs, run),
+            fields.FINISHING_BLOCKS: call[facts.PROCESSORS] * FINISHING_RESIDENTS,
+        }
+    tiles, slices = tile_count(call, tile), call[fields.SLICES]
     return {
-        fields.WORKERS: slicing_blocks(call, spec, config, residents),
-        fields.FINISHING_BLOCKS: call[facts.PROCESSORS] * FINISHING_RESIDENTS,
+        fields.SLICES: filling_slices(call, spec, config, residents),
+        fields.WORKERS: tiles * slices,
+        fields.FINISHERS: power_of_two(divided_up(slices, SLICES_IN_FLIGHT), MOST_FINISHERS),
+        fields.FINISHING_BLOCKS: tiles
+        * divided_up(runs * call[fields.FINISHERS], FINISHING_THREADS),
     }
 
 
-def finished_together(rows: int, columns: int) -> int:
-    """How many of a tile's rows a finishing thread takes. Finding the tile costs more than adding
-    a few slices, but a small tile needs a thread for each element to reach enough of the chip."""
-    fitting = (x for x in (4, 2) if rows * columns >= x * _LEAST_FINISHERS)
-    return next((x for x in fitting if rows % x == columns % x == 0), 1)
+def finished_run(rows: int, columns: int, size: int) -> int:
+    """How many adjacent sums of a tile a finishing thread loads at once."""
+    return gcd(rows, columns, WIDEST_ACCESS // size)
 
 
-def sliced_grid(call: Facts, tile: Tile, slices: Size) -> dict[str, Size]:
-    finishers = tile.m * tile.n // finished_together(tile.m, tile.n)
-    return {
-        fields.SLICES: slices,
-        fields.WORKERS: tile_count(call, tile) * call[fields.SLICES],
-        fields.FINISHING_BLOCKS: tile_count(call, tile) * finishers // FINISHING_THREADS,
-    }
+def power_of_two(size: Size, largest: int) -> Size:
+    """The next one, up to the `largest`."""
+    found: Size = largest
+    for power in (largest >> bit for bit in range(1, largest.bit_length())):
+        found = select(is_at_most(size, power), power, found)
+    return found
 
 
 def copied_bytes(call: Facts, spec: Spec, names: str) -> Size:

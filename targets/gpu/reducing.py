@@ -82,7 +82,7 @@ class SlabReducer:
         """Combine the values of the lanes that differ in some `bits`. The first of them writes."""
         lane = self._warp.lane()
         for bit in (1 << x for x in range(bits.bit_length()) if bits >> x & 1):
-            value = partials.combined(value, _fetched(self._warp, value, lane ^ bit))
+            value = partials.combined(value, fetched(self._warp, value, lane ^ bit))
         slots, last_column = partials.of(self._tile), self._tile.last()[1]
         is_writer = (lane & bits).equals(0) & is_inside & (column <= last_column)
         slots.store(slots.at(partials.slot(self._tile, row, column)), value, is_writer)
@@ -99,7 +99,7 @@ def _join(hardware: Hardware, every: Sequence[Partials], scope: Scope, shared: P
 
     def pooled(value: ir.Value, is_of_lanes: bool) -> list[ir.Value]:
         if is_of_lanes:
-            return [_fetched(warp, value, Int.of(x, 32)) for x in range(warp.size)]
+            return [fetched(warp, value, Int.of(x, 32)) for x in range(warp.size)]
         hardware.barrier()
         (shared + hardware.thread() * _WIDEST_TOTAL).store(value, _WIDEST_TOTAL)
         hardware.barrier()
@@ -114,8 +114,11 @@ def _elements(values: ir.Value) -> list[ir.Value]:
     return [vectors.lanes_of(values, [i]) for i in range(values.type.shape[0])]
 
 
-def _fetched(warp: Warp, value: ir.Value, lane: Int) -> ir.Value:
-    """Another lane's vector of one element."""
-    scalar = value.type.element_type
-    bits = Int(vectors.reinterpret(vectors.lane(value, 0), types.integer(scalar.width)))
-    return vectors.splat(vectors.reinterpret(warp.fetch(bits, lane).value, scalar), 1)
+def fetched(warp: Warp, values: ir.Value, lane: Int) -> ir.Value:
+    """Another lane's vector."""
+    scalar = values.type.element_type
+    words = vectors.reinterpret(values, types.integer(scalar.width))
+    each = (Int(vectors.lane(words, i)) for i in range(values.type.shape[0]))
+    return vectors.reinterpret(
+        vectors.from_lanes([warp.fetch(x, lane).value for x in each]), scalar
+    )

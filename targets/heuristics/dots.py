@@ -12,7 +12,7 @@ from gemmgen.model.problem import Problem
 from gemmgen.model.terms import known
 from gemmgen.targets.gpu.dots import geometry
 from gemmgen.targets.gpu.dots.geometry import THREADS
-from gemmgen.targets.gpu.geometry import LINE, SECTOR, sums_bytes
+from gemmgen.targets.gpu.geometry import LINE, SECTOR, power_of_two, sums_bytes
 from gemmgen.targets.heuristics.estimates import GpuCase, memory_cycles, needs_wide_sums, slowest
 from gemmgen.targets.parts.geometry import has_uneven_sizes, tile_count
 
@@ -67,7 +67,7 @@ def cycles(case: GpuCase, config: DotsConfig) -> float:
     """The time of whichever is the limit: instructions, L1, a block's latency, L2 or memory."""
     problem, call, chip, _ = case
     spec, tile, costs, dtype = problem.spec, config.tile, case.costs.dots, problem.spec.dtype
-    sharers = known(geometry.power_of_two(geometry.sharers(call, spec, config)))
+    sharers = known(power_of_two(geometry.sharers(call, spec, config), geometry.THREADS))
     slices = max(1, known(geometry.slices(call, spec, config)))
     waves = ceil(known(geometry.groups(call, config, sharers)) * slices / call[PROCESSORS])
     rounds, warps = ceil(problem.k / (sharers * slices * tile.k)), THREADS // chip.warp_size

@@ -6,7 +6,7 @@ from gemmgen.model.facts import Facts
 from gemmgen.model.spec import Spec
 from gemmgen.model.terms import Size, divided_up, equal, is_at_most, least, most, select
 from gemmgen.targets.chip import GpuChip
-from gemmgen.targets.gpu.geometry import LINE, sums_bytes
+from gemmgen.targets.gpu.geometry import LINE, power_of_two, sums_bytes
 from gemmgen.targets.parts.geometry import tile_count
 
 THREADS = 128
@@ -85,14 +85,6 @@ def sharers(call: Facts, spec: Spec, config: DotsConfig) -> Size:
     return least(most(in_a_line, call["k"] // terms, filling), divided_up(call["k"], tile.k), limit)
 
 
-def power_of_two(size: Size) -> Size:
-    """The next one, up to a block's threads."""
-    found: Size = THREADS
-    for power in (THREADS >> bit for bit in range(1, THREADS.bit_length())):
-        found = select(is_at_most(size, power), power, found)
-    return found
-
-
 def groups(call: Facts, config: DotsConfig, sharing: Size) -> Size:
     """How many blocks hold all the tiles, before any slicing."""
     return divided_up(tile_count(call, config.tile), THREADS // sharing)
@@ -111,7 +103,7 @@ def grid(call: Facts, spec: Spec, config: DotsConfig, chip: GpuChip) -> dict[str
     values = {
         TILES_FIRST: takes_tiles_first(call, spec),
         _WANTED: sharers(call, spec, config),
-        SHARERS: power_of_two(call[_WANTED]),
+        SHARERS: power_of_two(call[_WANTED], THREADS),
         fields.SLICES: slices(call, spec, config),
         fields.WORKERS: groups(call, config, call[SHARERS]) * call[fields.SLICES],
     }
