@@ -37,7 +37,7 @@ def gated(product, gate):
     ("form", "dtype", "gate", "pattern"),
     [
         ("mxfp4", "bfloat16", "interleaved", "x256-"),
-        ("int4-zeros", "float16", "halves", "x64-.*pingpong"),
+        ("int4-zeros", "float16", "halves", "x128-4-"),
         ("nvfp4", "float16", None, "x128-"),
         ("block-fp8", "bfloat16", None, "256x.*2blocks"),
     ],

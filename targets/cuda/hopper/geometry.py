@@ -106,7 +106,6 @@ WIDENING_TILINGS = (
     Tiling(256, 256, 5, "cooperative", cluster=2, elastic=True),
     Tiling(256, 128, 5, "cooperative", elastic=True),
     Tiling(128, 256, 4, "cooperative", elastic=True, planes=2),
-    Tiling(128, 128, 8, "pingpong", elastic=True),
     Tiling(64, 256, 6, "cooperative", elastic=True, planes=2),
     Tiling(64, 128, 8, "cooperative", elastic=True, planes=2),
     Tiling(32, 256, 8, "cooperative", elastic=True, planes=2),
