@@ -10,6 +10,7 @@ import gemmgen
 from gemmgen.model.config import Config, CpuConfig, HopperConfig, StagedConfig, TinyConfig
 from tests.support import calls
 from tests.support.depth import is_thorough
+from tests.support.places import Card
 from tests.support.products import configs
 from tests.support.quantized import ACTIVATIONS, drawn
 
@@ -77,17 +78,22 @@ def few_long_rows(place):
     return gemmgen.gemm, arrays, {"out": d.array}, [(d, expected)]
 
 
+def depth_with_scales(place):
+    """On a card, enough for racecheck to see each stage's scales overwritten."""
+    return 2368 if isinstance(place, Card) else 320
+
+
 def four_bit_weights(place):
-    (w, values), a = drawn(place, "int4-zeros", 136, 320), place.integers(9, 320)
+    k = depth_with_scales(place)
+    (w, values), a = drawn(place, "int4-zeros", 136, k), place.integers(9, k)
     arrays, d = (place.input(a, "float16"), w.T), place.output((9, 136), "float32")
     return gemmgen.gemm, arrays, {"out": d.array}, [(d, a @ values.T)]
 
 
 def scaled_blocks(place):
-    (a, tokens), (w, values) = (
-        drawn(place, ACTIVATIONS, 70, 320),
-        drawn(place, "block-fp8", 136, 320),
-    )
+    k = depth_with_scales(place)
+    a, tokens = drawn(place, ACTIVATIONS, 70, k)
+    w, values = drawn(place, "block-fp8", 136, k)
     d = place.output((70, 136), "float32")
     return gemmgen.gemm, (a, w.T), {"out": d.array}, [(d, tokens @ values.T)]
 

@@ -211,7 +211,13 @@ class Consumer:
     def _release(self, stage: Int) -> None:
         """Free a stage. Every block of a cluster writes into it, so all are told."""
         empty, lane = self._ring.empty(stage), self._warp.lane()
-        if self._layout.cluster == 1:
+        if self._layout.scale_tables:
+            # Each lane has read scales, and racecheck would not take another's arrival for it.
+            empty.arrive()
+            for other in range(1, self._layout.cluster):
+                with when(lane.equals(0)):
+                    empty.arrive_in(self._layout.rank() ^ other)
+        elif self._layout.cluster == 1:
             with when(self._warp.is_leader()):
                 empty.arrive()
         else:

@@ -144,8 +144,9 @@ class Hopper:
         warps_in_team = layout.groups_in_team * WARPS_IN_GROUP
         ticket_readers = warps_in_team + layout.producers + layout.transposers + layout.helpers
         fillers = 1 + layout.helpers * WARP * (bool(layout.picked) + bool(layout.scale_tables))
+        drainers = warps_in_team * (layout.cluster + (WARP - 1) * bool(layout.scale_tables))
         barriers = [
-            *layout.ring(shared).arrivals(warps_in_team * layout.cluster, fillers).items(),
+            *layout.ring(shared).arrivals(drainers, fillers).items(),
             *layout.queue(shared).arrivals(ticket_readers).items(),
             *((layout.turn(shared, team), warps_in_team) for team in range(layout.teams)),
             *Claims(layout.claims(shared), layout.cluster).arrivals().items(),
