@@ -28,7 +28,7 @@ def folder(tmp_path, monkeypatch):
     """Stands in for targets/costs."""
     copy = shutil.copytree(costs.FOLDER, tmp_path / "costs")
     for path in copy.glob("*.toml"):
-        if path.stem not in ("cpu", "H200"):
+        if path.stem not in ("cpu", "H200", "others"):
             path.unlink()
     for module in (costs, fit):
         monkeypatch.setattr(module, "FOLDER", copy)
@@ -92,6 +92,12 @@ def test_a_card_gets_the_file_that_names_it_best(folder, card, memory_speed):
     for name, speed in {"H100": 0.7, "H100-PCIe": 0.4, "A100": 0.9}.items():
         write(folder, name, speed)
     assert costs_for(HOPPER.chip, card).memory_speed == memory_speed
+
+
+def test_a_fit_for_hopper_leaves_other_gpus_alone(folder):
+    write(folder, "H200", 0.1)
+    speeds = [costs_for(chip_named(x), "").memory_speed for x in ("sm_90a", "sm_80", "gfx942")]
+    assert speeds[0] == 0.1 != speeds[1] == speeds[2]
 
 
 def test_a_cards_file_decides_its_ranking(folder):

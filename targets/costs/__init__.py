@@ -14,7 +14,6 @@ from msgspec import Meta, Struct, convert
 from gemmgen.targets.chip import Chip, CpuChip
 
 FOLDER = Path(__file__).parent
-_DEFAULT_GPU = FOLDER / "H200.toml"
 
 Cycles = Annotated[float, Meta(gt=0)]  # Of one core or multiprocessor.
 Bytes = Annotated[float, Meta(gt=0)]  # Charged as if they moved to or from memory.
@@ -168,10 +167,14 @@ Costs = CpuCosts | GpuCosts
 
 @cache
 def costs_for(chip: Chip, card: str) -> Costs:
-    """A GPU gets the file with the longest name whose words are all in its own, or the H200's."""
+    """A GPU gets the file with the longest name whose words are all in its own, if there is one.
+
+    On Hopper, large halves are not the staged family's, so a fit there says little of other GPUs.
+    """
     if isinstance(chip, CpuChip):
         return convert(tomllib.loads((FOLDER / "cpu.toml").read_text()), CpuCosts)
     words = set(re.split(r"\W+", card))
     matching = [x for x in sorted(FOLDER.glob("*.toml")) if words.issuperset(x.stem.split("-"))]
-    path = max(matching, key=lambda x: len(x.stem), default=_DEFAULT_GPU)
+    unnamed = "H200" if chip.name == "sm_90a" else "others"
+    path = max(matching, key=lambda x: len(x.stem), default=FOLDER / f"{unnamed}.toml")
     return convert(tomllib.loads(path.read_text()), GpuCosts)
