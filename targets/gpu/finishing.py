@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from functools import partial
 
-from iree.compiler import ir
-
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import IntVariable, Variable, repeat_while, when
 from gemmgen.dialects.numbers import Number
@@ -16,6 +14,7 @@ from gemmgen.targets.gpu.geometry import (
     FINISHING_RESIDENTS,
     FINISHING_THREADS,
     SLICES_IN_FLIGHT,
+    UNEVEN_FINISHING_RESIDENTS,
     finished_run,
 )
 from gemmgen.targets.gpu.hardware import Entry, Hardware, Warp
@@ -45,10 +44,13 @@ def sums_of(scope: Scope, place: Int, before: Workspace = _NOTHING) -> Pointer:
     return start + place.to(64) * tile_sums(scope.program).size
 
 
-def finishing(hardware: Hardware, order: Order, before: Workspace = _NOTHING) -> Entry:
+def finishing(
+    program: TileProgram, hardware: Hardware, order: Order, before: Workspace = _NOTHING
+) -> Entry:
+    residents = FINISHING_RESIDENTS if program.has_one_depth else UNEVEN_FINISHING_RESIDENTS
     early = hardware.chip.overlaps_launches
     launch = Launch("finish", fields.FINISHING_BLOCKS, FINISHING_THREADS, starts_early=early)
-    return Entry(launch, partial(_finish, hardware, order, before), FINISHING_RESIDENTS)
+    return Entry(launch, partial(_finish, hardware, order, before), residents)
 
 
 def _finish(
@@ -64,10 +66,11 @@ def _finish(
     finishers = scope.arguments.integer(fields.FINISHERS).to(32)
     pieces = (finishers * (buffer.rows * buffer.pitch // run)).divided_up(FINISHING_THREADS)
     apart = Int.of(warp.size, 32) // finishers
+    lane, turn = warp.lane(), warp.lane() // apart
     walker = make_slice_walker(scope, warp, order, hardware.afresh, to_finish=True)
     piece = warp.variable(hardware.block(), 32)
     with repeat_while(lambda: walker.seek(piece.get() // pieces)):
-        number, lane = piece.get() // pieces, warp.lane()
+        number = piece.get() // pieces
         own_warp = (piece.get() - number * pieces) * (FINISHING_THREADS // warp.size) + warp.number
         element = (own_warp * apart + (lane & (apart - 1))) * run
         row, column = element // buffer.pitch, element % buffer.pitch
@@ -76,33 +79,24 @@ def _finish(
         is_inside = (row <= last_row) & (column <= last_column) & (own.among > 0)
         zeros = vectors.zeros(run, types.element(buffer.dtype))
         totals = [Variable(zeros) for _ in range(buffer.products)]
-        with when(is_inside):
-            first = sums_of(tile, own.place, before) + buffer.offset(row, column)
+        with when(is_inside & (turn < own.among)):
+            first = sums_of(tile, own.place + turn, before) + buffer.offset(row, column)
             hardware.wait_for_last_launch()
-            sums = _own_sums(buffer, first, run, own.among.to(32), lane // apart, finishers)
+            sums = add_slices(
+                (own.among - turn).divided_up(finishers).to(32),
+                lambda i: buffer.load([first + i.to(32) * (finishers * buffer.size)], run),
+                max(SLICES_IN_FLIGHT // buffer.products, 2),
+            )
             for total, each in zip(totals, sums, strict=True):
                 total.set(each)
         _pool(warp, totals, apart)
-        with when(is_inside & (lane < apart)):
+        with when(is_inside & turn.equals(0)):
             sums = [x.get() for x in totals]
             TileOutputs(tile).write(Fragment([row], column, range(run), 1, sums, last))
         piece.set(piece.get() + tile.arguments.integer(fields.FINISHING_BLOCKS).to(32))
     # With no tile cut, this launch could otherwise end before the one that it follows.
     with when(hardware.block().equals(0)):
         hardware.wait_for_last_launch()
-
-
-def _own_sums(
-    buffer: SumsBuffer, start: Pointer, run: int, slices: Int, first: Int, step: Int
-) -> list[ir.Value]:
-    """A run's sums over every `step`th slice, from the `first`."""
-
-    def load(i: Int) -> list[ir.Value]:
-        number = first + i.to(32) * step
-        sums = buffer.load([start + number.at_most(slices - 1) * buffer.size], run)
-        return [Number(x).where(Number((number < slices).value), 0).value for x in sums]
-
-    return add_slices(slices.divided_up(step), load, max(SLICES_IN_FLIGHT // buffer.products, 2))
 
 
 def _pool(warp: Warp, totals: Sequence[Variable], apart: Int) -> None:

@@ -28,8 +28,10 @@ SLICES_IN_FLIGHT = 8
 MOST_FINISHERS = 16  # That leaves a warp a whole sector of each slice.
 _ENOUGH_FINISHERS = 4096  # For a tile.
 JOINING_THREADS, JOINING_RESIDENTS = 256, 4
-# Odd, so that the blocks that take the first rows of tiles are not always the same.
 FINISHING_RESIDENTS = 7
+# With more, a scan of the sizes leaves too few registers for all those slices' loads. Odd,
+# so that the blocks that take the first rows of tiles are not always the same.
+UNEVEN_FINISHING_RESIDENTS = 5
 _MOST_REPACKING_BLOCKS = 2**20
 # Each warp scans the table from its start, so a table's blocks stay for many chunks.
 TABLE_REPACKING_RESIDENTS = 2
@@ -78,7 +80,7 @@ def slicing_grid(call: Facts, spec: Spec, config: Config, residents: int = 1) ->
             fields.WORKERS: slicing_blocks(call, spec, config, residents),
             # Only the device knows how many slices a tile has. Small tiles tend to have more.
             fields.FINISHERS: power_of_two(_ENOUGH_FINISHERS // runs, run),
-            fields.FINISHING_BLOCKS: call[facts.PROCESSORS] * FINISHING_RESIDENTS,
+            fields.FINISHING_BLOCKS: call[facts.PROCESSORS] * UNEVEN_FINISHING_RESIDENTS,
         }
     tiles, slices = tile_count(call, tile), call[fields.SLICES]
     return {

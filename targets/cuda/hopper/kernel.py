@@ -58,7 +58,7 @@ def entries(program: TileProgram, config: HopperConfig, hardware: CudaHardware) 
     launch = Launch("multiply", fields.WORKERS, THREADS, layout.shared_bytes, is_second)
     found.append(entry(launch, Hopper.multiply, config.cluster))
     if config.sliced:
-        found.append(finishing(hardware, layout.order, workspace))
+        found.append(finishing(program, hardware, layout.order, workspace))
         workspace = Workspace(workspace.per_problem, tile_sums(program).size, workspace.fixed)
     maps = tuple(x.description(program.split) for x in layout.array_maps)
     return Entries(found, _preconditions(program, layout), workspace, maps, layout.partials)

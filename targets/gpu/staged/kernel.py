@@ -46,7 +46,7 @@ def entries(program: TileProgram, config: StagedConfig, hardware: Hardware) -> E
     if not config.sliced:
         return Entries([multiply], needs, partials=slab_partials(program, layout.slab))
     workspace = Workspace(per_worker=layout.sums.size)
-    return Entries([multiply, finishing(hardware, order)], needs, workspace)
+    return Entries([multiply, finishing(program, hardware, order)], needs, workspace)
 
 
 def _grid(program: TileProgram, config: StagedConfig) -> str:

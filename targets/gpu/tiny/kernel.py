@@ -46,7 +46,7 @@ def entries(program: TileProgram, config: TinyConfig, hardware: Hardware) -> Ent
     if not config.sliced:
         return Entries([multiply])
     workspace = Workspace(per_worker=tile_sums(program).size)
-    return Entries([multiply, finishing(hardware, Order())], workspace=workspace)
+    return Entries([multiply, finishing(program, hardware, Order())], workspace=workspace)
 
 
 class Tiny:
