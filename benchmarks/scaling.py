@@ -37,7 +37,7 @@ def tenfold_growth(rows: Iterable[Row], device: str) -> Iterator[tuple[str, list
         cases = msgspec.structs.replace(case, **fewer), case
         yield case.name, [_cost(x.work(device).ours, device) for x in cases]
     lists = (random_lists(x, device, 0) for x in (_ENTRIES, _FACTOR * _ENTRIES))
-    yield "a list", [_cost(partial(gemmgen.gemm_grouped, a, b, out=d), device) for a, b, d in lists]
+    yield "a list", [_cost_on_host(partial(gemmgen.gemm_grouped, a, b, out=d)) for a, b, d in lists]
 
 
 def _with_batch(row: Row, batch: int) -> Row:
@@ -49,3 +49,9 @@ def _with_batch(row: Row, batch: int) -> Row:
 def _cost(call: "partial[Any]", device: str) -> Cost:
     planned = gemmgen.plan(call.func, *call.args, **call.keywords)
     return Cost(median_seconds({"gemmgen": call}, device)["gemmgen"], planned.workspace_bytes)
+
+
+def _cost_on_host(call: "partial[Any]") -> Cost:
+    """The host is a list's limit. A GPU's flush would hide a fixed part of that time, and so a
+    larger share of the shorter list's."""
+    return _cost(call, "cpu")
