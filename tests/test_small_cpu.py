@@ -9,6 +9,7 @@ import gemmgen
 from gemmgen.calls import lookup, machines, repeats
 from gemmgen.targets.chip import chip_named, runs_on_host
 from tests.support.fences import fenced_on_host
+from tests.support.products import configs
 
 SMALL = "cpu-small-256x256x256"
 pytestmark = pytest.mark.skipif(not runs_on_host(chip_named("x86-64-v3")), reason="no masks")
@@ -101,3 +102,12 @@ def test_nothing_compiles_for_a_shape_that_repeats_within_a_planned_range(launch
         assert (gemmgen.gemm(a, b) == 9).all()
     assert repeats._repeated
     assert len(set(launched)) == 1
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "family"),
+    [((64, 1, 32, 32), (1, 64, 32, 32), "cpu-small"), ((32, 32), (20000, 32, 32), "cpu-tiny")],
+)
+def test_an_exact_kernel_is_passed_over_where_it_would_prefetch_only_the_cache(a, b, family):
+    arrays = (np.empty(x, np.float32) for x in (a, b))
+    assert str(configs("", gemmgen.gemm, *arrays, target="x86-64-v4")[0]).startswith(family)

@@ -33,6 +33,7 @@ class CpuCosts(_Table, frozen=True):
     second_launch: Cycles  # Waking the threads again, to add the slices of k.
     atom_start: Cycles  # Of a call that multiplies narrow factors as they are.
     register_tile: Cycles  # The jump to one of a small problem, and its addresses.
+    prefetched_line: Cycles  # Listing a line of the next tiny problem, and asking for it.
 
 
 class StagedCosts(_Table, frozen=True):

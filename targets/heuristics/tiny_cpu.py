@@ -1,13 +1,14 @@
 """The tiny cpu family's configurations, and an estimate of their cycles."""
 
 from collections.abc import Iterator
-from math import ceil, gcd
+from math import ceil, gcd, prod
 
 from gemmgen.model.config import Tile, TinyCpuConfig
 from gemmgen.model.problem import Problem
+from gemmgen.model.spec import Operand
 from gemmgen.model.terms import known
-from gemmgen.targets.cpu.geometry import across_factor, blocking_for, useful_threads
-from gemmgen.targets.cpu.tiny.geometry import LARGEST_SIDE
+from gemmgen.targets.cpu.geometry import CACHE_LINE, across_factor, blocking_for, useful_threads
+from gemmgen.targets.cpu.tiny.geometry import LARGEST_SIDE, SHARES_A_PAGE
 from gemmgen.targets.heuristics.estimates import CpuCase, has_whole_matrices, repaying_axes
 
 _ROWS_IN_A_STRIP = 480
@@ -64,5 +65,21 @@ def cycles(case: CpuCase, config: TinyCpuConfig) -> float:
         gathered += elements[factor.name] * blocks
     each = spec.real_products * vectors * (k / costs.vector_fmas + 1) + parts * gathered
     if config.lanes == 1 and not config.in_strips:
+        each += _needless_lines(problem) * costs.prefetched_line
         each = max(each, k * _FMA_LATENCY - _OVERLAPPED_CYCLES)
     return max(problem.products, problem.count) * each / known(useful_threads(call, spec, chip))
+
+
+def _needless_lines(problem: Problem) -> float:
+    """Those that the kernel prefetches where both factors repeat, and so are in the cache. If
+    either comes from memory, prefetching gains more than it costs."""
+    factors = problem.spec["a"], problem.spec["b"]
+    sizes = [x.dtype.size * prod(map(problem.size, x.axes[-2:])) for x in factors]
+    is_prefetched = max(sizes) >= SHARES_A_PAGE and not problem.spec.is_joined
+    is_needless = is_prefetched and all(_repeats(problem, x) for x in factors)
+    return is_needless * sum(sizes) / CACHE_LINE
+
+
+def _repeats(problem: Problem, factor: Operand) -> bool:
+    strides, counts = problem.strides(factor.name), problem.shape("d")
+    return any(strides[x] == 0 and counts.get(x, 0) > 1 for x in factor.batch_axes)

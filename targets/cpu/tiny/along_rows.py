@@ -15,14 +15,13 @@ from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu.geometry import CACHE_LINE, LISTED_AT_ONCE
 from gemmgen.targets.cpu.lookahead import Lookahead
 from gemmgen.targets.cpu.tiny.emitter import UNROLL, Emitter, in_blocks
+from gemmgen.targets.cpu.tiny.geometry import SHARES_A_PAGE
 from gemmgen.targets.parts.arguments import View
 from gemmgen.targets.parts.epilogue import Fragment
 from gemmgen.targets.parts.outputs import TileOutputs
 from gemmgen.targets.parts.scope import Scope
 from gemmgen.targets.parts.slices import own_steps
 from gemmgen.targets.parts.steps import each_step
-
-_SHARES_A_PAGE = 1024
 
 
 class AlongRows(Emitter):
@@ -60,7 +59,7 @@ class AlongRows(Emitter):
             x.dtype.size * prod(program.tile.get(axis, 1) for axis in x.axes)
             for x in Lookahead.accesses(program)
         ]
-        is_foreseen = max(sizes, default=0) < _SHARES_A_PAGE and not program.gather
+        is_foreseen = max(sizes, default=0) < SHARES_A_PAGE and not program.gather
         if program.tile["k"] < UNROLL or is_foreseen or program.is_joined:
             return
         lines = sum(size // CACHE_LINE + 2 for size in sizes)

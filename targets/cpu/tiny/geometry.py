@@ -10,6 +10,7 @@ from gemmgen.targets.cpu.geometry import claiming_grid, even_grid, threads_for, 
 from gemmgen.targets.parts.geometry import own_size
 
 LARGEST_SIDE = 64
+SHARES_A_PAGE = 1024  # The hardware prefetches problems whose operands have fewer bytes.
 
 
 def exact_axes(config: TinyCpuConfig, spec: Spec) -> str:
