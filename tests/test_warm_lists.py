@@ -11,7 +11,7 @@ import pytest
 
 import gemmgen
 from gemmgen import api
-from gemmgen.arrays import staging
+from gemmgen.arrays import readers, staging
 from gemmgen.calls.bind import bind
 from gemmgen.calls.list_replays import ListReplays
 from gemmgen.calls.lists import overlap as list_overlap
@@ -132,6 +132,18 @@ def test_a_long_list_that_becomes_read_only_is_refused(host):
     out[17].flags.writeable = False
     with pytest.raises(ValueError, match=r"out\[17\] is read-only"):
         gemmgen.gemm_array(a, b, out=out)
+
+
+def test_a_list_that_is_read_in_parts_is_warm_and_is_seen_to_change(warm, monkeypatch):
+    monkeypatch.setattr(readers, "_MOST_AT_ONCE", 17)
+    a, b, products = factors(warm, SHAPES * 5)
+    check_all(warm, gemmgen.gemm_grouped(a, b), products)
+    with pytest.raises(gemmgen.Error, match="has type"):
+        gemmgen.gemm_grouped(a, [*b[:-1], warm.input(np.ones((8, 24)), warm.other_dtype)])
+    forbid_checks(monkeypatch)
+    for shapes in (SHAPES * 5, SHAPES * 5, SHAPES[::-1] * 5):
+        a, b, products = factors(warm, shapes)
+        check_all(warm, gemmgen.gemm_grouped(a, b), products)
 
 
 def test_no_array_is_kept(place):

@@ -15,12 +15,17 @@ Reading = tuple[bytes, list[int]]
 """All the shapes and then all the strides, as int64 in their library's units; and the addresses."""
 
 WORD = 8
-_shape = attrgetter("shape")
+_shape, _spread = attrgetter("shape"), chain.from_iterable
 # Reading NumPy's structs costs about as much for this many arrays as reading their attributes does.
 _FEW = 16
+# What is made while so many are read stays in the cache, and below the size at which malloc gives
+# memory back to the system, which costs the next call a fault for each page.
+_MOST_AT_ONCE = 1024
 
 
-def reader_like(library: QuickLibrary, arrays: Sequence[Any]) -> "Reader":
+def reader_like(library: QuickLibrary, arrays: Sequence[Any]) -> "Reader | _PartsReader":
+    if len(arrays) > _MOST_AT_ONCE:
+        return _PartsReader(library, arrays)
     is_many = len(arrays) > _FEW and all(type(x) is np.ndarray for x in arrays)
     return (_StructReader if is_many else Reader)(library, arrays)
 
@@ -38,16 +43,42 @@ class Reader:
         if [*map(type, arrays)] != self._types:
             return None
         try:
-            numbers = [*map(_shape, arrays), *map(self._strides, arrays)]
+            # Each tuple goes before the next is made, so that none starts a garbage collection.
+            numbers = [*_spread(map(_shape, arrays)), *_spread(map(self._strides, arrays))]
         except RuntimeError:
             return None  # A nested tensor has no shape.
         if not self._matches(*arrays):
             return None
-        return self._pack(*chain.from_iterable(numbers)), [*map(self._address, arrays)]
+        return self._pack(*numbers), [*map(self._address, arrays)]
 
     def addresses(self, arrays: Sequence[Any]) -> list[int]:
         """Of arrays that are known to be alike."""
         return [*map(self._address, arrays)]
+
+
+class _PartsReader:
+    """Reads a long sequence in parts, so that an array costs no more than in a short one."""
+
+    def __init__(self, library: QuickLibrary, arrays: Sequence[Any]) -> None:
+        parts = (slice(i, i + _MOST_AT_ONCE) for i in range(0, len(arrays), _MOST_AT_ONCE))
+        self._parts = [(x, reader_like(library, arrays[x])) for x in parts]
+        self._count = len(arrays)
+
+    def read(self, arrays: Sequence[Any]) -> Reading | None:
+        if len(arrays) != self._count:
+            return None
+        shapes, strides, addresses = [], [], list[int]()
+        for part, reader in self._parts:
+            if (reading := reader.read(arrays[part])) is None:
+                return None
+            geometry, half = memoryview(reading[0]), len(reading[0]) // 2
+            shapes.append(geometry[:half])
+            strides.append(geometry[half:])
+            addresses += reading[1]
+        return b"".join(shapes + strides), addresses
+
+    def addresses(self, arrays: Sequence[Any]) -> list[int]:
+        return [*_spread(reader.addresses(arrays[part]) for part, reader in self._parts)]
 
 
 # The words after an array's object header, as NumPy's ABI fixes them. The ints have 32 bits.
