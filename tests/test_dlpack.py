@@ -74,6 +74,16 @@ def test_memory_that_only_the_capsule_owns_lives_through_the_call_and_no_longer(
     assert [x() for x in made] == [None]
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_quantize_takes_an_object_with_no_shape_and_does_not_keep_it(dtype):
+    x = np.array([[254, -100], [127, 3]], dtype)
+    rows, watcher = gemmgen.quantize(Foreign(x), (1, 32), "int8"), weakref.ref(x)
+    assert (rows.values.tolist(), rows.scales.tolist()) == ([[127, -50], [127, 3]], [[2], [1]])
+    del x
+    gc.collect()
+    assert watcher() is None
+
+
 def test_offsets_indices_and_lists():
     rows, ends = np.array([9, 0, 4]), np.array([3, 7, 1])[::-2]
     experts = Foreign(np.stack([B, -B]))

@@ -87,6 +87,10 @@ class ExportLibrary(Foreign):
         return int
 
 
+DLPACK = DlpackLibrary()
+"""The one that holds no export, and so may be kept."""
+
+
 def _ranks(arrays: Sequence[Export]) -> list[int]:
     return [len(x.shape) for x in arrays]
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from gemmgen.arrays.array import Array, Library
 from gemmgen.arrays.dlpack import Export
-from gemmgen.arrays.dlpack_library import DlpackLibrary, ExportLibrary
+from gemmgen.arrays.dlpack_library import DLPACK, ExportLibrary
 from gemmgen.arrays.driver_library import DriverArray, DriverLibrary
 from gemmgen.arrays.numpy_library import NumpyLibrary
 from gemmgen.arrays.placeholder import PLACEHOLDERS, Placeholder
@@ -50,4 +50,4 @@ def _library_of(kind: type) -> Library | None:
         return CupyLibrary()
     if issubclass(kind, Export):
         return ExportLibrary()
-    return DlpackLibrary() if hasattr(kind, "__dlpack__") else None
+    return DLPACK if hasattr(kind, "__dlpack__") else None

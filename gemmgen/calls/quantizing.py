@@ -5,10 +5,12 @@ from typing import Any, NamedTuple, cast
 
 from gemmgen.arrays.arithmetic import Arithmetic, in_blocks
 from gemmgen.arrays.array import NOWHERE, Device, QuickLibrary, packed_strides, parse_dtype
+from gemmgen.arrays.dlpack_library import DLPACK, DlpackLibrary
 from gemmgen.arrays.libraries import view
 from gemmgen.arrays.quantized import Block, Quantized, blocks_shape, checked_block
 from gemmgen.arrays.taken import Taken
 from gemmgen.calls.options import flag
+from gemmgen.calls.shapes import Shape
 from gemmgen.model.dtypes import REALS, DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.quantization import BYTES, LEAST_AMAX, OUTPUT_BLOCKS, WIDENED, largest_code
@@ -29,7 +31,7 @@ class _Home(NamedTuple):
     library: QuickLibrary
     device: Device
 
-    def empty(self, shape: tuple[int, ...], dtype: DType) -> Any:
+    def empty(self, shape: Shape, dtype: DType) -> Any:
         return self.library.allocator(dtype, self.device, None)(shape, packed_strides(shape, 1))
 
 
@@ -42,34 +44,38 @@ def quantized(multiply: Multiply, x: Any, block: Any, dtype: Any, power_of_two: 
         raise ArgumentTypeError("x is a Placeholder, which only gemmgen.plan takes")
     if (given := source.layout.dtype) not in REALS:
         raise ArgumentTypeError(f"x has type {given}; it must be {' or '.join(REALS)}")
-    if len(shape := tuple(x.shape)) < 2:
+    if len(shape := tuple(x.shape) if isinstance(x, Taken) else source.layout.shape) < 2:
         raise ArgumentError(f"x has shape {shape}; it must be a matrix, or a stack")
-    home = _Home(cast(QuickLibrary, source.library), source.device)
+    is_exported = isinstance(source.library, DlpackLibrary)
+    home = _Home(cast(QuickLibrary, DLPACK if is_exported else source.library), source.device)
     values, scales = home.empty(shape, codes), home.empty(blocks_shape(shape, block), DType.FLOAT32)
     result, rounds_up = Quantized(values, scales, block), flag("power_of_two", power_of_two)
     if given not in WIDENED:
-        own = Arithmetic("x", source.owner)
+        array = DLPACK.download(source.owner) if is_exported else source.owner
+        own = Arithmetic("x", array)
         with own.entered():
-            narrowed = own.converted(source.owner, DType.FLOAT32)
+            narrowed = own.converted(array, DType.FLOAT32)
         x = Taken(narrowed, x.index, x.axis) if isinstance(x, Taken) else narrowed
     if block in OUTPUT_BLOCKS and not rounds_up:
-        _write(multiply, home, x, result, DType.FLOAT16)
+        _write(multiply, home, shape, x, result, DType.FLOAT16)
         return result
     wide = home.empty(shape, DType.FLOAT32)
-    _write(multiply, home, x, wide, DType.FLOAT16)
+    _write(multiply, home, shape, x, wide, DType.FLOAT16)
     _divide_by_scales(wide, block, scales, largest_code(codes), rounds_up)
-    _write(multiply, home, wide, values, DType.INT8 if codes == DType.INT8 else DType.FLOAT16)
+    _write(
+        multiply, home, shape, wide, values, DType.INT8 if codes == DType.INT8 else DType.FLOAT16
+    )
     return result
 
 
-def _write(multiply: Multiply, home: _Home, x: Any, out: Any, factors: DType) -> None:
+def _write(multiply: Multiply, home: _Home, shape: Shape, x: Any, out: Any, factors: DType) -> None:
     """Narrows as any output is. The type of the `factors` must be one that has such outputs."""
-    a, b = _nothing(home, tuple(x.shape), factors)
+    a, b = _nothing(home, shape, factors)
     multiply((a, b, None, out), {"epilogue": THE_EXTRA, "extras": (x,)})
 
 
 @cached_unless_recorded(256)
-def _nothing(home: _Home, shape: tuple[int, ...], dtype: DType) -> tuple[Any, Any]:
+def _nothing(home: _Home, shape: Shape, dtype: DType) -> tuple[Any, Any]:
     """Factors with a k of 0, whose product has the shape. They hold no memory."""
     return home.empty((*shape[:-1], 0), dtype), home.empty((shape[-1], 0), dtype).T
 
