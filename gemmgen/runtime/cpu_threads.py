@@ -7,16 +7,15 @@ from math import ceil
 from pathlib import Path
 
 from gemmgen.model.configuration import current
+from gemmgen.model.environment import getenv
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.thread_pool import MOST_THREADS
 
 _MEMBERSHIPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-# Every call asks, and the dict behind os.environ answers six times as soon as C's getenv.
-_variable = getattr(os.environb, "_data", os.environb).get
 
 
 def thread_count() -> int:
-    ours, of_openmp = _variable(b"GEMMGEN_NUM_THREADS"), _variable(b"OMP_NUM_THREADS")
+    ours, of_openmp = getenv(b"GEMMGEN_NUM_THREADS"), getenv(b"OMP_NUM_THREADS")
     return _count(current().threads, ours, of_openmp)
 
 
