@@ -1,25 +1,23 @@
 """Checks a call's arguments, and makes its result if none was given."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
-from gemmgen.arrays.array import NOWHERE, Array, Device, Layout, Library, parse_dtype
+from gemmgen.arrays.array import NOWHERE, Array, Device, Library, parse_dtype
 from gemmgen.arrays.dlpack_library import Foreign
 from gemmgen.arrays.placeholder import PLACEHOLDERS
 from gemmgen.arrays.pointers import Pointers
 from gemmgen.arrays.quantized import Quantized
 from gemmgen.arrays.table import Table
-from gemmgen.calls import segments, shapes, table_shapes
-from gemmgen.calls.axes import frame_of
 from gemmgen.calls.check import check_contents
 from gemmgen.calls.contraction import Contraction
 from gemmgen.calls.describe import Layouts, describe
 from gemmgen.calls.operands import Scalar, Value, operand_of, operands_of
 from gemmgen.calls.options import SUBSCRIPTS, Settings, flag, settings_of, stream_handle
 from gemmgen.calls.overlap import check_outputs
-from gemmgen.calls.reductions import check_reducible
+from gemmgen.calls.results import reduction_shape, reduction_type, result_shape
 from gemmgen.calls.scalars import as_floats, as_integers, check_real
-from gemmgen.calls.types import check_types, reduced_type
+from gemmgen.calls.shapes import Shape
 from gemmgen.model.dtypes import DType
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.problem import Problem
@@ -90,15 +88,15 @@ def bind(
                     f"{argument_name(name)} is None; a call with Pointers needs out"
                 )
             empty = (PLACEHOLDERS if dry else place.library).empty
-            shape: shapes.Shape | list[shapes.Shape]
+            shape: Shape | list[Shape]
             is_reduced = name in settings.reduced
             if contraction:
                 shape = contraction.shape(name)
             elif is_reduced:
-                shape = _reduced_shape(name, mode, operands, settings)
+                shape = reduction_shape(name, mode, operands, settings)
             else:
-                shape = _result_shape(mode, inputs, settings)
-            usual = _reduced_type(name, operands, settings) if is_reduced else factors.outputs[0]
+                shape = result_shape(mode, inputs, settings)
+            usual = reduction_type(name, operands, settings) if is_reduced else factors.outputs[0]
             rest = dtype or usual, place.device, stream
             results[number] = (
                 [empty(x, *rest) for x in shape] if isinstance(shape, list) else empty(shape, *rest)
@@ -203,45 +201,3 @@ def _stream(handle: int | None, place: Array | Table, inputs: Mapping[str, Array
                 " conjugate that PyTorch would resolve on the current stream; resolve it first"
             )
     return handle
-
-
-def _result_shape(
-    mode: Mode, inputs: Mapping[str, Array | Table], settings: Settings
-) -> shapes.Shape | list[shapes.Shape]:
-    a, b, is_gated = inputs["a"], inputs["b"], bool(settings.gate)
-    if isinstance(a, Table) and "segments" in inputs:
-        return segments.result_shapes(inputs, is_gated)
-    if isinstance(a, Table) and isinstance(b, Table):
-        tables = {"a": a.layout, "b": b.layout}
-        sizes = table_shapes.known_sizes(tables, a.problems, mode == "array", is_gated)
-        return list(zip(sizes["m"].tolist(), sizes["n"].tolist(), strict=True))
-    factors = [x.layout.shape for x in (a, b, inputs.get("offsets")) if isinstance(x, Array)]
-    shape = shapes.ragged_result(*factors) if mode == "ragged" else shapes.strided_result(*factors)
-    if "segments" in inputs:
-        frame = frame_of(
-            mode, {x: y.layout for x, y in inputs.items() if isinstance(y, Array)}, settings
-        )
-        shape = tuple([frame.sizes[x] for x in frame.batch + frame.matrix])
-    shape = shapes.after_gate(shape, factors[1]) if is_gated else shape
-    return (*shape[1:], shape[0]) if settings.batch_axis else shape
-
-
-def _reduced_type(output: str, operands: Mapping[str, Value], settings: Settings) -> DType:
-    inputs = {name: x.layout for name, x in operands.items() if role_of(name).name != "d"}
-    dtypes = {name: x if isinstance(x, DType) else x.dtype for name, x in inputs.items()}
-    check_types(dtypes, [name for name, x in inputs.items() if isinstance(x, DType)], settings)
-    return reduced_type(output, dtypes, settings)
-
-
-def _reduced_shape(
-    output: str, mode: Mode, operands: Mapping[str, Value], settings: Settings
-) -> shapes.Shape | list[shapes.Shape]:
-    inputs = {name: x.layout for name, x in operands.items() if role_of(name).name != "d"}
-    check_reducible(inputs, settings)
-    if mode in ("array", "grouped"):
-        kept = "mn".strip(settings.reduced[output])
-        factors = {x: y for x, y in operands.items() if not isinstance(y, Scalar)}
-        each = cast(list[shapes.Shape], _result_shape(mode, factors, settings) if kept else [])
-        return [(x["mn".index(kept)],) for x in each] if kept else ()
-    frame = frame_of(mode, {x: y for x, y in inputs.items() if isinstance(y, Layout)}, settings)
-    return frame.shape(role_of(output), frame.own_labels(output, ()))

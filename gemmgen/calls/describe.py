@@ -135,6 +135,12 @@ def describe(mode: Mode, layouts: Layouts, settings: Settings) -> Description:
         kinds,
         max_sms=settings.max_sms,
     )
+    return Description(problem, _labels_of(arrays, tables, frame))
+
+
+def _labels_of(
+    arrays: Mapping[str, Layout], tables: Mapping[str, TableLayout], frame: Frame
+) -> dict[str, str]:
     labels = {name: table_axes(name, x) for name, x in tables.items()}
     for name, x in arrays.items():
         if role_of(name).picks_for:
@@ -143,7 +149,7 @@ def describe(mode: Mode, layouts: Layouts, settings: Settings) -> Description:
         if x.picking and not role_of(name).part_of:
             stop, index = x.picking.dimension + 1, index_of(name)
             labels[index] = own_labels[stop - len(arrays[index].shape) : stop]
-    return Description(problem, labels)
+    return labels
 
 
 def _has_more_axes(axes: Mapping[str, Axes]) -> bool:
