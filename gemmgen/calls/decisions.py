@@ -72,10 +72,8 @@ class _Writer:
     def _lines(self, paths: Sequence[_Path], place: int, known: set[Name]) -> Iterator[str]:
         """The paths agree on their decisions before this place. The newest is first."""
         while place < len(paths[0].decisions):
-            names, branches = (
-                paths[0].decisions[place].names,
-                defaultdict[Hashable, list[_Path]](list),
-            )
+            names = paths[0].decisions[place].names
+            branches = defaultdict[Hashable, list[_Path]](list)
             for path in paths:
                 if place < len(path.decisions) and path.decisions[place].names == names:
                     branches[path.decisions[place].outcome].append(path)

@@ -36,7 +36,7 @@ class _Axis(NamedTuple):
     strides: dict[str, int]
 
 
-class _Shape(NamedTuple):
+class _Grouping(NamedTuple):
     """Each of the `sides`, m and n, is one axis; or runs along one, and then the run."""
 
     batch: list[_Axis]
@@ -63,11 +63,11 @@ def forms_of(problem: Problem) -> list[Problem]:
         _Axis(axis, size, {name: own.get(axis) or 0 for name, own in strides.items()})
         for axis, size in sizes.items()
     )
-    given = _Shape(batch, {"m": [rows], "n": [columns]})
+    given = _Grouping(batch, {"m": [rows], "n": [columns]})
     merged = reduce(_merged, sides, given)
     picked = (reduce(partial(_picked, leaders), sides, merged) for leaders in _LEADERS)
-    shapes = {x.fold: x for x in (*picked, merged) if x.fold != given.fold}
-    folded = (_folded(problem, x) for x in shapes.values())
+    groupings = {x.fold: x for x in (*picked, merged) if x.fold != given.fold}
+    folded = (_folded(problem, x) for x in groupings.values())
     return [*(x for x in folded if not _picks_quantized_rows(x.spec)), problem]
 
 
@@ -94,26 +94,26 @@ def _foldable_sides(problem: Problem) -> str:
     return sides if has_work and problem.count > 1 else ""
 
 
-def _merged(shape: _Shape, side: str) -> _Shape:
+def _merged(grouping: _Grouping, side: str) -> _Grouping:
     """The side, with every batch axis that one stride can step through together with it."""
-    (own,) = shape.sides[side]
-    own, batch = _gathered(own, shape.batch, side, LARGEST_SIZE)
-    return _Shape(batch, shape.sides | {side: [own]})
+    (own,) = grouping.sides[side]
+    own, batch = _gathered(own, grouping.batch, side, LARGEST_SIZE)
+    return _Grouping(batch, grouping.sides | {side: [own]})
 
 
-def _picked(leaders: dict[str, str], shape: _Shape, side: str) -> _Shape:
+def _picked(leaders: dict[str, str], grouping: _Grouping, side: str) -> _Grouping:
     """The side in runs, along the longest batch axis that is left. If one stride can step through
     both in the side's leading operand, they are in that order."""
-    (own,) = shape.sides[side]
+    (own,) = grouping.sides[side]
     if own.size >= _LONGEST_RUN:
-        return shape
+        return grouping
     most = LARGEST_SIZE // own.size
-    if not (usable := [x for x in _shared(shape.batch, side) if x.size <= most]):
-        return shape
+    if not (usable := [x for x in _shared(grouping.batch, side) if x.size <= most]):
+        return grouping
     longest = max(usable, key=lambda x: x.size)
-    runs, batch = _gathered(longest, _without(shape.batch, longest), side, most)
+    runs, batch = _gathered(longest, _without(grouping.batch, longest), side, most)
     is_inside = own.strides[leaders[side]] == runs.size * runs.strides[leaders[side]]
-    return _Shape(batch, shape.sides | {side: [own, runs] if is_inside else [runs, own]})
+    return _Grouping(batch, grouping.sides | {side: [own, runs] if is_inside else [runs, own]})
 
 
 def _gathered(axis: _Axis, batch: list[_Axis], side: str, most: int) -> tuple[_Axis, list[_Axis]]:
@@ -144,8 +144,8 @@ def _joined(outer: _Axis, inner: _Axis) -> _Axis | None:
     return None
 
 
-def _folded(problem: Problem, shape: _Shape) -> Problem:
-    spec, (batch, sides), fold = problem.spec, shape, shape.fold
+def _folded(problem: Problem, grouping: _Grouping) -> Problem:
+    spec, (batch, sides), fold = problem.spec, grouping, grouping.fold
     count = prod(x.size for x in batch)
     m, n = (prod(x.size for x in sides[side]) for side in "mn")
     values = [(fields.COUNT, count), *problem.joining]
@@ -155,7 +155,7 @@ def _folded(problem: Problem, shape: _Shape) -> Problem:
     described = list(zip(spec.operands, problem.alignments, problem.placements, strict=True))
     for number, operand in enumerate(spec.operands):
         if operand.storage == "array":
-            axes, jumps = _axes_of(problem, operand, shape)
+            axes, jumps = _axes_of(problem, operand, grouping)
             described[number] = _array(problem, operand, axes, jumps, sides)
             values += fields_of({operand.name: axes})
             for side, jump in jumps.items():
@@ -168,16 +168,18 @@ def _folded(problem: Problem, shape: _Shape) -> Problem:
     return replace(found, fold=fold, max_sms=problem.max_sms)
 
 
-def _axes_of(problem: Problem, operand: Operand, shape: _Shape) -> tuple[Axes, dict[str, int]]:
+def _axes_of(
+    problem: Problem, operand: Operand, grouping: _Grouping
+) -> tuple[Axes, dict[str, int]]:
     """An array's folded axes, and along those that are picked, the stride from run to run."""
     name, role, jumps = operand.name, operand.role, {}
-    batch = [Dimension(x.size, x.strides[name]) for x in shape.batch] or [Dimension(1, 0)]
+    batch = [Dimension(x.size, x.strides[name]) for x in grouping.batch] or [Dimension(1, 0)]
     for axis in problem.spec.summed_axes if role.is_of_a_factor else "":
         batch.append(Dimension(problem.shape(name)[axis], problem.strides(name)[axis] or 0))
     axes = dict(zip(BATCH_AXES, batch, strict=False))
     is_matrix = role.place in (Place.FACTOR, Place.BLOCKS, Place.OUTPUT)
     for axis in role.axes if is_matrix else "mn":
-        levels = shape.sides.get(axis)
+        levels = grouping.sides.get(axis)
         if levels is None or (levels[-1].letters == axis and len(levels) == 1):
             if axis in operand.axes:
                 axes[axis] = Dimension(problem.shape(name)[axis], problem.strides(name)[axis] or 0)

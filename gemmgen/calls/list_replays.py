@@ -19,11 +19,8 @@ from gemmgen.calls.lists.arguments import (
 )
 from gemmgen.calls.lists.replay import Choose, ListReplay
 from gemmgen.calls.prepared import Prepared
-from gemmgen.calls.replays import Make, Replays, Resolve
+from gemmgen.calls.replays import MOST_CONSTANTS, MOST_VARIANTS, Make, Replays, Resolve, as_traced
 from gemmgen.model.configuration import current
-from gemmgen.tracing.tracer import Trace
-
-_MOST_CONSTANTS, _MOST_VARIANTS = 1024, 16
 
 
 class _Listed(NamedTuple):
@@ -92,17 +89,14 @@ class ListReplays(Replays):
         if arrays.keys().isdisjoint("abd") or not all(_is_given(call, *x) for x in arrays.items()):
             return
         replays = self._listed.setdefault(kinds, _Listed(form, {})).replays
-        if call.settings.epilogue and "epilogue" in options:
-            # The function need not give the same again.
-            traced = Trace(call.settings.epilogue, call.settings.returns_tuple)
-            values = self._flattened(given, {**options, "epilogue": traced})[0]
-        if len(replays) >= _MOST_CONSTANTS:
+        values = self._flattened(given, as_traced(options, call.settings))[0]
+        if len(replays) >= MOST_CONSTANTS:
             replays.clear()
         alike = replays.setdefault((form.constants(values), _count(values)), [])
         if not any(x.learn(call, values, prepared) for x in alike):
             replay = ListReplay(form, call, values, self._choose)
             if replay.learn(call, values, prepared):
-                alike[:] = [replay, *alike][:_MOST_VARIANTS]
+                alike[:] = [replay, *alike][:MOST_VARIANTS]
 
     def _form_of(self, given: Values, options: Mapping[str, Any], call: Call) -> Form | None:
         whole = [*map(first_entries, self._whole(given, options))]

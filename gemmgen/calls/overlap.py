@@ -15,7 +15,7 @@ from gemmgen.model.recorded import cached_unless_recorded, settled
 from gemmgen.model.roles import argument_name, index_of, role_of
 
 
-class _Regions(NamedTuple):
+class _RegionsKey(NamedTuple):
     """Regions, as a cache's key."""
 
     rows: Interned
@@ -102,7 +102,9 @@ def _check_on_the_device(own: str, out: Table, others: Mapping[str, Array | Tabl
 
 
 @lru_cache(maxsize=32)
-def _check_apart(own: str, outputs: _Regions | None, name: str, others: _Regions | None) -> None:
+def _check_apart(
+    own: str, outputs: _RegionsKey | None, name: str, others: _RegionsKey | None
+) -> None:
     if outputs is None or others is None:
         return
     ours, rows = Regions(outputs.table(), outputs.element), others.table()
@@ -129,15 +131,15 @@ def _region(array: Array) -> Region:
     return Region(array.address, layout.shape, layout.strides, layout.dtype.size)
 
 
-def _regions(operand: Array | Table) -> _Regions | None:
+def _regions(operand: Array | Table) -> _RegionsKey | None:
     if operand.device == NOWHERE:
         return None
     if isinstance(operand, Table):
         rows = operand.host_rows
-        return None if rows is None else _Regions(rows, len(operand.shape), operand.dtype.size)
+        return None if rows is None else _RegionsKey(rows, len(operand.shape), operand.dtype.size)
     address, shape, strides, element = _region(operand)
     row = np.array([address, *shape, *strides], np.int64)
-    return _Regions(Interned.of(row), len(shape), element)
+    return _RegionsKey(Interned.of(row), len(shape), element)
 
 
 @cached_unless_recorded(1024)

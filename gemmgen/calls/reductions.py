@@ -9,7 +9,7 @@ from gemmgen.arrays.table import Table
 from gemmgen.arrays.table_layout import TableLayout
 from gemmgen.calls.options import Settings
 from gemmgen.model.errors import ArgumentError
-from gemmgen.model.roles import argument_name, numbered
+from gemmgen.model.roles import argument_name, number_in, numbered
 
 
 def kept_labels(labels: str, reduced: str, split: str) -> str:
@@ -42,7 +42,7 @@ def check_reducible(layouts: Mapping[str, Any], settings: Settings) -> None:
         if isinstance(x, TableLayout) and "_" in (x.axes or "") and name not in settings.reduced:
             raise ArgumentError(f"{argument_name(name)} has a reduction's shape, but is none")
     for name, axis in settings.reduced.items():
-        scale = numbered("scale_d", int(name.removeprefix("d") or 0))
+        scale = numbered("scale_d", number_in(name))
         for other in (scale, "c" * (name == "d")):
             if other in layouts:
                 raise ArgumentError(

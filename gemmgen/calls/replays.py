@@ -11,6 +11,7 @@ from gemmgen.arrays.table import Table
 from gemmgen.calls.bind import Call
 from gemmgen.calls.forms import Form, Values, flattened, form_of, with_arrays, with_their_parts
 from gemmgen.calls.launch import borrowed_in
+from gemmgen.calls.options import Settings
 from gemmgen.calls.prepared import Prepared
 from gemmgen.calls.replay import Replay
 from gemmgen.calls.unrolled import Recognizer, recognizer
@@ -27,7 +28,7 @@ Diversion = Callable[[Resolve, Values, Mapping[str, Any]], Any]
 _Entry = tuple[Recognizer, Replay]
 
 _diversion: ContextVar[Diversion | None] = ContextVar("diversion", default=None)
-_MOST_CONSTANTS, _MOST_VARIANTS = 1024, 16
+MOST_CONSTANTS, MOST_VARIANTS = 1024, 16
 
 
 @contextmanager
@@ -38,6 +39,13 @@ def diverted(diversion: Diversion) -> Iterator[None]:
         yield
     finally:
         _diversion.reset(token)
+
+
+def as_traced(options: Mapping[str, Any], settings: Settings) -> Mapping[str, Any]:
+    """The options, with the call's Trace for its epilogue, which need not give the same again."""
+    if not (settings.epilogue and "epilogue" in options):
+        return options
+    return {**options, "epilogue": Trace(settings.epilogue, settings.returns_tuple)}
 
 
 class _Known(NamedTuple):
@@ -103,10 +111,7 @@ class Replays:
         form = known.form if known else form_of(self._names, given, options, settings)
         if form is None:
             return
-        if settings.epilogue and "epilogue" in options:
-            # The function need not give the same again.
-            traced = Trace(settings.epilogue, settings.returns_tuple)
-            options = {**options, "epilogue": traced}
+        options = as_traced(options, settings)
         values = flattened(given, options)[0]
         arrays = form.arrays.of(values)
         if not all(
@@ -117,7 +122,7 @@ class Replays:
         ):
             return
         entries = self._known.setdefault(kinds, _Known(form, {})).entries
-        if len(entries) >= _MOST_CONSTANTS:
+        if len(entries) >= MOST_CONSTANTS:
             entries.clear()
         alike = entries.setdefault(form.constants(values), [])
         geometry = (*(x.shape for x in arrays), *map(library.shortcuts().strides, arrays))
@@ -127,7 +132,7 @@ class Replays:
         if replay is None:
             replay = Replay(form, call, values, geometry)
             entry = recognizer(form, given, options), replay
-            alike[:] = [entry, *alike][:_MOST_VARIANTS]
+            alike[:] = [entry, *alike][:MOST_VARIANTS]
         elif not any(isinstance(x, Table) for x in call.operands.values()):
             # Only now, so that a program whose sizes never change pays nothing for this.
             replay.record(geometry, partial(self._resolved, given, options, call.device))

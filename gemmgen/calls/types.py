@@ -8,7 +8,7 @@ from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.formula import Kind
 from gemmgen.model.quantization import BYTES, WIDENED, product_type, scales_of
 from gemmgen.model.refused_types import refusal
-from gemmgen.model.roles import Place, argument_name, role_of
+from gemmgen.model.roles import Place, argument_name, number_in, role_of
 
 
 def check_types(dtypes: Mapping[str, DType], numbers: Collection[str], settings: Settings) -> bool:
@@ -39,13 +39,11 @@ def reduced_type(output: str, dtypes: Mapping[str, DType], settings: Settings) -
     """That of the epilogue's arithmetic, which is real if the value that it reduces is."""
     assert settings.epilogue
     dtypes = _as_if_plain({x: y for x, y in dtypes.items() if role_of(x).part_of != "d"})
-    a, number = dtypes["a"], int(output.removeprefix("d") or 0)
+    a, number = dtypes["a"], number_in(output)
     if a == DType.INT8 and _why_floating(dtypes, settings) is None:
         return DType.INT64
-    if (
-        _kinds(dtypes, settings, _kind(a.floating))[settings.epilogue.results[number]]
-        < Kind.COMPLEX
-    ):
+    kinds = _kinds(dtypes, settings, _kind(a.floating))
+    if kinds[settings.epilogue.results[number]] < Kind.COMPLEX:
         return a.floating.real
     if settings.epilogue.reductions[number] != ("sum", settings.reduced[output]):
         raise ArgumentTypeError(
@@ -101,11 +99,11 @@ def _stays_integer(dtypes: Mapping[str, DType], settings: Settings) -> bool:
     reason = _why_floating(dtypes, settings) if a == DType.INT8 else None
     if a == DType.INT8 and reason is None:
         return True
-    if Kind.COMPLEX in _kinds(dtypes, settings, _kind(a.floating)) and a.parts == 1:
-        raise ArgumentTypeError(f"epilogue uses a complex number, but a has type {a}")
     kinds = _kinds(dtypes, settings, _kind(a.floating))
+    if Kind.COMPLEX in kinds and a.parts == 1:
+        raise ArgumentTypeError(f"epilogue uses a complex number, but a has type {a}")
     for name in (x for x, y in dtypes.items() if not _is_input(x) and y.parts < a.parts):
-        number = int(name.removeprefix("d") or 0)
+        number = number_in(name)
         if name == "d" and "c" in dtypes:
             raise ArgumentTypeError(
                 "c is given, but out is real and the product complex;"

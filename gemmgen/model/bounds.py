@@ -16,7 +16,7 @@ def own(name: str) -> str:
 
 
 OWN = tuple(map(own, ("m", "n", "k", "problem", "start")))
-_IS_ONE_PROBLEM = own("exists")
+_IS_ONE_PROBLEM = fact(own("exists"))
 """A bundle's C leaves this 0, since it sees no problem's own sizes."""
 
 
@@ -31,9 +31,7 @@ class Bound(NamedTuple):
     @property
     def precondition(self) -> Size:
         """The outer select only names the operand: no alignment is 0."""
-        holds = (
-            select(fact(_IS_ONE_PROBLEM), self.holds, 1) if self.differs_by_problem else self.holds
-        )
+        holds = select(_IS_ONE_PROBLEM, self.holds, 1) if self.differs_by_problem else self.holds
         return select(fact(facts.base(self.operand)), holds, 0)
 
     @staticmethod
@@ -42,9 +40,7 @@ class Bound(NamedTuple):
         match precondition:
             case Term("select", (Term("fact", (str(name),)), Term() as holds, 0)):
                 match holds:
-                    case Term("select", (first, Term() as inner, 1)) if first == fact(
-                        _IS_ONE_PROBLEM
-                    ):
+                    case Term("select", (first, Term() as inner, 1)) if first == _IS_ONE_PROBLEM:
                         holds = inner
                 return Bound(name.partition(".")[0], holds)
         return None

@@ -43,8 +43,6 @@ def product_type(dtypes: Mapping[str, DType]) -> DType:
 def working_type(wanted: DType, scales: DType | None, has_whole_zeros: bool) -> DType:
     """The type in which a factor is scaled. A half holds any code, less a zero point of up to 8
     bits. Where it holds the scale too, its one rounding gives what float32's product would."""
-    holds_scales = scales in (wanted, DType.E4M3) or (scales, wanted) == (
-        DType.E8M0,
-        DType.BFLOAT16,
-    )
+    holds_powers = wanted == DType.BFLOAT16
+    holds_scales = scales in (wanted, DType.E4M3) or (scales == DType.E8M0 and holds_powers)
     return wanted if holds_scales and has_whole_zeros else DType.FLOAT32

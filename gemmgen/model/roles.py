@@ -255,6 +255,11 @@ def numbered(name: str, number: int) -> str:
     return f"{name}{number or ''}"
 
 
+def number_in(operand: str) -> int:
+    """The number that `numbered` gave an operand: 0 for d, and 1 for d1."""
+    return int(operand.removeprefix(role_of(operand).name) or 0)
+
+
 @cache
 def role_of(operand: str) -> Role:
     return ROLES[operand.rstrip("0123456789")]

@@ -126,13 +126,9 @@ def pairs_of(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[Pair, ...]:
     for step in path:
         # Where no order is cheaper than another, NumPy takes several at once.
         first, *others = (left.pop(x) for x in sorted(step, reverse=True))
-        for other in others:
+        for done, other in enumerate(others, 1):
             x, y = terms[other], terms[first]
-            needed = {
-                *chain(
-                    labels.output, *(terms[z] for z in (*left, *others[others.index(other) + 1 :]))
-                )
-            }
+            needed = {*chain(labels.output, *(terms[z] for z in (*left, *others[done:])))}
             # The shared labels come first, so that the result is a batch of matrices.
             kept = (z for z in dict.fromkeys(x + y) if z in needed)
             result = "".join(sorted(kept, key=lambda z: not (z in x and z in y)))
