@@ -70,7 +70,8 @@ lookup.on_new_choices.extend(replays.clear for replays in _REPLAYS.values())
 
 
 def _compilable(function: Function) -> Function:
-    """Lets torch.compile record a call on tensors. It runs any other as it is."""
+    """Returns the function, set up so that torch.compile records its calls on tensors, and runs any
+    other call as it is."""
     name, code = function.__name__, function.__code__
     positional = code.co_varnames[: code.co_argcount]
 
@@ -92,7 +93,7 @@ _compilable(take)
 
 
 def _public(function: Function) -> Function:
-    """Ends its help with what the four calls share."""
+    """Returns one of the four calls, made compilable and with their common help added."""
     own, example = cleandoc(function.__doc__ or "").partition("\n\nExample:")[::2]
     function.__doc__ = f"{own}\n{indent(OPTIONS_HELP, '    ')}\n{_RETURNS}\n\nExample:{example}"
     return _compilable(function)

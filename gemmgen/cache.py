@@ -51,7 +51,10 @@ def cache_info() -> CacheInfo:
 
 
 def kernel_for(recipe: Recipe | Sorting) -> Kernel:
-    """Threads that want one kernel wait for one compile. Processes race, and any may win."""
+    """Returns a recipe's kernel, from memory, from disk or from the compiler.
+
+    Threads that want one kernel wait for one compile. Processes race, and any may win.
+    """
     with _locks.setdefault(recipe, threading.Lock()):
         if recipe not in _kernels:
             key = hashlib.sha256(_compiler_digest() + msgspec.msgpack.encode(recipe)).hexdigest()
@@ -106,7 +109,7 @@ def kernels_for(
 
 @cache
 def _compiler_digest() -> bytes:
-    """Any change to the compiler, the pin on IREE included, makes every key new."""
+    """A hash of the compiler's source, the pin on IREE included, for every key."""
     digest, package = hashlib.sha256(), Path(__file__).parent
     left_out = {package / name for name in _CHOOSING_FOLDERS}
     for name in _COMPILER_FOLDERS:

@@ -17,8 +17,10 @@ class Version(Struct):
 
 
 def upgraded(stored: Any, stored_format: int, upgrades: Sequence[Upgrade]) -> Any:
-    """The first of the `upgrades` is from format 1. JSON that is not as its format says is a
-    ValueError, as it is for msgspec."""
+    """Returns the JSON in the present format, or raises ValueError if it is not in its own.
+
+    The first of the `upgrades` is from format 1.
+    """
     try:
         for upgrade in upgrades[stored_format - 1 :]:
             upgrade(stored)

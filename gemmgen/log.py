@@ -15,7 +15,7 @@ _seen: set[int] = set()
 
 
 def note(call: Call) -> None:
-    """Calls that differ only in their addresses or scalars count as one."""
+    """Logs a call, unless one has been that differs only in its addresses or scalars."""
     path = os.fsdecode(getenv(LOG) or b"")
     if not path or call.problem.is_empty:
         return

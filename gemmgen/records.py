@@ -27,7 +27,9 @@ class Key(msgspec.Struct, frozen=True):
 
 
 class Record(msgspec.Struct, frozen=True):
-    """`config` is in its printed form. `card` is the GPU's name, or empty for the CPU.
+    """The configuration that won one tuning, and its time.
+
+    `config` is in its printed form. `card` is the GPU's name, or empty for the CPU.
 
     One that `predates_folding` may be for a call with a shared factor, as it was given.
     """
@@ -41,7 +43,7 @@ class Record(msgspec.Struct, frozen=True):
 
 
 Records = dict[tuple[str, Spec, int | None], list[Record]]
-"""By target, Spec and limit. Of those with one key and card, the last counts."""
+"""Records by target, Spec and limit. Of those with one key and card, the last counts."""
 
 
 def _from_format_1(record: Any) -> None:
@@ -79,8 +81,11 @@ def predates_folding(problem: Problem, machine: Machine, limit: int | None) -> b
 
 
 def _found(problem: Problem, machine: Machine, limit: int | None) -> Record | None:
-    """A chip runs all configurations of those that it extends, so their records serve too. So do
-    a GPU's own from before it had a target, when it ran sm_80."""
+    """The tuning record for a problem on a machine, if there is one.
+
+    A chip runs all configurations of those that it extends, so their records serve too. So do a
+    GPU's own from before it had a target, when it ran sm_80.
+    """
     sizes, records, targets = Sizes.of(problem), _records(_folder()), lineage(machine.chip.name)
     targets += ["sm_80"] * bool(machine.card)
     alike = (x for name in targets[::-1] for x in records.get((name, problem.spec, limit), ()))

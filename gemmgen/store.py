@@ -25,8 +25,11 @@ def stored_kernels() -> list[Path]:
 
 
 def read_kernel(key: str) -> bytes | None:
-    """An entry is a checksum and then the kernel. A damaged one counts as missing, and since a
-    kernel is code, so does one that another user could have written."""
+    """Returns a stored kernel's bytes, or None.
+
+    An entry is a checksum and then the kernel. A damaged one counts as missing, and since a kernel
+    is code, so does one that another user could have written.
+    """
     try:
         with open(folder() / f"{key}.kernel", "rb", opener=_without_waiting) as file:
             status = os.fstat(file.fileno())
@@ -42,14 +45,14 @@ def read_kernel(key: str) -> bytes | None:
 
 
 def write_kernel(key: str, body: bytes) -> None:
-    """A cache that cannot be written costs only a later compile."""
+    """Stores a kernel's bytes if it can, since a failure costs only a later compile."""
     with suppress(OSError):
         publish(folder() / f"{key}.kernel", _sealed(key, body))
         _trim()
 
 
 def publish(path: Path, contents: bytes) -> None:
-    """Other processes see all of a file, or none of it."""
+    """Writes a file so that other processes see all of it, or none of it."""
     for parent in (folder(), path.parent):
         parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor, draft = tempfile.mkstemp(prefix=_DRAFT, dir=path.parent)
@@ -62,7 +65,7 @@ def publish(path: Path, contents: bytes) -> None:
 
 
 def _trim() -> None:
-    """The kernels that were read or written longest ago go, and what killed processes left."""
+    """Deletes the least recently used kernels past the limit, and what killed processes left."""
     room = MOST_BYTES
     for status, path in sorted(_statuses(_KERNELS), key=lambda x: -x[0].st_mtime_ns):
         room -= status.st_size
@@ -87,5 +90,5 @@ def _sealed(key: str, body: bytes) -> bytes:
 
 
 def _without_waiting(path: str, flags: int) -> int:
-    """A pipe in an entry's place would otherwise never open."""
+    """Opens a file without blocking, as a pipe in an entry's place would for ever."""
     return os.open(path, flags | os.O_NONBLOCK)

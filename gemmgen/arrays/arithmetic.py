@@ -14,8 +14,10 @@ from gemmgen.model.errors import ArgumentTypeError
 
 
 class Arithmetic:
-    """For arrays of the library and the device of `like`. Nothing here waits for that device, or
-    copies from the host."""
+    """Operations on arrays of the library and the device of `like`.
+
+    None waits for that device, or copies from the host.
+    """
 
     def __init__(self, name: str, like: Any) -> None:
         for library, kind in (("numpy", "ndarray"), ("torch", "Tensor"), ("cupy", "ndarray")):
@@ -29,7 +31,7 @@ class Arithmetic:
         return isinstance(array, self._kind) and array.device == self._like.device
 
     def entered(self) -> AbstractContextManager[Any]:
-        """CuPy works on the current device, and NumPy would warn of what no kernel does."""
+        """A context that makes CuPy's device current, or silences NumPy's warnings."""
         if self.library == "numpy":
             return np.errstate(all="ignore")
         return self._like.device if self.library == "cupy" else nullcontext()
@@ -47,7 +49,7 @@ class Arithmetic:
         return array.view(self._type(dtype))
 
     def converted(self, array: Any, dtype: DType) -> Any:
-        """A new row-major array."""
+        """A row-major copy of an array, in another type."""
         result = self.empty(array.shape, dtype)
         result[...] = array
         return result

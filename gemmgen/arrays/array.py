@@ -34,7 +34,7 @@ _BY_NAME = {x.value: x for x in OF_ARRAYS}
 
 
 class Picking(NamedTuple):
-    """Along the `dimension`, an index picks among so many `rows`, which lie a stride apart."""
+    """The `dimension` along which an index picks, among so many `rows` that lie a stride apart."""
 
     dimension: int
     rows: int
@@ -57,7 +57,7 @@ class Layout(NamedTuple):
 
     @property
     def stored(self) -> "Layout":
-        """That of the memory, with all the rows that an index might pick."""
+        """The Layout of the memory itself, with all the rows that an index might pick."""
         if self.block:
             whole = self._replace(block=()).stored
             return whole._replace(shape=tuple(map(blocks_in, whole.shape, self.block)))
@@ -112,7 +112,10 @@ class Array(NamedTuple):
 
 
 class Library(Protocol):
-    """Memory comes from the operands' own library, so that it follows that library's streams."""
+    """What gemmgen needs from the library that owns an array.
+
+    Memory comes from the operands' own library, so that it follows that library's streams.
+    """
 
     def view(self, name: str, array: Any) -> Array: ...
 
@@ -126,7 +129,7 @@ class Library(Protocol):
         """A copy on the device, ordered on the stream. With no stream, it is there on return."""
 
     def download(self, array: Any) -> np.ndarray:
-        """An array of integers, on the host."""
+        """Returns an array of integers as NumPy's."""
 
     def current_stream(self, device: Device) -> int: ...
 
@@ -134,19 +137,22 @@ class Library(Protocol):
         """Tell the library that a kernel changes the arrays."""
 
     def watch(self, arrays: Sequence[Any]) -> "Watch | None":
-        """None if `view` will always give what it now does."""
+        """A Watch on the arrays, or None if `view` will always give what it now does."""
 
 
 class Watch(NamedTuple):
-    """`is_unchanged` says whether `view` would still give the same for some arrays. A write to
-    them all is noted as one to their `representatives`."""
+    """Tells whether some arrays have moved or changed their layouts.
+
+    `is_unchanged` says whether `view` would still give the same for some arrays. A write to them
+    all is noted as one to their `representatives`.
+    """
 
     is_unchanged: Callable[[], bool]
     representatives: tuple[Any, ...]
 
 
 class InertArrays:
-    """For a library whose arrays never move, and have no history to tell of a write."""
+    """The base of a library whose arrays never move, and have no history to tell of a write."""
 
     def note_writes(self, arrays: tuple[Any, ...]) -> None:
         pass
@@ -170,17 +176,17 @@ class Shortcuts(NamedTuple):
 
 @runtime_checkable
 class QuickLibrary(Library, Protocol):
-    """One that can serve warm calls. What it returns is called at each of them."""
+    """A Library that can serve warm calls. The functions that it returns run at each of them."""
 
     def shortcuts(self) -> Shortcuts: ...
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        """Says whether others are viewed as these are, but for addresses, sizes and strides."""
+        """A test that other arrays are like these, but for addresses, sizes and strides."""
 
     def stream_finder(self, device: Device) -> Callable[[], int]: ...
 
     def allocator(self, dtype: DType, device: Device, stream: int | None) -> Allocator:
-        """It makes what `empty` does, for the stream or else for the one that is then current."""
+        """What makes arrays as `empty` does, for the stream or else for the one then current."""
 
 
 def matcher(arrays: Sequence[Any], *attributes: str) -> Callable[..., bool]:
@@ -194,7 +200,7 @@ def alignment_of(*byte_counts: int) -> int:
 
 
 def check_elements_aligned(name: str, layout: Layout) -> None:
-    """A card faults on any other access, and its context is then lost."""
+    """Refuses misaligned elements, on which a card would fault and lose its context."""
     size = layout.dtype.size
     if (
         _gcd(layout.alignment, *layout.strides) % size
@@ -215,7 +221,8 @@ def packed_strides(shape: Iterable[int], element: int) -> tuple[int, ...]:
 
 
 def parse_dtype(name: str, dtype: Any) -> DType:
-    """A NumPy or PyTorch type, or its name. Theirs of 4 bits take a byte, so are none of ours."""
+    """The DType of a NumPy or PyTorch type, or of its name. Their 4-bit types take a whole byte, so
+    are refused."""
     try:
         if isinstance(dtype, type):
             dtype = np.dtype(dtype)

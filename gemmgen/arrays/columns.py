@@ -20,7 +20,7 @@ def host_column(values: np.ndarray) -> Column:
 
 @dataclass
 class Columns:
-    """`strides` and `offset` count steps of `unit` bytes."""
+    """A table's addresses, sizes and strides. `strides` and `offset` count `unit`s of bytes."""
 
     dtype: DType
     problems: int
@@ -34,7 +34,7 @@ class Columns:
     promised_alignment: int | None = None
 
     def has_elements(self) -> np.ndarray:
-        """Whether each entry may have any. A size that only the device knows may be anything."""
+        """Whether each entry may have elements. A size that only the device knows may be any."""
         return self._where(*[1] * len(self.shape))
 
     def _where(self, *least_sizes: int) -> np.ndarray:

@@ -49,7 +49,7 @@ class CupyLibrary(InertArrays):
                 raise OutOfMemoryError(str(error)) from error
 
     def scratch(self, size: int, device: Device, stream: int) -> tuple[object, int]:
-        """CuPy's pool would hand out a captured graph's scratch again, so the graph must own it."""
+        """The driver's memory during a capture, as CuPy's pool would reuse a graph's scratch."""
         if card(device).is_capturing(stream):
             return DriverLibrary().scratch(size, device, stream)
         memory = self.empty((size,), DType.INT8, device, stream)
@@ -81,7 +81,7 @@ class CupyLibrary(InertArrays):
 
     @contextmanager
     def _on(self, device: Device, stream: int) -> Iterator[None]:
-        """The pool keeps freed memory for the stream that it was taken on."""
+        """Makes the device and the stream current, since the pool keeps memory by stream."""
         is_current = stream == self.current_stream(device)
         with cupy.cuda.Device(device.ordinal), nullcontext() if is_current else _wrapped(stream):
             yield

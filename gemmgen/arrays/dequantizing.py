@@ -11,7 +11,7 @@ from gemmgen.model.errors import ArgumentError
 
 _FORMATS = {**FP8_FORMATS, DType.E2M1: Fp8Format(1, 1, 6.0)}
 _FRACTION, _BIAS = 23, 127
-"""Those of float32."""
+"""The bits of float32's fraction, and the bias of its exponent."""
 
 
 def dequantized(
@@ -43,7 +43,7 @@ def dequantized(
 
 
 def _unpacked(own: Arithmetic, values: Any, axis: int) -> Any:
-    """A byte for each nibble."""
+    """The codes with a byte for each nibble."""
     pairs, shape = own.bits_as(values, DType.UINT8), [*values.shape]
     shape[axis] *= 2
     codes, after = own.empty(shape, DType.UINT8), (slice(None),) * (-1 - axis)
@@ -52,7 +52,7 @@ def _unpacked(own: Arithmetic, values: Any, axis: int) -> Any:
 
 
 def _decoded(own: Arithmetic, codes: Any, element: DType, dtype: DType) -> Any:
-    """A new row-major array. Narrow floats are looked up, since CuPy converts none."""
+    """The codes' values, in a new array. Narrow floats are looked up, since CuPy converts none."""
     if element != DType.E8M0 and element not in _FORMATS:
         return own.converted(
             own.bits_as(codes, DType.UINT8) if element == DType.UINT8 else codes, dtype
@@ -62,7 +62,7 @@ def _decoded(own: Arithmetic, codes: Any, element: DType, dtype: DType) -> Any:
 
 
 def _every_value(own: Arithmetic, element: DType) -> Any:
-    """As float32, by code. They are computed, since a graph could not copy them from the host."""
+    """Each code's value as float32. They are computed, since a graph cannot copy from the host."""
     codes, where = own.integers(2**element.bits), own.functions.where
     if element == DType.E8M0:
         # Its least is subnormal in float32, and its last is NaN.

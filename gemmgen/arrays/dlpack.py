@@ -131,7 +131,7 @@ def _capsule_of(name: str, source: Any, stream: int) -> object:
 
 
 def _opened(name: str, capsule: object) -> tuple[_Tensor, bool]:
-    """Its tensor, and whether that may be written. A capsule with no version cannot say so."""
+    """A capsule's tensor, and whether that may be written. One with no version cannot say so."""
     label = _name_of(capsule) if type(capsule).__name__ == "PyCapsule" else None
     if label == b"dltensor":
         return _Tensor.from_address(_pointer_in(capsule, label)), False

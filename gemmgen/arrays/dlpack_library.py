@@ -23,7 +23,8 @@ from gemmgen.model.errors import ArgumentError
 
 
 class Foreign(InertArrays):
-    """DLPack has no allocator and no current stream. So memory is NumPy's or the driver's."""
+    """The base of the DLPack libraries. DLPack has no allocator and no current stream, so new
+    memory is NumPy's or the driver's."""
 
     def empty(self, shape: tuple[int, ...], dtype: DType, device: Device, stream: int) -> Any:
         if device.is_card:
@@ -53,7 +54,10 @@ class Foreign(InertArrays):
 
 
 class DlpackLibrary(Foreign):
-    """Each view has one of its own, to hold the export: nothing else need keep that memory."""
+    """The library of any object with `__dlpack__`.
+
+    Each view has an instance of its own, which holds the export and so keeps the memory alive.
+    """
 
     def __init__(self, export: Export | None = None) -> None:
         self._export = export
@@ -67,8 +71,10 @@ class DlpackLibrary(Foreign):
 
 
 class ExportLibrary(Foreign):
-    """For an Export as an operand. Its maker answers for its life and for the order of streams, so
-    calls can be warm."""
+    """The library of an Export that is given as an operand.
+
+    Its maker answers for its life and for the order of streams, so calls can be warm.
+    """
 
     def view(self, name: str, array: Export) -> Array:
         return self._viewed(name, array, array)

@@ -71,7 +71,7 @@ def _partial(names: list[str], function: Any, *parts: Any) -> Any:
 
 @contextmanager
 def refusing_stale_reads(name: str, arguments: Any, effects: Any) -> Iterator[None]:
-    """Whatever compiled code changes keeps its old value until that has run."""
+    """Refuses code that reads what the compiled code changes, since it would see the old value."""
     read: set[str] = set()
     roots = [arguments]
 

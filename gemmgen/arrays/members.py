@@ -23,13 +23,16 @@ class Window(NamedTuple):
 
 
 class Member(NamedTuple):
-    """`held` is an array or a Window, and `given` the caller's view that a Window stands for."""
+    """One of the arrays that a Pointers holds.
+
+    `held` is an array or a Window, and `given` the caller's view that a Window stands for.
+    """
 
     held: Any
     given: weakref.ref[Any] | None = None
 
     def to_copy(self) -> Any:
-        """A view that the caller still has may be copied too, and the table must then follow it."""
+        """What a copy takes: the caller's view if that is alive, since it may be copied too."""
         given = self.given and self.given()
         return self.held if given is None else given
 

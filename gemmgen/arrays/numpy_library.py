@@ -45,13 +45,13 @@ def dtype_of(name: str, dtype: np.dtype) -> DType:
 
 
 def _address(array: np.ndarray) -> int:
-    """NumPy's ABI puts it just after the object's header. `array.ctypes` is ten times slower."""
+    """The address of an array's data, read from its struct. `array.ctypes` is ten times slower."""
     return _after_headers[id(array) >> 3]
 
 
 @lru_cache(maxsize=256)
 def _matcher_of_few(kinds: tuple[tuple[int, np.dtype, bool], ...]) -> Callable[..., bool]:
-    """With no loop, which would take three times as long."""
+    """A matcher written out as one expression, since a loop would take three times as long."""
     tests = [
         f"x{i}.ndim == {rank} and ((t := x{i}.dtype) is t{i} or t == t{i})"
         f" and x{i}.flags.writeable is {is_writable}"

@@ -12,12 +12,12 @@ from gemmgen.model.dtypes import DType
 
 
 def has_ones(x: Any) -> bool:
-    """Whether its library can make arrays on any device."""
+    """Whether `one_like` can make a 1 in this operand's library."""
     return is_array(x) and issubclass(type(view("an operand", x).library), QuickLibrary)
 
 
 def one_like(x: Any) -> Any:
-    """A 0-d array. It is real, which halves the work beside a complex one."""
+    """A 0-d array of 1 to go with `x`. It is real, which halves the work beside a complex one."""
     array = view("an operand", x)
     return _one(array.library, array.device, array.layout.dtype.real)  # type: ignore[arg-type]
 

@@ -20,7 +20,7 @@ from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.problem import WIDEST_ACCESS
 
 Ranges = tuple[range | None, ...]
-"""For each dimension."""
+"""The sizes that each dimension may take, or None where it has only one."""
 
 
 class Placeholder:
@@ -63,14 +63,14 @@ class Placeholder:
 
 
 def standing_for(layout: Layout, is_packed: bool = False) -> Placeholder:
-    """One with any Layout, whose sizes may be Recorded."""
+    """A Placeholder with any Layout, whose sizes may be Recorded."""
     made = Placeholder.__new__(Placeholder)
     made._layout, made._ranges, made._is_packed = layout, (None,) * len(layout.shape), is_packed
     return made
 
 
 def outline_of(array: Placeholder) -> tuple[tuple[int | range, ...], DType]:
-    """Its shape, with its ranges, and its type."""
+    """A Placeholder's shape, with its ranges, and its type."""
     sizes = zip(array._ranges, array._layout.shape, strict=True)
     return tuple(x or size for x, size in sizes), array._layout.dtype
 
@@ -111,7 +111,10 @@ def transposed(array: Any) -> Any:
 
 
 def largest_and_ranges(shape: Any) -> tuple[Any, Ranges]:
-    """A call is checked at its largest sizes. What is not a shape is left for that to refuse."""
+    """A shape's largest sizes, at which a call is checked, and its ranges.
+
+    What is not a shape is left for that check to refuse.
+    """
     if not isinstance(shape, Iterable):
         return shape, ()
     shape = tuple(shape)
@@ -130,7 +133,7 @@ def ranges_of(array: Array) -> Ranges:
 
 
 def has_fixed_strides(array: Array) -> bool:
-    """Whether they stay as they are throughout its ranges."""
+    """Whether an array is a Placeholder whose strides stay the same throughout its ranges."""
     return isinstance(array.owner, Placeholder) and not array.owner._is_packed
 
 

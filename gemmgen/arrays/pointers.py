@@ -123,7 +123,7 @@ class Pointers(TableOwner):
         return pointers
 
     def _transposed(self) -> "Pointers":
-        """Raw addresses can say in no other way that nibbles pair up along the rows."""
+        """Each matrix's transpose, by which raw addresses say that nibbles pair along the rows."""
         if not self._is_raw:
             raise ArgumentError("mT cannot follow the arrays of Pointers.of; give that their mT")
         table, turned = self._current("Pointers"), Pointers.__new__(Pointers)
@@ -166,7 +166,7 @@ class Pointers(TableOwner):
         return self._adopt(table)
 
     def _adopt(self, table: Table) -> Table:
-        """Watches the caller's arrays: its entries, or else its columns on the device."""
+        """Takes a table as its own, and watches its entries, or else its columns on the device."""
         watched = owners_of(table.entries or list(table.device_columns.values()))
         watches = [(library, x) for library, arrays in watched if (x := library.watch(arrays))]
         table.owners = [(library, x.representatives) for library, x in watches if table.entries]

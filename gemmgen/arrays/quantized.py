@@ -77,7 +77,7 @@ class Quantized:
 
     @property
     def dtype(self) -> Any:
-        """That of its codes."""
+        """The type of its codes."""
         return self.element.value if self.element else outline(self.values)[1]
 
     @property
@@ -125,7 +125,7 @@ class Quantized:
         return f"<quantized {self.dtype} of shape {self.shape}, in blocks of {self.block}>"
 
     def _check(self) -> None:
-        """Tables are left for the call, which checks them against each other."""
+        """Refuses parts of the wrong type or shape. Tables are left for the call to check."""
         parts = [("values", self.values), ("scales", self.scales)]
         parts += [] if isinstance(self.zeros, _NO_ARRAY) else [("zeros", self.zeros)]
         is_listed, whole = isinstance(self.values, TableOwner), None
@@ -230,7 +230,7 @@ def _checked_element(element: Any) -> DType | None:
 
 
 def _checked_zeros(zeros: Any, element: DType | None) -> Any:
-    """A whole number of 8 bits becomes an int, which a kernel can subtract in any type."""
+    """The zero points, checked. A whole 8-bit number becomes an int, exact in any type."""
     if (zeros is None) == (element in UNSIGNED):
         shown = "None, but" if zeros is None else "given, but only"
         raise ArgumentError(f"zeros is {shown} uint4 and uint8 elements need zero points")
@@ -245,12 +245,12 @@ def _checked_zeros(zeros: Any, element: DType | None) -> Any:
 
 
 def _is_an_array(part: Any) -> bool:
-    """Dynamo traces this for a tensor, and could not follow `is_array`."""
+    """As `is_array`, in a form that Dynamo can trace for a tensor."""
     return any(x.__module__ == "torch" for x in type(part).__mro__) or is_array(part)
 
 
 def _name_of(dtype: Any) -> str:
-    """NumPy takes microseconds to print a type."""
+    """A type's name, without printing NumPy's, which takes microseconds."""
     if isinstance(dtype, np.dtype) and dtype.isnative:
         return str(dtype.type.__name__)
     return str(dtype).rpartition(".")[2]

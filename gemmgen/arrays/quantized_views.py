@@ -13,7 +13,7 @@ from gemmgen.model.quantization import WHOLE
 
 
 def part_view(name: str, quantized: Quantized, part: str) -> Array:
-    """Its "values", "scales" or "zeros" as an Array of the whole's shape, in elements."""
+    """A Quantized's "values", "scales" or "zeros", as an Array of the whole's shape in elements."""
     array = view(name, getattr(quantized, part))
     stored, dtype = array.layout.shape, _type_of(name, quantized, part, array.layout.dtype)
     values = stored if part == "values" else view(name, quantized.values).layout.shape
@@ -36,7 +36,7 @@ def part_table(name: str, quantized: Quantized, part: str) -> Table:
 
 
 def _type_of(name: str, quantized: Quantized, part: str, stored: DType) -> DType:
-    """An array's type may have changed since the Quantized was made."""
+    """A part's element type, checked again since its array may have changed."""
     check_type(name, part, stored, quantized.element)
     if part == "values":
         return quantized.element or stored

@@ -31,7 +31,7 @@ def reader_like(library: QuickLibrary, arrays: Sequence[Any]) -> "Reader | _Part
 
 
 class Reader:
-    """For arrays that are, one by one, like these in all but their sizes, strides and addresses."""
+    """Reads arrays that are, one by one, like these in all but sizes, strides and addresses."""
 
     def __init__(self, library: QuickLibrary, arrays: Sequence[Any]) -> None:
         self._types, self._matches = [*map(type, arrays)], library.matcher(arrays)
@@ -39,7 +39,7 @@ class Reader:
         self._pack = struct.Struct(f"{2 * sum(len(x.shape) for x in arrays)}q").pack
 
     def read(self, arrays: Sequence[Any]) -> Reading | None:
-        """None if they are not alike."""
+        """The arrays' geometry and addresses, or None if they are not alike."""
         if [*map(type, arrays)] != self._types:
             return None
         try:
@@ -52,7 +52,7 @@ class Reader:
         return self._pack(*numbers), [*map(self._address, arrays)]
 
     def addresses(self, arrays: Sequence[Any]) -> list[int]:
-        """Of arrays that are known to be alike."""
+        """The addresses of arrays that are known to be alike."""
         return [*map(self._address, arrays)]
 
 

@@ -16,7 +16,9 @@ _memory = memoryview((ctypes.c_char * 2**59).from_address(0)).cast("B")
 
 
 class Snapshot(NamedTuple):
-    """Arrays that have the `ids` are viewed as these were, if the `copies` equal the `windows`.
+    """The bytes of some arrays' structs, as `copies`, and `windows` on the structs themselves.
+
+    Arrays that have the `ids` are viewed as these were, if the `copies` equal the `windows`.
 
     It holds no array, so the windows may be read only then, and in order: a struct's comes before
     those of what it points to.

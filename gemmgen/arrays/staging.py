@@ -14,7 +14,10 @@ _idle: dict[tuple[type, Device, int], list["TableBuffer"]] = {}
 
 
 def idle_buffers(library: Library, device: Device, stream: int) -> list["TableBuffer"]:
-    """A call takes one out until it has launched, since other threads may share its stream."""
+    """The stream's buffers that are not in use.
+
+    A call takes one out until it has launched, since other threads may share its stream.
+    """
     key = type(library), device, stream
     if key not in _idle and len(_idle) >= _MOST_STREAMS:
         _idle.clear()
@@ -22,7 +25,7 @@ def idle_buffers(library: Library, device: Device, stream: int) -> list["TableBu
 
 
 class TableBuffer:
-    """It serves one stream, whose order keeps each table there until its kernels have ended."""
+    """Room for a table on one stream, whose order keeps each there until its kernels have ended."""
 
     def __init__(self, library: Library, device: Device, stream: int) -> None:
         self._library, self._device, self._stream = library, device, stream

@@ -29,7 +29,7 @@ STREAM_OF_EACH_THREAD = 2
 
 
 class TableOwner:
-    """The base of Pointers, for modules that it imports."""
+    """The base of Pointers, by which the modules that `pointers.py` imports can tell one."""
 
     def _transposed(self) -> "TableOwner":
         raise NotImplementedError
@@ -112,8 +112,11 @@ class Table(Columns):
         )
 
     def _dimensions_of_runs(self) -> Sequence[int]:
-        """Nibbles adjoin only along the axis of their pairs. Scales and zero points have no unit
-        stride, so that one kernel takes any."""
+        """The dimensions that may count as having a unit stride.
+
+        Nibbles adjoin only along the axis of their pairs. Scales and zero points have no unit
+        stride, so that one kernel takes any.
+        """
         if not self.block:
             return range(len(self.shape))
         return [self.block.index(2)] if self.dtype in NIBBLES else []
@@ -137,7 +140,7 @@ class Table(Columns):
         return table
 
     def transposed(self) -> "Table":
-        """A new table, of one that has no entries."""
+        """The table of each matrix's transpose. It is only for one made from raw addresses."""
         columns = self.addresses, self.offset, self.shape[::-1], self.strides[::-1], self.unit
         promises = self.promised_alignment, self.max_shape and self.max_shape[::-1]
         place, ranges = (self.device, self.library), self.ranges[::-1]

@@ -34,7 +34,7 @@ class TableLayout(NamedTuple):
         return None if sizes is None else np.broadcast_to(sizes, self.problems)
 
     def elements(self, dimension: int) -> np.ndarray | None:
-        """As `sizes`, with both elements of a byte counted."""
+        """Each problem's size in elements, with both of a byte counted, if the host knows them."""
         sizes = self.sizes(dimension)
         return (
             sizes * self.block[dimension] if sizes is not None and self.dtype in NIBBLES else sizes

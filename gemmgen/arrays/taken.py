@@ -107,8 +107,8 @@ def check_whole_rows(x: Quantized) -> None:
 
 
 def taken_view(name: str, taken: Taken, source: Array) -> Array:
-    """Its layout has the shape of `x[index]`, and the strides of `x`. The `source` is the view of
-    `x`, or of a part of it."""
+    """An Array with the shape of `x[index]` and the strides of `x`, whose view, or that of one of
+    its parts, is the `source`."""
     lengths, axis = view(name, taken.index).layout.shape, taken.axis
     shape, strides, block = source.layout.shape, source.layout.strides, source.layout.block
     if shape[axis] > LARGEST_SIZE:

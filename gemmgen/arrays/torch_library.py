@@ -91,7 +91,7 @@ class TorchLibrary:
         torch.autograd.graph.increment_version(arrays)
 
     def watch(self, arrays: Sequence[torch.Tensor]) -> Watch:
-        """A tensor gets other memory from `share_memory_`, `resize_`, `Module.to` and the like."""
+        """Notices when `share_memory_`, `resize_`, `Module.to` or the like moves a tensor."""
         tensors = tuple({_lineage(x): x for x in arrays}.values())
         matches, address = _matcher(tensors), torch.Tensor.data_ptr
         addresses = [*map(address, tensors)]
@@ -102,7 +102,7 @@ class TorchLibrary:
         return Shortcuts(torch.Tensor.stride, True, torch.Tensor.data_ptr, bump)
 
     def matcher(self, arrays: Sequence[Any]) -> Callable[..., bool]:
-        """It aborts the process on a nested tensor, so the others' shapes must be read first."""
+        """Dynamo's guard. It aborts the process on a nested tensor, so read shapes first."""
         return _matcher(arrays, has_fixed_sizes=False)
 
     def stream_finder(self, device: Device) -> Callable[[], int]:
@@ -132,7 +132,7 @@ def _for_scratch(device: Device) -> tuple[Callable[[], int] | None, Allocator]:
 
 
 def _on(device: Device, stream: int | None) -> Any:
-    """The allocator reuses freed memory in the order of the stream it was taken on."""
+    """A context that makes the stream current, since the allocator keeps memory by stream."""
     if stream is None or device == CPU or stream == _stream_finder(device)():
         return nullcontext()
     return torch.cuda.stream(_wrapped(stream, device))
@@ -145,8 +145,11 @@ def _wrapped(stream: int, device: Device) -> Any:
 
 
 def _lineage(tensor: torch.Tensor) -> object:
-    """Views of one tensor move together, and share its gradient and its version. So one stands for
-    them all, and a table of a million slices costs a call no more than a table of one."""
+    """A key that the views of one tensor share.
+
+    Views of one tensor move together, and share its gradient and its version. So one stands for
+    them all, and a table of a million slices costs a call no more than a table of one.
+    """
     base = torch_private.base_of(tensor)
     # Inference mode keeps no record of a view's base.
     if base is None and not (tensor.is_inference() and type(tensor) is torch.Tensor):
@@ -177,7 +180,7 @@ def has_tangent(tensor: torch.Tensor) -> bool:
 
 
 def _is_being_traced() -> bool:
-    """By `torch.jit.trace`, or by `make_fx` and all that is built on it."""
+    """Whether `torch.jit.trace`, `make_fx` or anything built on that is recording."""
     if torch.jit.is_tracing():
         return True
     if not torch_private.may_have_modes():

@@ -28,7 +28,7 @@ def _found(path: str) -> Any:
 
 
 def stream_finder(ordinal: int, public: Callable[[], int]) -> Callable[[], int]:
-    """torch.cuda.current_stream takes fifty times as long."""
+    """What gives the current stream's handle, fifty times as soon as the `public` way."""
     raw = _found("_C._cuda_getCurrentRawStream")
     return partial(raw, ordinal) if raw else public
 
@@ -36,8 +36,11 @@ def stream_finder(ordinal: int, public: Callable[[], int]) -> Callable[[], int]:
 def allocator(
     ordinal: int, dtype: Any, stream: Any, public: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """Inductor's allocator takes half as long as torch.empty, but only on the current device. And
-    torch.cuda.stream takes several launches' time to make a `stream` current and back."""
+    """What makes a tensor of a shape and strides on a GPU, quicker than the `public` way.
+
+    Inductor's allocator takes half as long as torch.empty, but only on the current device. And
+    torch.cuda.stream takes several launches' time to make a `stream` current and back.
+    """
     names = "_dynamo.guards._empty_strided_cuda", "_cuda_getDevice", "_cuda_getCurrentStream"
     found = [_found(f"_C.{x}") for x in (*names, "_cuda_setStream")]
     if not all(found):
@@ -119,7 +122,7 @@ def may_have_observers() -> bool:
 
 
 def watchers() -> tuple[Callable[[], Any], Callable[[], Any]]:
-    """Whether a function mode, and whether the profiler, may be on. Neither has a dispatch key."""
+    """Tests of whether a function mode, and the profiler, may be on. Neither has a dispatch key."""
     modes, profiler = (
         _found(f"_C.{x}") or (lambda: True)
         for x in ("_len_torch_function_stack", "_autograd._profiler_enabled")
@@ -128,9 +131,12 @@ def watchers() -> tuple[Callable[[], Any], Callable[[], Any]]:
 
 
 def keys_finder(make: Callable[[Any], Value]) -> Callable[[Sequence[Any]], Value | None]:
-    """Returns what `make`s something of the dispatch keys that an operator on some tensors would
-    have, once for each set. It gives None for a subclass, or where operators may be watched in a
-    way that has no key."""
+    """Returns a function from tensors to `make(keys)`, for the dispatch keys that an operator on
+    them would have.
+
+    `make` is called once for each set. The function gives None for a subclass, or where operators
+    may be watched in a way that has no key.
+    """
     names = "_dispatch_tls_local_include_set", "_dispatch_tls_local_exclude_set", "_dispatch_keys"
     found = [_found(f"_C.{x}") for x in (*names, "DispatchKeySet.raw_repr")]
     (included, excluded, keys_of, number), (function_modes, is_profiled) = found, watchers()
@@ -198,9 +204,9 @@ def example_of(number: Any) -> Any:
 
 
 def key_sharding_by_options(operators: Sequence[Any]) -> Callable[[], None] | None:
-    """DTensor remembers an operator's placements by its tensors and integers alone.
+    """Returns what makes DTensor cache the operators' placements by every argument, or None.
 
-    Returns what makes it remember them by every argument, once the operators have their rules.
+    It would otherwise go by tensors and integers alone. Call that once they have their rules.
     """
     table = "DTensor._op_dispatcher.sharding_propagator.op_to_schema_info"
     keys = _found(f"distributed.tensor.{table}")

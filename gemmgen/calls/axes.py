@@ -1,6 +1,6 @@
 """Labels each dimension of an array with the axis that it runs along, by its role's rules.
 
-p to w are the batch's axes, and m, n and k the product's.
+The batch's axes have the letters of `BATCH_AXES`, from p on, and the product's are m, n and k.
 """
 
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ from gemmgen.model.spec import BATCH_AXES
 
 
 class Dimension(NamedTuple):
-    """If it is taken, its index picks among so many `rows`."""
+    """A size and a stride in bytes. If it is taken, its index picks among so many `rows`."""
 
     size: int
     stride: int
@@ -127,7 +127,7 @@ def frame_of(mode: Mode, layouts: Mapping[str, Layout], settings: Settings) -> F
 
 
 def axes_of(layouts: Mapping[str, Layout], frame: Frame) -> dict[str, Axes]:
-    """Every array, broadcast. A strided batch gets as few batch axes as all of them allow."""
+    """Each array's axes, broadcast. A strided batch gets as few batch axes as all of them allow."""
     axes: dict[str, Axes] = {}
     for name, layout in layouts.items():
         if not role_of(name).picks_for:

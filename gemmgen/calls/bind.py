@@ -53,7 +53,10 @@ def bind(
     dry: bool = False,
     kept: Settings | None = None,
 ) -> Call:
-    """`arrays` holds the positional arguments and `out`. A `dry` call allocates nothing."""
+    """Checks a call, and makes the outputs that were not given.
+
+    `arrays` holds the positional arguments and `out`. A `dry` call allocates nothing.
+    """
     settings = settings_of(options, kept)
     if settings.batch_axis and mode != "strided":
         raise ArgumentError(f"batch_axis is {settings.batch_axis}, which only gemm takes")
@@ -182,7 +185,7 @@ def _common_place(operands: Mapping[str, Array | Table], dry: bool) -> Array | T
 
 
 def _is_empty_list(operand: Array | Table) -> bool:
-    """An empty list has neither a type nor a device."""
+    """Whether an operand is an empty list, which has neither a type nor a device."""
     return isinstance(operand, Table) and not operand.problems
 
 

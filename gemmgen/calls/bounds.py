@@ -33,14 +33,14 @@ class Unchecked(NamedTuple):
     facts: Mapping[str, int]
 
     def check(self, operands: Mapping[str, Value], may_wait: bool = False) -> None:
-        """With `may_wait`, it reads sizes back from a card too."""
+        """Refuses a call that breaks a bound. With `may_wait`, it reads sizes back from a card."""
         known: dict[str, Any] = {x: y.value for x, y in operands.items() if isinstance(y, Scalar)}
         if any(x.differs_by_problem for x in self.bounds):
             known |= self._own_facts(operands, may_wait)
         check_known(self.bounds, {**self.facts, **known})
 
     def _own_facts(self, operands: Mapping[str, Value], may_wait: bool) -> dict[str, np.ndarray]:
-        """Of the problems that have any output."""
+        """The facts of each problem that has any output, as far as the host knows them."""
         problem, split = self.problem, self.problem.spec.split
         found: dict[str, np.ndarray] = {"problem": np.arange(problem.count)}
         if not isinstance(offsets := operands.get(problem.spec.cutter), Array):
@@ -63,7 +63,10 @@ class Unchecked(NamedTuple):
 
 
 def check_known(bounds: list[Bound], facts: Mapping[str, Any]) -> list[Bound]:
-    """Returns those that take other facts than these. A fact may have a value for each problem."""
+    """Refuses facts that break a bound, and returns the bounds that need other facts too.
+
+    A fact may have a value for each problem.
+    """
     left = [x for x in bounds if not terms.facts_in(x.holds) <= facts.keys()]
     for bound in (x for x in bounds if x not in left):
         for i in np.flatnonzero(terms.evaluate(bound.holds, facts, _ON_ARRAYS) == 0)[:1]:

@@ -11,7 +11,7 @@ from gemmgen.model.problem import LARGEST_SIZE
 
 
 class _Change(AbstractContextManager[None]):
-    """It is made at once, and undone at the end of a `with`."""
+    """A change of settings, which is made at once and undone at the end of a `with`."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._before = {name: getattr(configuration.of_the_process, name) for name in settings}

@@ -35,7 +35,7 @@ class _View(NamedTuple):
 
     @staticmethod
     def of(layout: Layout, labels: str) -> "_View":
-        """A label that repeats walks a diagonal."""
+        """The view of an array with these labels. One that repeats walks a diagonal."""
         view = _View(layout, {}, {})
         for label, size, stride in zip(
             reversed(labels), layout.shape[::-1], layout.strides[::-1], strict=False
@@ -60,6 +60,8 @@ class _Run(NamedTuple):
 
 
 class Contraction:
+    """Two operands of `einsum`, whose labels it maps to `gemm`'s batch, rows, columns and k."""
+
     def __init__(self, subscripts: str, operands: Mapping[str, Value], settings: Settings) -> None:
         for name, x in operands.items():
             if isinstance(x, Array) and (x.layout.picking or x.layout.block):
@@ -76,7 +78,7 @@ class Contraction:
         self._check_positions()
 
     def shape(self, name: str) -> Shape:
-        """That of an output, or that against which another operand broadcasts."""
+        """The shape of an output, or the one against which another operand broadcasts."""
         is_halved = self._settings.gate and not role_of(name).is_before_the_gate
         return tuple(
             [
@@ -86,6 +88,7 @@ class Contraction:
         )
 
     def arranged(self, operands: Mapping[str, Value]) -> tuple[dict[str, Value], Settings]:
+        """The operands and the Settings of the `gemm` that does this contraction."""
         arrays = {x: y for x, y in operands.items() if isinstance(y, Array)}
         views = {x: self._view(x, y.layout) for x, y in arrays.items() if x not in ("a", "b")}
         m, n = self._sides(views)

@@ -9,7 +9,7 @@ from gemmgen.model.recorded import Decision, Name, Recorded, Step, recording, se
 Result = TypeVar("Result")
 Inputs = Sequence[Sequence[int]]
 
-# Each recording compiles them all again.
+# Few, since each new recording compiles all of them again.
 _MOST_RECORDINGS = 128
 
 
@@ -23,8 +23,10 @@ class _Path(NamedTuple):
 
 
 class Decisions(Generic[Result]):
-    """`run(inputs)` gives the result, or None if no recording decided as these inputs do. They
-    are tuples of integers, of the same lengths each time.
+    """A function of integers, known from recordings of its calls.
+
+    `run(inputs)` gives the result, or None if no recording decided as these inputs do. They are
+    tuples of integers, of the same lengths each time.
 
     An integer that has always been as in the `first` inputs is taken for a constant, since most
     programs change only one size. That leaves little to compute.
@@ -35,7 +37,10 @@ class Decisions(Generic[Result]):
         self.run: Callable[[Inputs], Result | None] = lambda inputs: None
 
     def record(self, function: Callable[..., Result], inputs: Inputs) -> None:
-        """`function` decides by its inputs alone, and returns integers in tuples and flat dicts."""
+        """Runs `function` on recorded inputs, and adds its path to `run`.
+
+        `function` decides by its inputs alone, and returns integers in tuples and flat dicts.
+        """
         if self.run(inputs) is not None:
             return
         paths = self._paths
@@ -57,7 +62,7 @@ class Decisions(Generic[Result]):
 
 
 class _Writer:
-    """Writes a step only when something needs it, and it is not `known` on the way there."""
+    """Writes paths as one function. A step is written only where it is first needed."""
 
     def __init__(self, paths: Sequence[_Path]) -> None:
         self._paths, self._steps = paths, {x: y for path in paths for x, y in path.steps.items()}
@@ -70,7 +75,7 @@ class _Writer:
         return self._objects["run"]  # type: ignore[no-any-return]
 
     def _lines(self, paths: Sequence[_Path], place: int, known: set[Name]) -> Iterator[str]:
-        """The paths agree on their decisions before this place. The newest is first."""
+        """The code of paths that agree on their decisions before `place`. The newest is first."""
         while place < len(paths[0].decisions):
             names = paths[0].decisions[place].names
             branches = defaultdict[Hashable, list[_Path]](list)

@@ -27,11 +27,11 @@ from gemmgen.model.roles import Mode, argument_name, index_of, role_of, whole_of
 from gemmgen.model.spec import BATCH_AXES, Gate, Operand, Spec
 
 Layouts = tuple[tuple[str, Layout | TableLayout | DType], ...]
-"""By operand, in the kernel's order. A number has only a type."""
+"""Each operand's name and layout, in the kernel's order. A number has only a type."""
 
 
 class Description(NamedTuple):
-    """`labels` has the axis of each dimension of each array and table, before any broadcast."""
+    """A Problem, and `labels` for the axis of each array's and table's each given dimension."""
 
     problem: Problem
     labels: Mapping[str, str]
@@ -158,7 +158,10 @@ def _has_more_axes(axes: Mapping[str, Axes]) -> bool:
 
 
 def beside_quantized_output(operand: Operand, alignment: Alignment) -> tuple[Operand, Alignment]:
-    """Vectors run along n, since a block's columns must lie in one thread, or in neighbours."""
+    """An operand as a call with a quantized output sees it: D has no unit stride along m.
+
+    Vectors must run along n, since a block's columns lie in one thread, or in neighbours.
+    """
     if (operand.name, operand.unit_axis) == ("d", "m"):
         return replace(operand, unit_axis=""), Alignment(1, 1)
     return operand, alignment

@@ -37,7 +37,10 @@ class _Axis(NamedTuple):
 
 
 class _Grouping(NamedTuple):
-    """Each of the `sides`, m and n, is one axis; or runs along one, and then the run."""
+    """A call's axes, grouped into the batch and the `sides`, m and n.
+
+    A side is one axis; or else the axis from run to run, and then the run.
+    """
 
     batch: list[_Axis]
     sides: dict[str, list[_Axis]]
@@ -76,8 +79,11 @@ def _picks_quantized_rows(spec: Spec) -> bool:
 
 
 def _foldable_sides(problem: Problem) -> str:
-    """An epilogue must still see the call's own indices, a gate its pairs of columns, and a block
-    its own elements. `quantize` is a product with no k."""
+    """Those of m and n into which batch axes may be folded.
+
+    An epilogue must still see the call's own indices, a gate its pairs of columns, and a block its
+    own elements. `quantize` is a product with no k.
+    """
     spec = problem.spec
     is_plain = spec.mode == "strided" and not (spec.has_indices or spec.has_reductions)
     if not is_plain or PROBLEM.name in spec.extras:

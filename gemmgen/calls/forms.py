@@ -28,7 +28,7 @@ from gemmgen.tracing.tracer import Trace, trace
 Values = tuple[Any, ...]
 Selector = Callable[[Values], Values]
 
-# Values that cannot change. So are types of elements.
+# The types of values that cannot change. `out_dtype`'s values cannot either.
 _CONSTANTS = (type(None), int, np.integer, str, Index, Trace, *get_args(Config))
 _NUMBERS = (int, float, complex, np.integer, np.floating)
 _OPERANDS = {argument: role.name for argument, role in ARGUMENTS.items()}
@@ -71,6 +71,7 @@ def flattened(given: Values, options: Mapping[str, Any]) -> tuple[Values, Values
 
 
 def with_their_parts(values: Values, kinds: Values) -> tuple[Values, Values]:
+    """The values and the kinds, with the parts of each Taken and then each Quantized added."""
     if Taken in kinds:
         parts = [part for x in values if type(x) is Taken for part in (x.source, x.index)]
         values, kinds = (*values, *parts), (*kinds, *map(type, parts))
@@ -85,7 +86,7 @@ def with_their_parts(values: Values, kinds: Values) -> tuple[Values, Values]:
 def form_of(
     positional: Sequence[str], given: Values, options: Mapping[str, Any], settings: Settings
 ) -> Form | None:
-    """None if some argument could change unseen."""
+    """A call's Form, or None if some argument could change unseen."""
     values, arguments = flattened(given, options)[0], [*positional[: len(given)], *options]
     names = list(_operand_names(arguments, (*given, *options.values())))
     whole = [name for name, x in zip(names, values, strict=False) if type(x) is Taken]
@@ -132,7 +133,7 @@ def form_of(
 
 
 def selector(places: Sequence[int]) -> Selector:
-    """An itemgetter gives a tuple only for two places or more, or for a slice."""
+    """What takes a tuple of these places. An itemgetter of one place would give no tuple."""
     if len(places) > 1:
         return itemgetter(*places)
     return itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
@@ -153,7 +154,7 @@ def with_arrays(values: Values, arrays: Sequence[Any]) -> Values:
 
 
 def _traced(arguments: int, epilogue: Any) -> Trace:
-    """Only calling it shows what it now does."""
+    """An epilogue's Trace. Only calling the function shows what it now does."""
     return epilogue if type(epilogue) is Trace else trace(epilogue, arguments)
 
 

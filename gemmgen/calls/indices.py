@@ -20,7 +20,7 @@ class Limit(NamedTuple):
 
 
 def limits_of(problem: Problem) -> dict[str, Limit]:
-    """By the name of each operand that says where others lie."""
+    """The Limit of each operand that says where others lie, by its name."""
     spec = problem.spec
     taken = (x for x in spec.operands if x.taken)
     limits = {index_of(x.name): Limit(x.taken, problem.rows(x.name)) for x in taken}
@@ -32,7 +32,7 @@ def limits_of(problem: Problem) -> dict[str, Limit]:
 
 
 def check_index(name: str, values: Any, limit: Limit) -> None:
-    """`values` is an array on the host."""
+    """Refuses wrong `values`, an array on the host, for the index operand of this name."""
     if name in ("offsets", "segments"):
         _check_ends(name, values, *limit)
     elif name == "counts":

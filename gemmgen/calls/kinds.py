@@ -14,7 +14,7 @@ _HEAVY = 16
 
 
 def may_have_kinds(least: Sequence[int], most: Sequence[int]) -> bool:
-    """From the bounds of m, n and k alone, which is far quicker than finding them."""
+    """Whether `kinds_of` may find any, judged quickly from the bounds of m, n and k alone."""
     m_varies, n_varies, k_varies = map(int.__lt__, least, most)
     # Along one side of the output alone, an average counts both the work and the tiles rightly.
     if not (k_varies or (m_varies and n_varies)):

@@ -45,8 +45,10 @@ def borrowed_in(operands: Mapping[str, Value]) -> list[Any]:
 def keep_alive(
     tables: Sequence[Table], homes: set[int | None], device: Device, stream: int
 ) -> None:
-    """A table, and with it its arrays, outlives all work that reads it. The default stream, whose
-    handle is 0, cannot be captured."""
+    """Holds tables, and with them their arrays, until the work that reads them has ended.
+
+    The default stream, whose handle is 0, cannot be captured.
+    """
     if device.is_card and (homes != {stream} or (stream and card(device).is_capturing(stream))):
         holds.hold(tables, card(device).work_on(stream))
 
@@ -54,8 +56,11 @@ def keep_alive(
 def workspace_for(
     prepared: Prepared, device: Device, library: Library, stream: int
 ) -> tuple[object, int]:
-    """Its owner and its address. The owner may go once the kernel is launched, since a library
-    reuses memory only in stream order."""
+    """The owner and the address of a kernel's workspace.
+
+    The owner may go once the kernel is launched, since a library reuses memory only in stream
+    order.
+    """
     if prepared.workspace_bytes or prepared.kernel.interface.repacked:
         return scratch_on(device, library)(prepared.workspace_bytes, device, stream)
     return None, 0
@@ -88,7 +93,7 @@ def arguments_of(operands: Mapping[str, Value], stream: int) -> dict[str, float]
 def bound(
     prepared: Prepared, values: dict[str, float], device: Device, stream: int, workspace: int
 ) -> Callable[[], None]:
-    """What launches the kernel with these arguments, as often as it is called. It adds to them."""
+    """Returns what launches the kernel with these arguments. It adds the workspace to `values`."""
     place_workspace(prepared, values, workspace)
     return binder_on(device)(prepared.kernel, values, stream)
 
@@ -106,8 +111,8 @@ def binder_on(device: Device) -> Callable[[Kernel, dict[str, float], int], Calla
 
 
 def trimmed(prepared: Prepared, arguments: Mapping[str, float]) -> Prepared:
-    """With those arguments, and no field that its launch does not read, which would have to be
-    computed for each new size."""
+    """The Prepared with the `arguments` added, and without the fields that its launch does not
+    read, which would have to be computed for each new size."""
     every, read = {**prepared.fields, **arguments}, _fields_read_by(prepared.kernel)
     values = {name: x for name, x in every.items() if name in read}
     return prepared._replace(fields={**values, fields.WORKSPACE: 0})

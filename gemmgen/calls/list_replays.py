@@ -31,9 +31,9 @@ class _Listed(NamedTuple):
 
 
 class ListReplays(Replays):
-    """A call with lists gets a second chance before it is made in full.
+    """Replays that also serve calls with lists, which they try before a call is made in full.
 
-    With `choose`, which finds a Problem's kernel, so does one of new sizes.
+    With `choose`, which finds a Problem's kernel, they serve lists of new sizes too.
     """
 
     def __init__(
@@ -79,7 +79,8 @@ class ListReplays(Replays):
     def _remember_lists(
         self, given: Values, options: Mapping[str, Any], call: Call, prepared: Prepared
     ) -> None:
-        """If A, B or the output is one, and all arrays are of one library and used as given."""
+        """Keeps a call in which A, B or the output is a list, if all arrays are of one library and
+        are used as given."""
         values, kinds = self._flattened(given, options)
         listed = self._listed.get(kinds)
         form = listed.form if listed else self._form_of(given, options, call)

@@ -32,14 +32,14 @@ on_new_choices: list[Callable[[], None]] = []
 
 
 def add_bundle(name: str, selections: Sequence[Selection]) -> None:
-    """Later bundles go before earlier ones."""
+    """Makes a bundle's kernels available to calls, before those of earlier bundles."""
     _bundles.pop(name, None)
     _bundles[name] = selections
     forget_choices()
 
 
 def add_planned(selection: Selection, alignments: tuple[Alignment, ...], limit: int | None) -> None:
-    """From now on, no ordinary call within its sizes compiles, unless it is less aligned."""
+    """Makes a plan's kernels available to calls within its sizes that are no less aligned."""
     _planned[limit] = _planned.get(limit, {}) | {(selection.routing, alignments): selection}
     forget_choices()
 
@@ -83,7 +83,7 @@ def held_for(
 def prepared_for(
     problem: Problem, device: Device, machine: Machine, pinned: str | None, limit: int | None
 ) -> Prepared:
-    """`problem` is the call as given. A bundle serves whichever form of it was built."""
+    """The kernel for a call as given. A bundle serves whichever form of it was built."""
     loaded = [x for bundle in reversed(list(_bundles.values())) for x in bundle]
     usable = usable_among(loaded, device)
     if not pinned and (found := _covered(forms_of(problem), usable, machine, limit)):
@@ -110,7 +110,7 @@ def prepared_for(
 
 
 def _for_a_repeated_shape(kernel: Kernel, recipe: Recipe, problem: Problem) -> Kernel:
-    """A call that has worked so far does not fail for want of a faster kernel."""
+    """The kernel for this exact shape, if it has repeated and that compiles; or else `kernel`."""
     if config := repeats.exact_config(kernel, problem):
         with suppress(Error):
             return cache.kernel_for(Recipe(recipe.spec, config, recipe.target))
@@ -124,7 +124,10 @@ def usable_among(selections: Sequence[Selection], device: Device) -> list[Select
 
 
 def _planned_for(forms: Sequence[Problem], limit: int | None) -> list[Selection]:
-    """A less aligned call would get only a plan's last resort, which is slow."""
+    """The plans' selections that suit one of the forms.
+
+    A less aligned call is left out, since it would get only a plan's slow last resort.
+    """
     return [
         selection
         for (routing, least), selection in _planned.get(limit, {}).items()

@@ -43,7 +43,7 @@ def runs(chip: Chip, device: Device) -> bool:
 
 
 def targets_of(device: Device) -> list[str]:
-    """The newest first."""
+    """The targets whose kernels a device runs, the newest first."""
     return [name for name, chip in reversed(chips().items()) if runs(chip, device)]
 
 

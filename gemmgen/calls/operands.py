@@ -23,7 +23,7 @@ from gemmgen.model.roles import ROLES, Mode, Place, Slot, argument_name, role_of
 
 
 class Scalar(NamedTuple):
-    """A number. Of its layout there is only a type: bool, int64, float64 or complex128."""
+    """A number, with only a type for its layout: bool, int64, float64 or complex128."""
 
     value: complex
     layout: DType

@@ -159,7 +159,7 @@ def settings_of(options: Mapping[str, Any], kept: Settings | None = None) -> Set
 
 
 def gate_of(gate: Gate | None, activation: str | None, epilogue: object) -> Gate | None:
-    """A gated activation has one by default. Any other gate needs an epilogue to take it."""
+    """A call's gate, checked. A gated activation has a default, and others need an epilogue."""
     if activation in GATED:
         return gate or "halves"
     if gate and (activation or epilogue is None):
@@ -171,9 +171,10 @@ def gate_of(gate: Gate | None, activation: str | None, epilogue: object) -> Gate
 
 
 def _with_traced(settings: Settings, function: Any) -> Settings:
-    """An epilogue is traced at every call, since only that shows what the function now does.
+    """The settings with the epilogue's Formula.
 
-    The PyTorch operators' own never change, so those pass their traces.
+    A function is traced at every call, since only that shows what it now does. The PyTorch
+    operators' own never change, so those pass their traces.
     """
     products = settings.products
     if callable(function):

@@ -29,7 +29,7 @@ def check_count(count: int, options: dict[str, Any]) -> None:
 def in_pairs(
     multiply: Multiply, pairs: Sequence[Pair], operands: Sequence[Any], options: dict[str, Any]
 ) -> Any:
-    """The options act on the last pair's result."""
+    """Contracts the operands pair by pair. The options act on the last pair's result."""
     made, common = [*operands], _common(options)
     for left, right, subscripts in pairs[:-1]:
         made.append(multiply(made[left], made[right], {**common, SUBSCRIPTS: subscripts}))
@@ -46,9 +46,11 @@ def summed_alone(
     options: dict[str, Any],
     lone: str,
 ) -> tuple[Any, Any, dict[str, Any]]:
-    """A pair and its options, where each large operand has been added up along the `lone` labels,
-    which only it has. The product would multiply each of those terms. Sums of a narrow type would
-    be rounded, so that keeps them. The subscripts must have no ellipsis."""
+    """The pair and its options, once each large operand is summed along its own `lone` labels.
+
+    The product would otherwise multiply each of those terms. A narrow type is left as it is, since
+    its sums would be rounded. The subscripts must have no ellipsis.
+    """
     given, _, output = options[SUBSCRIPTS].partition("->")
     made, terms = [*operands], given.split(",")
     for i, x in enumerate(operands):
@@ -81,6 +83,7 @@ def with_columns_last(subscripts: str) -> str:
 
 
 def turned(options: dict[str, Any], subscripts: str) -> dict[str, Any]:
+    """The options for the operands in the other order, which has these subscripts."""
     return {
         **{_CONJUGATES.get(name, name): x for name, x in options.items()},
         SUBSCRIPTS: subscripts,

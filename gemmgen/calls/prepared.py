@@ -13,7 +13,7 @@ from gemmgen.model.problem import Problem
 from gemmgen.model.recorded import settled
 
 Reason = Callable[[], str]
-"""Put in words only when asked, since words would settle the facts that they show."""
+"""Says why a kernel does not fit, only when asked, since words would settle recorded facts."""
 
 
 class Prepared(NamedTuple):
@@ -45,8 +45,10 @@ def first_to_fit(
 
 
 def _fitted(kernel: Kernel, problem: Problem, facts: Mapping[str, int]) -> Prepared | Reason:
-    """Returns the reason if it does not fit. Edited IR that leaves an operand raises instead, as
-    no other kernel would do better."""
+    """The kernel fitted to a problem, or the Reason that it does not fit.
+
+    Edited IR that leaves an operand raises instead, as no other kernel would do better.
+    """
 
     def shown(name: str) -> str:
         return f"{name}={facts[name]}"

@@ -69,7 +69,7 @@ def quantized(multiply: Multiply, x: Any, block: Any, dtype: Any, power_of_two: 
 
 
 def _write(multiply: Multiply, home: _Home, shape: Shape, x: Any, out: Any, factors: DType) -> None:
-    """Narrows as any output is. The type of the `factors` must be one that has such outputs."""
+    """Converts `x` into `out`, by a product of empty `factors` whose type has such outputs."""
     a, b = _nothing(home, shape, factors)
     multiply((a, b, None, out), {"epilogue": THE_EXTRA, "extras": (x,)})
 
@@ -83,7 +83,7 @@ def _nothing(home: _Home, shape: Shape, dtype: DType) -> tuple[Any, Any]:
 def _divide_by_scales(
     wide: Any, block: Block, scales: Any, largest: float, rounds_up: bool
 ) -> None:
-    """Fills the `scales` too."""
+    """Fills the `scales` from each block's largest magnitude, and divides `wide` by them."""
     own = Arithmetic("x", wide)
     functions = own.functions
     with own.entered():

@@ -1,4 +1,4 @@
-"""The shapes and types of reduced outputs, and the calls that cannot have one."""
+"""The axes and tables of reduced outputs, and the calls that cannot have one."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -24,7 +24,7 @@ def table_labels(reduced: str) -> str:
 
 
 def reduced_table(name: str, given: Any, reduced: str) -> Table:
-    """From a list of vectors, or from Pointers to single rows or columns."""
+    """A reduced output's Table, from a list of vectors or Pointers to single rows or columns."""
     if isinstance(given, Pointers):
         return replace(table_of(name, given), axes=table_labels(reduced))
 

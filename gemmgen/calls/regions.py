@@ -12,7 +12,7 @@ _FAR_FROM_NULL = 2**60
 
 
 class Region(NamedTuple):
-    """Strides count bytes, and so does `element`."""
+    """An array's memory. The strides and the `element` count bytes."""
 
     address: int
     shape: tuple[int, ...]
@@ -21,7 +21,7 @@ class Region(NamedTuple):
 
 
 class Regions(NamedTuple):
-    """Each int64 row of `rows` is an address, a shape and strides."""
+    """Many regions. Each int64 row of `rows` is an address, a shape and strides."""
 
     rows: np.ndarray
     element: int

@@ -12,7 +12,7 @@ from gemmgen.model.problem import Problem
 from gemmgen.targets.cpu.small.geometry import SHAPE
 
 PROBLEMS_THAT_REPAY_A_COMPILE = 2**22
-"""They take about as long as it does."""
+"""So many small problems take about as long as one compile does."""
 _MOST_SHAPES = 4096
 
 _tallies: dict[tuple[Kernel, Tile], list[int]] = {}
@@ -42,7 +42,10 @@ def counted(
 
 
 def exact_config(kernel: Kernel, problem: Problem) -> Config | None:
-    """What should take the kernel's place. Sizes that are being recorded are only compared."""
+    """The configuration for a shape that has repeated with this kernel, or else None.
+
+    Sizes that are being recorded are only compared.
+    """
     sizes = problem.m, problem.n, problem.k
     shape = next((x for x in _repeated.get(kernel, ()) if x == sizes), None)
     return TinyCpuConfig(shape) if shape else None

@@ -47,19 +47,20 @@ LOG = b"GEMMGEN_LOG"
 _MOST_SIZES, _MOST_LAUNCHES = 1024, 8192
 
 _launches: dict[Values, Callable[[], None]] = {}
-"""By sizes, stream, addresses and numbers. An allocator gives the same addresses many times."""
+"""Packed launches by sizes, stream, addresses and numbers. An allocator repeats its addresses."""
 # A forked child has none of the threads that they would run on.
 os.register_at_fork(after_in_child=_launches.clear)
 _next_number = count(1).__next__
-"""For sizes that are kept. The others have 0."""
+"""Numbers the sizes that are kept. The others have 0."""
 _alignment = partial(gcd, WIDEST_ACCESS)
 
 
 class Seen(set[int]):
-    """Sizes that may never come again are not kept, since fresh memory costs a page fault."""
+    """The hashes of sizes that have come once. Only those that come again are worth keeping, since
+    fresh memory costs a page fault."""
 
     def has(self, value: Hashable) -> bool:
-        """Whether it was asked about before."""
+        """Whether a value was asked about before."""
         if (code := hash(value)) in self:
             return True
         if len(self) >= _MOST_SIZES:
@@ -84,7 +85,7 @@ class _Sized(NamedTuple):
 
 
 class Replay:
-    """It holds no array."""
+    """Runs calls like an earlier one, and holds none of its arrays."""
 
     def __init__(self, form: Form, call: Call, values: Values, geometry: Geometry) -> None:
         library, device, operands = cast(QuickLibrary, call.library), call.device, call.operands

@@ -33,7 +33,7 @@ MOST_CONSTANTS, MOST_VARIANTS = 1024, 16
 
 @contextmanager
 def diverted(diversion: Diversion) -> Iterator[None]:
-    """It gets this thread's calls that are not warm, as none on stand-ins for arrays is."""
+    """Sends this thread's calls that are not warm to `diversion`. None on stand-ins is warm."""
     token = _diversion.set(diversion)
     try:
         yield
@@ -56,7 +56,7 @@ class _Known(NamedTuple):
 
 
 class Replays:
-    """`names` are those of the positional arguments."""
+    """Runs one function's calls, warm where it can. `names` are its positional arguments'."""
 
     def __init__(self, names: Sequence[str], make: Make, resolve: Resolve) -> None:
         self._names, self._make, self._resolve = names, make, resolve

@@ -19,6 +19,7 @@ from gemmgen.model.roles import Mode, role_of
 def result_shape(
     mode: Mode, inputs: Mapping[str, Array | Table], settings: Settings
 ) -> Shape | list[Shape]:
+    """The shape of a whole output, or for lists each entry's."""
     a, b, is_gated = inputs["a"], inputs["b"], bool(settings.gate)
     if isinstance(a, Table) and "segments" in inputs:
         return segments.result_shapes(inputs, is_gated)

@@ -18,7 +18,8 @@ from gemmgen.model.roles import role_of
 
 T = TypeVar("T")
 
-SHORTEST_STEP = 4  # Along k. A kernel counts a segment's steps in 32 bits.
+SHORTEST_STEP = 4
+"""The shortest step along k. A kernel counts a segment's steps in 32 bits."""
 
 
 def segment_count(shape: Shape) -> int:
@@ -29,7 +30,7 @@ def segment_count(shape: Shape) -> int:
 
 
 def factors_and_others(operands: Mapping[str, T]) -> tuple[dict[str, T], dict[str, T]]:
-    """Those with an entry for each product, and those with one for each segment."""
+    """The operands with an entry for each product, and those with one for each segment."""
     factors = {name: x for name, x in operands.items() if role_of(name).is_of_a_factor}
     return factors, {name: x for name, x in operands.items() if name not in factors}
 
@@ -67,7 +68,7 @@ def segment_sizes(
 
 
 def check_members(tables: Mapping[str, TableLayout], ends: np.ndarray, is_gated: bool) -> None:
-    """Each product must have its segment's shape."""
+    """Refuses a product that does not have its segment's shape."""
     factors, others = factors_and_others(tables)
     each = known_sizes(factors, factors["a"].problems, False, is_gated)
     sums = known_sizes(others, len(ends), False, is_gated)
@@ -81,7 +82,7 @@ def check_members(tables: Mapping[str, TableLayout], ends: np.ndarray, is_gated:
 
 
 def result_shapes(inputs: Mapping[str, Array | Table], is_gated: bool) -> list[Shape]:
-    """From C, from the shape that all products share, or from each segment's first."""
+    """Each segment's output shape: C's, the one that all products share, or its first product's."""
     ends = inputs["segments"]
     assert isinstance(ends, Array)
     count = segment_count(ends.layout.shape)

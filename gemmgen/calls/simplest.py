@@ -15,8 +15,11 @@ _THINNEST_TINY_SIDE = 3
 
 
 def simplest(problem: Problem, machine: Machine, limit: int | None) -> Problem:
-    """Rows are merged wherever they can be, unless that loses a kernel for one small shape. Then,
-    and wherever they must be picked, the estimates decide."""
+    """The form of a call that should run fastest.
+
+    Rows are merged wherever they can be, unless that loses a kernel for one small shape. Then, and
+    wherever they must be picked, the estimates decide.
+    """
     *folded, _ = forms = forms_of(problem)
     if not folded:
         return problem
@@ -35,7 +38,7 @@ def simplest(problem: Problem, machine: Machine, limit: int | None) -> Problem:
 def forms_in_order(
     problem: Problem, machine: Machine, pinned: str | None, limit: int | None
 ) -> list[Problem]:
-    """The simplest comes first, unless the configuration that was pinned or tuned is another's."""
+    """A call's forms, the simplest first unless a pinned or tuned configuration is another's."""
     if len(forms := forms_of(problem)) == 1:
         return forms
     best = simplest(problem, machine, limit)
@@ -62,7 +65,7 @@ def held_form(
 
 
 def _may_be_tiny(problem: Problem) -> bool:
-    """This spares all other calls a ranking in a form that they will not take."""
+    """Whether a kernel for one small shape could suit it. Other calls are spared that ranking."""
     is_small = all(problem.size(axis) <= _LARGEST_TINY_SIDE for axis in "mnk")
     return is_small and bool(repaying_axes(problem, ""))
 

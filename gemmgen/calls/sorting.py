@@ -12,7 +12,7 @@ from gemmgen.targets.chip import GpuChip
 
 # With more, a second launch takes less time than one block does.
 _MOST_CHOICES_ALONE = 2 * sorting.THREADS
-# Each reads the counts of all.
+# Few, since each block reads the counts of all.
 _MOST_BLOCKS = 64
 
 

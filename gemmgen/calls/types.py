@@ -12,7 +12,10 @@ from gemmgen.model.roles import Place, argument_name, number_in, role_of
 
 
 def check_types(dtypes: Mapping[str, DType], numbers: Collection[str], settings: Settings) -> bool:
-    """Returns whether all stays integer. The `numbers` among the operands are no arrays."""
+    """Refuses types that do not go together, and returns whether the epilogue stays integer.
+
+    `numbers` names the operands that are no arrays.
+    """
     if dtypes["a"] not in FACTORS and scales_of("a") not in dtypes:
         raise ArgumentTypeError(refusal("a", dtypes["a"]))
     is_quantized = any(scales_of(x) in dtypes for x in "ab")
@@ -36,7 +39,7 @@ def check_types(dtypes: Mapping[str, DType], numbers: Collection[str], settings:
 
 
 def reduced_type(output: str, dtypes: Mapping[str, DType], settings: Settings) -> DType:
-    """That of the epilogue's arithmetic, which is real if the value that it reduces is."""
+    """A reduced output's type: the epilogue's, or its real part's if the reduced value is real."""
     assert settings.epilogue
     dtypes = _as_if_plain({x: y for x, y in dtypes.items() if role_of(x).part_of != "d"})
     a, number = dtypes["a"], number_in(output)

@@ -63,7 +63,7 @@ _READ_UNLESS_UNCHANGED = """
             recent = *snapshot_of({arrays}), (geometry, number, sized, {places})
 """
 _READINGS_FOR_A_SNAPSHOT = 64
-"""It takes as long as several do, and the same arrays may never come again."""
+"""A snapshot takes as long as several readings, and the same arrays may never come again."""
 _RUN = """
 def function(values):
     {values} = values
@@ -87,7 +87,7 @@ def function(values):
 def runner(
     form: Form, values: Values, steps: Steps, written: Sequence[int], results: Sequence[int] | int
 ) -> Callable[[Values], Any]:
-    """Takes values like these, and gives the result, or None if the call must be made in full.
+    """Returns a function from values like these to the result, or to None for a full call.
 
     `written` and `results` are places among the given arrays, the made ones, the Pointers and the
     composites, in that order.
@@ -133,7 +133,8 @@ def runner(
 
 
 def recognizer(form: Form, given: Values, options: Mapping[str, Any]) -> Recognizer:
-    """It knows no call that has tuples, composites, or constants that must be read."""
+    """A test for calls like this one. It passes none with tuples, composites, or constants that
+    must be read."""
     values = (*given, *options.values())
     if tuple in map(type, values) or not isinstance(form.constants, itemgetter):
         return lambda values, options: False

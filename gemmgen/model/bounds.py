@@ -11,7 +11,8 @@ from gemmgen.model.terms import Size, Term, fact, facts_in, select
 
 
 def own(name: str) -> str:
-    """One problem's m, n or k, its number, or its start along the axis that offsets cut."""
+    """The name of a fact about one problem: its m, n or k, its number, or its start along the axis
+    that offsets cut."""
     return f"own.{name}"
 
 
@@ -21,6 +22,8 @@ _IS_ONE_PROBLEM = fact(own("exists"))
 
 
 class Bound(NamedTuple):
+    """A condition that `holds` where edited IR stays inside the `operand`."""
+
     operand: str
     holds: Term
 
@@ -30,13 +33,14 @@ class Bound(NamedTuple):
 
     @property
     def precondition(self) -> Size:
-        """The outer select only names the operand: no alignment is 0."""
+        """The bound as a kernel stores it. The outer select only names the operand, since no
+        alignment is 0."""
         holds = select(_IS_ONE_PROBLEM, self.holds, 1) if self.differs_by_problem else self.holds
         return select(fact(facts.base(self.operand)), holds, 0)
 
     @staticmethod
     def of(precondition: Size) -> "Bound | None":
-        """None for any other kind of precondition."""
+        """The Bound that a precondition stores, or None if it is of another kind."""
         match precondition:
             case Term("select", (Term("fact", (str(name),)), Term() as holds, 0)):
                 match holds:

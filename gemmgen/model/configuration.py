@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 class Configuration(NamedTuple):
-    """0 stands for the default."""
+    """The settings of `gemmgen.configure`. 0 stands for the default."""
 
     threads: int = 0
     max_sms: int = 0
@@ -29,7 +29,8 @@ def applied() -> Configuration | None:
 
 @contextmanager
 def applying(configuration: Configuration) -> Iterator[None]:
-    """For this thread alone, as a backward pass needs: others may be in a forward one."""
+    """Puts other settings in force for this thread alone, as a backward pass needs: other threads
+    may be in a forward one."""
     token = _applied.set(configuration)
     try:
         yield

@@ -43,7 +43,7 @@ class DType(StrEnum):
 
     @property
     def floating(self) -> "DType":
-        """The type in which their epilogue runs, unless all of it stays integer."""
+        """The type in which products of this type get their epilogue, unless it stays integer."""
         return DType.FLOAT32 if self.size < DType.FLOAT32.size else self
 
     @property
@@ -71,7 +71,7 @@ class DType(StrEnum):
 
 
 class Fp8Format(NamedTuple):
-    """The bits of its fraction, the bias of its exponent, and its largest number."""
+    """A narrow float's bits of fraction, the bias of its exponent, and its largest number."""
 
     fraction: int
     bias: int
@@ -93,7 +93,7 @@ FNUZ_FP8 = (DType.E4M3_FNUZ, DType.E5M2_FNUZ)
 FP8 = (*OCP_FP8, *FNUZ_FP8)
 REALS = (*HALVES, DType.FLOAT32, DType.FLOAT64)
 FLOATS = (*REALS, *COMPLEX)
-"""Those of 16 bits or more."""
+"""The floating-point types of 16 bits or more."""
 INDICES = (DType.INT32, DType.INT64)
 INTEGERS = (DType.INT8, *INDICES, DType.BOOL)
 FACTORS = (*FLOATS, *FP8, DType.INT8)

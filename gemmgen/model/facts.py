@@ -18,7 +18,7 @@ CLUSTERS_OF_FOUR = "clusters_of_four"
 SHARED_BYTES = "shared_bytes"
 """The shared memory that a block may take, on a card whose code other cards run too."""
 LIMIT = "limit"
-"""The bytes of workspace that it may use."""
+"""The bytes of workspace that a call may use."""
 NO_LIMIT = 2**62
 KNOWS_SIZES = "knows_sizes"
 """1 if the average and the largest sizes are exact, and 0 if some are guesses or promises."""
@@ -33,6 +33,7 @@ class Capacity(NamedTuple):
     shared_bytes: int = 0
 
     def within(self, max_sms: int) -> tuple[int, int]:
+        """The processors and the clusters of four that a call may use under `max_sms`."""
         most = max_sms if max_sms and self.is_a_card else NO_LIMIT
         return min(self.processors, most), min(self.clusters_of_four, most // 4)
 
@@ -52,12 +53,12 @@ def largest(axis: str) -> str:
 
 
 def base(operand: str) -> str:
-    """The alignment of its address, or of all in its table."""
+    """The name of the alignment of an operand's address, or of all in its table."""
     return f"{operand}.base"
 
 
 def start(operand: str) -> str:
-    """The alignment of its rows' starts."""
+    """The name of the alignment of the starts of an operand's rows."""
     return f"{operand}.start"
 
 
@@ -70,7 +71,8 @@ def size(operand: Operand, axis: str) -> str:
 
 
 def stride(operand: Operand, axis: str) -> str:
-    """In bytes. Where it differs within a table, the fact is its alignment, negated."""
+    """The name of an operand's stride in bytes. Where that differs within a table, the fact is its
+    alignment, negated."""
     return fields.stride(operand.name, operand.axes.index(axis))
 
 

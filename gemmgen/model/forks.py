@@ -1,4 +1,4 @@
-"""A forked child has only the forking thread, so a lock that another one held stays held."""
+"""Keeps locks usable in a forked child, where one that another thread held would stay held."""
 
 # This and `logging` add hooks. Added while a fork waits here, only their second halves would run.
 import concurrent.futures.thread  # noqa: F401
@@ -16,7 +16,7 @@ _busy_threads: list[int] = []
 
 
 class cached_property(functools.cached_property[Value]):
-    """Without the lock that Python 3.11 shares among all of a class's instances."""
+    """A cached property without the lock that Python 3.11 shares among a class's instances."""
 
     def __init__(self, compute: Callable[[Any], Value]) -> None:
         super().__init__(compute)
@@ -25,7 +25,7 @@ class cached_property(functools.cached_property[Value]):
 
 @contextmanager
 def delaying_forks() -> Iterator[None]:
-    """For a short step that holds what no hook can reset, such as a module's import lock."""
+    """Makes forks wait for a short step that holds what no hook can reset, like an import lock."""
     with _changed:
         _busy_threads.append(threading.get_ident())
     try:

@@ -16,7 +16,7 @@ MOST_STEPS_IN_A_CHAIN = MOST_ARGUMENTS = 512
 MOST_LONG_STEPS = 320
 MOST_RESULTS = 256
 _LONG_FUNCTIONS = ("exp", "log", "sin", "cos", "tanh", "erf", "erfc", "floor_divide", "remainder")
-"""Each becomes many instructions."""
+"""The functions that become many instructions."""
 
 
 class Index(Enum):
@@ -46,7 +46,7 @@ ROW, COLUMN, PROBLEM = Index
 
 
 class Kind(IntEnum):
-    """As in NumPy, the operands of a function are promoted to the greatest kind among them."""
+    """A kind of number. As in NumPy, a function's operands are promoted to their greatest."""
 
     BOOLEAN = 0
     INTEGER = 1
@@ -55,8 +55,11 @@ class Kind(IntEnum):
 
 
 class Signature(NamedTuple):
-    """Operands are promoted to at `least` one kind and may be at `most` another. The result has
-    their kind, up to `result`."""
+    """The kinds that a function takes and gives.
+
+    Operands are promoted to at `least` one kind and may be at `most` another. The result has their
+    kind, up to `result`.
+    """
 
     least: Kind
     most: Kind
@@ -79,7 +82,8 @@ FUNCTIONS = {
     }.items()
     for name in names.split()
 }
-"""By their names in NumPy and SciPy. The condition of `where` is not one of its operands."""
+"""Each function's Signature, by its name in NumPy or SciPy. The condition of `where` is not one of
+its operands."""
 
 
 class Step(NamedTuple):
@@ -98,7 +102,7 @@ class Step(NamedTuple):
 
 
 def parse_number(text: str) -> complex:
-    """A bool, an int, a float or a complex number."""
+    """The bool, int, float or complex number that a constant's text spells."""
     if text in ("True", "False"):
         return text == "True"
     if text.lstrip("-").isdecimal():
@@ -107,15 +111,18 @@ def parse_number(text: str) -> complex:
 
 
 class Reduction(NamedTuple):
-    """The `axis` is the one that is dropped, or both, and then the batch too."""
+    """A sum or a maximum that drops one `axis`; or both, and then the batch too."""
 
     function: Literal["sum", "max"]
     axis: Literal["n", "m", "mn"]
 
 
 class Formula(Struct, frozen=True, cache_hash=True):
-    """Every step is needed for one of the `results`. If any is reduced, each has an entry among
-    the `reductions`."""
+    """A traced function's steps, and the places of its results among them.
+
+    Every step is needed for one of the `results`. If any is reduced, each has an entry among the
+    `reductions`.
+    """
 
     steps: tuple[Step, ...]
     results: tuple[int, ...]

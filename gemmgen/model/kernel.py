@@ -79,7 +79,7 @@ class Interface(Struct, frozen=True):
 
     @property
     def workspace_bytes(self) -> Size:
-        """From the facts and the derived fields."""
+        """The whole workspace's size, in terms of the facts and the derived fields."""
         return fact(REPACKED_BYTES) + self.workspace.before_partials + self.workspace.partials
 
 

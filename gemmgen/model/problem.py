@@ -35,7 +35,7 @@ class Placement(NamedTuple):
 
 
 class Kind(NamedTuple):
-    """So many of a table's problems are about this size."""
+    """A number of a table's problems that are all of about one size."""
 
     problems: int
     m: int
@@ -44,8 +44,11 @@ class Kind(NamedTuple):
 
 
 class Fold(NamedTuple):
-    """The axes of the call as given, from the outermost in, that each of a folded one's steps
-    through. The rows or the columns have two entries if they come in runs, the run's last."""
+    """Which of a call's given axes make up a folded Problem's batch axes, rows and columns.
+
+    Each entry has the letters that one stride steps through, from the outermost in. The rows or the
+    columns have two entries if they come in runs, and the second is the run.
+    """
 
     batch: tuple[str, ...]
     m: tuple[str, ...]
@@ -83,7 +86,7 @@ class Problem(Struct, frozen=True, cache_hash=True):
 
     @property
     def whole_length(self) -> int:
-        """That of the axis which offsets or counts cut."""
+        """The length of the axis that offsets or counts cut."""
         return self.shape("b" if self.spec.split == "n" else "a")[self.spec.split]
 
     @property
@@ -98,13 +101,13 @@ class Problem(Struct, frozen=True, cache_hash=True):
 
     @property
     def joining(self) -> tuple[tuple[str, int], ...]:
-        """The fields for those two, if it has them."""
+        """The fields for `members` and `member_k`, if its problems add up several products."""
         own = (fields.MEMBERS, self.members), (fields.MEMBER_K, self.member_k)
         return own if self.spec.is_joined else ()
 
     @property
     def products(self) -> int:
-        """How many the call has in all."""
+        """How many products the call has in all."""
         return self.members if self.spec.has_segments else self.count * self.members
 
     def product_size(self, axis: str) -> int:
@@ -127,7 +130,7 @@ class Problem(Struct, frozen=True, cache_hash=True):
         return {axis: values[fields.size(name, i)] for i, axis in enumerate(axes)}
 
     def rows(self, name: str) -> int:
-        """How many a taken operand's index picks from."""
+        """How many rows or matrices a taken operand's index picks from."""
         return dict(self.fields)[fields.rows(name)]
 
     def size(self, axis: str) -> int:

@@ -21,7 +21,7 @@ def largest_code(dtype: DType) -> float:
 
 
 def scales_of(operand: str) -> str:
-    """d_scales1 for d1."""
+    """The name of an operand's scales: d_scales1 for d1."""
     return f"{operand[0]}_scales{operand[1:]}" if operand[1:].isdigit() else f"{operand}_scales"
 
 

@@ -23,7 +23,7 @@ Value = TypeVar("Value")
 
 
 class Step(NamedTuple):
-    """`function` is an expression with a place for each operand, or something to call."""
+    """One operation. `function` is a format with a place for each operand, or a callable."""
 
     function: str | Callable[..., int]
     operands: tuple[Name | int, ...]
@@ -33,7 +33,7 @@ Name = str
 
 
 class Decision(NamedTuple):
-    """The `names` had these values; or the one name was true, or false."""
+    """A branch that was taken: the `names` had these values, or the one name was true or false."""
 
     names: tuple[Name, ...]
     outcome: tuple[Hashable, ...] | bool
@@ -76,8 +76,11 @@ def _operator(spelling: str, function: Callable[..., int], is_reflected: bool = 
 
 
 class Recorded:
-    """It is no `int`, since Python's own functions would then read its value unseen. Nor can it be
-    hashed, since a cache would keep it."""
+    """An integer that records its uses.
+
+    It is no `int`, since Python's own functions would then read its value unseen. Nor can it be
+    hashed, since a cache would keep it.
+    """
 
     def __init__(self, name: Name, value: int) -> None:
         self.name, self.value = name, value
@@ -172,8 +175,8 @@ def _replaced(whole: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
 
 
 def in_one_step(function: Function, spelling: str = "") -> Function:
-    """For a pure function of integers, whose own branches are to be no decisions. A `spelling` as
-    an expression spares a call."""
+    """Returns a pure function of integers that is recorded as one step, so that its own branches
+    are no decisions. A `spelling` as an expression spares a call."""
     # Of the sizes that have ever changed, most are as they were in the last call.
     repeated = spelling or (lru_cache(64)(function) if isfunction(function) else function)
 
@@ -187,6 +190,8 @@ def in_one_step(function: Function, spelling: str = "") -> Function:
 
 
 def cached_unless_recorded(size: int) -> Callable[[Function], Function]:
+    """An lru_cache that is passed by during a recording, which must see each step."""
+
     def decorate(function: Function) -> Function:
         cached = lru_cache(size)(function)
 

@@ -56,7 +56,9 @@ class Broadcasting(Enum):
 
 
 class Types(NamedTuple):
-    """`of_arrays` gives the types that an array may have, from A's and the first output's.
+    """The element types that a role takes.
+
+    `of_arrays` gives the types that an array may have, from A's and the first output's.
 
     `advice` is for one that no call takes, so it must be right whatever the other operands are. A
     value that `is_real` is never complex, and never takes part in integer arithmetic.
@@ -117,7 +119,7 @@ _VALUES: Storages = {**_SCALARS, "table": _LISTED}
 
 @dataclass(frozen=True, eq=False)
 class Role:
-    """`axes` are those of m, n and k that one problem's values may run along."""
+    """The rules of one kind of operand. Its values may run along the `axes`, of m, n and k."""
 
     name: str
     place: Place
@@ -251,7 +253,7 @@ ROLES = {role.name: role for role in _ROWS}
 
 
 def numbered(name: str, number: int) -> str:
-    """Several operands of one role are named as d, d1, d2 and so on."""
+    """The name of one of several operands of a role: d, d1, d2 and so on."""
     return f"{name}{number or ''}"
 
 
@@ -274,7 +276,7 @@ def index_of(operand: str) -> str:
 
 @cache
 def taken_by(index: str) -> str:
-    """Undoes `index_of`. Any other operand gives its own name."""
+    """The operand that an index picks from: d1 for d_index1. Any other gives its own name."""
     role = role_of(index)
     return index.replace(role.name, role.picks_for or role.name)
 

@@ -13,7 +13,7 @@ from gemmgen.model.spec import Spec
 
 
 class Sizes(NamedTuple):
-    """As in a Problem."""
+    """The count of a Problem, and its average m, n and k."""
 
     problems: int
     m: int
@@ -29,15 +29,20 @@ class Sizes(NamedTuple):
 
 
 class Route(Struct, frozen=True):
-    """The numbers of the kernels to try. The last takes no workspace, and has no precondition but
-    the bounds of edited IR."""
+    """The numbers of the kernels to try for sizes `up_to` a bound.
+
+    The last takes no workspace, and has no precondition but the bounds of edited IR.
+    """
 
     up_to: Sizes
     kernels: tuple[int, ...]
 
 
 class Routing(Struct, frozen=True, dict=True):
-    """It was planned for sizes from `least` up to the last route's, and can run any."""
+    """The routes for one Spec and target.
+
+    They were planned for sizes from `least` up to the last route's, and can run any.
+    """
 
     target: str
     spec: Spec
@@ -66,7 +71,7 @@ class Routing(Struct, frozen=True, dict=True):
 
 
 class Held(Struct, frozen=True):
-    """`config` is in its printed form. For a bundle, a CPU kernel is an object file too."""
+    """A kernel and its printed configuration. For a bundle, a CPU kernel is an object file too."""
 
     config: str
     kernel: Kernel

@@ -150,7 +150,7 @@ class Spec(Struct, frozen=True, cache_hash=True, dict=True):
 
     @property
     def real_products(self) -> int:
-        """How many it takes for each term of an output's sum."""
+        """How many real multiplications each term of an output's sum takes."""
         return self.parts("m") * self.parts("n") * self.width("n")
 
     @property

@@ -39,7 +39,7 @@ class Pair(NamedTuple):
 
 
 def terms_of(subscripts: object) -> Labels:
-    """As written, with any ellipses, and with the output stated."""
+    """Parses subscripts into their terms as written, with any ellipses, and an explicit output."""
     if not isinstance(subscripts, str):
         raise ArgumentTypeError(
             f"subscripts is a {type(subscripts).__name__}; it must be a string like 'ij,jk->ik'"
@@ -89,14 +89,17 @@ def labels_of(subscripts: str, ranks: tuple[int, ...]) -> Labels:
 
 @lru_cache(maxsize=1024)
 def lone_labels(subscripts: str) -> str:
-    """Those that come only once, and are summed."""
+    """The labels that come only once, and are summed."""
     inputs, output = terms_of(subscripts)
     letters = "".join(inputs)
     return "".join(x for x in letters if x.isalpha() and letters.count(x) == 1 and x not in output)
 
 
 def sizes_of(subscripts: str, shapes: Sequence[Shape]) -> dict[str, int]:
-    """A size of 1 broadcasts against another operand's, but not along a diagonal."""
+    """Each label's size.
+
+    A size of 1 broadcasts against another operand's, but not along a diagonal.
+    """
     sizes: dict[str, int] = {}
     inputs = labels_of(subscripts, tuple(map(len, shapes))).inputs
     for labels, shape in zip(inputs, shapes, strict=True):
@@ -117,7 +120,7 @@ def sizes_of(subscripts: str, shapes: Sequence[Shape]) -> dict[str, int]:
 
 @lru_cache(maxsize=1024)
 def pairs_of(subscripts: str, shapes: tuple[Shape, ...]) -> tuple[Pair, ...]:
-    """The last one gives the output."""
+    """A cheap order in which to contract the operands. The last pair gives the output."""
     labels, sizes = labels_of(subscripts, tuple(map(len, shapes))), sizes_of(subscripts, shapes)
     stand_ins = (np.broadcast_to(0, [max(sizes[x], 1) for x in own]) for own in labels.inputs)
     search = "optimal" if len(shapes) <= _MOST_OPERANDS_SEARCHED_IN_FULL else "greedy"

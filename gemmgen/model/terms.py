@@ -39,7 +39,10 @@ RECORDED = FUNCTIONS | {x: in_one_step(FUNCTIONS[x], y) for x, y in _BRANCHING.i
 
 
 class Term(Struct, frozen=True, array_like=True):
-    """A fact's one operand is its name. C rounds toward zero, so nothing negative is divided."""
+    """An integer expression over named facts.
+
+    A fact's one operand is its name. C rounds toward zero, so nothing negative is divided.
+    """
 
     function: Function
     operands: tuple[int | str | Term, ...]
@@ -126,7 +129,7 @@ def evaluate(
     facts: Mapping[str, Value],
     functions: Mapping[Function, Callable[..., Value | int]] = FUNCTIONS,
 ) -> Value | int:
-    """Other `functions` let the facts be arrays, or values in a kernel."""
+    """The value of a size. With other `functions`, facts may be arrays, or values in a kernel."""
     if not isinstance(size, Term):
         return facts[size] if isinstance(size, str) else size
     operands = [evaluate(x, facts, functions) for x in size.operands]
@@ -134,7 +137,7 @@ def evaluate(
 
 
 def evaluate_in_turn(named: Iterable[tuple[str, Size]], facts: Mapping[str, int]) -> dict[str, int]:
-    """Each may take those before it as facts."""
+    """The values of some named sizes, each of which may take those before it as facts."""
     values, so_far = {}, dict(facts)
     for name, size in named:
         values[name] = so_far[name] = evaluate(size, so_far, RECORDED)
@@ -142,7 +145,10 @@ def evaluate_in_turn(named: Iterable[tuple[str, Size]], facts: Mapping[str, int]
 
 
 def spelled(size: Size | str, spellings: Mapping[str, str], name: Callable[[str], str]) -> str:
-    """`spellings` has a format for any function that is not to be written between its operands."""
+    """A size as text, in which `name` spells the facts.
+
+    `spellings` has a format for any function that is not to be written between its operands.
+    """
     if not isinstance(size, Term):
         return name(size) if isinstance(size, str) else str(int(size))
     operands = [spelled(x, spellings, name) for x in size.operands]

@@ -11,7 +11,7 @@ MOST_THREADS = 256
 BOARDS = 8
 """So many calls at once can have helpers. Any more run alone."""
 SPACING = 128
-"""Between words that different threads write. Intel's cores fetch cache lines in pairs."""
+"""The bytes between words that different threads write. Intel fetches cache lines in pairs."""
 SEAT_BYTES = (BOARDS + 1) * SPACING
 """A helper's seat has a ticket for each board, and then the word that it sleeps on."""
 POOL_BYTES = SEAT_BYTES * (MOST_THREADS + 1)

@@ -15,7 +15,7 @@ from gemmgen.runtime.holds import Work
 
 
 class Card(Protocol):
-    """`architecture` is like sm_90 or gfx942. A stream is its handle."""
+    """A GPU of any vendor. `architecture` is like sm_90 or gfx942, and a stream is its handle."""
 
     name: str
     architecture: str
@@ -58,7 +58,7 @@ def card(device: tuple[str, int]) -> Card:
 
 
 def card_count(kind: str) -> int:
-    """Raises an error that says what is missing, if there is none."""
+    """How many cards of a kind there are. If none, it raises an error that says what is missing."""
     return int(_VENDORS[kind].count())
 
 

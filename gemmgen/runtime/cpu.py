@@ -17,7 +17,7 @@ _CACHE_LINE = 64
 
 
 def workspace(size: int) -> int:
-    """The address of the calling thread's."""
+    """The address of the calling thread's scratch memory, of at least this size."""
     return _workspace.address(size)
 
 
@@ -48,7 +48,7 @@ def _packer(kernel: Kernel) -> FieldPacker:
 
 
 class _Workspace(threading.local):
-    """Each calling thread keeps its scratch memory, since fresh pages cost a fault each."""
+    """Scratch memory that each calling thread keeps, since fresh pages cost a fault each."""
 
     def __init__(self) -> None:
         self._size = self._address = 0
@@ -63,4 +63,4 @@ class _Workspace(threading.local):
 
 _workspace = _Workspace()
 _pools: list[Pool] = []
-"""Threads that race may each add one. All use the first."""
+"""The first is the one that all use. Threads that race may each add one."""

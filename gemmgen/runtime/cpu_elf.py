@@ -27,7 +27,7 @@ class _Segment(NamedTuple):
 
 
 def load_function(library: bytes, name: bytes) -> int:
-    """Returns its address. The library is never unloaded."""
+    """Loads a library for good, and returns the address of its function of this name."""
     first, count = struct.unpack_from("<32xQ16xH", library)
     segments = [
         _Segment(*x) for x in _SEGMENT.iter_unpack(library[first:][: count * _SEGMENT.size])
@@ -66,7 +66,10 @@ def _symbol(image: mmap.mmap, tables: dict[int, int], name: bytes) -> int:
 
 
 def _protect(base: int, segment: _Segment) -> None:
-    """On AArch64, Linux brings the instruction cache up to date as a page first becomes code."""
+    """Gives a segment's pages their permissions.
+
+    On AArch64, Linux brings the instruction cache up to date as a page first becomes code.
+    """
     start = segment.address - segment.address % mmap.PAGESIZE
     size = segment.address + segment.memory_bytes - start
     protection = sum(x for flag, x in _PROTECTIONS.items() if segment.flags & flag)

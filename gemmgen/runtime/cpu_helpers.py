@@ -26,7 +26,10 @@ _libc = ctypes.CDLL(None)
 
 
 class Pool:
-    """`run` makes a job's launches, and lets other threads run meanwhile. Ctrl-C waits for it."""
+    """The helper threads, and the memory that they share with callers.
+
+    `run` makes a job's launches, and lets other threads run meanwhile. Ctrl-C waits for it.
+    """
 
     def __init__(self) -> None:
         # A helper's own Job follows the pool. The system gives pages only as they are touched.
@@ -45,7 +48,10 @@ class Pool:
         return b"".join([head, *blocks])
 
     def grow(self, helpers: int) -> None:
-        """A thread that the system refuses is done without, since a caller takes back its share."""
+        """Starts threads until there are so many helpers.
+
+        A thread that the system refuses is done without, since a caller takes back its share.
+        """
         attributes, thread = (ctypes.c_int64 * 16)(), ctypes.c_void_p()
         _libc.pthread_attr_init(attributes)
         _libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(_STACK_BYTES))
@@ -66,7 +72,7 @@ class Pool:
         _libc.pthread_attr_destroy(attributes)
 
     def _empty(self) -> None:
-        """A forked child has none of the helpers, and none of the callers that held boards."""
+        """Resets the pool. A forked child has no helpers, and no callers that hold boards."""
         self._lock, self.helpers = threading.Lock(), 0
         self._memory.madvise(mmap.MADV_DONTNEED)
         services = [ctypes.cast(getattr(_libc, x), ctypes.c_void_p).value for x in Services._fields]

@@ -13,7 +13,7 @@ from gemmgen.model.errors import DeviceError
 from gemmgen.model.forks import delaying_forks
 from gemmgen.runtime.cpu_elf import load_function
 
-# Of the structure below, which `bundles/c/cpu.c` has too. Stored kernels have this layout.
+# The version of `_Library`, which `bundles/c/cpu.c` has too. Stored kernels have this layout.
 _LIBRARY_VERSION = 6
 _UNREAD = (c_int64 * 16)()
 
@@ -27,7 +27,7 @@ _Query = CFUNCTYPE(POINTER(_Library), c_uint32, c_void_p)
 
 @cache
 def entry_of(module: bytes) -> int:
-    """The address of its function."""
+    """Loads a module's machine code, and returns the address of its function."""
     try:
         # Reading an archive imports a codec.
         with delaying_forks(), zipfile.ZipFile(io.BytesIO(module)) as archive:

@@ -34,7 +34,7 @@ def _positive(text: str) -> int:
 
 
 def usable_cores() -> int:
-    """Those that affinity allows, or fewer if a container's quota would throttle more threads."""
+    """How many cores affinity allows, or fewer if a container's quota would throttle them."""
     cores = len(os.sched_getaffinity(0))
     for folder in _own_cgroups():
         # Version 2 has one file, and version 1 two.

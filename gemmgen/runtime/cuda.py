@@ -38,7 +38,7 @@ def driver() -> Any:
 
 
 def _check_versions(installed: int, bindings: int) -> None:
-    """A version is 1000 times its major number, and 10 times its minor."""
+    """Refuses a driver that is too old. CUDA numbers version 12.5 as 12050."""
     major, needed = installed // 1000, bindings // 1000
     found = f"the NVIDIA driver is for CUDA {major}.{installed % 1000 // 10}"
     if installed < _OLDEST_DRIVER:
@@ -51,7 +51,7 @@ def _check_versions(installed: int, bindings: int) -> None:
 
 
 class CudaCard:
-    """Uses the device's primary context, as PyTorch and CuPy do."""
+    """An NVIDIA card, in its primary context, which PyTorch and CuPy use too."""
 
     def __init__(self, ordinal: int) -> None:
         self._cuda = cuda = driver()
@@ -71,7 +71,7 @@ class CudaCard:
         self._loaded = cache(lambda kernel: LoadedKernel(kernel, cuda, self.call))
 
     def _clusters(self, size: int, shared_bytes: int) -> int:
-        """How many run at once, if each block takes so much shared memory."""
+        """How many clusters of a size run at once, if each block takes so much shared memory."""
         cuda = self._cuda
         module = self.call(cuda.cuModuleLoadData, _EMPTY_KERNEL)
         function = self.call(cuda.cuModuleGetFunction, module, b"empty")

@@ -53,8 +53,11 @@ class LoadedKernel:
         return partial(self._launch, launches, block)
 
     def _launch(self, launches: Sequence[tuple[Any, ...]], kept_alive: object) -> None:
-        """Asking which context is current costs a microsecond. The driver refuses a launch in
-        the wrong one, so only then is it asked."""
+        """Makes the launches, in the card's context.
+
+        Asking which context is current costs a microsecond. The driver refuses a launch in the
+        wrong one, so only then is it asked.
+        """
         for arguments in launches:
             if self._driver_launch(*arguments)[0]:
                 self._call(self._driver_launch, *arguments)
@@ -82,7 +85,7 @@ class _Draft(NamedTuple):
 
 
 class _MapEncoder:
-    """Encoding costs more than a launch, and the same operands come back, so maps are kept.
+    """Encodes one of a kernel's tensor maps, and keeps the results: each costs more than a launch.
 
     `encode` takes the fields that `select` gives: the address, the strides, and the extents.
     """
@@ -149,7 +152,7 @@ class _Encoder(NamedTuple):
 
 @cache
 def _encoder(cuda: Any) -> _Encoder:
-    """The driver's own function. cuda-bindings gives it memory that is aligned to only 16 bytes."""
+    """The driver's own encoder of tensor maps, since cuda-bindings aligns one to only 16 bytes."""
     address = checked(cuda.cuGetProcAddress, b"cuTensorMapEncodeTiled", _FIRST_WITH_MAPS, 0)
     encode = ctypes.CFUNCTYPE(ctypes.c_int)(address)
 

@@ -15,7 +15,7 @@ _libc.malloc.restype = ctypes.c_void_p
 
 
 def work_on(cuda: Any, call: Callable[..., Any], stream: int) -> Work:
-    """`call` calls the driver in the card's context."""
+    """The Work that a stream has been given. `call` calls the driver in the card's context."""
 
     def capture_info() -> tuple[Any, Any]:
         status, *details = cuda.cuStreamGetCaptureInfo(stream)
@@ -46,10 +46,10 @@ def _has_passed(cuda: Any, event: Any) -> bool:
 
 
 def _end_of_graph(cuda: Any, call: Callable[..., Any], graph: Any) -> Callable[[], bool]:
-    """The driver destroys a user object once the graph, its instances and their launches are gone.
+    """Returns a test of whether a graph, its instances and their launches are all gone.
 
-    It does so on a thread of its own, perhaps after Python has ended. So the destructor is libc's
-    `sem_post`, on memory that Python never frees by itself.
+    The driver then destroys a user object, on a thread of its own and perhaps after Python has
+    ended. So the destructor is libc's `sem_post`, on memory that Python never frees by itself.
     """
     semaphore = ctypes.c_void_p(_libc.malloc(_SEMAPHORE_BYTES))
     _libc.sem_init(semaphore, 0, 0)

@@ -89,7 +89,7 @@ class HipCard:
     def work_on(self, stream: int) -> Work:
         hip = self._hip
         if self.is_capturing(stream):
-            # No card has shown that an instance of a graph keeps its user objects, as CUDA's does.
+            # Held for good: HIP's graph instances are not known to keep user objects, as CUDA's do.
             return Work("graphs", lambda: False)
         event = self._call(hip.hipEventCreateWithFlags, hip.hipEventDisableTiming)
         self._call(hip.hipEventRecord, event, stream)
@@ -142,7 +142,7 @@ class HipCard:
         self._call(self._hip.hipDeviceSynchronize)
 
     def _load(self, kernel: Kernel) -> tuple[FieldPacker, list[tuple[Launch, Any]]]:
-        """HIP may read the code object later, and the cache keeps it alive."""
+        """Loads a kernel. HIP may read the code object later, and the cache keeps it alive."""
         hip, interface = self._hip, kernel.interface
         module = self._call(hip.hipModuleLoadData, kernel.binary)
         return FieldPacker(interface.fields), [
@@ -151,7 +151,7 @@ class HipCard:
         ]
 
     def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
-        """Modules and the null stream are those of the thread's current device."""
+        """Calls HIP with this card current, since modules and the null stream are that device's."""
         hip = self._hip
         current = checked(hip.hipGetDevice)
         if current == self._ordinal:

@@ -53,13 +53,13 @@ def release(line: Hashable = None) -> None:
 
 
 def _after_a_collection(phase: str, details: dict[str, int]) -> None:
-    """So that `del graph; gc.collect()` frees the graph's tables, as it does its other memory."""
+    """Releases after a full collection, so `del graph; gc.collect()` frees a graph's tables."""
     if phase == "stop" and details["generation"] == _OLDEST_GENERATION:
         release()
 
 
 def _stop_in_child() -> None:
-    """A forked child cannot ask about its parent's work, nor use that card itself."""
+    """Ends all releasing in a forked child, which cannot ask about its parent's work."""
     if _lines or _new:
         _lock.acquire(blocking=False)
 

@@ -1,4 +1,4 @@
-"""cuda-bindings and hip-python both return a status, and then any results."""
+"""Checks the status that cuda-bindings and hip-python both return before any results."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,7 +7,7 @@ from gemmgen.model.errors import DeviceError
 
 
 def checked(function: Callable[..., Any], *arguments: object) -> Any:
-    """Returns the first result, if there is one."""
+    """Calls a function, raises if its status is a failure, and returns its first result if any."""
     status, *results = function(*arguments)
     if status:
         raise DeviceError(f"{function.__name__} failed with {status.name}")

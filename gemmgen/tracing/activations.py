@@ -22,12 +22,12 @@ def silu(x: Any) -> Any:
 
 
 def gelu(x: Any) -> Any:
-    """1 + erf would cancel for negative x. NumPy has neither function."""
+    """GELU by erfc, since 1 + erf would cancel for negative x. NumPy has neither function."""
     return 0.5 * x * x.apply("erfc", x * -sqrt(0.5))
 
 
 def gelu_tanh(x: Any) -> Any:
-    """(1 + tanh(u)) / 2 is sigmoid(2u), which is quicker and does not cancel."""
+    """GELU's tanh form, with (1 + tanh(u)) / 2 as sigmoid(2u): quicker, and nothing cancels."""
     return x / (1.0 + np.exp(x * (x * x * (-2 * TANH_SCALE * TANH_CUBIC) - 2 * TANH_SCALE)))
 
 

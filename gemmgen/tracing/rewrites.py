@@ -37,7 +37,7 @@ def _power(base: Any, exponent: Any) -> Any:
 
 
 def _huge_power(base: Any, exponent: float) -> Any:
-    """The exponent is whole or infinite, so the base may be negative."""
+    """A power whose huge exponent is whole or infinite, so that the base may be negative."""
     # Unlike abs, this refuses a complex base.
     size = np.maximum(base, -base)
     # In float32 the exponent may be infinite, and the logarithm of 1 would make that NaN.
@@ -46,7 +46,7 @@ def _huge_power(base: Any, exponent: float) -> Any:
 
 
 def _log1p(x: Any) -> Any:
-    """The quotient undoes the rounding of 1 + x."""
+    """log(1 + x), times a quotient that undoes the rounding of 1 + x."""
     rounded = 1 + x
     return np.where((rounded == 1) | (x == np.inf), x, np.log(rounded) * (x / (rounded - 1)))
 

@@ -88,7 +88,7 @@ def _trace_of(
 
 
 class _Tape(dict[_Raw, int]):
-    """Each step's place."""
+    """The steps that have been recorded, each with its place."""
 
     def add(self, step: _Raw) -> int:
         place = self.setdefault(step, len(self))

@@ -26,8 +26,11 @@ def lists_quantized(values: Values) -> bool:
 
 
 def wrapped(value: Any) -> Any:
-    """A tuple that is a list, such as `unbind` gives, gets another around it, since it would be
-    taken for several operands. A list of Quantized becomes one Quantized of lists."""
+    """An argument in a shape that `flattened` takes for one operand.
+
+    A tuple of matrices, such as `unbind` gives, gets another tuple around it. A list of Quantized
+    becomes one Quantized of lists.
+    """
     if type(value) not in SEQUENCES or not value:
         return value
     if is_array(value[0]):
@@ -38,7 +41,7 @@ def wrapped(value: Any) -> Any:
 
 
 def _of_lists(value: Any) -> Any:
-    """What is wrong with its entries is left for the full call to say."""
+    """A list of Quantized as one Quantized. A wrong list is left for the full call to refuse."""
     try:
         listed = of_lists("", value)
     except Error:
@@ -51,7 +54,7 @@ def _of_lists(value: Any) -> Any:
 
 
 def as_given(result: Any) -> Any:
-    """Undoes `_of_lists`."""
+    """A call's result, with the caller's own list in place of each Quantized made from one."""
     if type(result) is Quantized:
         return result.values.given if type(result.values) is _Entries else result
     has_several = type(result) is tuple and not is_array(result[0])

@@ -19,6 +19,8 @@ Traits = Callable[..., tuple[Any, Any, Any]]
 
 
 class Lists:
+    """The operations on columns, for those that are Python's lists."""
+
     are_equal: Callable[[Column, Column], bool] = staticmethod(eq)
 
     def words(self, data: bytes) -> Column:
@@ -43,7 +45,7 @@ class Lists:
         return [*chain.from_iterable(columns)]
 
     def for_all(self, traits: Traits) -> Traits:
-        """Takes columns, and gives the union of the bits and two columns."""
+        """Returns `traits` for whole columns, which gives the union of the bits and two columns."""
         # Entries come back far more often than whole lists do.
         of_one = lru_cache(4096)(traits)
 
@@ -54,9 +56,9 @@ class Lists:
         return of_all
 
     def are_apart(self, places: Sequence[int], lows: Column, highs: Column, inputs: int) -> bool:
-        """Whether the spans after the first `inputs` meet neither each other nor any of those.
+        """Whether the outputs' spans meet neither each other nor the first `inputs` spans.
 
-        If those are apart, an input meets one where more of them start before its end than end by
+        Where outputs are apart, an input meets one if more of them start before its end than end by
         its start.
         """
         lows, highs = [*map(add, places, lows)], [*map(add, places, highs)]
@@ -68,6 +70,8 @@ class Lists:
 
 
 class Arrays(Lists):
+    """The same operations as in Lists, for columns that are NumPy's arrays."""
+
     are_equal = staticmethod(np.array_equal)
 
     def words(self, data: bytes) -> Column:

@@ -39,7 +39,7 @@ class Member(NamedTuple):
         return self.block[dimension] if self.dtype in NIBBLES else 1
 
     def own(self, geometry: bytes) -> tuple[bytes, bytes]:
-        """Its shapes and its strides."""
+        """Its own shapes and strides, out of a call's geometry."""
         length = WORD * len(self.axes) * (self.entries.stop - self.entries.start)
         shapes, strides = WORD * self.shapes_at, WORD * self.strides_at
         return geometry[shapes : shapes + length], geometry[strides : strides + length]

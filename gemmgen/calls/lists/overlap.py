@@ -31,7 +31,7 @@ class Spans(NamedTuple):
 
 
 class Overlaps:
-    """`members` are those that the caller gives, and `tables` those of the call's Pointers."""
+    """Checks the outputs among the `members` that the caller gives and the `tables` of Pointers."""
 
     def __init__(self, members: Sequence[Member], tables: Mapping[str, Table], call: Call) -> None:
         self._members, self._place = members, (call.device, call.library)

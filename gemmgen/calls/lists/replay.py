@@ -79,7 +79,10 @@ class _Sized:
 
 
 class ListReplay:
-    """It holds no array. Without `choose`, it runs only the sizes that it was given."""
+    """Runs calls like an earlier one with lists, and holds none of its arrays.
+
+    Without `choose`, it runs only the sizes that it was given.
+    """
 
     def __init__(self, form: Form, call: Call, values: Values, choose: Choose | None) -> None:
         library, device, operands = cast(QuickLibrary, call.library), call.device, call.operands
@@ -218,7 +221,10 @@ class ListReplay:
     def _newly_sized(
         self, geometry: bytes, addresses: list[int], made: list[list[Any]]
     ) -> _Sized | None:
-        """It adds the outputs to `made` and `addresses`. Only their library knows their strides."""
+        """Surveys sizes that are not kept, and adds new outputs to `made` and `addresses`.
+
+        They are made first, since only their library knows their strides.
+        """
         if not self._choose or (shapes := self._made_shapes(geometry)) is None:
             return None
         if not self._made:
@@ -259,7 +265,7 @@ class ListReplay:
         return sized
 
     def _bases(self, sized: _Sized, addresses: list[int]) -> Bases | None:
-        """None if an address that may be followed is null."""
+        """Each member's alignment, or None if an address that may be followed is null."""
         if sized.filled:
             addresses = [x if y else _NOWHERE for x, y in zip(addresses, sized.filled)]  # noqa: B905
         if min(addresses) < FIRST_MAPPED_BYTE:

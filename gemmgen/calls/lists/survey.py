@@ -30,7 +30,9 @@ _IS_NEITHER = _IS_NOT_BY_ROWS | _IS_NOT_BY_COLUMNS
 
 
 class Survey(NamedTuple):
-    """`constants` has the one size of each list's each dimension, or else None, and then the one
+    """What a call's sizes and strides come to.
+
+    `constants` has the one size of each list's each dimension, or else None, and then the one
     stride. `sizes` has m, n and k, with the least, the most and the sum of each.
 
     For each member, `lows` and `highs` have each entry's first byte and end from its address, which
@@ -47,7 +49,10 @@ class Survey(NamedTuple):
 
 
 class Surveyor:
-    """Sizes along the `fixed` axes are part of the signature, as the arrays' layouts are."""
+    """Makes the Surveys of calls that have these members.
+
+    Sizes along the `fixed` axes are part of the signature, as the arrays' layouts are.
+    """
 
     def __init__(self, members: Sequence[Member], count: int, is_gated: bool, fixed: set[str]):
         self._count, self._math = count, LISTS if count <= _SHORT else ARRAYS
@@ -93,7 +98,7 @@ class Surveyor:
         self._free = [axis for axis in self._sources if axis not in fixed]
 
     def survey(self, geometry: bytes) -> Survey | None:
-        """None if sizes disagree."""
+        """The Survey of a call's geometry, or None if its sizes disagree."""
         math = self._math
         columns = [*map(math.words(geometry).__getitem__, self._places)]
         elements = self._in_elements(columns) if self._blocks else columns
@@ -143,7 +148,7 @@ class Surveyor:
         return elements
 
     def numbers(self, survey: Survey, like: Problem, known: Mapping[str, np.ndarray]) -> Numbers:
-        """`like` is a Problem of the same signature, and `known` has its sizes."""
+        """A Survey's Numbers. `like` is a Problem of its signature, whose sizes are `known`."""
         average = {"m": like.m, "n": like.n, "k": like.k}
         most = {"m": like.largest[0], "n": like.largest[1], "k": like.largest_k}
         least = {axis: survey.sizes[axis][1] if axis in survey.sizes else 0 for axis in "mnk"}
@@ -219,5 +224,5 @@ def _traits(unit: int, element: int, halved: int | None, *numbers: Any) -> tuple
 
 
 def _misalignment(length: Any) -> Any:
-    """A bit for each alignment that it lacks."""
+    """A bit for each alignment that a length lacks."""
     return (length | -length) & WIDEST_ACCESS - 1
