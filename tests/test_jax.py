@@ -144,6 +144,14 @@ def test_a_float32_gradient_of_float16_factors_does_not_overflow():
     assert_close(pull(jnp.full_like(result, 2**20)), jnp.full_like(a, 10 * 2**10))
 
 
+def test_an_alpha_is_not_taken_for_an_earlier_one_that_equals_it():
+    a, b = (abs(x) for x in normal((20, 6), (6, 10)))
+    for alpha in (0.0, -0.0):
+        assert (np.signbit(gemmgen.jax.gemm(a, b, alpha=alpha)) == np.signbit(alpha)).all()
+    with pytest.raises(gemmgen.Error, match="it must be real"):
+        gemmgen.jax.gemm(a, b, alpha=0j)
+
+
 def test_a_repeated_call_is_warm(monkeypatch):
     a, b = normal((20, 6), (6, 10))
     expected = gemmgen.jax.gemm(a, b).block_until_ready()

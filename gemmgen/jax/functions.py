@@ -124,7 +124,8 @@ def _checked(
         if not isinstance(given, str | None):
             raise ArgumentTypeError(f"{name} is {given!r}; it must be a name")
     dtype = None if out_dtype is None else NUMPY_DTYPES[parse_dtype("out_dtype", out_dtype)]
-    product = Product(is_ragged, alpha, activation, gate, dtype, _allows_tf32(precision))  # type: ignore[arg-type]
+    options = activation, gate, dtype, _allows_tf32(precision)
+    product = Product(is_ragged, alpha, repr(alpha), *options)  # type: ignore[arg-type]
     return product._replace(
         out_dtype=result_of(product, *((x.shape, x.dtype) for x in operands))[1]
     )

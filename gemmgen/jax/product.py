@@ -21,6 +21,8 @@ class Product(NamedTuple):
 
     is_ragged: bool
     alpha: complex = 1
+    alpha_text: str = "1"
+    """JAX finds compiled code by equality, to which 0.0 is -0.0, and 1 is 1+0j."""
     activation: str | None = None
     gate: str | None = None
     out_dtype: np.dtype | None = None
