@@ -17,8 +17,8 @@ from gemmgen.cache import kernel_for
 from gemmgen.calls.lookup import forget_choices
 from gemmgen.calls.machines import machine_of
 from gemmgen.calls.prepared import prepare
-from gemmgen.cli.ahead import build
 from gemmgen.cli.bench import bench
+from gemmgen.cli.build import build
 from gemmgen.cli.line_parser import given_by
 from gemmgen.cli.problem import line_from
 from gemmgen.cli.sources import Problems

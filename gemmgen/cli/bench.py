@@ -7,31 +7,19 @@ from typer import echo
 
 from gemmgen import cache
 from gemmgen.arrays.array import Device
-from gemmgen.calls.machines import best_device, device_for, machine_of, name_of, runs
+from gemmgen.calls.machines import name_of
 from gemmgen.calls.prepared import prepare
 from gemmgen.cli import report
+from gemmgen.cli.places import place_for
 from gemmgen.cli.problem import Line
 from gemmgen.cli.values import one_of
 from gemmgen.measure.placed import copies_of
 from gemmgen.measure.scratch import DISTRIBUTIONS, Filling, Scratch
 from gemmgen.measure.timing import Timer
 from gemmgen.measure.verify import Verdict, verify
-from gemmgen.model.errors import ArgumentError, DeviceError, Error
+from gemmgen.model.errors import ArgumentError, Error
 from gemmgen.model.kernel import Kernel
 from gemmgen.plans.planned import PlannedCall
-from gemmgen.runtime.cards import present_cards
-from gemmgen.targets.chip import chip_named
-from gemmgen.targets.heuristics.choose import Machine
-
-
-def place_for(target: str | None, ordinal: int | None) -> tuple[Device, Machine]:
-    device = best_device() if target is None else device_for(chip_named(target))
-    if ordinal is not None and device.ordinal != ordinal:
-        device = device._replace(ordinal=ordinal)
-        if device not in present_cards() or (target and not runs(chip_named(target), device)):
-            raise DeviceError(f"--device is {ordinal}, but there is no such card to run on")
-    machine = machine_of(device)
-    return device, machine if target is None else machine._replace(chip=chip_named(target))
 
 
 def bench(line: Line, target: str | None, as_json: bool) -> None:

@@ -8,9 +8,9 @@ from typer import echo
 from gemmgen.bundles.blas.building import write_blas
 from gemmgen.bundles.blas.selecting import Shape
 from gemmgen.bundles.blas.variants import LETTERS, letters_on
-from gemmgen.cli.ahead import chips_named
 from gemmgen.cli.flags import Given
 from gemmgen.cli.line_parser import spellings
+from gemmgen.cli.places import chips_named
 from gemmgen.cli.values import one_of
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.problem import LARGEST_SIZE

@@ -86,10 +86,10 @@ def tune(given: Given, target: Target = None) -> None:
       gemmgen tune -r bf16_r -m 768 -n 512 -k 2048 --batch_count 128
       gemmgen tune --from calls.log
     """
-    from gemmgen.cli import ahead
+    from gemmgen.cli.tune import tune
 
     problems = _problems(given)
-    ahead.tune(problems, target)
+    tune(problems, target)
     problems.stop_if_faulty()
 
 
@@ -114,7 +114,8 @@ def build(
       gemmgen build --from calls.log --target gfx942 -o kernels
       gemmgen build --blas s d c z --shape 8x8x8 --target cpu sm_90a -o blas
     """
-    from gemmgen.cli import ahead, blas_bundle
+    from gemmgen.cli import blas_bundle
+    from gemmgen.cli.build import build
 
     if blas:
         others = {name: x for name, x in {"vmfb": vmfb, "input": edited}.items() if x}
@@ -122,7 +123,7 @@ def build(
     elif shape:
         raise ArgumentError("--shape needs --blas; a problem's sizes are -m, -n and -k")
     else:
-        ahead.build(_problems(given, edited), target, output, vmfb)
+        build(_problems(given, edited), target, output, vmfb)
 
 
 def ir(

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple, cast, get_args
 
+import msgspec
 from msgspec.structs import replace
 
 from gemmgen.arrays.array import Layout
@@ -22,7 +23,7 @@ from gemmgen.model.errors import ArgumentError
 from gemmgen.model.quantization import product_type
 from gemmgen.model.spec import Gate
 from gemmgen.plans.planned import PlannedCall
-from gemmgen.sketches.sketch import Matrices, Sketch
+from gemmgen.sketches.sketch import Matrices, Number, Sketch
 from gemmgen.targets.heuristics.choose import Machine
 
 _OUTRIGHT = ("array", "table", "number", "conjugate", "take", "epilogue", "extras", "summed_axes")
@@ -55,6 +56,12 @@ class Line(NamedTuple):
             ending: PlannedCall.of(x, machine, edited_ir=None if ending else self.edited_ir)
             for ending, x in self.calls.items()
         }
+
+
+def identity_of(sketch: Sketch) -> bytes:
+    """A key that is the same for calls which differ only in the values of their scalars."""
+    operands = [(x.name, x.scalar.layout) if isinstance(x, Number) else x for x in sketch.operands]
+    return msgspec.json.encode([replace(sketch, operands=()), operands])
 
 
 def terms_of(given: Given) -> str:

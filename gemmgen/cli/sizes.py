@@ -8,12 +8,11 @@ from gemmgen.cli.values import one_of, size_of
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.roles import Mode
 from gemmgen.model.spec import BATCH_AXES
-from gemmgen.sketches.sketch import Span
+from gemmgen.sketches.sketch import Sizes, Span
 
 _DEFAULT_SIZE = "128"
 _MOST_LISTED_PROBLEMS = 2**24
 
-Size = int | Span | tuple[int, ...]
 T = TypeVar("T")
 
 
@@ -21,7 +20,7 @@ class LineShape(NamedTuple):
     """A grouped line has `groups` of `repeats` problems. A ragged one may give its `cuts`."""
 
     mode: Mode
-    sizes: dict[str, Size]
+    sizes: Sizes
     groups: int = 1
     repeats: int = 1
     split: str = ""
@@ -48,7 +47,7 @@ def shape_of(flags: Flags) -> LineShape:
         raise ArgumentError(f"--batch_count is {flags.batch_count!r}; that is too many batch axes")
     if flags.split and mode != "ragged":
         raise ArgumentError(f"--split is {flags.split!r}, but the mode is {mode}, not ragged")
-    sizes: dict[str, Size] = {x: each[0] for x, each in lists.items()}
+    sizes: Sizes = {x: each[0] for x, each in lists.items()}
     sizes |= zip(BATCH_AXES, batch, strict=False)
     if mode == "grouped":
         return _grouped(flags, lists, sizes)
@@ -65,7 +64,7 @@ def _mode(flags: Flags) -> Mode:
     return cast(Mode, mode)
 
 
-def _grouped(flags: Flags, lists: dict[str, list[int | Span]], sizes: dict[str, Size]) -> LineShape:
+def _grouped(flags: Flags, lists: dict[str, list[int | Span]], sizes: Sizes) -> LineShape:
     others = (getattr(flags, f"{kind}{x}") or () for kind in ("ld", "stride_") for x in "abcde")
     groups = max(map(len, (*lists.values(), *others)))
     if groups == 1:
@@ -84,7 +83,7 @@ def _grouped(flags: Flags, lists: dict[str, list[int | Span]], sizes: dict[str, 
     return shape
 
 
-def _ragged(flags: Flags, lists: dict[str, list[int | Span]], sizes: dict[str, Size]) -> LineShape:
+def _ragged(flags: Flags, lists: dict[str, list[int | Span]], sizes: Sizes) -> LineShape:
     """Column-major, a mixture of experts has its tokens along n."""
     repeated = "".join(axis for axis, each in lists.items() if len(each) > 1)
     split = flags.split or repeated[:1] or "n"
@@ -103,7 +102,7 @@ def _ragged(flags: Flags, lists: dict[str, list[int | Span]], sizes: dict[str, S
     return LineShape("ragged", sizes | {"p": len(cuts), split: sum(cuts)}, split=split, cuts=cuts)
 
 
-def _fixed(flag: str, sizes: Sequence[Size]) -> list[int]:
+def _fixed(flag: str, sizes: Sequence[int | Span | tuple[int, ...]]) -> list[int]:
     if len(fixed := [x for x in sizes if isinstance(x, int)]) < len(sizes):
         raise ArgumentError(f"{flag} cannot be a range where groups are listed one by one")
     return fixed

@@ -24,7 +24,7 @@ from gemmgen.targets.chip import Chip, CudaChip, chip_named
 def ir(line: Line, target: str, stage: str, folder: str | None, is_quiet: bool) -> None:
     one_of("--stage", stage, STAGES)
     chip = chip_named(target)
-    text, planned = line.edited_ir, line.planned(machine_like(chip))[""]
+    edited, planned = line.edited_ir, line.planned(machine_like(chip))[""]
     with ThreadPoolExecutor() as pool:
         report = pool.submit(list if is_quiet else lambda: _report(planned))
         names = STAGES if folder else (stage,)
@@ -32,11 +32,11 @@ def ir(line: Line, target: str, stage: str, folder: str | None, is_quiet: bool) 
             zip(names, pool.map(lambda x: stage_text(planned.recipe_for(x), x), names), strict=True)
         )
     lines = report.result()
-    if text is None and "linalg" in texts:
+    if edited is None and "linalg" in texts:
         texts["linalg"] = with_its_flags(texts["linalg"], dict(line.given))
     if folder:
         files = {f"{x}.{_suffix(x, chip)}": text for x, text in texts.items()}
-        if text is not None and holds(Path(folder, "linalg.mlir"), text):
+        if edited is not None and holds(Path(folder, "linalg.mlir"), edited):
             # That is the input itself, whose comments and spelling are its author's.
             del files["linalg.mlir"]
         write_stages(Path(folder), files)
