@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.resources import files as package_files
 
 from gemmgen.bundles.c import kernels
-from gemmgen.bundles.c.folding import folder
+from gemmgen.bundles.c.folding import fold_function
 from gemmgen.bundles.c.members import members
 from gemmgen.bundles.c.names import comment, identifier, string
-from gemmgen.bundles.c.reader import COMMON, Slots, reader
+from gemmgen.bundles.c.reader import reader
+from gemmgen.bundles.c.slots import COMMON, Slots
 from gemmgen.bundles.manifest import KernelEntry, PlanEntry, SelectionEntry, checksum
 from gemmgen.calls.folding import forms_of
 from gemmgen.model.facts import NO_LIMIT
@@ -149,7 +150,7 @@ class Source:
                 yield from kernels.routes(routes, selection.routing, names)
                 if fold:
                     slots = map(self._slots_for, (given, spec))
-                    yield from folder(_folder_name(routes), fold, given, spec, *slots)
+                    yield from fold_function(_fold_name(routes), fold, given, spec, *slots)
         yield "#endif"
 
     def _kernel(self, spec: Spec, entry: KernelEntry) -> Iterator[str]:
@@ -175,7 +176,7 @@ class Source:
         for chip in targets:
             for routes, fold, selection in self._choices(name, chip):
                 target, count = identifier(chip.name), len(selection.routing.routes)
-                folds = _folder_name(routes) if fold else 0
+                folds = _fold_name(routes) if fold else 0
                 yield f"#if {_is_linked(chip)}"
                 yield f"  {{gg_runs_{target}, {folds}, {count}, {routes}}},\n#endif"
         yield "  {0, 0, 0, 0},\n};\n"
@@ -206,7 +207,7 @@ size_t {name}_workspace(const {name}_args *args) {{
 }}"""
 
 
-def _folder_name(routes: str) -> str:
+def _fold_name(routes: str) -> str:
     return routes.replace("gg_folded", "gg_fold", 1)
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from functools import reduce
 
-from gemmgen.bundles.c.reader import COMMON, Slots, rows_of
+from gemmgen.bundles.c.reader import rows_of
+from gemmgen.bundles.c.slots import COMMON, Slots
 from gemmgen.model import facts, fields
 from gemmgen.model.problem import Fold
 from gemmgen.model.spec import BATCH_AXES, Operand, Spec
@@ -12,7 +13,7 @@ Levels = dict[str, tuple[str, ...]]
 """For each folded axis, the given axes that it steps through, as in a Fold."""
 
 
-def folder(
+def fold_function(
     name: str, fold: Fold, given: Spec, folded: Spec, old: Slots, new: Slots
 ) -> Iterator[str]:
     """The function that replaces the slots of the call as given, and says whether it could."""

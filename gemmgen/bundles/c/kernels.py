@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from gemmgen.bundles.c.names import comment, string
-from gemmgen.bundles.c.reader import MEMORY, WORKSPACE_BYTES, Slots
+from gemmgen.bundles.c.slots import MEMORY, WORKSPACE_BYTES, Slots
 from gemmgen.bundles.manifest import KernelEntry
 from gemmgen.model import facts, fields, terms
 from gemmgen.model.kernel import Interface, TensorMap
