@@ -39,11 +39,11 @@ class Region(NamedTuple):
     size: int
 
     def views(self, memory: np.ndarray) -> list[np.ndarray]:
-        dtype = NUMPY_DTYPES[stored_type(self.operand)]
+        dtype = NUMPY_DTYPES[_stored_type(self.operand)]
         return [np.ndarray(x.shape, dtype, memory.data, x.start, x.strides) for x in self.windows]
 
 
-def stored_type(operand: Operand) -> DType:
+def _stored_type(operand: Operand) -> DType:
     return DType.UINT8 if operand.dtype in NIBBLES else operand.dtype
 
 

@@ -56,7 +56,7 @@ class Scratch:
         # Millions of problems have as many sizes, so the room for those is checked first.
         _check_room(max(problem.count, problem.products) * DType.INT64.size * len(self.tables))
         self.ends = self._ends() if problem.spec.packed_axis or problem.spec.has_segments else None
-        self.entry_sizes = self.member_sizes = self._entry_sizes(False) if self.tables else {}
+        self.entry_sizes = self.member_sizes = self._entry_sizes() if self.tables else {}
         if self.tables and problem.spec.has_segments:
             self._size_members()
         self.regions = {
@@ -91,7 +91,7 @@ class Scratch:
 
     def _size_members(self) -> None:
         """The products' shapes follow the segments', unless the line states them."""
-        self.member_sizes = members = self._entry_sizes(True)
+        self.member_sizes = members = self._entry_sizes(of_members=True)
         stated = {x: self.tables[y].shape["mn".index(x)] for x, y in zip("mn", "ab", strict=True)}
         if self.problem.spec.mode == "array" or not self.problem.count:
             return
@@ -104,7 +104,7 @@ class Scratch:
         if not all(isinstance(x, Array) for x in stated.values()):
             self.ends = matching_ends(self.entry_sizes, members)
 
-    def _entry_sizes(self, of_members: bool) -> EntrySizes:
+    def _entry_sizes(self, of_members: bool = False) -> EntrySizes:
         """Each problem's sizes. Unknown ones are drawn around the average that was assumed."""
         problem, found = self.problem, {}
         count = problem.members if of_members else problem.count

@@ -16,7 +16,7 @@ from gemmgen.model.problem import Alignment, Fold, Problem
 from gemmgen.model.selection import Held, Route, Routing, Selection, Sizes
 from gemmgen.model.spec import Spec
 from gemmgen.plans.planned import PlannedCall
-from gemmgen.sketches.samples import Cell, cells
+from gemmgen.sketches.samples import cells
 from gemmgen.targets.heuristics.choose import Machine, exact_axes, general, rank, route
 
 # By estimate. A kernel that is this near the best spares another.
@@ -60,7 +60,7 @@ def wanted_for(planned: PlannedCall, spares_kernels: bool = True) -> list[Wanted
     }
     for cell in cells(planned.sketch.ranges, is_whole):
         corners = _sizes_by_fold(planned.sketch.problem(cell.corner))
-        for given in problems_in(cell, planned):
+        for given in dict.fromkeys(map(planned.sketch.problem, cell.samples)):
             is_planned = given == planned.given
             best = planned.problem if is_planned else planned.forms(given, planned.machine)[0]
             for problem in dict.fromkeys([given] * spares_kernels + [best]):
@@ -73,12 +73,6 @@ def wanted_for(planned: PlannedCall, spares_kernels: bool = True) -> list[Wanted
     machines = dict.fromkeys([planned.machine] + [planned.machine.at_its_least()] * spares_kernels)
     tolerated = 1 if is_whole else _TOLERATED_SLOWDOWN
     return [_wanted(planned, list(machines), problems, tolerated) for problems in found]
-
-
-def problems_in(cell: Cell, planned: PlannedCall) -> list[Problem]:
-    """The problems that stand for a cell, the most aligned first."""
-    found = [planned.sketch.problem(sizes) for sizes in cell.samples]
-    return list(dict.fromkeys(found))
 
 
 def _sizes_by_fold(given: Problem) -> dict[Fold | None, Sizes]:

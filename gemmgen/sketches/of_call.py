@@ -17,7 +17,7 @@ from gemmgen.model.roles import argument_name, index_of, role_of, whole_of
 from gemmgen.sketches.extents import UNKNOWN, listed, stored_shape, stride_of, times, value_of
 from gemmgen.sketches.sketch import Matrices, Number, Sketch, Span, count_letter, dense_dimension
 
-Sizes = dict[str, int | tuple[int, ...]]
+_FixedSizes = dict[str, int | tuple[int, ...]]
 
 
 def sketch_of(call: Call) -> Sketch:
@@ -41,9 +41,9 @@ def sketch_of(call: Call) -> Sketch:
     )
 
 
-def _sizes(given: Mapping[str, Array | Table], letters: Mapping[str, str]) -> Sizes:
+def _sizes(given: Mapping[str, Array | Table], letters: Mapping[str, str]) -> _FixedSizes:
     """Each letter's size. The output comes first, since the factors' batches may be broadcast."""
-    sizes: Sizes = {}
+    sizes: _FixedSizes = {}
     for name in ("d", "offsets", *given):
         operand = given.get(name)
         is_a_member = "segments" in given and role_of(name).is_of_a_factor
@@ -69,7 +69,7 @@ def _sizes(given: Mapping[str, Array | Table], letters: Mapping[str, str]) -> Si
     return sizes
 
 
-def _array(name: str, array: Array, letters: str, sizes: Sizes) -> Matrices:
+def _array(name: str, array: Array, letters: str, sizes: _FixedSizes) -> Matrices:
     layout = array.layout
     # Only a size that all problems have can be an array's.
     uniform = {letter for letter, size in sizes.items() if isinstance(size, int)}
@@ -107,7 +107,7 @@ def _strides(
     return tuple(found)
 
 
-def _table(name: str, table: Table, letters: str, whole: Table, known: Sizes) -> Matrices:
+def _table(name: str, table: Table, letters: str, whole: Table, known: _FixedSizes) -> Matrices:
     """`whole` is the table itself, or the one that it has the scales or zero points of."""
     layout, element, unit = table.layout, table.dtype.size, dense_dimension(table)
 

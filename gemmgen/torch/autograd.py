@@ -13,7 +13,7 @@ from gemmgen.arrays.torch_private import apply_at_this_level
 from gemmgen.model.errors import ArgumentTypeError
 from gemmgen.torch import gradients, operators
 from gemmgen.torch.endings import Ending
-from gemmgen.torch.operators import below_autograd
+from gemmgen.torch.operators import computed_below_autograd
 from gemmgen.torch.packing import tensors_in
 from gemmgen.torch.picking import is_quantized, source_of, with_source
 from gemmgen.torch.product import Product, ragged
@@ -77,11 +77,11 @@ def _from_the_dispatcher(form: Callable[..., Product], keys: Any, *arguments: An
 def _product(keys: Any, call: Product) -> Any:
     tensors = call[:4] if call.more is None else call.tensors
     if not needs_history(*tensors):
-        return below_autograd(keys, call)
+        return computed_below_autograd(keys, call)
     if call.more is not None or call.a.itemsize == 1 or call.out_dtype is not None:
         _check_differentiable(call)
     if call.activation is None and (call.more is None or not call.goes_on):
-        return _with_history(call, None if keys is None else below_autograd(keys, call))
+        return _with_history(call, None if keys is None else computed_below_autograd(keys, call))
     results = _in_steps(call) if _is_transformed(tensors) else _fused(keys, call)
     return results[0] if call.more is None else call.of_list(results)
 
@@ -125,17 +125,17 @@ def _fused(keys: Any, call: Product) -> Any:
     is_read = call.more is None or ending.reads_the_sums(call)
     if call.activation == "relu" and not (call.more and call.goes_on):
         # Its slope shows in its result, which so stands for its input.
-        sums = below_autograd(keys, call)
+        sums = computed_below_autograd(keys, call)
         results = [sums.detach()]
     elif (is_read or call.outputs) and torch_private.may_have_observers():
         # A checkpoint's policy looks for the documented operator, and keeps only what it returns.
-        sums = below_autograd(keys, call.linear)
+        sums = computed_below_autograd(keys, call.linear)
         with torch.no_grad():
             results = Ending.of(call, is_computed=True).results(sums)
     elif is_read:
         *results, sums = operators.kept_below_autograd(keys, call)
     else:
-        results, sums = tensors_in(below_autograd(keys, call)), _hollow_sums(call)
+        results, sums = tensors_in(computed_below_autograd(keys, call)), _hollow_sums(call)
     # With two nodes, the sums are freed before the product's gradients are allocated.
     return ending.with_history(_with_history(call, sums), results)
 

@@ -87,7 +87,7 @@ class Outline(NamedTuple):
         """Those of the factors and the bias, and with `others` that of C."""
         if others is None:
             given = gradient, a, b, offsets
-            key = torch.is_grad_enabled(), needs, repr(self.alpha), self[_KIND]
+            key = torch.is_grad_enabled(), needs, repr(self.alpha), self[_LAYOUTS_AND_TYPES]
             of_factors = _direct.replayed(key, given, self[:2]) or self._learned(key, needs, given)
             return *of_factors, self._of_bias(gradient, offsets) if needs[2] else None
         frame = Frame.of(gradient.shape, self.a, self.b, offsets)
@@ -231,7 +231,7 @@ class Outline(NamedTuple):
         return (summed if dtype.is_complex else summed.real).to(dtype)
 
 
-_KIND = slice(Outline._fields.index("is_a_transposed"), None)
+_LAYOUTS_AND_TYPES = slice(Outline._fields.index("is_a_transposed"), None)
 
 
 def _is_direct(tensors: Sequence[Tensor | None]) -> bool:

@@ -119,7 +119,7 @@ def _unset_kept(call: Product) -> list[Tensor]:
     return [*_unset(call), *call.linear.unset_results()]
 
 
-def below_autograd(keys: Any, call: Product) -> Any:
+def computed_below_autograd(keys: Any, call: Product) -> Any:
     """Continues from an Autograd kernel's `keys`, which a direct call lacks."""
     if keys is None or (rest := keys_below(keys)) is None:
         return computed(call)
@@ -162,7 +162,7 @@ def _flops(form: Callable[..., Product], *arguments: Any, out_val: Any = None) -
     return 2 * prod(batch) * prod(a[-2:]) * prod(b[1:][-1:])
 
 
-def as_from(operator: Any, rule: Callable[[Product], Any]) -> Callable[..., Any]:
+def _kernel_for(operator: Any, rule: Callable[[Product], Any]) -> Callable[..., Any]:
     """A kernel for one of the `PRODUCTS`, from a rule that returns what the functions do."""
     if operator is several:
         return _taking(ragged, lambda call: tensors_in(rule(call)))
@@ -199,7 +199,7 @@ PRODUCTS: dict[Any, Callable[..., Product]] = {gemm: strided, gemm_ragged: ragge
 
 for _operator in PRODUCTS:
     for _device in ("cpu", "cuda"):
-        _rule = as_from(_operator, partial(_autocast, _device))
+        _rule = _kernel_for(_operator, partial(_autocast, _device))
         library.impl(_operator, _rule, f"Autocast{_device.upper()}")
 for _operator, _form in {**PRODUCTS, keeping: ragged}.items():
     register_flop_formula(_operator.overloadpacket, get_raw=True)(partial(_flops, _form))

@@ -25,6 +25,7 @@ _LISTED = ("gemm_array", "gemm_grouped")
 _OPTIONAL = ("c", "dtype")
 _READ = ("epilogue", "out_dtype", "dtype", "config", "stream")
 _NOT_FOR_SHAPES = ("batch_axis", "counts", "stream")
+_OWN_FIELDS = ("offsets", "bias", "activation", "gate", "alpha")
 _LISTS = "Tensor[] tensors, SymInt[] integers, float[] reals, str form"
 _PACKED = f"str call, {_LISTS}"
 
@@ -224,7 +225,7 @@ def _like_the_segments(a: Any, b: Any, c: Any, count: int) -> tuple[list[Any], l
 
 def _results(a: Any, b: Any, given: dict[str, Any]) -> list[Tensor]:
     more = {name: x for name, x in given.items() if name not in _NOT_FOR_SHAPES and x is not None}
-    own = {name: more.pop(name) for name in Product._fields[2:-3] if name in more}
+    own = {name: more.pop(name) for name in _OWN_FIELDS if name in more}
     if not isinstance(given["out_dtype"], tuple):
         own["out_dtype"] = more.pop("out_dtype", None)
     return Product(a, b, None, more=more)._replace(**own).unset_results()

@@ -21,7 +21,7 @@ from gemmgen.model.terms import equal, fact
 from gemmgen.targets.chip import Chip, CpuChip
 
 
-class Wanted(NamedTuple):
+class VariantKernels(NamedTuple):
     """A variant's kernels for one target, each with the one shape that it is for, if any."""
 
     variant: Variant
@@ -35,7 +35,7 @@ def write_blas(
     shapes: Sequence[Shape],
     max_workspace: int | None,
     folder: str | os.PathLike[str],
-) -> list[Wanted]:
+) -> list[VariantKernels]:
     """Its plans are for C alone, which spares the compile of each CPU kernel for Python."""
     path = folders.path_of(folder)
     folders.check_replaceable(path)
@@ -54,7 +54,7 @@ def write_blas(
 
 def wanted_on(
     chip: Chip, letters: Sequence[str], shapes: Sequence[Shape], max_workspace: int | None
-) -> Iterator[Wanted]:
+) -> Iterator[VariantKernels]:
     """A card takes no workspace, so that a call allocates nothing, and a graph can capture it."""
     machine, is_a_card = machine_like(chip), not isinstance(chip, CpuChip)
     limit = 0 if is_a_card else max_workspace
@@ -68,7 +68,8 @@ def wanted_on(
             recipes = [Recipe(spec, x.config, chip.name) for x in choices]
             kernels = [(as_object(x) or x, y.shape) for x, y in zip(recipes, choices, strict=True)]
             if kernels:
-                yield Wanted(variant, Routing(chip.name, spec, Sizes(0, 0, 0, 0), routes), kernels)
+                routing = Routing(chip.name, spec, Sizes(0, 0, 0, 0), routes)
+                yield VariantKernels(variant, routing, kernels)
 
 
 def _held(recipe: Recipe, kernel: Kernel, shape: Shape | None) -> Held:

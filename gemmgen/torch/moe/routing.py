@@ -45,13 +45,13 @@ def _padded(count: int) -> int:
     return (count + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT
 
 
-def check_ids(ids: Tensor, groups: int) -> None:
+def _check_ids(ids: Tensor, groups: int) -> None:
     """Where the host can read them. A GPU drops any choice outside the experts."""
     if ids.is_cpu and ids.numel():
-        on_tensors(_check_ids, ids, groups)
+        on_tensors(_check_range, ids, groups)
 
 
-def _check_ids(ids: Tensor, groups: int) -> None:
+def _check_range(ids: Tensor, groups: int) -> None:
     least, most = map(int, ids.aminmax())
     if least < -1 or most > groups:
         place = ((ids < -1) | (ids > groups)).nonzero()[0].tolist()
@@ -63,7 +63,7 @@ def _check_ids(ids: Tensor, groups: int) -> None:
 
 def as_an_index(ids: Tensor, groups: int) -> Tensor:
     """On the CPU, `take` refuses any entry for none but -1."""
-    check_ids(ids, groups)
+    _check_ids(ids, groups)
     if not ids.is_cpu:
         return ids
     index = ids.new_empty(ids.shape)
@@ -77,7 +77,7 @@ def _write_index(index: Tensor, ids: Tensor, groups: int) -> None:
 
 def sorted_choices(ids: Tensor, groups: int) -> tuple[Tensor, Routes]:
     """The Routes of `ids`, which is (tokens, top), after the memory that holds them."""
-    check_ids(ids, groups)
+    _check_ids(ids, groups)
     routes = Routes.within(memory := Routes.memory_for(ids, groups), ids)
     sizes = parse_dtype("ids", ids.dtype), ids.numel(), ids.shape[1], groups
     tensors = dict(zip(_SORTS_TENSORS, (ids.contiguous(), *routes), strict=True))
