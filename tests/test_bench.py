@@ -1,3 +1,5 @@
+"""`gemmgen bench`: what it prints, and its check against float64."""
+
 import json
 
 import numpy as np

@@ -20,11 +20,10 @@ from gemmgen.model.selection import Sizes
 from gemmgen.targets.chip import chip_named
 from tests.support import blas
 from tests.support.blas import COL_MAJOR, ROW_MAJOR, Batch
-from tests.support.c_bundle import cc, sources
+from tests.support.c_bundle import BAD_ENUM, BAD_POINTER, BAD_SIZE, BAD_STRIDE, OVERLAP, cc, sources
 from tests.support.programs import command, failure_of
 
 ROOT = Path(__file__).parent.parent
-BAD_SIZE, BAD_POINTER, BAD_STRIDE, OVERLAP, BAD_ENUM = -2, -3, -4, -7, -20
 # A plan is a compile, and the letters share all their C, so only d has the plans of both calls.
 CALLS = [("d", "strided"), ("d", "grouped"), ("s", "strided"), ("c", "grouped"), ("z", "strided")]
 

@@ -1,3 +1,5 @@
+"""A bundle's C, compiled and called with no Python in between."""
+
 import json
 import subprocess
 import sys
@@ -13,12 +15,23 @@ from gemmgen import Placeholder, Pointers
 from gemmgen.plans.plan import Plan
 from gemmgen.plans.planned import planned_call
 from tests.support import calls
-from tests.support.c_bundle import CBundle, cc, cuda_headers, hip_headers, sources
+from tests.support.c_bundle import (
+    BAD_OFFSETS,
+    BAD_POINTER,
+    BAD_SIZE,
+    BAD_STRIDE,
+    OVERLAP,
+    WRONG_STRUCT,
+    CBundle,
+    cc,
+    cuda_headers,
+    hip_headers,
+    sources,
+)
 from tests.support.programs import command, output_of
 
 ROOT = Path(__file__).parent.parent
 EXAMPLE = "build -r f32_r -m 128 -n 64 -k 96 --batch_mode 1 --batch_count 4 --beta 1 --name batched"
-BAD_SIZE, BAD_POINTER, BAD_STRIDE, BAD_OFFSETS, OVERLAP = -2, -3, -4, -6, -7
 
 
 def built(folder, place, function, arrays, options):
@@ -138,8 +151,9 @@ def test_one_function_runs_any_size_and_alignment(place, tmp_path):
 def test_wrong_arguments_write_nothing(host, tmp_path):
     function, arrays, options, ((d, _),) = calls.plain(host)
     bundle = built(tmp_path, host, function, arrays, options)
-    changes = [({"size": 8}, -1), ({"k": -1}, -2), ({"m": 2**31}, -2), ({"b": None}, -3)]
-    for change, status in [*changes, ({"ldd": 0}, -4), ({"stride_d": 0}, -4), ({"n": 0}, 0)]:
+    changes = [({"size": 8}, WRONG_STRUCT), ({"k": -1}, BAD_SIZE), ({"m": 2**31}, BAD_SIZE)]
+    changes += [({"b": None}, BAD_POINTER), ({"ldd": 0}, BAD_STRIDE), ({"stride_d": 0}, BAD_STRIDE)]
+    for change, status in [*changes, ({"n": 0}, 0)]:
         assert bundle.call("product", function, *arrays, change=change, **options) == status
     d.check_untouched()
 

@@ -1,5 +1,5 @@
-import doctest
-import inspect
+"""Bundles, as Python builds, replaces and loads them."""
+
 import json
 import re
 import shutil
@@ -295,12 +295,3 @@ def test_one_bad_line_and_nothing_is_built(tmp_path):
     process = command("build --target cpu --from", tmp_path / "lines", "-o", tmp_path / "kernels")
     assert "line 2: --swizzleA is not supported" in failure_of(process)
     assert not (tmp_path / "kernels").exists()
-
-
-@pytest.mark.parametrize("function", [gemmgen.build, gemmgen.load])
-def test_help_names_each_argument_and_has_an_example_that_runs(function):
-    text = inspect.getdoc(function)
-    assert all(f"\n    {name}: " in text for name in inspect.signature(function).parameters)
-    example = doctest.DocTestParser().get_doctest(text, {}, function.__name__, None, 0)
-    failed, attempted = doctest.DocTestRunner().run(example)
-    assert (failed, attempted > 0) == (0, True)

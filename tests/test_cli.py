@@ -1,3 +1,5 @@
+"""`gemmgen ir`, `targets` and help, and how a command fails."""
+
 import os
 import pty
 import re

@@ -1,3 +1,5 @@
+"""`gemmgen.torch.experts`, against the same layer in float64."""
+
 import numpy as np
 import pytest
 

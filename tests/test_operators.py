@@ -1,4 +1,4 @@
-"""gemmgen.torch."""
+"""The products of gemmgen.torch and their gradients, against PyTorch's own."""
 
 from functools import partial
 

@@ -1,3 +1,5 @@
+"""Plans of fixed sizes: what they keep, what may change, and what they refuse."""
+
 import gc
 import re
 import weakref

@@ -32,10 +32,15 @@ from gemmgen.plans.planned import MODES, PlannedCall, bind_in_order, planned_cal
 from gemmgen.sketches.line import line_of
 from gemmgen.targets.heuristics.choose import candidates
 from tests.support import quantized_calls
-from tests.support.c_bundle import CBundle
+from tests.support.c_bundle import (
+    BAD_POINTER,
+    BAD_SIZE,
+    BAD_STRIDE,
+    BAD_ZERO_POINT,
+    OVERLAP,
+    CBundle,
+)
 from tests.support.quantized import ACTIVATIONS, FORMATS, drawn, spread
-
-BAD_SIZE, BAD_POINTER, BAD_STRIDE, OVERLAP, BAD_ZERO_POINT = -2, -3, -4, -7, -8
 
 
 def parsed(flags):

@@ -1,3 +1,5 @@
+"""Plans over ranges of sizes."""
+
 from itertools import product
 
 import numpy as np

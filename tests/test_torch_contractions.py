@@ -1,3 +1,5 @@
+"""`einsum` and `segments` in gemmgen.torch, with their gradients."""
+
 import numpy as np
 import pytest
 

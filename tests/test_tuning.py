@@ -1,3 +1,5 @@
+"""Tuning, and the records that it leaves."""
+
 import json
 import os
 

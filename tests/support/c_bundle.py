@@ -17,6 +17,8 @@ from gemmgen.model.spec import BATCH_AXES
 from gemmgen.plans.planned import MODES, bind_in_order
 
 STRICT = ["-std=c11", "-O1", "-Wall", "-Wextra", "-Wshadow", "-Werror", "-pthread"]
+BAD_SIZE, BAD_POINTER, BAD_STRIDE, BAD_OFFSETS, OVERLAP = -2, -3, -4, -6, -7
+WRONG_STRUCT, BAD_ZERO_POINT, BAD_ENUM = -1, -8, -20
 _TYPES = {"size_t": ctypes.c_size_t, "int64_t": ctypes.c_int64, "double": ctypes.c_double}
 
 
