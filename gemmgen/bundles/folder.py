@@ -25,7 +25,7 @@ class _Files(msgspec.Struct):
 
 
 class _Unextended(manifest.Manifest, forbid_unknown_fields=True):
-    """The checksum would not show a note that was added beside the contents."""
+    """A manifest with no other field. The checksum would not show a note beside the contents."""
 
 
 def path_of(folder: object) -> Path:
@@ -47,7 +47,7 @@ def check_replaceable(path: Path) -> None:
 
 
 def read_whole(path: Path, read: Callable[[Path], Result]) -> Result:
-    """Reads again if it fails because a build has replaced the folder meanwhile."""
+    """Returns `read(path)`. It reads again if a build replaced the folder and made that fail."""
     while True:
         # While it is open, no other folder can get its inode.
         opened = os.open(path, os.O_PATH)
@@ -61,7 +61,7 @@ def read_whole(path: Path, read: Callable[[Path], Result]) -> Result:
 
 
 def write(path: Path, files: Mapping[str, bytes]) -> None:
-    """It is written beside its place and renamed, so no reader finds a part of it."""
+    """Writes the folder beside its place and renames it, so that no reader finds a part of it."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".gemmgen-", dir=path.parent) as drafts:
@@ -115,7 +115,10 @@ def _changed(path: Path, name: str) -> ArgumentError:
 
 
 def _copy_permissions(earlier: Path, draft: Path) -> None:
-    """Before any file is written, so that each inherits what it would have in the earlier one."""
+    """Gives the draft the earlier folder's owners and mode.
+
+    That comes before any file is written, so that each inherits what it would have there.
+    """
     status = earlier.stat()
     # Only root may give a folder away, and others only to their own groups.
     for owners in ((-1, status.st_gid), (status.st_uid, -1)):
@@ -125,7 +128,7 @@ def _copy_permissions(earlier: Path, draft: Path) -> None:
 
 
 def _exchange(draft: Path, path: Path) -> None:
-    """In one step, so that there is no moment without a bundle. Python has no call for it."""
+    """Swaps two folders in one step, so a bundle is always there. Python has no call for it."""
     renameat2 = ctypes.CDLL(None, use_errno=True).renameat2
     if not renameat2(_AT_FDCWD, bytes(draft), _AT_FDCWD, bytes(path), _RENAME_EXCHANGE):
         return

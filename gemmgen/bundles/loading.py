@@ -101,7 +101,10 @@ def _damaged(path: Path, name: str, reason: str) -> StorageError:
 
 
 def _plan(entry: PlanEntry, files: dict[str, bytes]) -> Plan:
-    """`ir` and `explain` will show its first target, in this release's nearest configuration."""
+    """The Plan of a manifest's entry.
+
+    Its `ir` and `explain` show its first target, in this release's nearest configuration.
+    """
     selections = [_selection(x, files) for x in entry.selections]
     sketch, given, target = entry.sketch, entry.sketch.problem({}), selections[0].routing.target
     forms = forms_of(given) if entry.edited_ir is None else [given]

@@ -41,14 +41,14 @@ class PlanEntry(Struct, frozen=True):
 
 
 class Contents(Struct, frozen=True):
-    """`files` has the SHA-256 of every other file."""
+    """A bundle's plans, and in `files` the SHA-256 of every file but the manifest."""
 
     files: dict[File, str]
     plans: dict[str, PlanEntry]
 
 
 class Manifest(Version):
-    """`sha256` is that of the contents, without the space between their tokens."""
+    """The whole file. `sha256` is that of the contents, without the space between their tokens."""
 
     sha256: str
     contents: msgspec.Raw

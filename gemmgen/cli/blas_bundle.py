@@ -20,7 +20,7 @@ from gemmgen.targets.chip import CpuChip
 def build(
     words: Sequence[str], shapes: Sequence[str], given: Given, targets: Sequence[str], folder: str
 ) -> None:
-    """`given` are the command's other flags."""
+    """Writes a BLAS for the letters in `words`. `given` are the command's other flags."""
     letters, chips = [x for word in words for x in word.split(",")], chips_named(targets)
     for name in (x for x in given if x != "workspace"):
         raise ArgumentError(f"{spellings().get(name, f'--{name}')} has no meaning with --blas")

@@ -24,7 +24,7 @@ def with_its_flags(text: str, given: Given) -> str:
 
 
 def stated_by(text: str, given: Given) -> str:
-    """The flags that the IR adds to those `given`, which are in one set of terms or the other."""
+    """The flags that the IR adds to those `given`; none if it states operands in other terms."""
     if not (line := _LINE.search(text)):
         return "" if terms_of(given) else shlex.join(flags_for(text, given))
     own = "outright" if re.search(r" --(array|table) ", line[0]) else "hipblaslt"

@@ -6,7 +6,7 @@ from gemmgen.model.errors import ArgumentError
 
 
 def text_of(path: str) -> str:
-    """`-` is standard input."""
+    """The text of a file, or for `-` of standard input."""
     try:
         with open(
             sys.stdin.fileno() if path == "-" else path, encoding="utf-8-sig", closefd=path != "-"

@@ -17,7 +17,7 @@ def _value(metavar: str, text: str, *names: str, **limits: Any) -> Any:
 
 
 def _like(name: str, **limits: Any) -> Any:
-    """One that the help of its sibling covers."""
+    """An option that is hidden, since the help of its sibling covers it."""
     return Option(name, hidden=True, **limits)
 
 

@@ -13,7 +13,7 @@ _LEXERS = {"ll": "llvm", "ptx": "ptx", "s": "gas"}
 
 
 class _MlirLexer(RegexLexer):
-    """Pygments has none."""
+    """A lexer for MLIR, which Pygments lacks."""
 
     tokens: ClassVar[dict[str, Any]] = {
         "root": [

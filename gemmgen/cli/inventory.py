@@ -29,7 +29,7 @@ def show_cache() -> None:
 
 
 def clear_cache(with_tuning: bool) -> None:
-    """Only gemmgen's own files go, since the folder may be one that holds others."""
+    """Removes gemmgen's own files from the cache's folder, which may hold others."""
     kernels, tuned = store.stored_kernels(), records.stored_records()
     try:
         for path in kernels + tuned * with_tuning:

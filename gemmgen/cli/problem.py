@@ -33,7 +33,9 @@ batch_invariant"""
 
 
 class Line(NamedTuple):
-    """`stored` has the BLAS view of A to E, if the line was in hipblaslt-bench's terms.
+    """One problem, as its flags state it.
+
+    `stored` has the BLAS view of A to E, if the line was in hipblaslt-bench's terms.
 
     A bias gradient of a factor is a second call, for its `sums`. `edited_ir` is for the first.
     """
@@ -48,7 +50,7 @@ class Line(NamedTuple):
 
     @property
     def calls(self) -> dict[str, Sketch]:
-        """By the endings of their names."""
+        """The line's calls, by the endings of their names in a bundle."""
         return {"": self.sketch} | ({"_bias": self.sums} if self.sums else {})
 
     def planned(self, machine: Machine) -> dict[str, PlannedCall]:

@@ -19,8 +19,11 @@ _PAIRS = (2, 1), (1, 2)
 
 
 def with_checked_blocks(given: Operands, sizes: Sizes) -> Operands:
-    """Scales and zero points are taken as their operand is. A zero point that is a number gets
-    the type that a call would give it."""
+    """The operands, once their blocks are checked.
+
+    Scales and zero points are taken as their operand is. A zero point that is a number gets the
+    type that a call would give it.
+    """
     operands = dict(given)
     for name, operand in given.items():
         if role_of(name).part_of:
@@ -85,7 +88,7 @@ def _check_packing(operand: Matrices, sizes: Sizes) -> None:
 
 
 def _stand_in(values: Matrices, scales: Matrices, zeros: Matrices | Number | None) -> Quantized:
-    """One byte in the same format."""
+    """A Quantized of one byte in the same format, whose constructor checks that."""
     if scales.dtype == DType.UINT8:
         raise ArgumentTypeError(f"{scales.name} has type uint8; on a line, write {DType.E8M0}")
     is_raw = values.dtype in (*NIBBLES, *UNSIGNED)

@@ -47,7 +47,7 @@ def columns(
     rate = operations(line, scratch) / 1e9
 
     def value(extent: str) -> object:
-        """Groups have a tuple, and what only the device knows is 0."""
+        """An extent's value: a tuple for groups, and 0 for what only the device knows."""
         found = value_of(extent, line.sketch.largest)
         each = np.broadcast_to(0 if found is None else found, shape.groups * shape.repeats)
         return (
@@ -111,7 +111,7 @@ def _volume(sizes: Mapping[str, np.ndarray], axes: str) -> float:
 
 
 def _stored(operand: Matrices) -> Stored:
-    """The nearest that BLAS comes to any layout."""
+    """The BLAS layout that comes nearest to an operand's."""
     *batch, down, across = ("0",) * (3 - len(operand.strides)) + operand.strides
     transpose, pitch = ("T", down) if across == "1" and down != "1" else ("N", across)
     return Stored(("", ""), transpose, pitch.rstrip("B"), batch[-1].rstrip("B"))

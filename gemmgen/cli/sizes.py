@@ -17,7 +17,10 @@ T = TypeVar("T")
 
 
 class LineShape(NamedTuple):
-    """A grouped line has `groups` of `repeats` problems. A ragged one may give its `cuts`."""
+    """A line's mode and sizes.
+
+    A grouped line has `groups` of `repeats` problems. A ragged one may give its `cuts`.
+    """
 
     mode: Mode
     sizes: Sizes
@@ -27,7 +30,7 @@ class LineShape(NamedTuple):
     cuts: tuple[int, ...] | None = None
 
     def for_each(self, values: Sequence[T]) -> list[T]:
-        """A list that is short gives its last value to every group, as in hipblaslt-bench."""
+        """A flag's value for each group. As in hipblaslt-bench, a short list gives all its last."""
         if self.mode != "grouped":
             return [values[0]]
         return list(values) if len(values) == self.groups else [values[-1]] * self.groups
@@ -84,7 +87,7 @@ def _grouped(flags: Flags, lists: dict[str, list[int | Span]], sizes: Sizes) -> 
 
 
 def _ragged(flags: Flags, lists: dict[str, list[int | Span]], sizes: Sizes) -> LineShape:
-    """Column-major, a mixture of experts has its tokens along n."""
+    """A ragged line's shape. Groups cut n by default, where column-major experts have tokens."""
     repeated = "".join(axis for axis, each in lists.items() if len(each) > 1)
     split = flags.split or repeated[:1] or "n"
     one_of("--split", split, ("m", "n", "k"))

@@ -25,14 +25,17 @@ _PROGRAM = re.compile(
 
 
 class Entry(NamedTuple):
-    """`place` names the file and the line, if there is one."""
+    """A problem, and the `place` that names its file and line, if it has one."""
 
     place: str
     line: Line
 
 
 class Problems:
-    """Each fault is reported as it is found, so that one bad line hides no other."""
+    """A command's problems.
+
+    Each fault is reported as it is found, so that one bad line hides no other.
+    """
 
     def __init__(self, given: Given, ignored: Sequence[str], edited: str | None = None) -> None:
         """`edited` is the path of IR for all of them, which with no other file states the one."""
@@ -103,7 +106,7 @@ def _sources(given: Given) -> list[Source]:
 
 
 def _lines(path: str) -> Iterator[Source]:
-    """A backslash at its end continues a line."""
+    """Each command in a file. A backslash at its end continues a line."""
     held, first = "", 0
     for number, text in enumerate([*text_of(path).split("\n"), ""], 1):
         text, first = text.strip(), first if held else number

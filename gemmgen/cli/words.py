@@ -35,6 +35,8 @@ _PATHS = ("--from", "--yaml", "--input", "--output", "-o")
 
 
 class Words(NamedTuple):
+    """The words to parse, and the flags that were `ignored`."""
+
     kept: list[str]
     ignored: list[str]
 

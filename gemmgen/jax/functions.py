@@ -132,7 +132,7 @@ def _checked(
 
 
 def _allows_tf32(precision: Any) -> bool:
-    """JAX's own products round float32 on a GPU, unless asked not to."""
+    """Whether float32 may be rounded to TF32, which JAX's own products do unless asked not to."""
     asked = jax.config.jax_default_matmul_precision if precision is None else precision
     try:
         levels = [jax.lax.Precision(x) for x in (asked if isinstance(asked, tuple) else [asked])]
@@ -154,7 +154,7 @@ def _padded(x: Array, rank: int) -> Array:
 
 
 def _with_offsets(product: Product, a: Array, b: Array, sizes: Array, *biases: Array) -> Array:
-    """Groups end with the rows, whatever their sizes."""
+    """The ragged product, for groups given by their sizes. No group runs past the last row."""
     most = min(len(a), jnp.iinfo(sizes.dtype).max)
     ends = jnp.cumsum(jnp.clip(sizes, 0, most).astype(jnp.int32))
     return fused(product, a, b, jax.lax.cummax(jnp.clip(ends, 0, len(a))), *biases)

@@ -26,7 +26,7 @@ _ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
 
 
 def fused(product: Product, *operands: Array) -> Array:
-    """The product must name its `out_dtype`."""
+    """The product's result, with a rule for its derivatives. It must name its `out_dtype`."""
     if not product.activation and len(operands) == 2 + product.is_ragged:
         return multiply(product, *operands)
     whole = jax.custom_jvp(partial(multiply, product))
@@ -69,7 +69,10 @@ def _in_steps(product: Product, *operands: Array) -> Array:
 
 
 def _kept_type(factor: Array, result: jnp.dtype) -> jnp.dtype:
-    """Of the bare product. float16 may overflow where a bias or an activation would mend that."""
+    """The type of the product before its bias and activation.
+
+    It is never float16, which may overflow where those would bring the value back into range.
+    """
     if result.kind == "c" or factor.dtype == result == jnp.bfloat16:
         return result
     return factor.dtype if factor.dtype.itemsize >= 4 else jnp.dtype(jnp.float32)

@@ -19,7 +19,7 @@ _primitive = Primitive("gemmgen")
 
 
 def multiply(product: Product, *operands: Array) -> Array:
-    """Unless it is ragged, all operands have one rank, of 2 or more."""
+    """Binds the primitive. Unless it is ragged, all operands have one rank, of 2 or more."""
     # Under shard_map, what is the same on every device must be cast, for its gradient to be summed.
     axes = [_varying_axes(x) for x in operands]
     cast = (
@@ -69,7 +69,10 @@ def _transposed(cotangent: Any, *operands: Any, product: Product) -> list[Array 
 
 
 def _gradient(product: Product, side: int, cotangent: Array, operands: Sequence[Any]) -> Array:
-    """A's is D times B's transpose, and B's is A's transpose times D, whatever offsets cut."""
+    """The gradient of the factor on that `side`.
+
+    A's is D times B's transpose, and B's is A's transpose times D, whatever offsets cut.
+    """
     own, other = operands[side].aval, operands[1 - side]
     dtype = _backward_type(own.dtype, cotangent.dtype)
     other = other if dtype.kind == "c" else other.astype(dtype)
@@ -91,7 +94,10 @@ def _gradient(product: Product, side: int, cotangent: Array, operands: Sequence[
 
 
 def _backward_type(factor: Any, cotangent: Any) -> Any:
-    """float16 lacks the range of a float32 gradient. bfloat16 has it, and holds any fp8."""
+    """The type in which a factor's gradient is multiplied.
+
+    float16 lacks the range of a float32 gradient. bfloat16 has it, and holds any fp8.
+    """
     if cotangent.kind == "c" or (factor == jnp.float16 and cotangent == jnp.float32):
         return cotangent
     return jnp.dtype(jnp.bfloat16) if factor.itemsize == 1 else factor

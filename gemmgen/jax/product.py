@@ -16,8 +16,11 @@ Outline = tuple[tuple[int, ...], np.dtype]
 
 
 class Product(NamedTuple):
-    """Its operands are A and B, the offsets if it `is_ragged`, and any bias. XLA's buffers are
-    row-major, so a factor that is `transposed` is read through a view."""
+    """The options of one call.
+
+    Its operands are A and B, the offsets if it `is_ragged`, and any bias. XLA's buffers are
+    row-major, so a factor that is `transposed` is read through a view.
+    """
 
     is_ragged: bool
     alpha: complex = 1
@@ -53,7 +56,7 @@ class Product(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def result_of(product: Product, *outlines: Outline) -> Outline:
-    """Raises what the call would, while JAX traces it."""
+    """The result's shape and type. It raises what the call would, while JAX traces it."""
     arrays, options = product.arguments([Placeholder(*x) for x in outlines])
     named = dict(zip(("a", "b", "offsets"), arrays, strict=False))
     options["out_dtype"] = product.out_dtype

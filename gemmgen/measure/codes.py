@@ -10,14 +10,17 @@ _MIDDLE_BYTE, _NARROW_REACH = 128, 8
 
 
 class Coding(NamedTuple):
-    """If it `is_narrow`, its values have so few bits that sums of them are exact."""
+    """Draws the parts of one quantized operand.
+
+    If it `is_narrow`, its values have so few bits that sums of them are exact.
+    """
 
     random: np.random.Generator
     element: DType
     is_narrow: bool
 
     def scales(self, dtype: DType, count: int) -> np.ndarray:
-        """They leave no value above 32, so that sums stay within float16."""
+        """Scales that leave no value above 32, so that sums stay within float16."""
         is_a_power = self.is_narrow or dtype == DType.E8M0
         draw = (
             self.random.integers(-2, 2, count) if is_a_power else self.random.uniform(-2, 1, count)

@@ -16,7 +16,9 @@ Cuts = Mapping[str, slice]
 
 
 class Piece(NamedTuple):
-    """Each array has the batch's axes and then two more, with a size of 1 where it repeats.
+    """A part of a call: its operands, and its elements' indices.
+
+    Each array has the batch's axes and then two more, with a size of 1 where it repeats.
 
     It has a value for each position, even where a block of those shares one, or two a byte.
     """
@@ -26,7 +28,7 @@ class Piece(NamedTuple):
 
 
 def pieces(scratch: Scratch, views: Mapping[str, Sequence[np.ndarray]]) -> Iterator[Piece]:
-    """Each piece is many small problems, or some rows of a large one."""
+    """Cuts a call into Pieces. Each is many small problems, or some rows of a large one."""
     is_empty = 0 in (scratch.problem.count, scratch.problem.m, scratch.problem.n)
     for whole in () if is_empty else _problems(scratch, views):
         a, b = (_cut(scratch, x, views[x], whole).shape for x in "ab")
@@ -63,7 +65,7 @@ def _problems(scratch: Scratch, views: Mapping[str, Sequence[np.ndarray]]) -> It
 
 
 def _cut(scratch: Scratch, name: str, views: Sequence[np.ndarray], cuts: Cuts) -> np.ndarray:
-    """A segment's matrices come end to end along k."""
+    """An operand's part of a piece. A segment's matrices come end to end along k."""
     spec, operand, p = scratch.problem.spec, scratch.regions[name].operand, cuts["p"].start
     if not (spec.is_joined and operand.is_of_a_factor):
         return _matrices(scratch, name, views, cuts)

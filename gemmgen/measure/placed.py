@@ -20,7 +20,10 @@ Results = dict[str, np.ndarray]
 
 
 def copies_of(scratch: Scratch, device: Device, rotating_bytes: int, most: int) -> list["Placed"]:
-    """One, or as many as take so much memory, so that each call finds its operands uncached."""
+    """Copies of the operands on a device: one, or enough to fill `rotating_bytes`, up to `most`.
+
+    Calls that take them in turn find their operands uncached.
+    """
     count, library = min(-(-rotating_bytes // max(scratch.size, 1)), most), _Workspaces()
     return [Placed(scratch, device, library) for _ in range(max(count, 1))]
 
@@ -63,6 +66,8 @@ class _Buffer:
 
 
 class Placed:
+    """One copy of the scratch operands, on which kernels are launched."""
+
     def __init__(self, scratch: Scratch, device: Device, library: Library) -> None:
         self.device, self._scratch, self._library = device, scratch, library
         self._buffers = {name: _Buffer(x, device) for name, x in scratch.memory.items()}

@@ -12,7 +12,10 @@ _ROUNDINGS = 64
 
 
 class Totals:
-    """`view` has the shape of the output's own, and like it repeats along the reduced axes."""
+    """The values and error bounds of one reduced output, as the pieces so far make them.
+
+    `view` has the shape of the output's own, and like it repeats along the reduced axes.
+    """
 
     def __init__(self, spec: Spec, region: Region, stored: np.ndarray) -> None:
         assert spec.epilogue
@@ -30,7 +33,7 @@ class Totals:
         self._kept, self.view = kept, np.lib.stride_tricks.as_strided(kept, stored.shape, strides)
 
     def add(self, piece: np.ndarray, shape: tuple[int, ...], wanted: Bounded) -> None:
-        """`piece` is the part of the view for which the result, of that `shape`, is `wanted`."""
+        """Takes in a result of that `shape`, which should be `wanted`, at a `piece` of the view."""
         axes = {"n": (-1,), "m": (-2,), "mn": tuple(range(-len(shape), 0))}[self._axes]
         own = piece[*(slice(1 if x in axes else None) for x in range(-piece.ndim, 0))]
         values, errors = (np.broadcast_to(x + 0, shape) for x in wanted)

@@ -24,6 +24,8 @@ _BEYOND_NUMPY = {name: np.vectorize(getattr(math, name), "d") for name in ("erf"
 
 
 class Bounded(NamedTuple):
+    """Right values, and how far from them rounding may take a kernel's."""
+
     value: np.ndarray
     error: Any = 0.0
 
@@ -102,7 +104,7 @@ def _before_activation(
 
 
 def _factor(spec: Spec, name: str, given: Mapping[str, np.ndarray]) -> Bounded:
-    """A kernel may round a quantized factor's values to the other's type."""
+    """A factor's values, and the error of rounding a quantized one's to the other's type."""
     # NumPy's BLAS takes no integers, and float64 holds their sums.
     values = given[name] * 1.0
     if name not in spec.quantized:
@@ -126,7 +128,7 @@ def _evaluated(formula: Formula, arguments: Sequence[Bounded], working: np.dtype
 
 
 def _applied(name: str, inputs: Sequence[Bounded], working: np.dtype) -> Bounded:
-    """The error is the step's own, and how far each input's error can move the result."""
+    """One step's result, whose error is its own and how far each input's error can move it."""
     function: Callable[..., Any] = _BEYOND_NUMPY.get(name) or getattr(np, name)
     values = [x.value for x in inputs]
     if FUNCTIONS[name].least > Kind.BOOLEAN:

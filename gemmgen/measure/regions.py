@@ -15,10 +15,12 @@ from gemmgen.model.spec import Operand
 from gemmgen.sketches.sketch import dense_dimension
 
 ALIGNMENT = 256
-"""Of a region's memory, as a card's allocations have."""
+"""The alignment of a region's memory, which is that of a card's allocations."""
 
 
 class Window(NamedTuple):
+    """An array within a region. Its start and its strides count bytes."""
+
     start: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -31,7 +33,7 @@ class Window(NamedTuple):
 
 
 class Region(NamedTuple):
-    """One window with these `axes`, or one for each problem. `size` bytes hold them."""
+    """An operand's `size` bytes: one window with these `axes`, or one for each problem."""
 
     operand: Operand
     axes: str
@@ -64,7 +66,10 @@ def array_region(problem: Problem, operand: Operand) -> Region:
 
 
 def table_region(table: Table, operand: Operand, sizes: Mapping[str, np.ndarray]) -> Region:
-    """`sizes` has each problem's. Strides that the table lacks are as small as it allows."""
+    """The region of a table's entries, whose `sizes` are given for each problem.
+
+    Strides that the table lacks are as small as it allows.
+    """
     if not table.problems:
         nothing = (0,) * (1 + len(operand.axes))
         return Region(operand, "p" + operand.axes, [Window(0, nothing, nothing)], 0)

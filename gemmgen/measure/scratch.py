@@ -34,7 +34,10 @@ _UNSET = 0xFF
 
 
 class Filling(NamedTuple):
-    """`groups` are the sizes along a ragged axis. With `is_in_place`, C is the first output."""
+    """How scratch operands are drawn.
+
+    `groups` are the sizes along a ragged axis. With `is_in_place`, C is the first output.
+    """
 
     distribution: str
     groups: Sequence[int] | None = None
@@ -42,7 +45,7 @@ class Filling(NamedTuple):
 
 
 class Scratch:
-    """`memory` holds each region's bytes as they are before any launch."""
+    """Random operands for one call. `memory` has each region's bytes before any launch."""
 
     def __init__(self, sketch: Sketch, sizes: Values, filling: Filling) -> None:
         self.problem = problem = sketch.problem(sizes)
@@ -90,7 +93,7 @@ class Scratch:
         return self.member_sizes if table.is_of_a_factor else self.entry_sizes
 
     def _size_members(self) -> None:
-        """The products' shapes follow the segments', unless the line states them."""
+        """Gives the products of a segment its sizes, unless the line states theirs."""
         self.member_sizes = members = self._entry_sizes(of_members=True)
         stated = {x: self.tables[y].shape["mn".index(x)] for x, y in zip("mn", "ab", strict=True)}
         if self.problem.spec.mode == "array" or not self.problem.count:

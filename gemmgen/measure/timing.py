@@ -10,7 +10,10 @@ from gemmgen.runtime.cards import card
 
 
 class Timer:
-    """On a card the launches are replayed as a graph, so that Python's time does not count."""
+    """Times so many `calls` of a kernel, which take the copies of its operands in turn.
+
+    On a card the launches are replayed as a graph, so that Python's time does not count.
+    """
 
     def __init__(
         self, copies: Sequence[Placed], prepared: Prepared, calls: int, warm_ups: int = 1

@@ -22,7 +22,9 @@ _TOLERANCES = [10.0**exponent for exponent in range(-6, 0)]
 
 
 class Verdict(NamedTuple):
-    """`fault` describes the first element that is further off than rounding can explain.
+    """The outcome of a check against float64.
+
+    `fault` describes the first element that is further off than rounding can explain.
 
     `tolerances` are the first absolute and relative ones that the first output meets.
     """
@@ -117,7 +119,10 @@ def differs_from(scratch: Scratch, results: Results, right: Results) -> str | No
 
 
 def _as_stored(spec: Spec, outputs: Sequence[Bounded], piece: Piece) -> dict[str, Bounded]:
-    """A quantized output's scales come first, since its codes are held to those that it has."""
+    """What each written operand should hold.
+
+    A quantized output's scales come first, since its codes are held to those that it has.
+    """
     found = {}
     for output, wanted in zip(spec.outputs, outputs, strict=True):
         for scales in (x.name for x in spec.parts_of(output.name)):

@@ -99,7 +99,7 @@ class PlannedCall:
         return Recipe(self.problem.spec, self.config, self.machine.chip.name, self.edited_ir)
 
     def recipe_for(self, stage: str) -> Recipe:
-        """The linalg stage is the one to edit, so it is that of the call as given."""
+        """The recipe that shows a stage. Edits are made in linalg, so that is never folded."""
         spec = (self.given if stage == "linalg" else self.problem).spec
         return Recipe(spec, self.config, self.machine.chip.name, self.edited_ir)
 
@@ -182,7 +182,10 @@ def bind_in_order(
 
 
 def _like(kept: Any, given: Any) -> Any:
-    """An integer in place of a float, or a bool in place of either, needs no other kernel."""
+    """A scalar in the type of the one that was planned, where that spares another kernel.
+
+    An integer may stand for a float, and a bool for either.
+    """
     if type(kept) is type(given) is tuple and len(kept) == len(given):
         return tuple(map(_like, kept, given))
     if type(kept) is int and type(given) is bool:
@@ -231,7 +234,7 @@ def _ranged_sizes(sketch: Sketch, given: Mapping[str, Described]) -> Values:
 
 
 def _is_in(size: int, sizes: range) -> bool:
-    """`in` would search the whole range for a Recorded size."""
+    """Whether the size is in the range. `in` would search all of it for a Recorded size."""
     return sizes.start <= size < sizes.stop and not (size - sizes.start) % sizes.step
 
 

@@ -41,7 +41,7 @@ class Wanted(NamedTuple):
 
 
 class _Sample(NamedTuple):
-    """`ranked` are all configurations that can run a problem, and `good` those near the best."""
+    """The configurations that can run one problem, `ranked`, and the `good` ones near the best."""
 
     ranked: list[Config]
     good: list[Config]
@@ -116,7 +116,10 @@ def _wanted(
 
 
 def _with_ends_unknown(problem: Problem) -> list[Problem]:
-    """A caller may keep a group's sizes on the device, as C does. Its rows then end anywhere."""
+    """The problem, and for a grouped one also the same with rows that may end anywhere.
+
+    They may if the caller keeps the groups' sizes on the device, as C does.
+    """
     if problem.spec.mode != "grouped":
         return [problem]
     alignments = tuple(x._replace(end=1) for x in problem.alignments)
@@ -149,6 +152,7 @@ def _cover(choices: list[list[Config]], given: Config) -> list[Config]:
 
 
 def merged(routes: Iterable[Route]) -> tuple[Route, ...]:
+    """The routes, without those that the next one covers with the same kernels."""
     kept: list[Route] = []
     for each in routes:
         while kept and kept[-1].kernels == each.kernels and kept[-1].up_to.is_within(each.up_to):

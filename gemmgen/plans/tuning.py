@@ -35,7 +35,7 @@ _SLOWDOWN_THAT_ENDS_A_TRIAL = 1.5
 
 
 class Trial(NamedTuple):
-    """`fault` says why a candidate was rejected."""
+    """One candidate's time for a call, or the `fault` for which it was rejected."""
 
     config: Config
     seconds: float = float("inf")
@@ -50,7 +50,10 @@ def tuned(
     report: Report = lambda problem, trials: None,
     device: Device | None = None,
 ) -> PlannedCall:
-    """Ranges are tuned at the sizes that their kernels are chosen at. `report` hears of each."""
+    """Times the candidates, records the fastest, and returns the call with that one.
+
+    Ranges are tuned at the sizes that their kernels are chosen at. `report` hears of each.
+    """
     device = device or device_for(planned.machine.chip)
     sketch = planned.sketch.unpinned
     machine = machine_of(device)._replace(chip=planned.machine.chip)

@@ -26,7 +26,10 @@ _EACH = re.compile(r"[0-9]{1,10}(_[0-9]{1,10})+")
 
 
 def value_of(extent: str, sizes: Values, element: int | None = None) -> int | np.ndarray | None:
-    """Given the size of an `element` it is a stride, in bytes, in which a size of 0 counts as 1."""
+    """An extent's value at these sizes, or None if only the device knows it.
+
+    Given the size of an `element` it is a stride, in bytes, in which a size of 0 counts as 1.
+    """
     if extent in (UNKNOWN, *"MNKH"):
         return None
     if _EACH.fullmatch(extent):
@@ -71,7 +74,7 @@ def in_blocks(sizes: Values, shape: tuple[str, ...], block: tuple[int, ...]) -> 
 
 
 def stored_shape(shape: tuple[str, ...], block: tuple[int, ...]) -> tuple[str, ...]:
-    """The shape as strides are made of it."""
+    """The shape, with each fixed size of a blocked axis as its number of blocks."""
     own = zip(shape[-2:], block, strict=False)
     counts = [str(blocks_in(int(x), side)) if x.isdecimal() else x for x, side in own]
     return *shape[: len(shape) - len(counts)], *counts

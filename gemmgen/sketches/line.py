@@ -11,7 +11,7 @@ from gemmgen.sketches.extents import packed
 from gemmgen.sketches.sketch import Matrices, Number, Sketch, Span
 
 ACTIVATION_FLAGS = {"gelu_tanh": "gelu", "gelu": "gelu_erf", "silu": "swish"}
-"""Those that the command line names differently."""
+"""The activations that the command line names differently."""
 WHOLE_SIDE = "all"
 
 
@@ -64,7 +64,7 @@ def _size(size: object) -> str:
 
 
 def _matrices(operand: Matrices) -> str:
-    """NAME:TYPE[/BLOCK]:SHAPE[:STRIDES[:MAX_SHAPE]][@ALIGNMENT]"""
+    """An operand as NAME:TYPE[/BLOCK]:SHAPE[:STRIDES[:MAX_SHAPE]][@ALIGNMENT]."""
     block = "x".join(str(x or WHOLE_SIDE) for x in operand.block)
     parts = [operand.name, operand.dtype + f"/{block}" * bool(block), ",".join(operand.shape)]
     if operand.max_shape or operand.strides != packed(operand.shape, operand.block):

@@ -95,7 +95,7 @@ def _array(name: str, array: Array, letters: str, sizes: _FixedSizes) -> Matrice
 def _strides(
     shape: tuple[str, ...], sizes: tuple[int, ...], strides: tuple[int, ...], element: int
 ) -> tuple[str, ...]:
-    """A stride that leaves no gap is written in letters, so that it follows the sizes."""
+    """The strides as extents. One that leaves no gap is in letters, to follow the sizes."""
     found = [stride_of(x, element) for x in strides]
     step, reach = "1", element
     order = sorted(range(len(shape)), key=lambda x: (abs(strides[x]), sizes[x] > 1, -x))
@@ -108,7 +108,7 @@ def _strides(
 
 
 def _table(name: str, table: Table, letters: str, whole: Table, known: _FixedSizes) -> Matrices:
-    """`whole` is the table itself, or the one that it has the scales or zero points of."""
+    """A table in letters. `whole` is itself, or the one whose scales or zero points it has."""
     layout, element, unit = table.layout, table.dtype.size, dense_dimension(table)
 
     def extent(dimension: int, letter: str) -> str:
@@ -181,7 +181,7 @@ def _spans(
 
 
 def _in_elements(ranges: Ranges, block: tuple[int, ...]) -> Ranges:
-    """A Placeholder's ranges count the bytes of 4-bit elements."""
+    """The ranges in elements. A Placeholder's count the bytes of 4-bit ones."""
     sides = (1,) * (len(ranges) - len(block)) + block
     return tuple(
         x and range(x[0] * side, x[-1] * side + 1, x.step * side)
@@ -190,7 +190,7 @@ def _in_elements(ranges: Ranges, block: tuple[int, ...]) -> Ranges:
 
 
 def _check_blocks_follow(name: str, own: Ranges, whole: Ranges, block: tuple[int, ...]) -> None:
-    """Scales and zero points have a range wherever the number of their blocks varies."""
+    """Refuses scales or zero points whose ranges do not follow the number of their blocks."""
     for given, sizes, side in zip(own, whole, (1,) * (len(own) - 2) + block, strict=True):
         first, last = (blocks_in(sizes[x], side) if sizes else 0 for x in (0, -1))
         if (given and (given[0], given[-1])) != ((first, last) if first < last else None):

@@ -25,7 +25,7 @@ class Cell(NamedTuple):
 
 
 def cells(ranges: Mapping[str, range], is_whole: bool = False) -> list[Cell]:
-    """The last one has the largest sizes. With no range, there is one.
+    """Cuts the ranges into Cells, the last with the largest sizes. With no range, there is one.
 
     If it `is_whole`, a lone range is cut as ordinary calls cut it, and sampled at each alignment.
     """
@@ -54,7 +54,7 @@ def _check_count(ranges: Mapping[str, range], count: int, most: int, what: str) 
 
 
 def _powers(sizes: range, most: int) -> list[int]:
-    """Cells end at powers of two, as tiles do."""
+    """Powers of two within the range, at which about `most` cells end, as tiles do."""
     powers = [1 << x for x in range(sizes[-1].bit_length()) if sizes[0] <= 1 << x < sizes[-1]]
     return powers[:: -(len(powers) // max(most - 1, 1) + 1)]
 

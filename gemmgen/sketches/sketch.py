@@ -47,7 +47,10 @@ def count_letter(table: str, sizes: Container[str]) -> str:
 
 
 def dense_dimension(table: Table) -> int | None:
-    """The one whose stored elements are adjacent. Scales may have one, though no kernel knows."""
+    """The dimension of a table's entries whose stored elements are adjacent, if any.
+
+    Scales may have one, though no kernel knows.
+    """
     if table.block and table.dtype not in NIBBLES:
         return table.unit_dimension(range(len(table.shape)))
     return table.layout.unit_dimension
@@ -195,7 +198,7 @@ class Sketch(Struct, frozen=True):
 
 
 def _check_index(operand: Matrices | Number, operands: Mapping[str, Matrices | Number]) -> None:
-    """A taken operand and its index come together, and agree in shape."""
+    """Refuses a taken operand and its index unless they come together, and agree in shape."""
     name = taken_by(operand.name)
     if role_of(name).place in (Place.INDEX, Place.BLOCKS):
         return

@@ -36,7 +36,7 @@ def register() -> None:
 
 
 def called(call: Product) -> Any:
-    """What its operator returns, without the dispatcher's host time where that adds nothing."""
+    """Runs the call as its operator would, and skips the dispatcher where that adds only time."""
     a, b, offsets, bias, activation, gate, alpha, out_dtype, compute, more = call
     operands = a, b, offsets, bias
     if more is None:
@@ -57,7 +57,10 @@ def called(call: Product) -> Any:
 
 
 def _under_autocast(device: str, call: Product) -> Any:
-    """torch.autocast would take as long to enter and leave as the call does."""
+    """Runs the call on lowered factors, with autocast off.
+
+    torch.autocast would take as long to enter and leave as the call does.
+    """
     torch.set_autocast_enabled(device, False)
     try:
         return called(operators.with_lowered_types(device, call))
@@ -107,7 +110,7 @@ def _check_differentiable(call: Product) -> None:
 
 
 def _is_transformed(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether the kernel that also keeps its sums would need rules that it lacks."""
+    """Whether a transform, a tangent or a subclass is involved. `_keeping` lacks their rules."""
     return (
         torch_private.may_be_transformed()
         or torch_private.may_have_tangents()
@@ -116,7 +119,7 @@ def _is_transformed(tensors: Sequence[Tensor | None]) -> bool:
 
 
 def _in_steps(call: Product) -> list[Tensor]:
-    """From operators that each have every rule."""
+    """The results from a product and then elementwise operators, which each have every rule."""
     return Ending.of(call, is_computed=True).results(call.linear.dispatch())
 
 
@@ -141,7 +144,7 @@ def _fused(keys: Any, call: Product) -> Any:
 
 
 def _hollow_sums(call: Product) -> Tensor:
-    """Their gradient passes through this, which has their shape and no memory."""
+    """A tensor with the sums' shape and no memory, through which their gradient passes."""
     shape = call.sums_shape
     return source_of(call.a).new_empty_strided(shape, [0] * len(shape), dtype=call.sums_type)
 
@@ -154,7 +157,10 @@ def _keeping(keys: Any, *arguments: Any) -> list[Tensor]:
 
 
 def _with_history(call: Product, result: Tensor | None) -> Tensor:
-    """The tangent is computed here, since `jvp` runs with an outer transform's switched off."""
+    """The sums, with their node in autograd's graph. A `result` of None is computed in that node.
+
+    The tangent is computed here, since `jvp` runs with an outer transform's switched off.
+    """
     tangent = _tangent(call) if torch_private.may_have_tangents() else None
     made = [call, result, tangent, gradients.Outline.of(call)]
     if call.more is None:
@@ -180,9 +186,10 @@ def _tangent(call: Product) -> Tensor | None:
 
 
 class _Product(torch.autograd.Function):
-    """It gives the sums, before any activation. A list hides the result from autograd.
+    """The node of a product's sums, before any activation.
 
-    A direct call's result is computed here, where gradients are off and nothing need be detached.
+    A list hides the result from autograd. A direct call's result is computed here, where gradients
+    are off and nothing need be detached.
     """
 
     @staticmethod

@@ -104,7 +104,7 @@ def _one_by_one(call: Product, ids: set[int], count: int) -> Any:
 
 
 def _in_one(call: Product, ids: set[int], count: int) -> Any:
-    """Below, the `mapped` tensors have the mapped axis first, and so has the result."""
+    """The mapped products as one call. Mapped tensors and the result have the mapped axis first."""
     mapped = {name for name, x in zip(_TENSORS, call, strict=False) if id(x) in ids}
     shapes = [x.shape[id(x) in ids :] for x in call[:2]]
     if not mapped & {"a", "b", "offsets"} or ("bias" in mapped and call.offsets is not None):
@@ -132,7 +132,7 @@ def _mapping(call: Product, mapped: set[str], count: int, *names: str) -> Produc
 
 
 def _strided(call: Product, ids: set[int]) -> Any:
-    """The mapped axis is one more batch axis."""
+    """Maps a strided call, with the mapped axis as one more batch axis."""
     ranks = {name: (x := getattr(call, name)).dim() - (id(x) in ids) for name in "ab"}
     vectors = {name: axis for name, axis in (("b", -1), ("a", -2)) if ranks[name] == 1}
 
@@ -151,7 +151,7 @@ def _strided(call: Product, ids: set[int]) -> Any:
 
 
 def _contraction(call: Product, ids: set[int]) -> Any:
-    """The mapped axis is one more label."""
+    """Maps a contraction, with the mapped axis as one more label."""
     inputs, output = terms_of(subscripts := call.option(SUBSCRIPTS))
     new = next(x for x in ascii_letters if x not in subscripts)
     a, b = (new * (id(x) in ids) + labels for x, labels in zip(call[:2], inputs, strict=True))
@@ -185,8 +185,10 @@ def _scaled(call: Product, count: int) -> Tensor:
 
 
 def _as_more_groups(call: Product, split: str, letters: list[str]) -> Tensor:
-    """All tensors are mapped. What lies past one call's last offset joins the next call's first
-    group, as zeros."""
+    """Maps a ragged call whose tensors are all mapped, by laying the calls' groups end to end.
+
+    What lies past one call's last offset joins the next call's first group, as zeros.
+    """
     assert call.offsets is not None
     (count, groups), ends = call.offsets.shape, call.offsets.long()
     length = call.b.shape[-1] if split == "n" else call.a.shape["mk".index(split) - 2]

@@ -20,7 +20,10 @@ def is_recordable(operands: Sequence[Any]) -> bool:
 def contracted(
     gemm: Callable[..., Any], subscripts: str, operands: Sequence[Any], options: dict[str, Any]
 ) -> Any:
-    """A product's subscripts have no ellipsis and no diagonal, and state their output."""
+    """The contraction of the operands, by a call of `gemm` for each pair.
+
+    A pair's subscripts have no ellipsis and no diagonal, and state their output.
+    """
     pairing.check_count(len(operands), options)
     *inputs, output = constant("subscripts", _terms, subscripts, tuple([x.dim() for x in operands]))
     views = [_diagonal(subscripts, x, y) for x, y in zip(operands, inputs, strict=True)]
@@ -50,7 +53,10 @@ def _terms(subscripts: str, ranks: tuple[int, ...]) -> tuple[str, ...]:
 
 
 def _lone(subscripts: str) -> str:
-    """Dynamo would look through the cache, and into what it cannot trace."""
+    """`lone_labels` behind a plain function.
+
+    Dynamo would look through its cache, and into what it cannot trace.
+    """
     return lone_labels(subscripts)
 
 

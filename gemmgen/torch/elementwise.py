@@ -17,7 +17,7 @@ from gemmgen.tracing.tracer import trace
 
 
 def parts_of(x: Tensor, gate: str | None) -> tuple[Tensor, ...]:
-    """Its gate and its up, if it has them."""
+    """Views of a tensor's gate and up columns, or with no gate the tensor alone."""
     if gate is None:
         return (x,)
     if gate == "halves":
@@ -39,7 +39,7 @@ def dispatched(stage: Stage, arguments: Sequence[Any], dtype: torch.dtype) -> Te
 
 
 def given(first: Tensor, *rest: Any) -> tuple[Stage, list[Any], torch.dtype]:
-    """Undoes `dispatched`."""
+    """The Stage, the arguments and the type that `dispatched` gave the operator."""
     *others, text, dtype = rest
     return stages.stage_from(text), [first, *unpacked(*others)[1:]], dtype
 

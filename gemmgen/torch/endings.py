@@ -56,7 +56,7 @@ class Ending(NamedTuple):
         return Ending(stage, operands, frame, call.result_types, call.reductions)
 
     def results(self, sums: Tensor) -> list[Tensor]:
-        """Each from a pass of its own, with the history that those passes give it."""
+        """Computes each result in a pass of its own, with the history that those passes give it."""
         offered = [sums, *[self.frame.spread(x, sums) for x in self.operands]]
         return [
             self.frame.reduced(self.values(i, offered, sums.dtype), reduction)
@@ -90,7 +90,7 @@ class Ending(NamedTuple):
         return 0 in self.read(call, (0, *trained))
 
     def with_history(self, first: Tensor, results: Sequence[Tensor], tangent: Any = None) -> Any:
-        """Returns the results, as a sequence."""
+        """The results, as a sequence, with this Ending's node in autograd's graph."""
         made = [self, results, tangent]
         if not self.types:
             return [torch_private.apply_at_this_level(_Ending, made, first)]
@@ -129,7 +129,7 @@ def _kind(x: Any) -> Kind:
 
 
 class _Ending(torch.autograd.Function):
-    """A list hides the results from autograd."""
+    """The node of what follows the sums. A list hides the results from autograd."""
 
     @staticmethod
     def forward(ctx: Any, made: list[Any], first: Tensor, *sources: Tensor | None) -> Any:
@@ -212,7 +212,10 @@ def _from_the_dispatcher(keys: Any, *arguments: Any) -> Tensor:
 
 
 def _tangent(stage: Stage, operands: list[Any], dtype: torch.dtype) -> Tensor | None:
-    """It is computed here, since `jvp` runs with an outer transform's switched off."""
+    """The tangent of a Stage's result, if any operand has one.
+
+    It is computed here, since `jvp` runs with an outer transform's switched off.
+    """
     pairs = [forward_ad.unpack_dual(x) if isinstance(x, Tensor) else (x, None) for x in operands]
     given = {i: x for i, (_, x) in enumerate(pairs) if x is not None}
     if not given:

@@ -12,7 +12,10 @@ from gemmgen.model.dtypes import DType
 
 
 def format_of(x: Quantized) -> str:
-    """A Python literal. Dynamo traces this, and may have made its numbers symbolic."""
+    """All of a Quantized but its tensors, as a Python literal.
+
+    Dynamo traces this, and may have made its numbers symbolic.
+    """
     zero = x.zeros if isinstance(x.zeros, (int, float)) else None
     numbers = [*x.block, x.packed_axis, zero]
     if is_dynamo_compiling():
@@ -22,12 +25,12 @@ def format_of(x: Quantized) -> str:
 
 
 def arrays_of(x: Quantized) -> tuple[Any, Any, Any]:
-    """Its parts, with None for a zero point that is a number."""
+    """The values, the scales and the zero points, which are None unless they are an array."""
     return x.values, x.scales, None if isinstance(x.zeros, (int, float)) else x.zeros
 
 
 def assembled(values: Any, scales: Any, zeros: Any, text: str) -> Quantized:
-    """Undoes `arrays_of` and `format_of`."""
+    """The Quantized that `arrays_of` and `format_of` took apart."""
     hollow = _hollow(text)
     return hollow.with_parts(values, scales, hollow.zeros if zeros is None else zeros)
 

@@ -28,7 +28,7 @@ class Frame(NamedTuple):
 
     @staticmethod
     def of(shape: tuple[Any, ...], a: tuple[Any, ...], b: tuple[Any, ...], offsets: Any) -> "Frame":
-        """`a` and `b` are the factors' shapes."""
+        """The Frame of a result of that `shape`, from factors of the shapes `a` and `b`."""
         if offsets is not None and (split := ragged_split(a, b)) != "k":
             return Frame(shape, "mn", offsets, split)
         return Frame(shape, "m" * (len(a) > 1) + "n" * (len(b) > 1))
@@ -91,7 +91,7 @@ class Frame(NamedTuple):
         return *batch, *(self.shape[-1:] if axis == "m" else self.shape[-2:-1])
 
     def reduced(self, values: Tensor, reduction: Reduction) -> Tensor:
-        """What the kernel makes of values that are zero past the last offset."""
+        """Reduces values as the kernel does. They must be zero past the last offset."""
         function, axis = reduction
         if function == "max" and self.split:
             values = torch.where(self.is_live(), values, -inf)

@@ -57,7 +57,7 @@ class Outline(NamedTuple):
     dtype: torch.dtype
     compute: Compute
     real_factor: str
-    """The one that is real beside a complex one, if any."""
+    """The name of the factor that is real beside a complex one, if any."""
 
     @staticmethod
     def of(call: Product) -> "Outline":
@@ -84,7 +84,7 @@ class Outline(NamedTuple):
         offsets: Tensor | None,
         others: dict[str, Any] | None = None,
     ) -> Sequence[Tensor | None]:
-        """Those of the factors and the bias, and with `others` that of C."""
+        """The gradients of the factors and the bias, and with `others` that of C."""
         if others is None:
             given = gradient, a, b, offsets
             key = torch.is_grad_enabled(), needs, repr(self.alpha), self[_LAYOUTS_AND_TYPES]
@@ -160,7 +160,10 @@ class Outline(NamedTuple):
     def _of_a_contraction(
         self, multiply: Multiply, needs: Sequence[bool], call: Product, gradient: Tensor
     ) -> OfFactors:
-        """Each is a contraction too, which lacks the labels that only its own factor has."""
+        """The gradients of a contraction's factors.
+
+        Each is a contraction too, which lacks the labels that only its own factor has.
+        """
         (a, b), output = terms_of(call.option(SUBSCRIPTS))
 
         def of(own: str, shape: tuple[Any, ...], other: str, factor: Tensor) -> Tensor:
@@ -214,7 +217,10 @@ class Outline(NamedTuple):
         return of_a, of_b
 
     def _summed(self, shape: tuple[Any, ...], multiply: Multiply, call: Product) -> Tensor:
-        """A quantized factor's batch cannot join its rows, so each matrix has its own product."""
+        """The gradient of a factor that a batch shares, as the sum of a product for each matrix.
+
+        The other factor is quantized, so its batch cannot join its rows.
+        """
         each = multiply(call._replace(out_dtype=torch.float32))
         return self._like(shape, each.sum_to_size(shape if len(shape) > 1 else each.shape[-2:]))
 
@@ -252,7 +258,7 @@ def _scaled(gradient: Tensor, multipliers: Sequence[Any], frame: Frame) -> tuple
 
 
 def _of_c(gradient: Tensor, beta: Any, frame: Frame) -> Tensor:
-    """Past the last offset, the result is C itself."""
+    """C's gradient, before it is summed to C's shape. Past the last offset, the result is C."""
     if beta is None:
         return gradient
     scaled, number = _scaled(gradient, [beta], frame)
@@ -261,7 +267,7 @@ def _of_c(gradient: Tensor, beta: Any, frame: Frame) -> Tensor:
 
 
 def _widened(factor: Any, dtype: torch.dtype) -> Any:
-    """A quantized factor follows the other's type by itself."""
+    """A plain factor in that type. A quantized one stays, since it follows the other's type."""
     is_plain = factor is not None and not is_quantized(factor)
     return with_source(factor, source_of(factor).to(dtype)) if is_plain else factor
 
@@ -274,7 +280,10 @@ def _is_transposed(x: Tensor) -> bool:
 def _with_batch_in_rows(
     x: Tensor, y: Tensor, batch: torch.Size, own: tuple[Any, ...]
 ) -> tuple[Tensor, Tensor]:
-    """The batch axes along which a factor was broadcast join the sum, which runs along rows."""
+    """`x` and `y`, with the axes along which the batch `own` was broadcast among their rows.
+
+    Those axes so join the sum, which runs along rows.
+    """
     if not own:
         # Not flatten, for which a vectorized jacobian has no rule.
         rows = prod(x.shape[:-1])

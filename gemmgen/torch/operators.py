@@ -120,7 +120,7 @@ def _unset_kept(call: Product) -> list[Tensor]:
 
 
 def computed_below_autograd(keys: Any, call: Product) -> Any:
-    """Continues from an Autograd kernel's `keys`, which a direct call lacks."""
+    """The call's result, continued from an Autograd kernel's `keys`, which a direct call lacks."""
     if keys is None or (rest := keys_below(keys)) is None:
         return computed(call)
     return call.dispatch(rest)
@@ -138,7 +138,10 @@ def _autocast(device: str, call: Product) -> Any:
 
 
 def with_lowered_types(device: str, call: Product) -> Product:
-    """As for torch.addmm, but the bias keeps its precision, since it joins float32 sums."""
+    """The call as autocast makes it.
+
+    That is as for torch.addmm, but the bias keeps its precision, since it joins float32 sums.
+    """
     low, (a, b, *rest, _, more) = torch.get_autocast_dtype(device), call
 
     def lowered(x: Any) -> Any:
@@ -153,7 +156,7 @@ def with_lowered_types(device: str, call: Product) -> Product:
 
 
 def _flops(form: Callable[..., Product], *arguments: Any, out_val: Any = None) -> Any:
-    """Rows past the last offset count too."""
+    """The FLOPs of a product. Rows past the last offset count too."""
     call = form(*arguments)
     if call.option(SUBSCRIPTS):
         return 2 * prod(call.label_sizes.values())

@@ -31,7 +31,7 @@ _ONLY_PLAIN = {
 
 
 def product_of(given: tuple[Any, ...], c: Any, options: dict[str, Any]) -> Product:
-    """`given` has the first fields of a Product."""
+    """The Product of a function's checked arguments. `given` has its first fields."""
     a, b, offsets, bias, activation, gate, alpha, out_dtype = given
     if activation is not None or gate is not None:
         check_names(activation, gate)
@@ -85,7 +85,7 @@ def check_names(activation: Any, gate: Any) -> None:
 
 
 def sums_taken(activation: Any, gate: Any) -> int:
-    """An epilogue's arguments before its extras: both gate and up, or one value."""
+    """How many arguments an epilogue takes before its extras: gate and up, or one value."""
     return 2 if gate and not activation else 1
 
 
@@ -163,7 +163,7 @@ def _array(name: str, value: Any) -> Any:
 
 
 def _value(name: str, value: Any) -> Any:
-    """A number or an array."""
+    """The value of an option that may be a number or an array, checked."""
     if isinstance(value, np.generic):
         return value.item()
     if isinstance(value, NUMBERS):

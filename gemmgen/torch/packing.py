@@ -49,7 +49,10 @@ def packed(value: Any) -> Packed:
 
 
 def _form(value: Any, tensors: list[Any], integers: list[Any], reals: list[Any]) -> str:
-    """A Python literal, in which bytes stand for what one cannot spell. Dynamo traces this."""
+    """The value as a Python literal, with its tensors and numbers moved to the lists.
+
+    Bytes stand for those, and for whatever else a literal cannot spell. Dynamo traces this.
+    """
 
     def of_each(values: Sequence[Any]) -> str:
         return "".join([_form(x, tensors, integers, reals) + "," for x in values])

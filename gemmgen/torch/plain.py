@@ -54,7 +54,10 @@ def _can_pack(value: Any) -> bool:
 
 
 def recorded(call: str, given: dict[str, Any]) -> Any:
-    """Dynamo traces this. An operator may return new tensors or write to given ones, not both."""
+    """Makes a plain call through operators. Dynamo traces this.
+
+    An operator may return new tensors or write to given ones, not both.
+    """
     if call == "take":
         return _taken(given["x"], given["index"])
     for name, value in given.items() if torch.is_grad_enabled() else ():
@@ -93,7 +96,7 @@ def _moved_to(written: list[Tensor], out: Any) -> Any:
 
 
 def _read_options(given: dict[str, Any]) -> int:
-    """Puts those that are objects in forms that can be packed. Returns a Product's `outputs`."""
+    """Puts options that are objects in forms that can be packed. Returns a Product's `outputs`."""
     epilogue, outputs = given.setdefault("epilogue", None), 0
     if epilogue is not None:
         sums = reading.sums_taken(given.get("activation"), given.get("gate"))
@@ -118,7 +121,10 @@ def _is_each(epilogue: str | None, output: int) -> bool:
 
 
 def _check_counted(epilogue: str, missing: tuple[int, ...]) -> bool:
-    """The call itself would take the outputs that are made here for the caller's."""
+    """Refuses a call with `counts` that lacks an output whose other rows would stay unwritten.
+
+    The call itself cannot, since it would take the outputs that are made here for the caller's.
+    """
     reductions = [trace_from(epilogue).formula.reduction(i) for i in missing]
     if any(x is None or "m" not in x.axis for x in reductions):
         raise ArgumentError("counts needs out, since it leaves the other rows as they are")
@@ -166,7 +172,10 @@ def _run(call: str, given: dict[str, Any]) -> Any:
 
 @contextmanager
 def _in_order_with(handle: int | None, device: torch.device) -> Iterator[None]:
-    """Compiled code frees and reuses memory in the current stream's order, so work stays there."""
+    """Orders work on the current stream as if it ran on the one with that `handle`.
+
+    Compiled code frees and reuses memory in the current stream's order, so work stays there.
+    """
     current = torch.cuda.current_stream(device)
     if handle == current.cuda_stream:
         yield

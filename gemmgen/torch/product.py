@@ -54,7 +54,7 @@ class Product(NamedTuple):
         return None if self.more is None else self.more.get(name)
 
     def changed(self, **options: Any) -> "Product":
-        """With these options in place of its own, of which None takes one away."""
+        """The call with these options in place of its own. None takes one away."""
         own = {name: options.pop(name) for name in self._fields if name in options}
         if options and (self.more is not None or any(x is not None for x in options.values())):
             both = (self.more or {}) | options
@@ -63,7 +63,7 @@ class Product(NamedTuple):
 
     @property
     def options(self) -> dict[str, Any]:
-        """As the plain call takes them. Each costs host time, even at its default."""
+        """Its options as the plain call takes them, without defaults, which cost host time."""
         each = zip(_OPTIONS, self[3:], _DEFAULTS, strict=False)
         options: dict[str, Any] = {name: x for name, x, default in each if x is not default}
         if self.more:
@@ -95,7 +95,7 @@ class Product(NamedTuple):
 
     @property
     def packed(self) -> tuple[Any, ...]:
-        """As an operator with offsets takes its fields."""
+        """Its fields as the arguments of an operator that takes offsets."""
         if self.more is None:
             return *self[:-1], [], None, None, None
         own, more = [getattr(self, name) for name in _FIELDS], {**self.more}
@@ -120,7 +120,7 @@ class Product(NamedTuple):
         return _sent("gemm_ragged", keys, own)
 
     def of_list(self, results: Any) -> Any:
-        """What it returns, given a list of its results, or torch.fx's stand-in for one."""
+        """What the function returns, given a list of results, or torch.fx's stand-in for one."""
         return tuple([results[i] for i in range(self.outputs)]) if self.outputs else results[0]
 
     @property
@@ -155,7 +155,7 @@ class Product(NamedTuple):
 
     @property
     def sums_shape(self) -> tuple[Any, ...]:
-        """Sizes may be symbolic, so nothing here tests one."""
+        """The shape of the sums. Sizes may be symbolic, so nothing here tests one."""
         a, b = self.a.shape, self.b.shape
         if subscripts := self.option(SUBSCRIPTS):
             sizes = self.label_sizes
@@ -184,7 +184,7 @@ class Product(NamedTuple):
 
     @property
     def reductions(self) -> Sequence[Reduction | None]:
-        """One for each result."""
+        """Each result's reduction, or None where it has none."""
         text = self.option("epilogue")
         return (text and trace_from(text).formula.reductions) or (None,) * (self.outputs or 1)
 

@@ -67,7 +67,7 @@ def below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
 
 
 def keys_below(keys: Any) -> Any:
-    """None if no mode or transform is among them, so that the dispatcher is not needed."""
+    """The keys that follow autograd's, or None if no mode or transform needs the dispatcher."""
     number = keys.raw_repr()
     if number not in _known_keys:
         while any(map(keys.has, _AUTOGRAD)):

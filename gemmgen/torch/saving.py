@@ -12,7 +12,10 @@ from gemmgen.torch.packing import mapped
 
 
 def save(ctx: Any, values: tuple[Any, ...], is_flat: bool) -> None:
-    """Autograd's hooks and checks see every tensor. Flat values are only tensors and None."""
+    """Keeps nested values, so that autograd's hooks and checks see every tensor in them.
+
+    Flat values are only tensors and None.
+    """
     ctx.configuration = current()
     if is_flat:
         ctx.hollow = None

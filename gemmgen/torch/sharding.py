@@ -39,7 +39,10 @@ def register() -> None:
 
 
 def _choices(names: list[Any], shared: list[dict[Any, Any]]) -> Choices:
-    """Each of the `shared` has placements, or axes to cut, by name. All may also be replicated."""
+    """The Choices for tensors of these `names`: all replicated, and then each of the `shared`.
+
+    Those have placements, or axes to cut, by name.
+    """
     from torch.distributed.tensor import Replicate, Shard
 
     def placement(choice: dict[Any, Any], name: Any) -> Any:

@@ -16,7 +16,7 @@ from gemmgen.tracing.tracer import trace
 
 _cached = lru_cache(maxsize=1024)
 Kinds = tuple[Kind, ...]
-"""Of a Stage's arguments, where any is complex. Otherwise empty."""
+"""The kind of each of a Stage's arguments, where any is complex. Otherwise it is empty."""
 
 
 class Stage(Struct, frozen=True, cache_hash=True):
@@ -153,7 +153,7 @@ def _pulled_back(
 def _derived(
     function: Callable[..., list[Any]], widths: Sequence[int], gate: str | None
 ) -> Derived:
-    """It takes only what it reads, and the first argument, which gives the shape."""
+    """A function's Stage, which takes only what it reads, and the first argument for its shape."""
     formula, groups = _traced(function, widths), _grouped(range(_count(widths)), widths)
     read = {0, *(int(x.text) for x in formula.steps if x.function == ARGUMENT)}
     places = tuple(i for i, group in enumerate(groups) if read.intersection(group))
@@ -165,7 +165,7 @@ def _derived(
 
 
 def _traced(function: Callable[..., list[Any]], widths: Sequence[int]) -> Formula:
-    """The function takes a list of values for each argument."""
+    """The Formula of a function that takes a list of values for each argument."""
     return trace(lambda *x: tuple(function(*_grouped(x, widths))), _count(widths)).formula
 
 

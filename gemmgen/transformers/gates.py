@@ -52,7 +52,10 @@ def fused_gate(module: nn.Module, x: Tensor, up: Tensor, bias: Tensor | None) ->
 
 
 def _recorded(module: nn.Module, width: int, dtype: torch.dtype, like: Tensor) -> Expression | None:
-    """A gate that failed is not tried again: it is always right to call one, and a try is slow."""
+    """What the module's gate computes, or None if that cannot be recorded.
+
+    A gate that failed is not tried again: it is always right to call one, and a try is slow.
+    """
     gate = own_gate(module)
     if is_dynamo_compiling():
         return record(gate, width, dtype, like)
@@ -90,7 +93,10 @@ def _parts_have_hooks(module: nn.Module) -> bool:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _names_for(expression: Expression, has_gate: bool) -> tuple[str | None, Gate | None] | None:
-    """The activation and the gate. Dynamo runs this as plain Python, and can pass on no trace."""
+    """The names of the fused activation and gate, or None if the gate must be called.
+
+    Dynamo runs this as plain Python, and can pass on no trace.
+    """
     fused = _translated(expression, has_gate)
     return None if fused is None else (fused.activation, fused.gate)
 
@@ -112,7 +118,7 @@ def _translated(expression: Expression, has_gate: bool) -> Fused | None:
 
 
 def _gates_in(operand: Any) -> set[Gate | None]:
-    """Each way in which it takes the input's columns."""
+    """Each way in which an expression takes the input's columns."""
     if not isinstance(operand, tuple):
         return set()
     return {operand[1]} if operand[0] == COLUMNS else set().union(*map(_gates_in, operand[1]))
@@ -139,7 +145,7 @@ def _name_of(expression: Expression, gate: Gate | None) -> str | None:
 
 
 def _activation_of(operand: Any, columns: Expression) -> str | None:
-    """The named activation that it applies to those columns, if that is all it does."""
+    """The named activation that an expression applies to those columns, if that is all it does."""
     if not isinstance(operand, tuple) or operand[1] not in ((columns,), (columns, False)):
         return None
     name = "gelu_tanh" if ("approximate", "tanh") in operand[2] else operand[0]

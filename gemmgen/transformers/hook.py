@@ -40,7 +40,7 @@ def register() -> None:
 
 
 def _has_norm(module: nn.Module) -> bool:
-    """transformers 5.17 has no such flag."""
+    """Whether a norm follows each expert. transformers 5.17 has no such flag."""
     return getattr(module, "has_post_expert_norm", False)
 
 
@@ -106,8 +106,10 @@ def _in_use(routes: Routes) -> Tensor:
 
 
 def _without_zero_rows(rows: Tensor, routes: Routes) -> Tensor:
-    """Dropped choices leave rows of zeros. Their results are never used, but a function that
-    divides by a row's size or spread would make NaN of them, and so of its parameters' gradients.
+    """The rows, with harmless values in those that are not in use.
+
+    Dropped choices leave rows of zeros. Their results are never used, but a function that divides
+    by a row's size or spread would make NaN of them, and so of its parameters' gradients.
     """
     harmless = torch.linspace(1, 2, rows.shape[1], dtype=rows.dtype, device=rows.device)
     return rows.where(_in_use(routes), harmless)

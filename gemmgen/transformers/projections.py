@@ -13,14 +13,17 @@ _FP4_BLOCK = 1, 32
 
 
 class Projection(NamedTuple):
-    """`weight` is (experts, outputs, inputs)."""
+    """The parameters of one of the experts' products. `weight` is (experts, outputs, inputs)."""
 
     weight: Tensor | Quantized
     bias: Tensor | None
 
 
 def projection(module: nn.Module, name: str) -> Projection:
-    """It is read once in each call: PEFT computes it when it is read, and FSDP replaces it."""
+    """The module's projection of that name.
+
+    Read it once in each call: PEFT computes it when it is read, and FSDP replaces it.
+    """
     weight = getattr(module, name)
     bias = getattr(module, f"{name}_bias") if module.has_bias else None
     if weight.dtype.itemsize == 1 or not weight.dtype.is_floating_point:

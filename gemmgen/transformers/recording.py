@@ -75,7 +75,7 @@ class _Call:
 
 
 class _Shape:
-    """It tells only the width."""
+    """A stand-in's shape, which tells only the width."""
 
     def __init__(self, width: int) -> None:
         self._width = width
@@ -116,7 +116,7 @@ def _applied(name: str, *operands: Any, **keywords: Any) -> _StandIn:
 
 
 def _cast(x: _StandIn, dtype: Any) -> _StandIn:
-    """A cast that holds the input's values changes only how a gate's steps are rounded."""
+    """Records a cast to a type that holds the input's values, which changes only roundings."""
     _require(dtype in (x.call.dtype, torch.float32, torch.float64))
     _require(dtype.itemsize >= x.call.dtype.itemsize)
     return x.call.stand_in(x.expression, x.width, dtype)
@@ -196,7 +196,10 @@ _OPERATORS = [(getattr(operator, x), rule) for x, rule in _METHODS.items() if ha
 
 
 class _StandIn(Tensor):
-    """It is a tensor, so that PyTorch reports every use of it, autograd.Function's included."""
+    """A value within a gate, as the expression that computes it.
+
+    It is a tensor, so that PyTorch reports every use of it, autograd.Function's included.
+    """
 
     call: _Call
     expression: Expression

@@ -36,7 +36,10 @@ def write_blas(
     max_workspace: int | None,
     folder: str | os.PathLike[str],
 ) -> list[VariantKernels]:
-    """Its plans are for C alone, which spares the compile of each CPU kernel for Python."""
+    """Writes a BLAS for these types and chips, and returns its kernels.
+
+    Its plans are for C alone, which spares the compile of each CPU kernel for Python.
+    """
     path = folders.path_of(folder)
     folders.check_replaceable(path)
     wanted = [x for chip in chips for x in wanted_on(chip, letters, shapes, max_workspace)]
@@ -55,7 +58,10 @@ def write_blas(
 def wanted_on(
     chip: Chip, letters: Sequence[str], shapes: Sequence[Shape], max_workspace: int | None
 ) -> Iterator[VariantKernels]:
-    """A card takes no workspace, so that a call allocates nothing, and a graph can capture it."""
+    """The kernels of each variant for one chip.
+
+    A card takes no workspace, so that a call allocates nothing, and a graph can capture it.
+    """
     machine, is_a_card = machine_like(chip), not isinstance(chip, CpuChip)
     limit = 0 if is_a_card else max_workspace
     # A row-major call has m and n the other way round.

@@ -34,7 +34,7 @@ def _fixed(name: str) -> str:
 
 
 class _BlasSource(Source):
-    """Its plans have no functions of their own, and share two structs."""
+    """A BLAS's C file, whose plans have no functions of their own, and share two structs."""
 
     header = HEADER
 

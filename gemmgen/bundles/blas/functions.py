@@ -85,7 +85,7 @@ class Function(NamedTuple):
         yield "end function"
 
     def _c_type(self, kind: str) -> str:
-        """Each library has complex and half types of its own, so those are void."""
+        """A parameter's C type. Libraries' complex and half types differ, so those are void."""
         element = _C_TYPES.get(self.letter, "void")
         if self.is_a_value(kind):
             return f"{element} "

@@ -16,7 +16,7 @@ Shape = tuple[int, int, int]
 Cycles = Mapping[Config, float]
 
 MOST_KERNELS = 5
-"""For any size, beside the one that runs everything."""
+"""How many kernels a plan may have for any size, beside the one that runs everything."""
 _LEAST_GAIN = 1.02  # In the geometric mean of the estimates, for one more kernel.
 _WEIGHT_OF_A_SQUARE, _WEIGHT_OF_ALIGNED_ROWS = 4, 3
 _COUNTS, _SIDES, _DEPTHS = (4, 64, 4096), (16, 64, 256, 2048), (64, 1024)
@@ -26,7 +26,7 @@ _PROBLEMS_OF_A_SHAPE = 2**16
 
 
 class Choice(NamedTuple):
-    """With a `shape`, it takes no other."""
+    """A configuration to hold, and the one `shape` that it is for, if any."""
 
     config: Config
     shape: Shape | None = None

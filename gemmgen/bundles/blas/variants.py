@@ -21,11 +21,11 @@ LETTERS = {
     "h": DType.FLOAT16,
 }
 _LEAST = Sizes(2, 2, 2, 2)
-"""With a size of 1, either axis could be the contiguous one."""
+"""The least sizes that fix a Spec. With a size of 1, either axis could be the contiguous one."""
 
 
 class Variant(NamedTuple):
-    """`transposes` has N, T or C for each factor."""
+    """One call of the BLAS that has a plan. `transposes` has N, T or C for each factor."""
 
     letter: str
     mode: Mode
@@ -37,7 +37,7 @@ class Variant(NamedTuple):
         return f"gg_{self.letter}_{self.mode}_{self.transposes}" + "_without_c" * (not self.has_c)
 
     def sketch(self, sizes: Sizes = _LEAST) -> Sketch:
-        """Its matrices are packed. No caller promises more than a table's elements' alignment."""
+        """The call on packed matrices. A table's entries are only as aligned as their elements."""
         dtype, operands = LETTERS[self.letter], {}
         for name, axes, how in zip(
             "abcd", ("mk", "kn", "mn", "mn"), f"{self.transposes}NN", strict=True
@@ -52,7 +52,7 @@ class Variant(NamedTuple):
         return Sketch.of(self.mode, dict(zip("pmnk", sizes, strict=True)), given, Settings())
 
     def problem(self, sizes: Sizes = _LEAST) -> Problem:
-        """It has the variant's one Spec, whatever the sizes."""
+        """The Problem at these sizes, which always has the variant's one Spec."""
         found = self.sketch(sizes).problem({})
         if 1 not in sizes:
             return found
@@ -69,10 +69,10 @@ def letters_on(is_a_card: bool) -> str:
 
 
 def variants(letter: str, is_a_card: bool) -> Iterator[tuple[Variant, bool, bool]]:
-    """Each, and whether it has kernels for any size, and for exact shapes.
+    """A letter's variants, each with whether it has kernels for any size, and for exact shapes.
 
-    Kernels read C whatever beta is. On a card that is a quarter of a small product's traffic,
-    while a processor fetches what it writes anyway.
+    Kernels read C whatever beta is. On a card that is a quarter of a small product's traffic, while
+    a processor fetches what it writes anyway.
     """
     each = "NTC" if LETTERS[letter].parts > 1 else "NT"
     for transposes in map("".join, product(each, repeat=2)):

@@ -39,7 +39,7 @@ static inline void gg_add_axis(gg_region *region, uint64_t step, uint64_t last) 
   region->bytes += step * last;
 }
 
-/* Of a problem that is not empty. */
+/* Finds the bytes of an operand in a problem that is not empty. */
 static inline void gg_find_region(gg_region *region, const gg_operand *x, int64_t p) {
   region->rank = 0, region->start = 0, region->bytes = 1;
   for (int i = 0; i < x->rank; i++) {
@@ -51,8 +51,8 @@ static inline void gg_find_region(gg_region *region, const gg_operand *x, int64_
   gg_add_axis(region, 1, x->element - 1);
 }
 
-/* Takes the largest steps first. That can miss a byte where axes do not nest, but never invents
- * one. Deciding exactly is NP-hard. */
+/* Whether the region holds a byte. Taking the largest steps first can miss one where axes do not
+ * nest, but never invents one. Deciding exactly is NP-hard. */
 static inline int gg_holds(const gg_region *region, uint64_t byte) {
   for (int i = 0; i < region->rank; i++) {
     uint64_t count = byte / region->steps[i];
@@ -167,7 +167,7 @@ static inline int gg_check_operands(const gg_operand *operands, int number, int6
   return status;
 }
 
-/* Of a grouped call. Each must be a multiple of `width`. */
+/* Checks a grouped call's sizes. Each must be a multiple of `width`. */
 static inline int gg_check_sizes(const int64_t *sizes, int64_t count, int width, int64_t most) {
   if (count && !sizes) return GEMMGEN_BAD_POINTER;
   for (int64_t p = 0; !GG_ON_A_CARD && p < count; p++)
@@ -185,7 +185,7 @@ static inline int64_t gg_integer(const void *entries, int element, int64_t place
   return element == 4 ? ((const int32_t *)entries)[place] : ((const int64_t *)entries)[place];
 }
 
-/* Offsets, which `must_rise`, or counts. */
+/* Checks offsets, which `must_rise`, or counts. */
 static inline int gg_check_cuts(const void *ends, int element, int64_t count, int64_t total,
                                 int must_rise) {
   for (int64_t p = 0, start = 0; !GG_ON_A_CARD && p < count; p++) {

@@ -47,7 +47,7 @@ def c_files(plans: Plans, binaries: Mapping[str, bytes]) -> dict[str, bytes]:
 
 
 def runtimes(plans: Iterable[PlanEntry]) -> dict[str, list[Chip]]:
-    """Those that the plans have targets of, and those targets, the newest first."""
+    """The runtimes that the plans have targets of, each with those targets, the newest first."""
     targets = {x.routing.target for entry in plans for x in entry.selections}
     newest = [x for x in reversed(chips().values()) if x.name in targets]
     found = {name: [x for x in newest if isinstance(x, kind)] for name, kind in _RUNTIMES.items()}
@@ -170,7 +170,7 @@ class Source:
             )
 
     def plan(self, name: str, targets: Sequence[Chip]) -> Iterator[str]:
-        """Its choices, and its reader."""
+        """The C of one plan's choices and reader."""
         sketch, spec = self._plans[name].sketch, self._plans[name].selections[0].routing.spec
         yield f"\nstatic const gg_choice gg_choices_{name}[] = {{"
         for chip in targets:
@@ -212,7 +212,7 @@ def _fold_name(routes: str) -> str:
 
 
 def _is_linked(chip: Chip) -> str:
-    """A program has the object files of only its own architecture."""
+    """The #if condition for a chip, since a program links only its architecture's kernels."""
     return f"defined(__{chip.triple.partition('-')[0]}__)" if isinstance(chip, CpuChip) else "1"
 
 

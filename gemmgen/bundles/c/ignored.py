@@ -16,7 +16,7 @@ ROW_SLOT, ROW_BYTES = "row_slot", "row_bytes"
 
 
 def is_ignored(spec: Spec, operand: Operand) -> str:
-    """The condition in C, or "" if it never is."""
+    """The condition in C under which an operand is ignored, or "" if it never is."""
     scalar = multiplier_of(operand.name)
     if not scalar or spec[scalar].storage != "number":
         return ""
@@ -24,15 +24,17 @@ def is_ignored(spec: Spec, operand: Operand) -> str:
 
 
 def without_k(spec: Spec) -> Iterator[str]:
-    """Changes the reader's own copy of the arguments. Some kernels copy factors whatever alpha is,
-    but none reads one that is empty."""
+    """C that sets k to 0 where the factors are absent, in the reader's own copy of the arguments.
+
+    Some kernels copy factors whatever alpha is, but none reads one that is empty.
+    """
     if factors := _factors(spec, spec.operands):
         yield f"const int lacks_factors = {_is_absent(spec, factors)};"
         yield from ["if (lacks_factors) args->k = 0;"] * (spec.mode != "grouped")
 
 
 def stand_ins(spec: Spec, operands: Sequence[Operand], slot: Callable[[str], str]) -> Iterator[str]:
-    """Changes the `operands`, as the reader has described them."""
+    """C that points absent `operands` at memory that can be read, once they are described."""
     places = {x.name: f"operands + {number}" for number, x in enumerate(operands)}
     for x in (x for x in _factors(spec, operands) if x.storage == "table"):
         yield f"if (lacks_factors) gg_replace_table({places[x.name]}, {places['d']});"
@@ -49,7 +51,7 @@ def stand_ins(spec: Spec, operands: Sequence[Operand], slot: Callable[[str], str
 
 
 def _factors(spec: Spec, operands: Sequence[Operand]) -> list[Operand]:
-    """With their scales and zero points, if a number can have them ignored."""
+    """The factors with their scales and zero points, if a number can have them ignored."""
     in_memory = (x for x in operands if x.storage != "number" and is_ignored(spec, x))
     return [x for x in in_memory if multiplier_of(x.name) == multiplier_of("a")]
 

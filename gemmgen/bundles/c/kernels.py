@@ -19,7 +19,7 @@ _SPELLINGS = {
 
 
 def kernel(name: str, entry: KernelEntry, image: str, slots: Slots) -> Iterator[str]:
-    """`image` initializes the member that holds its binary."""
+    """The C of one kernel's gg_kernel. `image` initializes the member that holds its binary."""
     interface = entry.interface
     launches = (
         f"{{{string(x.function.encode())}, {slots[x.grid]}, {x.threads}, {x.shared_bytes},"

@@ -25,7 +25,10 @@ def batch_member(spec: Spec, name: str, axis: str) -> str:
 
 
 def needs_half_n(spec: Spec) -> bool:
-    """A kernel finds a gate's second half from b's own size, which then counts bytes."""
+    """Whether the struct has `half_n`.
+
+    A kernel finds a gate's second half from b's own size, which for 4-bit elements counts bytes.
+    """
     return spec.mode == "grouped" and spec["b"].gate == "halves" and spec["b"].block_along("n") > 1
 
 

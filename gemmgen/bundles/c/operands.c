@@ -64,7 +64,7 @@ static inline int64_t gg_stored(const gg_operand *x, int i, int64_t size) {
 
 static inline int64_t gg_length(const gg_operand *x, int i) { return gg_stored(x, i, x->sizes[i]); }
 
-/* In bytes, and 0 if no element uses it. */
+/* A stride in bytes, or 0 if no element uses it. */
 static inline int64_t gg_step(const gg_operand *x, int i) {
   return gg_length(x, i) == 1 || gg_is_empty(x) ? 0 : x->strides[i] * x->element;
 }

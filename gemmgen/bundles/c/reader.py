@@ -99,7 +99,7 @@ def _product(slot: str, counts: list[str]) -> Iterator[str]:
 
 
 def _joined_depths(spec: Spec, slots: Slots) -> Iterator[str]:
-    """As in `calls/segments.py`."""
+    """C for the k of problems that add up several products, as in `calls/segments.py`."""
     steps = f"gg_times(v[GG_members], v[GG_k] / {SHORTEST_STEP} + 1)"
     yield f"if (!gg_is_size({steps})) return GEMMGEN_BAD_SIZE;"
     longest, among = (
@@ -117,13 +117,16 @@ def _column(spec: Spec, axis: str, is_a_members: bool) -> str:
 
 
 def _is_even(spec: Spec, axis: str) -> bool:
-    """Whether it runs over a gate's pairs, or over those that share a byte."""
+    """Whether an axis runs over pairs: a gate's, or elements that share a byte."""
     packings = (x.block_along(axis) for x in spec.operands if x.dtype in NIBBLES)
     return max([spec.width(axis), *packings]) > 1
 
 
 def _in_memory(spec: Spec) -> list[Operand]:
-    """The outputs come last but for their scales, since each is checked against all before it."""
+    """The operands that are no numbers.
+
+    The outputs come last but for their scales, since each is checked against all before it.
+    """
     stored = (x for x in spec.operands if x.storage != "number")
     return sorted(stored, key=lambda x: x in spec.output_scales)
 
@@ -185,7 +188,7 @@ def _checks(spec: Spec) -> Iterator[str]:
 
 
 def _described(spec: Spec, operand: Operand) -> dict[str, str | int]:
-    """The members of its gg_operand."""
+    """The members of an operand's gg_operand."""
     name = operand.name
     is_table, unit = operand.storage == "table", operand.unit_axis
     strides = [stride_member(spec, operand, axis) for axis in operand.axes]

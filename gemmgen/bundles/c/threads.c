@@ -32,7 +32,7 @@ typedef struct {
   pthread_t thread;
 } gg_helper;
 
-/* One caller has it at a time. That has turn 0, and the helpers are numbered from 1 to `size`. */
+/* One caller at a time has the pool, and turn 0. The helpers are numbered from 1 to `size`. */
 static struct {
   _Alignas(128) atomic_int unfinished;
   atomic_int is_awaited;
@@ -70,7 +70,7 @@ static int gg_read_numbers(const char *folder, const char *name, long *first, lo
   return count;
 }
 
-/* In cores. Version 2 of cgroups has one file, and version 1 two. */
+/* A group's quota in cores. Version 2 of cgroups has one file, and version 1 two. */
 static int64_t gg_quota_in(const char *folder) {
   long quota = 0, period = 0, unused;
   if (gg_read_numbers(folder, "cpu.max", &quota, &period) < 2) {

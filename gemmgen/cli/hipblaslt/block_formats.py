@@ -11,7 +11,9 @@ from gemmgen.sketches.line import WHOLE_SIDE
 
 
 class Format(NamedTuple):
-    """A block is a `group` along k, of so many `lines`: A's rows or B's columns.
+    """How a factor is quantized.
+
+    A block is a `group` along k, of so many `lines`: A's rows or B's columns.
 
     With no type, scales have the model's. Unsigned elements have one `zero` point for all blocks,
     or else one for each.
@@ -55,7 +57,10 @@ _OFFSET_BINARY = "unsigned_bias8", "1"
 
 
 def defaults_for(given: Given) -> Given:
-    """A named format is as checkpoints store it: along k, and for NVFP4 with a second scale."""
+    """The flags that a named format implies.
+
+    It is as checkpoints store it: along k, and for NVFP4 with a second scale.
+    """
     named = {x: str(given[f"{x}_format"]).lower() for x in "ab" if f"{x}_format" in given}
     defaults: Given = {f"scale_{x}": 1 for x, text in named.items() if text.startswith("nvfp4")}
     return defaults | ({"trans_a": "T"} if "a" in named else {})
@@ -91,7 +96,7 @@ def format_of(flags: Flags, factor: str) -> Format | None:
 
 
 def _named(flag: str, text: str, element: DType | None, type_flag: str) -> Format:
-    """NAME[:GROUP][:SCALES]. A type that is given too may choose among those of fp8."""
+    """The format that NAME[:GROUP][:SCALES] gives. An `element` may choose among the fp8 types."""
     name, *changes = text.lower().split(":")
     one_of(flag, name, NAMED)
     found, scale_types = NAMED[name], {y: x for x in SCALES for y in (*TYPE_NAMES[x], x.value)}
@@ -116,8 +121,11 @@ def _named(flag: str, text: str, element: DType | None, type_flag: str) -> Forma
 
 
 def _group(flags: Flags, factor: str, kind: int, usual: int) -> int:
-    """Releases in which 3 was the only kind of block took its size from two flags. They used the
-    product of those, along k, and logged 0 for one that was not set."""
+    """A block's length along k: the `usual` one, unless the flags for its sides give another.
+
+    hipBLASLt's releases in which 3 was the only kind of block took its size from those two flags.
+    They used their product, along k, and logged 0 for one that was not set.
+    """
     rows, columns = (getattr(flags, f"block_{side}_{factor}") for side in ("rows", "columns"))
     if not (rows or columns):
         return usual

@@ -29,7 +29,10 @@ def has_a_slope(flags: Flags) -> bool:
 
 
 def bias_use(flags: Flags) -> BiasUse:
-    """As in hipBLASLt, D is summed only with an activation, and a factor only without."""
+    """What the bias is for.
+
+    As in hipBLASLt, D is summed only with an activation, and a factor only without.
+    """
     if not flags.bias_vector:
         return ""
     one_of("--bias_source", flags.bias_source, ("a", "b", "d") if flags.gradient else ("d",))

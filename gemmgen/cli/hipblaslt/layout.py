@@ -57,7 +57,10 @@ def stored(flags: Flags, shape: LineShape, letter: str, is_gated: bool) -> Store
 
 
 def matrices(name: str, dtype: DType, layout: Stored, shape: LineShape) -> Matrices:
-    """A strided batch of one has no batch axis, nor has a shared factor."""
+    """The operand for one of A to E.
+
+    A strided batch of one has no batch axis, nor has a shared factor.
+    """
     block: tuple[int, ...] = ()
     if dtype in NIBBLES:
         block = (2, 1) if layout.transpose == "N" else (1, 2)
@@ -84,7 +87,10 @@ def blocks(
 
 
 def _in_bytes(name: str, layout: Stored, shape: LineShape) -> Stored:
-    """The flags count 4-bit elements. An extent that is the least already follows the block."""
+    """The layout of 4-bit elements in bytes, from the flags' counts of elements.
+
+    An extent that is the least already follows the block.
+    """
 
     def half(flag: str, count: int) -> int:
         if count % 2:

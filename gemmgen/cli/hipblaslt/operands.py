@@ -114,7 +114,10 @@ def _reduced(
 
 
 def _number(name: str, real: float, imaginary: float, a: DType) -> Number:
-    """Real types ignore the imaginary part, and integer ones take a whole number as one."""
+    """A scalar for factors of type `a`.
+
+    Real types ignore the imaginary part, and integer ones take a whole number as an integer.
+    """
     if a.parts > 1:
         return Number(name, repr(complex(real, imaginary)))
     return Number(name, repr(int(real) if a == DType.INT8 and real.is_integer() else real))

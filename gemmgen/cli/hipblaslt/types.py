@@ -46,7 +46,10 @@ def types_of(flags: Flags) -> dict[str, DType]:
 
 
 def compute_of(flags: Flags, a: DType) -> Compute:
-    """Unlike hipblaslt-bench's, the default follows the factors' type."""
+    """The `compute` that --compute_type asks for.
+
+    Unlike hipblaslt-bench's, the default follows the factors' type.
+    """
     text = (flags.compute_type or "").lower()
     if text in _TF32 and a.real == DType.FLOAT32:
         return "tf32"

@@ -49,7 +49,10 @@ def count(test: Keys) -> int:
 
 
 def expanded(test: Keys) -> Iterator[Keys]:
-    """Every list multiplies the cases, but in a grouped test the sizes are those of its groups."""
+    """Each case of a test.
+
+    Every list multiplies the cases, but in a grouped test the sizes are those of its groups.
+    """
     shared, sizes = _parted(test)
     for groups in _group_counts(test):
         if not groups:
@@ -63,7 +66,10 @@ def expanded(test: Keys) -> Iterator[Keys]:
 
 
 def _column(key: str, values: list[Any]) -> Any:
-    """A group with no size has the default, and one with no pitch or stride the least."""
+    """A key's values for the groups, as one case holds them.
+
+    A group with no size has the default, and one with no pitch or stride the least.
+    """
     if isinstance(values[0], Groups) or not _PER_GROUP.fullmatch(key):
         return values[-1]
     return Groups(128 * key.isupper() if x is None else x for x in values)

@@ -19,7 +19,10 @@ _MOST_INCLUDES = 100
 
 
 class Item(NamedTuple):
-    """`repeated` has every value of a key that is written more than once, as groups' sizes are."""
+    """One test of a file, with its place and the file's defaults.
+
+    `repeated` has every value of a key that is written more than once, as groups' sizes are.
+    """
 
     place: str
     test: Any
@@ -55,7 +58,10 @@ def _reason(error: yaml.MarkedYAMLError) -> str:
 def _spliced(
     path: str, including: tuple[str, ...], includes: Iterator[int]
 ) -> Iterator[tuple[str, str]]:
-    """Includes are textual, and stay within one document, since anchors cross files."""
+    """Each line of a file and of those that it includes, after its place.
+
+    Includes are textual, and stay within one document, since anchors cross files.
+    """
     if os.path.realpath(path) in including:
         raise ArgumentError(f"{path} includes itself")
     for number, text in enumerate(text_of(path).split("\n"), 1):

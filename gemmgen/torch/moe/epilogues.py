@@ -15,7 +15,10 @@ from gemmgen.tracing.tracer import Trace, trace
 
 
 class Activation(NamedTuple):
-    """`options` give it in a plain call, and the `formula` takes the gate and up, or one value."""
+    """What an expert applies between its two products.
+
+    `options` give it in a plain call, and the `formula` takes the gate and up, or one value.
+    """
 
     options: tuple[tuple[str, Any], ...]
     gate: Gate | None
@@ -28,7 +31,7 @@ class Activation(NamedTuple):
 
 @lru_cache(maxsize=256)
 def activation_of(name: str | None, gate: str | None, epilogue: str | None) -> Activation:
-    """The `epilogue` is a trace, as text."""
+    """The Activation for these options of `experts`. The `epilogue` is a trace, as text."""
     given = {"activation": name, "gate": gate, "epilogue": epilogue and trace_from(epilogue)}
     options = {option: x for option, x in given.items() if x is not None}
     settings = settings_of(options)
@@ -47,7 +50,7 @@ def activation_of(name: str | None, gate: str | None, epilogue: str | None) -> A
 
 @lru_cache(maxsize=256)
 def keeping(activation: Activation) -> Trace:
-    """The activation, and then its inputs."""
+    """The epilogue that gives the activation, and then its inputs."""
     return trace(lambda *x: (*replayed(activation.formula, x), *x), activation.inputs)
 
 
@@ -55,11 +58,12 @@ def keeping(activation: Activation) -> Trace:
 def backward(
     activation: Activation, for_down: bool, for_weights: bool, for_bias: bool, is_rounded: bool
 ) -> Trace:
-    """Takes the unweighted gradient of the activation, the routing weight and the inputs.
+    """The epilogue of the backward pass's first product.
 
-    It gives the inputs' gradients, and then as asked the weighted activation, the routing weight's
-    gradient and the bias's. So no expert's output need be kept, nor any activation, unless that
-    `is_rounded` by quantizing. Then it follows the inputs.
+    It takes the unweighted gradient of the activation, the routing weight and the inputs. It gives
+    the inputs' gradients, and then as asked the weighted activation, the routing weight's gradient
+    and the bias's. So no expert's output need be kept, nor any activation, unless that `is_rounded`
+    by quantizing. Then it is taken after the inputs.
     """
 
     def gradients(unweighted: Any, weight: Any, *rest: Any) -> tuple[Any, ...]:

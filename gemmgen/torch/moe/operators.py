@@ -31,7 +31,10 @@ _options_in = lru_cache(maxsize=256)(literal_eval)
 
 
 def result_of(layer: Layer, function: Sequence[str | None], keeps: bool) -> Tensor:
-    """The `function` has the arguments of `activation_of`. Dynamo traces this."""
+    """Calls the forward operator. Dynamo traces this.
+
+    The `function` has the arguments of `activation_of`.
+    """
     tensors, formats = apart(layer[:-1])
     options = *formats, layer.quantizes, *function, settings.now()
     return _forward(*tensors, ",".join([repr(x) for x in options]), keeps)[0]
@@ -49,7 +52,7 @@ def _parts(x: Any) -> tuple[Any, ...]:
 
 
 def joined(tensors: Sequence[Any], formats: Sequence[str | None], quantizes: bool) -> Layer:
-    """Undoes `apart`."""
+    """The Layer that `apart` took apart."""
     x, ids, weights, up, down, *terms = tensors[: len(Layer._fields) - 1]
     up = assembled(up, tensors[-4], tensors[-3], formats[0]) if formats[0] else up
     down = assembled(down, tensors[-2], tensors[-1], formats[1]) if formats[1] else down
@@ -57,7 +60,7 @@ def joined(tensors: Sequence[Any], formats: Sequence[str | None], quantizes: boo
 
 
 def _read(arguments: Sequence[Any]) -> tuple[Layer, Activation, str]:
-    """Undoes `result_of`. The last is the settings."""
+    """The layer, its activation and the settings' text, from what `result_of` gave an operator."""
     up_format, down_format, quantizes, *function, held = _options_in(arguments[_TENSOR_COUNT])
     layer = joined(arguments[:_TENSOR_COUNT], (up_format, down_format), quantizes)
     return layer, activation_of(*function), held
@@ -132,7 +135,7 @@ def _no_second_derivative(ctx: Any, *gradients: Any) -> None:
 
 
 def _flops(*arguments: Any, out_val: Any = None) -> Any:
-    """Dropped choices count too."""
+    """The FLOPs of the forward pass. Dropped choices count too."""
     x, ids, _, up, down, *_ = _read(arguments)[0]
     return 2 * ids.numel() * x.shape[1] * (up.shape[1] + down.shape[2])
 

@@ -20,7 +20,7 @@ from gemmgen.torch.warm.stand_ins import StandIn
 # With this many experts for each choice, few are chosen twice, so sorting would save few reads.
 _EXPERTS_FOR_A_CHOICE = 4
 ROUNDED, BLOCK = torch.float8_e4m3fn, 128
-"""What a layer that quantizes makes of each product's input: so many columns share a scale."""
+"""The type that a layer quantizes its products' inputs to, and how many columns share a scale."""
 
 
 class Layer(NamedTuple):
@@ -125,7 +125,7 @@ def _down(layer: Layer, routes: Routes, hidden: Any) -> Tensor:
 
 
 def _unsorted(layer: Layer, activation: Activation) -> Tensor:
-    """Each choice is a product of one row, with its expert's matrix taken."""
+    """The forward pass with no sort: each choice is one row, times its expert's taken matrix."""
     _, ids, weights, up, down, *_ = layer
     ids = as_an_index(ids, layer.groups)
 
@@ -150,7 +150,7 @@ def _as_single_rows(x: Tensor) -> Tensor:
 
 
 def _given(**options: Tensor | None) -> dict[str, Any]:
-    """Each option costs host time, even at its default."""
+    """The options that are not None. Each costs host time, even at its default."""
     return {name: x for name, x in options.items() if x is not None}
 
 

@@ -21,9 +21,12 @@ _ones: dict[tuple[torch.device, torch.dtype], Tensor] = {}
 
 
 class Routes(NamedTuple):
-    """int32 tensors. Each sorted row has the number of its choice in `order`, and of its token in
-    `owners`; `places` has each choice's row, and `ends` each expert's end. A dropped choice has the
-    place -1, and so have the rows past the last end their order and owner."""
+    """Where the sort has put each choice, as int32 tensors.
+
+    Each sorted row has the number of its choice in `order`, and of its token in `owners`; `places`
+    has each choice's row, and `ends` each expert's end. A dropped choice has the place -1, and the
+    rows past the last end have -1 as their order and owner.
+    """
 
     order: Tensor
     owners: Tensor
@@ -46,7 +49,7 @@ def _padded(count: int) -> int:
 
 
 def _check_ids(ids: Tensor, groups: int) -> None:
-    """Where the host can read them. A GPU drops any choice outside the experts."""
+    """Refuses wrong ids on the host. A GPU drops any choice outside the experts."""
     if ids.is_cpu and ids.numel():
         on_tensors(_check_range, ids, groups)
 
@@ -62,7 +65,7 @@ def _check_range(ids: Tensor, groups: int) -> None:
 
 
 def as_an_index(ids: Tensor, groups: int) -> Tensor:
-    """On the CPU, `take` refuses any entry for none but -1."""
+    """`ids` as an index for `take`, which on the CPU accepts only -1 for no expert."""
     _check_ids(ids, groups)
     if not ids.is_cpu:
         return ids
@@ -76,7 +79,7 @@ def _write_index(index: Tensor, ids: Tensor, groups: int) -> None:
 
 
 def sorted_choices(ids: Tensor, groups: int) -> tuple[Tensor, Routes]:
-    """The Routes of `ids`, which is (tokens, top), after the memory that holds them."""
+    """Sorts `ids`, which is (tokens, top). Returns the Routes' memory, and the Routes."""
     _check_ids(ids, groups)
     routes = Routes.within(memory := Routes.memory_for(ids, groups), ids)
     sizes = parse_dtype("ids", ids.dtype), ids.numel(), ids.shape[1], groups
@@ -96,7 +99,10 @@ def summed(rows: Tensor | Taken, like: Tensor) -> Tensor:
 
 
 def _one(like: Tensor) -> Tensor:
-    """One that is kept spares each call a launch. A graph's own may not have been filled yet."""
+    """A 1 x 1 tensor of ones, which is kept to spare each call a launch.
+
+    One that is made while a graph is captured has not been filled, so that is not kept.
+    """
     if (one := _ones.get(key := (like.device, like.dtype))) is None:
         if like.is_cuda and torch.cuda.is_current_stream_capturing():
             return like.new_ones(1, 1)
@@ -105,6 +111,7 @@ def _one(like: Tensor) -> Tensor:
 
 
 def route(ids: Tensor, groups: int) -> Routes:
+    """The Routes of `ids`, through an operator that compilers can record."""
     if groups > sorting.MOST_GROUPS:
         raise ArgumentError(f"there are {groups} experts; the limit is {sorting.MOST_GROUPS}")
     return Routes.within(_route(ids, groups), ids)
@@ -121,7 +128,7 @@ def combined(rows: Tensor, routes: Routes) -> Tensor:
 
 
 def _move(rows: Tensor, picks: Tensor, inverse: Tensor) -> Tensor:
-    """Each of the result's rows is the sum of its `picks`. The `inverse` ones give the gradient."""
+    """The sum of the picked rows for each row of `picks`. The `inverse` ones give the gradient."""
     return summed(Taken(rows.detach(), picks, 0), rows)
 
 

@@ -32,7 +32,7 @@ _MOST_KINDS, _MOST_VARIANTS, _MOST_SIZES, _MOST_BOUND = 1024, 16, 1024, 4096
 _MOST_RECORDINGS, _MOST_FAILURES = 96, 4
 
 _bound: dict[Values, Bound] = {}
-"""By script, stream and addresses."""
+"""The steps with their launches packed, by script, stream and addresses."""
 # A forked child has none of the threads that they would run on.
 os.register_at_fork(after_in_child=_bound.clear)
 _next_number = count(1).__next__
@@ -42,7 +42,10 @@ _count_function_modes, _is_profiled = torch_private.watchers()
 
 
 class _Known(NamedTuple):
-    """What leaves out the operands that are None, and the variants, the newest first."""
+    """What is kept for one key: a selector of the operands that are not None, and the variants.
+
+    The newest variant comes first.
+    """
 
     tensors: Selector
     variants: list["_Variant"]
@@ -81,7 +84,10 @@ class Routine:
     def learn(
         self, function: Function, key: Hashable, operands: Values, sizes: Geometry = ()
     ) -> None:
-        """Follows a call of the function that succeeded, and that no mode or transform saw."""
+        """Notes a call of the function, and writes a script once such calls repeat.
+
+        The call must have succeeded, unseen by any mode or transform.
+        """
         kinds = (current(), key, *map(type, operands), *map(len, sizes))
         places = [i for i, x in enumerate(operands) if x is not None]
         tensors = tuple([operands[i] for i in places])

@@ -36,7 +36,7 @@ _alignment = in_one_step(alignment_of)
 
 
 class View(NamedTuple):
-    """Of one of a script's tensors. Its offset counts elements."""
+    """A view of one of a script's tensors. Its offset counts elements."""
 
     tensor: int
     shape: Shape
@@ -51,7 +51,7 @@ class View(NamedTuple):
 
 
 class Launch(NamedTuple):
-    """Each of the `addresses` is a field's name, and then an Address."""
+    """A kernel's launch. Each of the `addresses` is a field's name, and then an Address."""
 
     prepared: Prepared
     addresses: tuple[tuple[str, int, int], ...]
@@ -68,7 +68,9 @@ class Step(NamedTuple):
 
 
 class Script(NamedTuple):
-    """Its tensors are those that it is given, and then those that are `made`.
+    """What one call of a function allocates, launches and returns.
+
+    Its tensors are those that it is given, and then those that are `made`.
 
     Its launches follow one another, so they share one workspace. `results` picks what it returns
     from its tensors and then its `others`.
@@ -115,7 +117,9 @@ class Writer:
         self._kept: set[int] = set()
 
     def script(self, function: Callable[..., tuple[Any, ...]], *geometry: Shape) -> Script:
-        """`geometry` has the tensors' shapes, then their strides, and then any other sizes.
+        """Runs the function on stand-ins, and returns what it did.
+
+        `geometry` has the tensors' shapes, then their strides, and then any other sizes.
 
         The function takes the tensors and those sizes. Its results are new tensors or plain data.
         """
@@ -152,7 +156,7 @@ class Writer:
     def _note_call(
         self, resolve: Callable[..., tuple[Call, Prepared]], given: Any, options: Mapping[str, Any]
     ) -> Any:
-        """The plain calls' own code checks it, and chooses its kernel."""
+        """Notes a plain call, which the plain calls' own code checks and gives its kernel."""
         stand_ins: dict[Placeholder, StandIn] = {}
 
         def placeholder(x: StandIn | Tensor) -> Placeholder:
@@ -192,7 +196,7 @@ class Writer:
         )
 
     def _constant(self, x: Tensor) -> StandIn:
-        """A real tensor is one that gemmgen keeps for good."""
+        """The stand-in for a real tensor, which must be one that gemmgen keeps for good."""
         self._kept.add(len(self._alignments))
         rest = tuple(x.shape), x.stride(), alignment_of(x.data_ptr())
         return self._added(lambda shape, strides: x, x.dtype, *rest)
@@ -208,7 +212,7 @@ class Writer:
         return x.address.tensor >= len(self._types) and x.address.tensor not in self._kept
 
     def _returned(self, x: StandIn) -> int:
-        """Its place. It is made as it is returned, and so needs no view."""
+        """A result's place among the tensors. It is made in its final shape, to need no view."""
         if not (x.is_whole and self._is_new(x)):
             raise Unscripted
         at = x.address.tensor - len(self._types)

@@ -110,7 +110,7 @@ class StandIn:
         return copy
 
     def __getitem__(self, index: Any) -> StandIn:
-        """By None, an ellipsis, and slices with no step that lie within their axes."""
+        """Indexes by None, an ellipsis, and slices with no step that lie within their axes."""
         parts = [*index] if type(index) is tuple else [index]
         at = next((i for i, x in enumerate(parts) if x is ...), len(parts))
         parts[at : at + 1] = [slice(None)] * (self.dim() - sum(type(x) is slice for x in parts))
@@ -144,7 +144,7 @@ class StandIn:
         return StandIn(self.owner, self.dtype, address, shape, strides, is_whole and self.is_whole)
 
     def _completed(self, shape: Shape) -> Shape:
-        """With the size that a -1 stands for."""
+        """The shape, with the size that a -1 stands for."""
         is_open = [type(x) is int and x == -1 for x in shape]
         known = prod(x for x, y in zip(shape, is_open, strict=True) if not y)
         each = zip(shape, is_open, strict=True)
@@ -155,7 +155,10 @@ class StandIn:
         return shape
 
     def _strides_for(self, shape: Shape) -> list[int] | None:
-        """None unless each new axis lies within a run of old ones that one stride steps through."""
+        """The strides of a view of that shape, or None if there is no such view.
+
+        Each new axis must lie within a run of old ones that one stride steps through.
+        """
         runs: list[tuple[int, int]] = []
         for size, stride in zip(self.shape, self._strides, strict=True):
             if size != 1:
@@ -172,5 +175,5 @@ class StandIn:
 
 
 def _sizes(given: tuple[Any, ...]) -> Shape:
-    """A tensor's methods take them one by one, or as a tuple."""
+    """The sizes that a tensor's method was given, one by one or as a tuple."""
     return tuple(given[0]) if len(given) == 1 and isinstance(given[0], tuple) else given
