@@ -11,7 +11,7 @@ from gemmgen.model.bounds import Bound, own
 from gemmgen.model.errors import ArgumentError
 from gemmgen.model.terms import Size, Term, fact, is_at_most, select
 from gemmgen.passes import index_ranges
-from gemmgen.passes.index_ranges import Linear
+from gemmgen.passes.index_ranges import LARGEST_FACT, Linear
 from gemmgen.passes.tile_program import Index
 from gemmgen.passes.traversal import find, producer, walk
 from gemmgen.passes.views import (
@@ -27,8 +27,6 @@ from gemmgen.passes.widenings import PRODUCTS
 
 _STORES = "iree_codegen.store_to_buffer", gemm.StoreReduced.NAME, gemm.StoreBlocks.NAME
 _ONE = Linear(1)
-_LARGEST_SCALAR = 2**40
-"""So that no bound overflows, in C or in a kernel."""
 _LEAST_VALUES: dict[Size, int] = {
     **dict.fromkeys(map(fact, (fields.COUNT, "m", "n", own("m"), own("n"))), 1),
     **dict.fromkeys(map(fact, ("k", own("k"), own("problem"), own("start"))), 0),
@@ -180,7 +178,7 @@ class _Survey:
             return index_ranges.unknown(argument)
         scalar = Linear.exactly(fact(gemm.operand_of(argument).name))
         for sign in (1, -1):
-            self._need(operand, Linear(_LARGEST_SCALAR) - scalar * sign)
+            self._need(operand, Linear(LARGEST_FACT) - scalar * sign)
         return scalar
 
     def _need_equal(self, operand: str, size: Linear, other: Linear) -> None:

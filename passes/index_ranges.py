@@ -4,13 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import prod
 from typing import NamedTuple
 
 from iree.compiler import ir
 
-from gemmgen.model.terms import Size, divided_up, equal, is_at_most, least, most, select
+from gemmgen.model.terms import (
+    Size,
+    divided_up,
+    equal,
+    evaluate,
+    facts_in,
+    is_at_most,
+    least,
+    most,
+    select,
+)
 
+LARGEST_FACT = 2**40
+"""No size is larger, and `bounds.py` holds scalars to it, so that their sums do not overflow."""
 _HUGE = 2**62
+_RANGES = {"i1": (0, 1), "i32": (-(2**31), 2**31 - 1)}
+_MAY_WRAP = "addi", "subi", "muli", "shli", "trunci", "index_cast", "index_castui"
 
 
 class Atom(NamedTuple):
@@ -72,14 +87,44 @@ class Linear:
 
 
 def unknown(value: ir.Value) -> Linear:
-    is_condition = str(value.type) == "i1"
-    return Linear.between(*((0, 1) if is_condition else (-_HUGE, _HUGE)), value)
+    return Linear.between(*_range_of(value), value)
 
 
 def result_of(
     value: ir.Value, operand: Callable[[ir.Value], Linear], need: Callable[[Linear], None]
 ) -> Linear:
     """An op's result as a Linear. It calls `need` with all that it assumes to be 0 or more."""
+    result, (lowest, highest) = _unwrapped(value, operand, need), _range_of(value)
+    may_wrap = value.owner.operation.name.removeprefix("arith.") in _MAY_WRAP
+    if not may_wrap or max(_magnitude(result.low), _magnitude(result.high)) <= highest:
+        return result
+    # One that may wrap at even the smallest sizes is of use only if a later op clamps it.
+    ends = (evaluate(x, dict.fromkeys(facts_in(x), 1)) for x in (result.low, result.high))
+    if not all(lowest <= x <= highest for x in ends):
+        return unknown(value)
+    need(result - Linear(lowest))
+    need(Linear(highest) - result)
+    return result
+
+
+def _range_of(value: ir.Value) -> tuple[int, int]:
+    return _RANGES.get(str(value.type), (-_HUGE, _HUGE))
+
+
+def _magnitude(size: Size | str) -> int:
+    """A bound on a size's absolute value, at any call."""
+    if isinstance(size, int | str):
+        return abs(size) if isinstance(size, int) else LARGEST_FACT
+    each = list(map(_magnitude, size.operands))
+    if size.function == "*":
+        return prod(each)
+    return sum(each) if size.function in ("+", "-") else max(each)
+
+
+def _unwrapped(
+    value: ir.Value, operand: Callable[[ir.Value], Linear], need: Callable[[Linear], None]
+) -> Linear:
+    """An op's result, were its type wide enough for any."""
     op = value.owner.operation
     name, types = op.name.removeprefix("arith."), {str(x.type) for x in (value, *op.operands)}
     if not types <= {"index", "i64", "i32", "i1"} and name not in ("cmpi", "extsi"):

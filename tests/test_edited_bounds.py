@@ -188,3 +188,41 @@ def test_an_offset_that_cannot_be_foreseen_must_be_clamped(host):
     host.check(
         plan.with_ir(times_own_rows(plan.ir(), "%clamped", any_row))(a, b), 30 * a @ a[12:].T
     )
+
+
+@pytest.mark.parametrize(
+    ("wrapping", "extra"),
+    [
+        ("%x = arith.trunci %extra : i64 to i32", 2**32 - 8),
+        ("%y = arith.trunci %extra : i64 to i32\n%x = arith.addi %y, %y : i32", 2**31 - 4),
+        ("%x = arith.muli %extra, %extra : i64", 2**32 - 1),
+    ],
+)
+def test_an_offset_that_wraps_to_below_zero_is_refused(host, wrapping, extra):
+    a, b = host.input(host.integers(20, 16)), np.ones((16, 8), np.float32)
+    plan = gemmgen.plan(gemmgen.gemm, a, b, epilogue=lambda x, _: x, extras=(0,))
+    first = f"""{wrapping}
+        %row = arith.index_cast %x : {wrapping[-3:]} to index
+        %last = arith.subi %m, %n : index
+        %first = arith.minsi %row, %last : index"""
+    edited = plan.with_ir(times_own_rows(plan.ir(), "%first", first))
+    host.check(edited(a, b), a @ a[:8].T)
+    with refused(f"a: .* extra is {extra}"):
+        edited(a, b, extras=(extra,))
+
+
+def test_an_unforeseen_offset_must_be_clamped_after_it_may_wrap(host):
+    a, b = host.input(host.integers(20, 16)), np.ones((16, 8), np.float32)
+    plan = gemmgen.plan(gemmgen.gemm, a, b, alpha=3.0)
+    first = """%any = arith.fptosi %alpha : f32 to i32
+        %top = arith.constant 0 : i32
+        %last = arith.constant 12 : i32
+        %below = arith.maxsi %any, %top : i32
+        %twice = arith.addi %below, %below : i32
+        %above = arith.minsi %twice, %last : i32
+        %clamped = arith.maxsi %above, %top : i32
+        %first = arith.index_cast {} : i32 to index"""
+    with refused("a: clamp"):
+        plan.with_ir(times_own_rows(plan.ir(), "%first", first.format("%above")))
+    edited = plan.with_ir(times_own_rows(plan.ir(), "%first", first.format("%clamped")))
+    host.check(edited(a, b), 3 * a @ a[6:14].T)
