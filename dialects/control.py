@@ -43,18 +43,11 @@ def repeat_while(condition: Callable[[], Int]) -> Iterator[None]:
         yield
 
 
-def enclosing_blocks() -> Iterator[ir.Block]:
-    """The block being built, then each that holds it, out to its function's."""
+def at_function_entry() -> ir.InsertionPoint:
     block = ir.InsertionPoint.current.block
-    yield block
     while block.owner.operation.name not in ("func.func", "llvm.func"):
         block = block.owner.operation.block
-        yield block
-
-
-def at_function_entry() -> ir.InsertionPoint:
-    *_, entry = enclosing_blocks()
-    return ir.InsertionPoint.at_block_begin(entry)
+    return ir.InsertionPoint.at_block_begin(block)
 
 
 def on_stack(type_: ir.Type, count: int = 1, alignment: int | None = None) -> Pointer:

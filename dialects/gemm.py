@@ -23,12 +23,11 @@ def argument_type(operand: Operand) -> ir.Type:
     if operand.storage == "number":
         return types.element(operand.dtype)
     view = _view_type(operand, operand.axes)
-    kind = (
-        "table"
-        if operand.storage == "table"
-        else "runs" * bool(operand.picked and not operand.taken)
-    )
-    return ir.OpaqueType.get("gemm", f"{kind}<{view}>") if kind else view
+    if operand.storage == "table":
+        return ir.OpaqueType.get("gemm", f"table<{view}>")
+    if operand.picked and not operand.taken:
+        return ir.OpaqueType.get("gemm", f"runs<{view}>")
+    return view
 
 
 def argument_attributes(operand: Operand) -> ir.DictAttr:
@@ -43,8 +42,8 @@ def operand_of(argument: ir.Value) -> Operand:
     pick = Pick.giving(argument)
     argument = ir.BlockArgument(pick.source if pick else argument)
     attributes = argument.owner.owner.attributes["arg_attrs"][argument.arg_number]
-    name = attributes["gemm.name"].value
-    axes = attributes["gemm.axes"].value if "gemm.axes" in attributes else ""
+    labels = (f"gemm.{x}" for x in ("name", "axes", "picked", "taken", "reduced", "block"))
+    name, axes, picked, taken, reduced, sides = (_text(attributes, x) for x in labels)
     type_ = argument.type
     is_table = isinstance(type_, ir.OpaqueType) and type_.data.startswith("table")
     if isinstance(type_, ir.OpaqueType):
@@ -56,13 +55,15 @@ def operand_of(argument: ir.Value) -> Operand:
     unit_axis = axes[strides.index(1)] if 1 in strides else ""
     gate = attributes["gemm.gate"].value if "gemm.gate" in attributes else None
     storage: Storage = "table" if is_table else "array"
-    labels = (f"gemm.{x}" for x in ("picked", "taken", "reduced", "block"))
-    picked, taken, reduced, sides = (attributes[x].value if x in attributes else "" for x in labels)
     rest = gate, picked, taken, reduced, tuple(map(int, sides.split("x") if sides else ()))
     return Operand(name, types.dtype_of(type_), storage, axes, unit_axis, *rest)
 
 
-def gathered_type(operand: Operand) -> ir.Type:
+def _text(attributes: ir.DictAttr | ir.OpAttributeMap, name: str) -> str:
+    return str(attributes[name].value) if name in attributes else ""
+
+
+def _gathered_type(operand: Operand) -> ir.Type:
     return _view_type(operand, operand.axes.removeprefix(operand.batch_axes))
 
 
@@ -146,13 +147,13 @@ class Gather:
             attributes["uniform"] = ir.UnitAttr.get()
         if offsets is not None and operand_of(offsets).name == "counts":
             attributes["counted"] = ir.UnitAttr.get()
-        results = [gathered_type(operand_of(source)) for source in sources]
+        results = [_gathered_type(operand_of(source)) for source in sources]
         operands = [problem, *([] if offsets is None else [offsets]), *sources]
         return list(ir.Operation.create(Gather.NAME, results, operands, attributes).results)
 
     @property
     def split(self) -> str:
-        return str(self.op.attributes["split"].value) if "split" in self.op.attributes else ""
+        return _text(self.op.attributes, "split")
 
     @property
     def uniform(self) -> bool:
@@ -160,7 +161,7 @@ class Gather:
 
     @property
     def joined(self) -> str:
-        return str(self.op.attributes["joined"].value) if "joined" in self.op.attributes else ""
+        return _text(self.op.attributes, "joined")
 
     @property
     def has_ends(self) -> bool:

@@ -142,6 +142,12 @@ def i32(number: Int | int) -> ir.Value:
     return Int.of(number, 32).value
 
 
+def opaque(value: ir.Value, register: str) -> ir.Value:
+    """The same value, from which LLVM can compute nothing ahead of this point. `register` is its
+    class, as inline assembly's constraints name it."""
+    return llvm.inline_asm(value.type, [value], "", f"={register},0", has_side_effects=True)
+
+
 class Pointer:
     """An address. Offsets count bytes, and accesses assume no alignment that is not stated."""
 

@@ -75,7 +75,7 @@ def inexact_quotients(module: ir.Module) -> list[ir.Operation]:
     return [op for op in find(module.operation, "arith.divf") if is_inexact(op.operands[1])]
 
 
-def convert_fp8(
+def convert_narrow_floats(
     module: ir.Module,
     widen: Callable[[Number, DType, ir.Type], Number] = fp8.widen,
     narrow: Callable[[Number, DType], Number] = fp8.narrow,

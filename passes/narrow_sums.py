@@ -4,7 +4,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith
 
 from gemmgen.dialects import types
-from gemmgen.passes.traversal import find, producer
+from gemmgen.passes.traversal import find, producer, unmasked
 
 
 def narrow_sums(module: ir.Module) -> None:
@@ -13,8 +13,7 @@ def narrow_sums(module: ir.Module) -> None:
         starts: dict[ir.Type, ir.Value] = {}
         body = k_loop.regions[0].blocks[0]
         for number, step in enumerate(body.operations[-1].operands):
-            mask = producer(step, "vector.mask")
-            contract = mask.regions[0].blocks[0].operations[0] if mask else step.owner
+            contract = unmasked(step)
             if [str(types.scalar_of(x.type)) for x in contract.operands] == ["i8", "i8", "i64"]:
                 _narrow(k_loop, number, [body.arguments[1 + number], contract.result, step], starts)
 

@@ -159,10 +159,8 @@ def _rounded_to_odd(conversion: str, x: Number) -> Number:
 
 def _divided(name: str, x: Number, y: Number) -> Number:
     """Lanes past an output's edge hold anything, so a divisor that would trap becomes 1."""
-    if not producer(y.value, "arith.constant") or y.value.owner.attributes["value"].value in (
-        0,
-        -1,
-    ):
+    constant = producer(y.value, "arith.constant")
+    if not constant or constant.attributes["value"].value in (0, -1):
         traps = y.equals(0)
         if name.endswith("si"):
             traps |= y.equals(-1) & x.equals(-x)

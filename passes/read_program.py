@@ -24,7 +24,7 @@ from gemmgen.passes.tile_program import (
     Write,
     leaves_of,
 )
-from gemmgen.passes.traversal import find, is_inside, producer, run_passes
+from gemmgen.passes.traversal import find, is_inside, producer, run_passes, unmasked
 from gemmgen.passes.views import (
     LOADS,
     folded_slice,
@@ -33,6 +33,7 @@ from gemmgen.passes.views import (
     mixed_indices,
     operand_behind,
     slice_of,
+    unsliced,
     viewed_memref,
     whole_memref,
 )
@@ -83,8 +84,7 @@ class _Reader:
         return replace(program, reductions=reductions, scales=scales)
 
     def _product(self, sums: ir.Value, initial: ir.Value) -> Product:
-        mask = producer(sums, "vector.mask")
-        contract = mask.regions[0].blocks[0].operations[0].operation if mask else sums.owner
+        contract = unmasked(sums)
         if contract.name != "vector.contract":
             raise ArgumentError(f"cannot lower a product made of {contract.name}")
         *factor_maps, sums_map = (_positions(x) for x in contract.attributes["indexing_maps"])
@@ -164,14 +164,12 @@ class _Reader:
         read = producer(value, _READ)
         if read is None:
             raise ArgumentError("a product's factors must be operands, or slices of them")
-        tensor, slices = read.operands[0], list[ir.Operation]()
+        tensor, slices = unsliced(read.operands[0])
         positions = _positions(read.attributes["permutation_map"])
-        axes = "".join(vector_axes[positions.index(x)] for x in range(tensor.type.rank))
-        while piece := producer(tensor, "tensor.extract_slice"):
-            tensor = piece.operands[0]
-            if tensor.type.rank != len(axes):
-                raise ArgumentError("a tensor.extract_slice must keep its source's rank")
-            slices.insert(0, piece)
+        rank = read.operands[0].type.rank
+        axes = "".join(vector_axes[positions.index(x)] for x in range(rank))
+        if tensor.type.rank != rank:
+            raise ArgumentError("a tensor.extract_slice must keep its source's rank")
         if not producer(tensor, *LOADS):
             raise ArgumentError("the IR reads a tensor that is not loaded from an operand")
         memref = viewed_memref(tensor)

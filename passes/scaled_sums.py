@@ -28,9 +28,8 @@ def plain_scale(factor: Access) -> Expression | None:
     """What multiplies all the rest of a widening, if its last step is such a product."""
     assert factor.widening
     value = factor.widening.value
-    value = (
-        value.inputs[0] if _is(value, "arith.truncf") and isinstance(value, Elementwise) else value
-    )
+    if isinstance(value, Elementwise) and _is(value, "arith.truncf"):
+        value = value.inputs[0]
     inputs = value.inputs if isinstance(value, Elementwise) and _is(value, "arith.mulf") else ()
     return next((x for x in reversed(inputs) if factor.widening.codes not in leaves_of(x)), None)
 

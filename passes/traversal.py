@@ -30,6 +30,12 @@ def producer(value: ir.Value, *names: str) -> ir.Operation | None:
     return owner.operation
 
 
+def unmasked(value: ir.Value) -> ir.Operation:
+    """The op that computes a value, inside its `vector.mask` if it has one."""
+    mask = producer(value, "vector.mask")
+    return (mask.regions[0].blocks[0].operations[0] if mask else value.owner).operation
+
+
 def is_inside(op: ir.Operation, ancestor: ir.Operation) -> bool:
     parent = op.parent
     return parent is not None and (parent == ancestor or is_inside(parent, ancestor))

@@ -41,6 +41,14 @@ def viewed_memref(value: ir.Value) -> ir.Value:
     return load.operands[0] if load else value
 
 
+def unsliced(value: ir.Value) -> tuple[ir.Value, list[ir.Operation]]:
+    """The tensor that a value is cut from, and the slices in the order that they are taken."""
+    slices: list[ir.Operation] = []
+    while piece := producer(value, "tensor.extract_slice"):
+        value, slices = piece.operands[0], [piece, *slices]
+    return value, slices
+
+
 def slice_of(op: ir.Operation) -> Slice:
     view = op.opview
     if len(view.strides):

@@ -1,9 +1,9 @@
 """Finds the generics that widen a product's factors, and moves them into its loop over k."""
 
 from iree.compiler import ir
-from iree.compiler.dialects import tensor
 
 from gemmgen.passes.traversal import find, producer
+from gemmgen.passes.views import unsliced
 
 PRODUCTS = ("linalg.matmul", "linalg.batch_matmul")
 
@@ -13,7 +13,7 @@ def widenings(root: ir.Operation) -> dict[ir.Operation, int]:
     found = {}
     for product in find(root, *PRODUCTS):
         for side in range(2):
-            if generic := producer(_unsliced(product.operands[side])[0], "linalg.generic"):
+            if generic := producer(unsliced(product.operands[side])[0], "linalg.generic"):
                 found[generic] = side
     return found
 
@@ -28,7 +28,7 @@ def fuse_widenings(root: ir.Operation) -> None:
     wholes = widenings(root)
     for product in find(root, *PRODUCTS):
         for side in range(2):
-            whole, slices = _unsliced(product.operands[side])
+            whole, slices = unsliced(product.operands[side])
             if not (generic := producer(whole, "linalg.generic")):
                 continue
             with ir.InsertionPoint(product):
@@ -41,14 +41,6 @@ def fuse_widenings(root: ir.Operation) -> None:
     for generic in wholes:
         # Only its sizes are still used.
         generic.result.replace_all_uses_with(generic.operands[len(generic.operands) - 1])
-
-
-def _unsliced(value: ir.Value) -> tuple[ir.Value, list[ir.Operation]]:
-    """The tensor that a value is cut from, and the slices in the order that they are taken."""
-    slices: list[ir.Operation] = []
-    while piece := producer(value, tensor.ExtractSliceOp.OPERATION_NAME):
-        value, slices = piece.operands[0], [piece, *slices]
-    return value, slices
 
 
 def _sliced(value: ir.Value, slices: list[ir.Operation]) -> ir.Value:

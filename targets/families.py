@@ -48,7 +48,7 @@ FAMILIES: dict[type[Config], Family] = {
         lambda chip: isinstance(chip, CpuChip),
         tiny_cpu,
         "heuristics.tiny_cpu",
-        "cpu.workers:claim_problems",
+        "cpu.tiny.workers:claim_problems",
         joins=True,
         unrolls_k=True,
         exact_axes=tiny_cpu.exact_axes,
@@ -57,7 +57,7 @@ FAMILIES: dict[type[Config], Family] = {
         lambda chip: isinstance(chip, CpuChip),
         small_cpu,
         "heuristics.small_cpu",
-        "cpu.workers:claim_small_problems",
+        "cpu.small.workers:claim_problems",
     ),
     configs.CpuConfig: Family(
         lambda chip: isinstance(chip, CpuChip),

@@ -54,11 +54,9 @@ def _multiply_each(spec: Spec, arguments: Values) -> None:
     offsets = arguments.get(spec.cutter)
     gathered = [x for x in arguments if spec[x].storage != "number" and x != spec.cutter]
     joined = "segments" if spec.has_segments else "axes" if spec.summed_axes else ""
-    counted = "d" if joined else "a"
+    counted = spec.cutter if spec.split or spec.has_segments else "d" if joined else "a"
     with ir.Location.name("count"):
-        count = gemm.Count.build(
-            arguments[spec.cutter if spec.split or spec.has_segments else counted]
-        )
+        count = gemm.Count.build(arguments[counted])
     problems = scf.ForallOp([0], [count], [1])
     (problem,) = problems.induction_variables
     problem.set_location(ir.Location.name("problem"))
@@ -137,10 +135,8 @@ def _multiply(spec: Spec, views: Values, starts: Values) -> None:
 
 
 def _reduced(result: ir.Value, reduction: Reduction, sizes: Values) -> ir.Value:
-    scalar, kept = (
-        result.type.element_type,
-        [y for x, y in sizes.items() if x not in reduction.axis],
-    )
+    scalar = result.type.element_type
+    kept = [size for axis, size in sizes.items() if axis not in reduction.axis]
     least = -inf if isinstance(scalar, ir.FloatType) else -(2 ** (scalar.width - 1))
     with ir.Location.name(reduction.function):
         nothing = Number.constant(least if reduction.function == "max" else 0, scalar)

@@ -1,1 +1,1 @@
-"""The cpu family: packed register tiles, run on IREE's threads."""
+"""The CPU's backend, and the cpu family: register tiles over packed factors."""

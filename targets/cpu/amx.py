@@ -15,24 +15,22 @@ from gemmgen.targets.cpu.geometry import CACHE_LINE, Blocking
 from gemmgen.targets.cpu.register_tile import Step
 from gemmgen.targets.parts.epilogue import Fragment
 
-_DOWN, _ACROSS, _REGISTERS = 4, 6, 8
+_REGISTERS = 8
+_DOWN, _ACROSS = 4, 6  # Each factor's first register. Those before hold the sums.
 _ROW_BYTES = 64
 
 
 @contextmanager
 def configured_tiles() -> Iterator[None]:
     """All are as large as they can be. Once released, they cost a context switch nothing."""
-    palette, widths, heights = (
-        [1] + [0] * 15,
-        [_ROW_BYTES, 0] * _REGISTERS,
-        [TILE_SIDE] * _REGISTERS,
-    )
+    palette = [1] + [0] * 15
+    widths, heights = [_ROW_BYTES, 0] * _REGISTERS, [TILE_SIDE] * _REGISTERS
     layout = palette + widths + [0] * 16 + heights + [0] * 8
     memory = on_stack(types.integer(8), len(layout), CACHE_LINE)
     memory.store(vectors.from_lanes([Int.of(x, 8).value for x in layout]))
-    instruction("llvm.x86.ldtilecfg", [], memory.value)
+    _instruction("llvm.x86.ldtilecfg", [], memory.value)
     yield
-    instruction("llvm.x86.tilerelease", [])
+    _instruction("llvm.x86.tilerelease", [])
 
 
 class AmxTile:
@@ -50,10 +48,8 @@ class AmxTile:
         self._move_sums("llvm.x86.tileloadd64", earlier)
         with loop(0, depth.divided_up(blocking.turn_depth)) as turn:
             take_turn()
-            downs, acrosses = (
-                rows.starts[0] + turn * rows.step_bytes,
-                panel + turn * TILE_SIDE * pitch,
-            )
+            downs = rows.starts[0] + turn * rows.step_bytes
+            acrosses = panel + turn * TILE_SIDE * pitch
             # A load must wait for its register's last use, so L2's latency would show.
             ahead = iter(range(TILE_SIDE * pitch, 2 * TILE_SIDE * pitch, CACHE_LINE))
             for row, column in product(self._rows, self._columns):
@@ -65,7 +61,7 @@ class AmxTile:
                     start = acrosses + column * _ROW_BYTES
                     _move("llvm.x86.tileloaddt164", _ACROSS + column, start, pitch)
                 registers = row * blocking.vectors + column, _DOWN + row, _ACROSS + column
-                instruction(blocking.atom.intrinsic, list(registers))
+                _instruction(blocking.atom.intrinsic, list(registers))
                 for offset in islice(ahead, TILE_SIDE // len(self._rows)):
                     (acrosses + offset).prefetch(level=1)
 
@@ -82,9 +78,9 @@ class AmxTile:
             _move(name, row * self._blocking.vectors + column, place, pitch)
 
 
-def instruction(name: str, registers: list[int], *operands: ir.Value) -> None:
+def _instruction(name: str, registers: list[int], *operands: ir.Value) -> None:
     llvm.call_intrinsic(None, name, [*(Int.of(x, 8).value for x in registers), *operands], [], [])
 
 
 def _move(name: str, register: int, start: Pointer, pitch: int) -> None:
-    instruction(name, [register], start.value, Int.of(pitch).value)
+    _instruction(name, [register], start.value, Int.of(pitch).value)

@@ -15,12 +15,12 @@ from gemmgen.model.config import Config
 from gemmgen.model.forms import Form, Standalone
 from gemmgen.model.kernel import Field, Interface, Launch
 from gemmgen.model.sorting import Sorting
-from gemmgen.passes.legalize import convert_fp8, expand_elementary, use_intrinsics
+from gemmgen.passes.legalize import convert_narrow_floats, expand_elementary, use_intrinsics
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.passes.traversal import find, run_passes
 from gemmgen.passes.unrounded import unrounded
 from gemmgen.targets.chip import CpuChip
-from gemmgen.targets.cpu import claims, shells, workers
+from gemmgen.targets.cpu import claims, shells
 from gemmgen.targets.cpu.amx import configured_tiles
 from gemmgen.targets.cpu.launcher import Launcher, without_stand_ins
 from gemmgen.targets.cpu.reducing import tile_partials
@@ -64,7 +64,7 @@ class CpuBackend:
         with self._kernel() as (module, arguments):
             first, memory = Int.of(0, 32), arguments.pointer(fields.WORKSPACE)
             block = Block(
-                workers.Solo(), first, 1, first, Int.of(1), memory, lambda: None, lambda: None
+                claims.Solo(), first, 1, first, Int.of(1), memory, lambda: None, lambda: None
             )
             Sorter(kind, arguments, block).sort()
         return Lowered(module, Interface((Launch("run"),), tuple(arguments.layout)))
@@ -78,7 +78,7 @@ class CpuBackend:
         body = function.regions[0].blocks[0]
         with ir.InsertionPoint.at_block_terminator(body), _keeping_subnormals(self.chip):
             yield module, shell.arguments(function, list[Field]())
-        convert_fp8(module)
+        convert_narrow_floats(module)
         expand_elementary(module)
         use_intrinsics(module)
         run_passes(module, "cse")

@@ -13,6 +13,26 @@ from gemmgen.targets.cpu.shells import given_worker
 from gemmgen.targets.parts.scope import Scope
 
 
+class Solo:
+    """The crew of a CPU's walker: one thread."""
+
+    size = 1
+
+    def lane(self) -> Int:
+        return Int.of(0, 32)
+
+    def fetch(self, value: Int, lane: Int | int) -> Int:
+        return value
+
+    broadcast = fetch
+
+    def variable(self, initial: Int | int, bits: int = 64) -> IntVariable:
+        return IntVariable(initial, bits)
+
+    def tally(self, condition: Int) -> Int:
+        return condition.select(1, 0)
+
+
 def own_number(scope: Scope) -> Int:
     number = IntVariable(given_worker())
     with when(number.get() < 0):

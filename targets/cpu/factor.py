@@ -67,9 +67,8 @@ class Factor:
         if axis == self.unit_axis:
             whole = self.stored.load(self.stored.at(corner), count, inside)
             whole = self.stored.masked(corner, whole)
-            values = vectors.separate(whole, self.stored.dtype.parts)[
-                self.access.part * bool(self.access.whole)
-            ]
+            part = self.access.part if self.access.whole else 0
+            values = vectors.separate(whole, self.stored.dtype.parts)[part]
             return vectors.widen(values, self.view.dtype, scalar)
         view, last = self.view, self.sizes[axis] - 1
         places = [corner | {axis: (corner[axis] + i).at_most(last)} for i in range(count)]

@@ -48,10 +48,8 @@ class Lookahead:
             view, inner = step.window(access), access.unit_axis
             (outer,) = set(access.axes) - {inner, "p"}
             rows = sizes[outer] if "k" in access.axes else (left <= depth).select(sizes[outer], 0)
-            pitch, size = (
-                Int.of(view.strides[outer]),
-                (sizes[inner] * view.dtype.bits).divided_up(8),
-            )
+            pitch = Int.of(view.strides[outer])
+            size = (sizes[inner] * view.dtype.bits).divided_up(8)
             is_dense = pitch.equals(size)
             rows, size = is_dense.select(rows.at_most(1), rows), is_dense.select(rows * size, size)
             self._describe(number, [view.at({inner: Int.of(0)}).address(), pitch, rows, size])

@@ -44,7 +44,7 @@ def each_code(chip: CpuChip, table: ir.Value, words: Number, is_short: bool) -> 
 
 
 def _shuffled_bytes(chip: CpuChip, plane: ir.Value, indices: ir.Value) -> ir.Value:
-    name = "llvm.x86.avx2.pshuf.b" if chip.triple.startswith("x86") else "llvm.aarch64.neon.tbl1"
+    name = "llvm.x86.avx2.pshuf.b" if chip.architecture == "x86_64" else "llvm.aarch64.neon.tbl1"
     copies = chip.vector_bytes // _BYTES_SHUFFLED_TOGETHER
     return _call(name, vectors.concatenate([plane] * copies), indices)
 

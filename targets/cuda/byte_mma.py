@@ -3,20 +3,18 @@
 from collections.abc import Mapping, Sequence
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, llvm, vector
+from iree.compiler.dialects import arith, vector
 
 from gemmgen.dialects import types, vectors
-from gemmgen.dialects.values import Int, Pointer, i32
+from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.dtypes import DType
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.cuda.fp8 import NAMES
 from gemmgen.targets.cuda.mma import HalfMma, load_atoms, load_matrices, matrix_row, multiply
+from gemmgen.targets.cuda.prmt import EVEN_BYTES, ODD_BYTES, OTHER_WORD_FIRST, permuted
 from gemmgen.targets.gpu.hardware import Atom, Lane, Read, Registers
 from gemmgen.targets.gpu.panel import Panel
-
-# prmt's choice of bytes from two words: the even ones, or the odd ones.
-_EVEN, _ODD, _OTHER_WORD_FIRST = 0x6420, 0x7531, 0x4444
 
 
 class ByteMma(Atom):
@@ -86,15 +84,14 @@ class ByteMma(Atom):
     @staticmethod
     def _sorted(words: Sequence[ir.Value], is_down: bool, lane: Int) -> list[ir.Value]:
         """The bytes of four transposed matrices, with one position's in each word."""
-        swap = lane % 4 // 2 * _OTHER_WORD_FIRST
+        swap = lane % 4 // 2 * OTHER_WORD_FIRST
 
         def picked(first: int, choice: int) -> ir.Value:
-            operands = [*words[first : first + 2], i32(swap ^ choice)]
-            return llvm.call_intrinsic(types.integer(32), "llvm.nvvm.prmt", operands, [], [])
+            return permuted(Int(words[first]), Int(words[first + 1]), swap ^ choice).value
 
         if is_down:
-            return [picked(first, choice) for first in (0, 2) for choice in (_EVEN, _ODD)]
-        return [picked(first, choice) for choice in (_EVEN, _ODD) for first in (0, 2)]
+            return [picked(first, choice) for first in (0, 2) for choice in (EVEN_BYTES, ODD_BYTES)]
+        return [picked(first, choice) for choice in (EVEN_BYTES, ODD_BYTES) for first in (0, 2)]
 
     @staticmethod
     def _widened(words: Sequence[ir.Value], dtype: DType, is_down: bool) -> Registers:

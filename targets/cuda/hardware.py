@@ -1,4 +1,4 @@
-"""NVIDIA's side of the staged and tiny families."""
+"""NVIDIA's side of `gpu/hardware.py`."""
 
 from iree.compiler import ir
 from iree.compiler.dialects import nvvm

@@ -19,9 +19,9 @@ def legalize(module: ir.Module, chip: CudaChip) -> None:
     widen_packed_nibbles(module)
     _widen_e8m0_in_pairs(module)
     if chip.converts_fp8:
-        shared.convert_fp8(module, fp8.widen, fp8.narrow)
+        shared.convert_narrow_floats(module, fp8.widen, fp8.narrow)
     else:
-        shared.convert_fp8(module)
+        shared.convert_narrow_floats(module)
     inexact = shared.inexact_quotients(module)
     # CUDA's own takes eight instructions, one of which is the hardware's 2^x.
     shared.expand_elementary(module, kept_in_float32=["math.exp"])

@@ -12,9 +12,10 @@ from iree.compiler.dialects import llvm, vector
 
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.numbers import Number
-from gemmgen.dialects.values import Int, i32
+from gemmgen.dialects.values import Int
 from gemmgen.model.dtypes import DType
 from gemmgen.passes.traversal import find, producer, replacing
+from gemmgen.targets.cuda.prmt import permuted
 from gemmgen.targets.cuda.threads import Warp
 
 # The high byte of the floats whose last place is 1, and the first of them.
@@ -23,13 +24,6 @@ _QUARTERS = {DType.BFLOAT16: (0x42, 32), DType.FLOAT16: (0x5C, 256)}
 _E2M1 = 0, 0.5, 1, 1.5, 2, 3, 4, 6
 
 Tables = list[tuple[Int, int]]
-
-
-def permuted(low: Int | int, high: Int | int, choices: Int | int) -> Int:
-    """Each of the four low nibbles of `choices` picks one of the eight bytes. With its top bit, it
-    gives that byte's sign in all bits."""
-    operands = [i32(low), i32(high), i32(choices)]
-    return Int(llvm.call_intrinsic(types.integer(32), "llvm.nvvm.prmt", operands, [], []))
 
 
 def widen_packed_nibbles(module: ir.Module) -> None:

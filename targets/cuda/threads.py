@@ -1,4 +1,4 @@
-"""Warps, and where a thread is among them."""
+"""Warps, where a thread is among them, and its single instructions on memory."""
 
 from iree.compiler.dialects import llvm, nvvm
 
@@ -34,6 +34,11 @@ def in_block(shared: Pointer, rank: Int | int) -> Int:
 def prefetch(place: Pointer) -> None:
     # LLVM selects its own intrinsic only from sm_90 on, though every card has the instruction.
     llvm.inline_asm(None, [place.value], "prefetch.global.L2 [$0];", "l", has_side_effects=True)
+
+
+def fence_async_proxy() -> None:
+    """Order this thread's accesses to shared memory with TMA's and wgmma's."""
+    nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
 
 
 class Warp:

@@ -131,7 +131,6 @@ class GpuBackend(ABC):
             function.attributes["arg_attrs"] = ir.Attribute.parse(f"[{{{by_value}}}]")
         self._legalize(module)
         run_passes(module, _IN_VARIANT.format("canonicalize,cse"))
-
         return module, tuple(layout)
 
     def _shell(self, entries: list[Entry]) -> ir.Module:

@@ -19,13 +19,14 @@ from gemmgen.targets.parts.geometry import has_uneven_sizes, slices_among, tile_
 SECTOR, LINE = 32, 128  # The bytes in L2's units.
 BANKS, BANK_BYTES = 32, 4
 NARROWEST_COPY = 4  # The bytes in an asynchronous copy to shared memory.
+SLAB_PADDING = 8  # With this, the rows that a warp writes at once lie in different banks.
 REPACKING_THREADS, UNITS_IN_A_THREAD = 256, 4
 REPACKED_ROWS = 64  # Of a tile that is repacked by elements. Each is a line.
 CHUNK = 4096  # The bytes of a table's copy that a warp writes at a time.
 LONG_ROW = 8 * LINE  # A copy's rows start on lines if they are this long, and else on sectors.
 FINISHING_THREADS = 128
 SLICES_IN_FLIGHT = 8
-MOST_FINISHERS = 16  # That leaves a warp a whole sector of each slice.
+_MOST_FINISHERS = 16  # That leaves a warp a whole sector of each slice.
 _ENOUGH_FINISHERS = 4096  # For a tile.
 JOINING_THREADS, JOINING_RESIDENTS = 256, 4
 FINISHING_RESIDENTS = 7
@@ -86,7 +87,7 @@ def slicing_grid(call: Facts, spec: Spec, config: Config, residents: int = 1) ->
     return {
         fields.SLICES: filling_slices(call, spec, config, residents),
         fields.WORKERS: tiles * slices,
-        fields.FINISHERS: power_of_two(divided_up(slices, SLICES_IN_FLIGHT), MOST_FINISHERS),
+        fields.FINISHERS: power_of_two(divided_up(slices, SLICES_IN_FLIGHT), _MOST_FINISHERS),
         fields.FINISHING_BLOCKS: tiles
         * divided_up(runs * call[fields.FINISHERS], FINISHING_THREADS),
     }

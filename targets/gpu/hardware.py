@@ -1,4 +1,4 @@
-"""What the staged and tiny families need from a vendor."""
+"""What the families that run on every GPU need from a vendor, and the launches that they give."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
@@ -88,6 +88,12 @@ class Warp(Crew, Protocol):
 
     def sync(self) -> None:
         """Order the lanes' accesses to shared memory."""
+
+
+def late_lane(warp: Warp) -> Int:
+    """The running lane's number, through a shuffle. So nothing made from it is computed early, to
+    sit in registers all through the k loop."""
+    return warp.fetch(warp.lane(), warp.lane()) % warp.size
 
 
 class Hardware(Protocol):

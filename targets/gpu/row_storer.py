@@ -16,9 +16,9 @@ from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.dtypes import DType
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import TileProgram
-from gemmgen.targets.gpu.hardware import Warp
+from gemmgen.targets.gpu.geometry import SLAB_PADDING
+from gemmgen.targets.gpu.hardware import Warp, late_lane
 from gemmgen.targets.gpu.reducing import Lanes, SlabReducer
-from gemmgen.targets.gpu.staged.geometry import SLAB_PADDING
 from gemmgen.targets.parts.epilogue import Fragment, Neighbours
 from gemmgen.targets.parts.outputs import TileOutputs
 from gemmgen.targets.parts.partials import Partials, partials_of
@@ -85,9 +85,7 @@ class RowStorer:
         self._columns = buffer.pitch - SLAB_PADDING
         self._tile, self._outputs = tile, TileOutputs(tile)
         self._last = tile.last()
-        # Through a shuffle, so that nothing made from it is computed early, to sit in registers
-        # all through the k loop.
-        self._lane = warp.fetch(warp.lane(), warp.lane()) % warp.size
+        self._lane = late_lane(warp)
 
     def store(self, slabs: Sequence[Fragment], corner: Callable[[Int], tuple[Int, Int]]) -> None:
         """Store the slabs. Each counts from its corner, which `corner` finds from its number."""

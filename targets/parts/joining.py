@@ -66,10 +66,8 @@ def _join_lines(scope: Scope, partials: Partials, team: Team) -> None:
     with repeat_while(lambda: walker.seek(number.get())):
         problem = walker.tile(number.get())
         place, size = problem.indices["piece"] * crew.size + crew.lane(), problem.size(kept)
-        slots, total = (
-            partials.of(problem).moved({kept: place.at_most(size - 1)}),
-            _Total(scope, partials),
-        )
+        slots = partials.of(problem).moved({kept: place.at_most(size - 1)})
+        total = _Total(scope, partials)
         total.add(slots, along, Share(team.member, team.crews), partials.counts(problem)[along])
         joined = partials.in_pairs(team.pooled(total.value.get(), False))
         with when(team.member.equals(0) & (place < size)):

@@ -142,11 +142,8 @@ class _UnevenSlices(ScanningWalker):
         return _steps(problem).divided_up(self._depth.get()).at_least(1)
 
     def _count(self, problem: Scope, exists: Int) -> Int:
-        crew, tiles, slices = (
-            self._scan.crew,
-            super()._count(problem, exists),
-            self._slices(problem),
-        )
+        crew = self._scan.crew
+        tiles, slices = super()._count(problem, exists), self._slices(problem)
         cut = (slices > 1).select(tiles, 0)
         places = cut.to(32) * slices
         stop = self._taken.get() + running(crew, places)

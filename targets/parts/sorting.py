@@ -66,12 +66,8 @@ class _Counts:
 
 class Sorter:
     def __init__(self, kind: Sorting, arguments: Arguments, block: Block) -> None:
-        self._kind, self._arguments, self._block, self._lane = (
-            kind,
-            arguments,
-            block,
-            block.crew.lane(),
-        )
+        self._kind, self._arguments, self._block = kind, arguments, block
+        self._lane = block.crew.lane()
         self._groups = arguments.integer(sorting.GROUPS).to(32)
         self._counters = arguments.integer(sorting.COUNTERS).to(32)
         self._starts = _Counts(block.memory)

@@ -106,11 +106,8 @@ class Widener:
         is_aligned: bool,
     ) -> ir.Value:
         """A lane for each element of a run, of the codes or of something blocked."""
-        window, is_aligned = (
-            self.windows[read],
-            is_aligned and starts_on_blocks(self._scope, read, axis),
-        )
-        side = side_along(read, axis)
+        window, side = self.windows[read], side_along(read, axis)
+        is_aligned = is_aligned and starts_on_blocks(self._scope, read, axis)
         if read.unbroken_axis == axis and (side == 1 or (is_aligned and count % side == 0)):
             stored = None if inside is None else inside.divided_up(side)
             loaded = window.load(window.at(corner), count // side, stored)

@@ -1,1 +1,1 @@
-"""AMD's cards: the staged and tiny families on MFMA and WMMA."""
+"""AMD's cards: their waves, loads and atoms."""

@@ -3,13 +3,13 @@
 from iree.compiler import ir
 
 from gemmgen.dialects import types
+from gemmgen.dialects.values import opaque
 from gemmgen.passes import legalize
 from gemmgen.passes.traversal import find, producer
 from gemmgen.targets.chip import RocmChip
 from gemmgen.targets.gpu.backend import GpuBackend
 from gemmgen.targets.gpu.hardware import Entry
 from gemmgen.targets.rocm.hardware import RocmHardware
-from gemmgen.targets.rocm.waves import opaque
 
 _PRIVATE_SPACE = 5
 
@@ -43,7 +43,7 @@ class RocmBackend(GpuBackend):
         # They are all variables, which are only loaded and stored.
         for variable in find(module.operation, "llvm.alloca"):
             variable.result.set_type(types.pointer(_PRIVATE_SPACE))
-        legalize.convert_fp8(module)
+        legalize.convert_narrow_floats(module)
         legalize.expand_elementary(module)
         _load_coefficients_late(module)
         legalize.use_intrinsics(module)

@@ -1,4 +1,4 @@
-"""AMD's side of the staged and tiny families."""
+"""AMD's side of `gpu/hardware.py`."""
 
 from dataclasses import replace
 
@@ -6,7 +6,7 @@ from iree.compiler import ir
 
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import Variable, when
-from gemmgen.dialects.values import Int, Pointer, i32
+from gemmgen.dialects.values import Int, Pointer, i32, opaque
 from gemmgen.model.dtypes import DType
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.chip import RocmChip
@@ -34,13 +34,11 @@ class RocmHardware:
     def afresh(self, scope: Scope) -> Scope:
         """LLVM would load them all at the start, into more scalar registers than there are."""
         arguments = scope.arguments
-        block = Pointer(waves.opaque(arguments.block.value, "s"))
+        block = Pointer(opaque(arguments.block.value, "s"))
         return replace(scope, arguments=Arguments(block, arguments.layout, arguments.memory))
 
     def late(self, number: Int) -> Int:
-        return Int(
-            waves.opaque(waves.intrinsic("readfirstlane", number.value.type, number.value), "s")
-        )
+        return Int(opaque(waves.intrinsic("readfirstlane", number.value.type, number.value), "s"))
 
     def barrier(self) -> None:
         waves.meet("s.barrier", "workgroup")

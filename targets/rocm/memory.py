@@ -3,11 +3,11 @@
 from iree.compiler import ir
 
 from gemmgen.dialects import types
-from gemmgen.dialects.values import Int, Pointer, i32
+from gemmgen.dialects.values import Int, Pointer, i32, opaque
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.targets.chip import RocmChip
 from gemmgen.targets.gpu.hardware import NEAR_BYTES, Near
-from gemmgen.targets.rocm.waves import intrinsic, opaque
+from gemmgen.targets.rocm.waves import intrinsic
 
 _DESCRIPTOR_SPACE = 8
 # s_waitcnt's operand on gfx9: no vector memory operation may be left, and any number of others.

@@ -7,16 +7,11 @@ from iree.compiler.dialects import llvm
 
 from gemmgen.dialects import types
 from gemmgen.dialects.control import IntVariable
-from gemmgen.dialects.values import Int, i32
+from gemmgen.dialects.values import Int, i32, opaque
 
 
 def intrinsic(name: str, result: ir.Type | None, *operands: ir.Value) -> ir.Value:
     return llvm.call_intrinsic(result, f"llvm.amdgcn.{name}", operands, [], [])
-
-
-def opaque(value: ir.Value, register: str) -> ir.Value:
-    """The same value, but LLVM can compute nothing from it ahead of this point."""
-    return llvm.inline_asm(value.type, [value], "", f"={register},0", has_side_effects=True)
 
 
 def thread() -> Int:

@@ -12,6 +12,8 @@ from gemmgen.compiler import worker
 from gemmgen.compiler.messages import Request
 from gemmgen.targets import iree
 from gemmgen.targets.cpu import backend as cpu
+from gemmgen.targets.cpu.small import workers as _small_cpu  # noqa: F401
+from gemmgen.targets.cpu.tiny import workers as _tiny_cpu  # noqa: F401
 from gemmgen.targets.cuda.backend import CudaBackend
 from gemmgen.targets.cuda.hopper import kernel as _hopper  # noqa: F401
 from gemmgen.targets.gpu import backend as gpu

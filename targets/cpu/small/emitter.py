@@ -10,7 +10,7 @@ from iree.compiler.dialects import arith, llvm, scf
 
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import Variable, loop, on_stack, when
-from gemmgen.dialects.values import Int, Pointer
+from gemmgen.dialects.values import Int, Pointer, opaque
 from gemmgen.targets.chip import CpuChip
 from gemmgen.targets.cpu.factor import Factor
 from gemmgen.targets.cpu.geometry import CACHE_LINE, Panels
@@ -91,10 +91,8 @@ class SmallTile:
                 pitch if i < sure else (height > i).select(pitch, 0)
             )
             starts.append(replace(down, start=Pointer.at(_opaque(address))))
-        mask, zeros = (
-            self._mask(width - last, lanes),
-            vectors.zeros(lanes, types.held(across.dtype)),
-        )
+        mask = self._mask(width - last, lanes)
+        zeros = vectors.zeros(lanes, types.held(across.dtype))
         with loop(0, self._depth) as k:
             line = across.at({program.across: left, "k": k})
             rights = [across.load(line + x * across.dtype.size, lanes) for x in whole]
@@ -126,8 +124,7 @@ class SmallTile:
 
 def _opaque(number: Int) -> Int:
     """Otherwise LLVM works out the addresses of every shape before the jump, and spills them."""
-    value = number.value
-    return Int(llvm.inline_asm(value.type, [value], "", "=r,0", has_side_effects=True))
+    return Int(opaque(number.value, "r"))
 
 
 def _cases(number: Int, numbers: list[int]) -> Iterator[None]:

@@ -23,7 +23,7 @@ DEALT_RUNS = "dealt_runs"
 """The field that says how many runs of problems each worker takes without the counter."""
 SHAPE = "shape.m", "shape.n", "shape.k", "shape.count"
 """The fields that tell the caller which exact shape would be faster. With none, the first is 0."""
-MOST_STEPS_THAT_GAIN = 1024  # Multiply-adds of vectors. Beside more, the jumps cost little.
+_MOST_STEPS_THAT_GAIN = 1024  # Multiply-adds of vectors. Beside more, the jumps cost little.
 _LEAST_RUNS, _UNDEALT_SHARE, _MOST_DEALT_CYCLES = 8, 8, 2_000_000
 # Each row's address takes one of x86's 16 integer registers.
 _MOST_ROWS = 8
@@ -72,7 +72,7 @@ def _gains_by_an_exact_shape(call: Facts, spec: Spec, chip: CpuChip) -> Size:
     vectors = call[spec.down] * divided_up(call[spec.across], blocking_for(spec, chip).lanes)
     is_small = is_at_most(most(call["m"], most(call["n"], call["k"])), LARGEST_SIDE)
     return (
-        is_small * is_at_most(1, call["k"]) * is_at_most(vectors * call["k"], MOST_STEPS_THAT_GAIN)
+        is_small * is_at_most(1, call["k"]) * is_at_most(vectors * call["k"], _MOST_STEPS_THAT_GAIN)
     )
 
 

@@ -17,7 +17,7 @@ from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import Access
 from gemmgen.targets.cuda.hopper.geometry import ImageSize
 from gemmgen.targets.cuda.hopper.tensor_maps import leaving_first
-from gemmgen.targets.cuda.threads import WARP, Warp
+from gemmgen.targets.cuda.threads import WARP, Warp, fence_async_proxy
 from gemmgen.targets.parts.epilogue import Epilogue, Fragment
 from gemmgen.targets.parts.scope import Scope
 
@@ -46,7 +46,7 @@ class BulkStorer:
                 placed = replace(fragment, rows=rows, left=first, last=self._last)
                 for image, results in zip(images, self._epilogue.apply(placed), strict=True):
                     image.fill(fragment, results)
-            nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
+            fence_async_proxy()
             self._warp.sync()
             for image in images:
                 image.send(self._warp)

@@ -18,7 +18,7 @@ from gemmgen.targets.cuda.hopper.slabs import Slabs
 from gemmgen.targets.cuda.hopper.tile_queue import Receiver
 from gemmgen.targets.cuda.hopper.transposing_storer import TransposingStorer
 from gemmgen.targets.cuda.hopper.wgmma import LANES_IN_A_ROW, WARP_ROWS
-from gemmgen.targets.cuda.threads import WARP, WARPGROUP, WARPS_IN_GROUP, Warp
+from gemmgen.targets.cuda.threads import WARP, WARPGROUP, WARPS_IN_GROUP, Warp, fence_async_proxy
 from gemmgen.targets.gpu.finishing import sums_of
 from gemmgen.targets.gpu.geometry import LINE
 from gemmgen.targets.parts.scope import Scope
@@ -188,7 +188,7 @@ class Consumer:
         self._cursor.advance()
         if self._layout.picked:
             # Unlike TMA, cp.async does not write through the proxy that wgmma reads by.
-            nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
+            fence_async_proxy()
         return stage
 
     def _widened_depth(self, tile: Scope) -> Int | None:

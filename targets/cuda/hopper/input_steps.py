@@ -8,7 +8,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from iree.compiler import ir
-from iree.compiler.dialects import nvvm
 
 from gemmgen.dialects.control import when
 from gemmgen.dialects.values import Int, Pointer
@@ -16,7 +15,7 @@ from gemmgen.passes.tile_program import Access
 from gemmgen.targets.cuda.hopper.layout import HopperLayout
 from gemmgen.targets.cuda.hopper.ring import Cursor
 from gemmgen.targets.cuda.hopper.tensor_maps import BoxMap, Shift
-from gemmgen.targets.cuda.threads import WARPGROUP, WARPS_IN_GROUP, Warp
+from gemmgen.targets.cuda.threads import WARPGROUP, WARPS_IN_GROUP, Warp, fence_async_proxy
 from gemmgen.targets.parts.scope import Scope
 
 # Reading ahead frees a stage sooner, for the other team's steps or the next tile's. What is read
@@ -101,7 +100,7 @@ class InputSteps:
 
     def _end_step(self) -> None:
         # The loads must not be overtaken by TMA's next writes to the stage.
-        nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
+        fence_async_proxy()
         self._warp.sync()
         self._release(self._cursor.index())
         self._cursor.advance()

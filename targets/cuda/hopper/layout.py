@@ -271,9 +271,8 @@ class HopperLayout:
         if stored:
             widest = min(_WIDEST_SLAB, *(ROW_BYTES // x.dtype.size for x in stored + read))
             # What is to be reduced stays in float32, beside the slab's other results.
-            widest = (
-                min(widest, _WIDEST_SLAB // 2) if program.reductions and len(stored) > 1 else widest
-            )
+            if program.reductions and len(stored) > 1:
+                widest = min(widest, _WIDEST_SLAB // 2)
         return gcd(self.columns, max(widest, program.output_block))
 
     def _side_by_side(self, program: TileProgram) -> list[Products]:

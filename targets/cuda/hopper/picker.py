@@ -9,18 +9,16 @@ from itertools import product
 from gemmgen.dialects.control import either, loop, when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.targets.cuda.hardware import CudaHardware
-from gemmgen.targets.cuda.hopper.geometry import ROW_BYTES
+from gemmgen.targets.cuda.hopper.geometry import ROW_BYTES, UNIT_BYTES, UNITS_IN_A_ROW
 from gemmgen.targets.cuda.hopper.layout import FactorBoxes, HopperLayout
 from gemmgen.targets.cuda.threads import WARP, Warp
 from gemmgen.targets.gpu.hardware import GLOBAL_SPACE
 from gemmgen.targets.parts.scope import Scope
 
-_UNIT_BYTES = 16
-_UNITS_IN_A_ROW = ROW_BYTES // _UNIT_BYTES
-_ROWS_IN_A_COPY = WARP // _UNITS_IN_A_ROW
+_ROWS_IN_A_COPY = WARP // UNITS_IN_A_ROW
 _ROWS_IN_A_BRANCH = 32
 _MISSING = 1  # A bit in the address of a row that is to be zeros. Any other is aligned.
-_NEAR_BITS = (2**32 - 1) * _UNIT_BYTES  # Those of an offset that 32 bits hold, counted in units.
+_NEAR_BITS = (2**32 - 1) * UNIT_BYTES  # Those of an offset that 32 bits hold, counted in units.
 
 
 class Picker:
@@ -42,7 +40,7 @@ class Picker:
         for start in self._starts:
             is_usual &= (start - origin & ~_NEAR_BITS).equals(0)
         self._is_usual = warp.tally(is_usual).equals(WARP)
-        self._units = [((x - origin) // _UNIT_BYTES).to(32) for x in self._starts]
+        self._units = [((x - origin) // UNIT_BYTES).to(32) for x in self._starts]
 
     def _addresses(self) -> list[Int]:
         """Where this lane's rows start. Those past the output repeat the last."""
@@ -59,22 +57,22 @@ class Picker:
         """A copy of a given size takes several times the instructions, and so does a long address.
         Most steps need neither."""
         part, lane = self._part, self._warp.lane()
-        unit, line = lane % _UNITS_IN_A_ROW, lane // _UNITS_IN_A_ROW + self._top
-        own = stage + (part.offset + line * ROW_BYTES + (unit ^ line) * _UNIT_BYTES)
+        unit, line = lane % UNITS_IN_A_ROW, lane // UNITS_IN_A_ROW + self._top
+        own = stage + (part.offset + line * ROW_BYTES + (unit ^ line) * UNIT_BYTES)
         first = step.to(64) * (part.planes * ROW_BYTES)
         left = self._tile.stop("k") * part.access.dtype.size - first
         usual, careful = either(self._is_usual & (left >= part.planes * ROW_BYTES))
         with usual:
-            start = self._window.start + (first + unit * _UNIT_BYTES)
+            start = self._window.start + (first + unit * UNIT_BYTES)
             for is_inside, rows in self._rows(self._units):
                 with when(is_inside):
                     for (top, units), plane in product(rows.items(), range(part.planes)):
-                        source = start + units.unsigned() * _UNIT_BYTES + plane * ROW_BYTES
+                        source = start + units.unsigned() * UNIT_BYTES + plane * ROW_BYTES
                         place = own + (plane * part.plane_bytes + top * ROW_BYTES)
-                        hardware.copy(place, source, _UNIT_BYTES, None)
+                        hardware.copy(place, source, UNIT_BYTES, None)
         with careful, loop(Int.of(0, 32), part.planes) as plane_number:
-            byte = plane_number * ROW_BYTES + unit * _UNIT_BYTES
-            valid = (left - byte).at_least(0).at_most(_UNIT_BYTES)
+            byte = plane_number * ROW_BYTES + unit * UNIT_BYTES
+            valid = (left - byte).at_least(0).at_most(UNIT_BYTES)
             further = (valid > 0).select(first + byte, 0)
             for is_inside, rows in self._rows(self._starts):
                 with when(is_inside):
@@ -82,11 +80,11 @@ class Picker:
                         size = (address & _MISSING).equals(0).select(valid, 0)
                         source = Pointer.at((address & ~_MISSING) + further, GLOBAL_SPACE)
                         place = own + (plane_number * part.plane_bytes + top * ROW_BYTES)
-                        hardware.copy(place, source, _UNIT_BYTES, size)
+                        hardware.copy(place, source, UNIT_BYTES, size)
 
     def _rows(self, held: list[Int]) -> Iterator[tuple[Int, dict[int, Int]]]:
         """Some rows at a time: whether any is in the output, and for each what is `held` for it."""
-        part, row = self._part, self._warp.lane() // _UNITS_IN_A_ROW
+        part, row = self._part, self._warp.lane() // UNITS_IN_A_ROW
         each = max(_ROWS_IN_A_BRANCH // part.planes, self._pitch)
         for first in range(0, height := part.boxes * part.box, each):
             rows = {}

@@ -59,7 +59,6 @@ class Scheduler:
         order = self._layout.order
         slices = make_slice_walker(self._scope, self._warp, order) if config.sliced else None
         walker, number = slices or self._walker(wave), IntVariable(first)
-
         rotation = _Rotation(first, wave)
 
         def start() -> None:

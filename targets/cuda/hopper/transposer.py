@@ -4,28 +4,27 @@ wgmma reads TF32 and bytes from shared memory only in rows that run along k. TF3
 come from registers instead, but any other must be turned where it lies.
 """
 
-from iree.compiler.dialects import nvvm
-
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import loop, when
 from gemmgen.dialects.values import Int, Pointer
-from gemmgen.targets.cuda.hopper.geometry import ROW_BYTES
+from gemmgen.targets.cuda.hopper.boxes import store_halves
+from gemmgen.targets.cuda.hopper.geometry import (
+    ROW_BYTES,
+    UNIT_BYTES,
+    UNITS_IN_A_ROW,
+    WORDS_IN_A_UNIT,
+)
 from gemmgen.targets.cuda.hopper.layout import HopperLayout
 from gemmgen.targets.cuda.hopper.producer import FIRST_PRODUCER_WARP
 from gemmgen.targets.cuda.hopper.ring import Cursor
 from gemmgen.targets.cuda.hopper.tile_queue import Receiver
-from gemmgen.targets.cuda.hopper.tma_storer import store_halves
 from gemmgen.targets.cuda.hopper.wgmma import SQUARE, SQUARE_BYTES
 from gemmgen.targets.cuda.mma import load_matrices
-from gemmgen.targets.cuda.nibbles import permuted
-from gemmgen.targets.cuda.threads import Warp
+from gemmgen.targets.cuda.prmt import EVEN_BYTES, OTHER_PARITY, OTHER_WORD_FIRST, permuted
+from gemmgen.targets.cuda.threads import Warp, fence_async_proxy
 from gemmgen.targets.parts.scope import Scope
 
-_UNIT_BYTES, _WORDS_IN_A_UNIT = 16, 4
-_UNITS_IN_A_ROW = ROW_BYTES // _UNIT_BYTES
 _BLOCK = 32
-# prmt's choices. ldmatrix transposes pairs, so two words hold four k of two adjacent positions.
-_EVEN_BYTES, _OTHER_PARITY, _OTHER_WORD_FIRST = 0x6420, 0x1111, 0x4444
 
 
 class Transposer:
@@ -51,11 +50,10 @@ class Transposer:
                         with loop(0, extent, ROW_BYTES) as first:
                             self._turn_bytes(stage + (part.offset + first * ROW_BYTES))
                         continue
-                    with loop(
-                        self._number, extent.divided_up(SQUARE), layout.transposers
-                    ) as number:
+                    squares = extent.divided_up(SQUARE)
+                    with loop(self._number, squares, layout.transposers) as number:
                         self._turn(stage + (part.offset + number * SQUARE_BYTES))
-                nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
+                fence_async_proxy()
                 self._warp.sync()
                 with when(self._warp.is_leader()):
                     self._cursor.ready().arrive()
@@ -64,24 +62,22 @@ class Transposer:
     def _turn(self, square: Int) -> None:
         """Each lane moves two blocks of 4 x 4. The eight lanes that shared memory serves together
         take blocks that share no row or column, so neither loads nor stores meet in a bank."""
-        lane, words = self._warp.lane(), types.lanes(_WORDS_IN_A_UNIT, types.integer(32))
-        across = lane % _UNITS_IN_A_ROW
-        downs = [across ^ (lane // _UNITS_IN_A_ROW * 2 + i) for i in range(2)]
-        blocks = [
-            [x.load(words, _UNIT_BYTES) for x in self._rows(square, y, across)] for y in downs
-        ]
+        lane, words = self._warp.lane(), types.lanes(WORDS_IN_A_UNIT, types.integer(32))
+        across = lane % UNITS_IN_A_ROW
+        downs = [across ^ (lane // UNITS_IN_A_ROW * 2 + i) for i in range(2)]
+        blocks = [[x.load(words, UNIT_BYTES) for x in self._rows(square, y, across)] for y in downs]
         self._warp.sync()
         for down, block in zip(downs, blocks, strict=True):
             places = self._rows(square, across, down)
             for place, unit in zip(places, vectors.transpose(block), strict=True):
-                place.store(unit, _UNIT_BYTES)
+                place.store(unit, UNIT_BYTES)
 
     def _rows(self, square: Int, down: Int, across: Int) -> list[Pointer]:
         """The swizzled rows of a block of 4 x 4. With the square's offset inside the swizzle, LLVM
         cannot keep each row's place in a register all through the loops."""
-        top, rows = down * _WORDS_IN_A_UNIT, range(_WORDS_IN_A_UNIT)
-        first = square + top * ROW_BYTES + (across ^ top % _UNITS_IN_A_ROW) * _UNIT_BYTES
-        return [self._shared + (first ^ i * _UNIT_BYTES) + i * ROW_BYTES for i in rows]
+        top, rows = down * WORDS_IN_A_UNIT, range(WORDS_IN_A_UNIT)
+        first = square + top * ROW_BYTES + (across ^ top % UNITS_IN_A_ROW) * UNIT_BYTES
+        return [self._shared + (first ^ i * UNIT_BYTES) + i * ROW_BYTES for i in rows]
 
     def _turn_bytes(self, square: Int) -> None:
         """Blocks of 32 x 32 change places in pairs. Those whose row and column differ in the same
@@ -92,14 +88,14 @@ class Transposer:
         # all eight lie in different banks.
         k = matrix // 2 * 16 + row // 2 * 4 + (matrix % 2 ^ row // 4) * 2 + row % 2
         position = row * 2 + (matrix % 2 ^ row // 4)
-        source = square + k * ROW_BYTES + k % _UNITS_IN_A_ROW * _UNIT_BYTES
-        unit = matrix // 2 ^ position % _UNITS_IN_A_ROW
-        destination = square + position * ROW_BYTES + unit * _UNIT_BYTES
-        choices = (lane % 4 // 2 * _OTHER_WORD_FIRST) ^ (lane // 16 * _OTHER_PARITY) ^ _EVEN_BYTES
-        with loop(
-            self._number * _BLOCK, ROW_BYTES, self._layout.transposers * _BLOCK
-        ) as difference:
-            corners = [(top, (difference ^ top) + x) for top in blocks for x in (0, _UNIT_BYTES)]
+        source = square + k * ROW_BYTES + k % UNITS_IN_A_ROW * UNIT_BYTES
+        unit = matrix // 2 ^ position % UNITS_IN_A_ROW
+        destination = square + position * ROW_BYTES + unit * UNIT_BYTES
+        # ldmatrix transposes pairs, so two words hold four k of two adjacent positions.
+        choices = (lane % 4 // 2 * OTHER_WORD_FIRST) ^ (lane // 16 * OTHER_PARITY) ^ EVEN_BYTES
+        step = self._layout.transposers * _BLOCK
+        with loop(self._number * _BLOCK, ROW_BYTES, step) as difference:
+            corners = [(top, (difference ^ top) + x) for top in blocks for x in (0, UNIT_BYTES)]
             places = (self._shared + (source ^ left) + top * ROW_BYTES for top, left in corners)
             loaded = [list(map(Int, load_matrices(x, is_transposed=True))) for x in places]
             self._warp.sync()
@@ -107,7 +103,7 @@ class Transposer:
                 turned = [
                     permuted(words[i], words[i + 1], choices ^ parity).value
                     for i in (0, 2)
-                    for parity in (0, _OTHER_PARITY)
+                    for parity in (0, OTHER_PARITY)
                 ]
                 place = self._shared + (destination ^ top) + left * ROW_BYTES
                 store_halves([place], vectors.from_lanes(turned), is_transposed=False)

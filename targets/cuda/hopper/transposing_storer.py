@@ -13,21 +13,21 @@ from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import IntVariable, when
 from gemmgen.dialects.values import Int, Pointer, i32
 from gemmgen.passes.tile_program import Access, TileProgram
-from gemmgen.targets.cuda.hopper.geometry import BLOCK_ROWS, GRAIN
-from gemmgen.targets.cuda.hopper.input_steps import InputSteps
-from gemmgen.targets.cuda.hopper.layout import HopperLayout
-from gemmgen.targets.cuda.hopper.tensor_maps import BoxMap
-from gemmgen.targets.cuda.hopper.tma_storer import (
+from gemmgen.targets.cuda.hopper.boxes import (
     Boxes,
     boxes_of,
     element_at,
     read_halves,
     store_halves,
 )
+from gemmgen.targets.cuda.hopper.geometry import BLOCK_ROWS, GRAIN
+from gemmgen.targets.cuda.hopper.input_steps import InputSteps
+from gemmgen.targets.cuda.hopper.layout import HopperLayout
+from gemmgen.targets.cuda.hopper.tensor_maps import BoxMap
 from gemmgen.targets.cuda.hopper.wgmma import LANES_IN_A_ROW, RUN, WARP_ROWS, Accumulator
-from gemmgen.targets.cuda.threads import WARP, WARPGROUP, WARPS_IN_GROUP, Warp
+from gemmgen.targets.cuda.threads import WARP, WARPGROUP, WARPS_IN_GROUP, Warp, fence_async_proxy
 from gemmgen.targets.gpu.finishing import tile_sums
-from gemmgen.targets.gpu.reducing import Lanes, SlabReducer
+from gemmgen.targets.gpu.reducing import Lanes, SlabReducer, fetched
 from gemmgen.targets.parts.epilogue import Epilogue, Fragment
 from gemmgen.targets.parts.scope import Scope
 
@@ -111,16 +111,10 @@ class TransposingStorer:
         row, is_lower = lane // LANES_IN_A_ROW, lane >= WARP // 2
         is_odd = (row % 2).equals(1)
         source = (2 * row % _SIDE + lane // (WARP // 2)) * LANES_IN_A_ROW + lane % LANES_IN_A_ROW
-        scalar, word = upper.type.element_type, types.integer(32)
-
-        def fetched(offered: ir.Value, source: Int) -> ir.Value:
-            words = vectors.reinterpret(offered, word)
-            own = (Int(vectors.lane(words, i)) for i in range(words.type.shape[0]))
-            taken = [self._warp.fetch(x, source).value for x in own]
-            return vectors.reinterpret(vectors.from_lanes(taken), scalar)
-
-        first = fetched(arith.select(is_odd.value, lower, upper), source)
-        second = fetched(arith.select(is_odd.value, upper, lower), source ^ LANES_IN_A_ROW)
+        first = fetched(self._warp, arith.select(is_odd.value, lower, upper), source)
+        second = fetched(
+            self._warp, arith.select(is_odd.value, upper, lower), source ^ LANES_IN_A_ROW
+        )
         return [arith.select(is_lower.value, *x) for x in [(second, first), (first, second)]]
 
     def _fill(self, box_map: BoxMap, values: ir.Value) -> None:
@@ -131,7 +125,7 @@ class TransposingStorer:
         else:
             for position, place in enumerate(self._elements(box_map, self._buffer())):
                 place.store(vectors.lane(values, position), box_map.access.dtype.size)
-        nvvm.fence_proxy(nvvm.ProxyKind.async_shared, space=nvvm.SharedSpace.shared_cta)
+        fence_async_proxy()
         # So one barrier says both that this buffer is full, and that the next is free.
         nvvm.cp_async_bulk_wait_group(layout.buffers - 2, read=True)
         nvvm.barrier(barrier_id=i32(self._group + 1), number_of_threads=i32(WARPGROUP))

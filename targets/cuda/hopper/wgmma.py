@@ -8,10 +8,10 @@ from iree.compiler.dialects import arith, llvm, nvvm
 
 from gemmgen.dialects import types, vectors
 from gemmgen.dialects.control import Variable
-from gemmgen.dialects.values import Int, Pointer
+from gemmgen.dialects.values import Int, Pointer, opaque
 from gemmgen.model.dtypes import HALVES, DType
 from gemmgen.targets.cuda.fp8 import NAMES
-from gemmgen.targets.cuda.hopper.geometry import BLOCK_ROWS, DEPTH_BYTES, ROW_BYTES
+from gemmgen.targets.cuda.hopper.geometry import BLOCK_ROWS, DEPTH_BYTES, ROW_BYTES, UNIT_BYTES
 
 WARP_ROWS = 16
 RUN, LANES_IN_A_ROW = 2, 4
@@ -20,7 +20,6 @@ TYPE_NAMES |= NAMES
 SQUARE = ROW_BYTES // DType.FLOAT32.size
 """TMA leaves TF32 that does not run along k in squares of this side, with a row for each k."""
 SQUARE_BYTES = SQUARE * ROW_BYTES
-_UNIT = 16
 _SWIZZLE_128 = 1 << 30
 
 
@@ -41,18 +40,18 @@ class SharedFactor:
     @staticmethod
     def at(place: Pointer, dtype: DType, is_along_k: bool) -> "SharedFactor":
         # The bits above name the block in its cluster.
-        return SharedFactor(place.address(32) % 2**18 // _UNIT, dtype, is_along_k)
+        return SharedFactor(place.address(32) % 2**18 // UNIT_BYTES, dtype, is_along_k)
 
     def after(self, positions: Int | int) -> "SharedFactor":
-        return replace(self, start=self.start + positions * (ROW_BYTES // _UNIT))
+        return replace(self, start=self.start + positions * (ROW_BYTES // UNIT_BYTES))
 
     def describe(self, register: str, start: str, k: int) -> str:
         """PTX that makes its descriptor: the start, and the strides of blocks and of 8 rows."""
-        block_stride = 1 if self.is_along_k else BLOCK_ROWS * ROW_BYTES // _UNIT
-        shift = k * (self.dtype.size if self.is_along_k else ROW_BYTES) // _UNIT
+        block_stride = 1 if self.is_along_k else BLOCK_ROWS * ROW_BYTES // UNIT_BYTES
+        shift = k * (self.dtype.size if self.is_along_k else ROW_BYTES) // UNIT_BYTES
         return (
             f"add.u32 low, {start}, {shift + (block_stride << 16)};"
-            f" mov.b64 {register}, {{low, {_SWIZZLE_128 | 8 * ROW_BYTES // _UNIT}}};"
+            f" mov.b64 {register}, {{low, {_SWIZZLE_128 | 8 * ROW_BYTES // UNIT_BYTES}}};"
         )
 
     def operands(self) -> list[ir.Value]:
@@ -64,7 +63,7 @@ class SharedFactor:
 
     def deeper(self, k: Int) -> "SharedFactor":
         size = self.dtype.size if self.is_along_k else ROW_BYTES
-        return replace(self, start=self.start + k * size // _UNIT)
+        return replace(self, start=self.start + k * size // UNIT_BYTES)
 
 
 @dataclass(frozen=True)
@@ -82,8 +81,8 @@ class RegisterFactor:
         # Half of the lanes take their further k first, or all would crowd into half of the banks.
         is_swapped, size, word = lane >= 16, DType.FLOAT32.size, types.integer(32)
         k, byte = lane % LANES_IN_A_ROW + lane // 16 * 4, row % SQUARE * size
-        offset = row // SQUARE * SQUARE_BYTES + k * ROW_BYTES + (byte ^ k * _UNIT)
-        further, below = 4 * (ROW_BYTES + _UNIT), 8 * size
+        offset = row // SQUARE * SQUARE_BYTES + k * ROW_BYTES + (byte ^ k * UNIT_BYTES)
+        further, below = 4 * (ROW_BYTES + UNIT_BYTES), 8 * size
         starts = [[squares + (offset ^ (x + y)) for y in (0, below)] for x in (0, further)]
         words: list[Int] = []
         for depth in depths:
@@ -196,5 +195,4 @@ def _step(left: Rows, right: SharedFactor, registers: int, afresh: bool) -> str:
 
 def pinned(value: ir.Value) -> ir.Value:
     """The value, held in place: LLVM would move arithmetic past the wait for a running wgmma."""
-    kind = "f" if isinstance(value.type, ir.FloatType) else "r"
-    return llvm.inline_asm(value.type, [value], "", f"={kind},0", has_side_effects=True)
+    return opaque(value, "f" if isinstance(value.type, ir.FloatType) else "r")

@@ -70,11 +70,8 @@ class Feed(NamedTuple):
 
     def _start_product(self) -> _CopyLater:
         layout, tile, steps = self.layout, self.tile, self.steps
-        loaders, depth, step_depth = (
-            self._loaders(tile),
-            tile.stop("k").to(32),
-            tile.program.tile["k"],
-        )
+        loaders = self._loaders(tile)
+        depth, step_depth = tile.stop("k").to(32), tile.program.tile["k"]
         with when(steps > 0):
             k = (self.first + steps - 1) * step_depth
             for offset, loader in loaders.items():

@@ -202,10 +202,8 @@ class NearFetcher(PlainFetcher):
         if not cuts:
             yield from arrived
             return
-        window, depth = (
-            self._late_tile().window(self._access),
-            depth.at_most(self._panel.sizes["k"]),
-        )
+        window = self._late_tile().window(self._access)
+        depth = depth.at_most(self._panel.sizes["k"])
         for words, unit in zip(arrived, self._late_units(), strict=True):
             yield window.masked(unit, cut(words, depth - unit["k"], self._inner, self._dtype.size))
 

@@ -16,6 +16,7 @@ from gemmgen.targets.gpu.panel import Panel
 from gemmgen.targets.gpu.row_storer import slab_buffer
 from gemmgen.targets.gpu.staged.banks import first_write, spread_over_banks
 from gemmgen.targets.gpu.staged.geometry import occupancy, room, threads
+from gemmgen.targets.parts.widening import side_along
 
 _MOST_BYTES_SUMMED_APART = 64
 _FEWEST_CODES = 8  # In a thread's run: a word of the narrowest.
@@ -23,8 +24,7 @@ _FEWEST_CODES = 8  # In a thread's run: a word of the narrowest.
 
 def side_of(read: Access, axis: str) -> int:
     """How many of an access's positions along a loop share a stored element, at most."""
-    dimension = read.axes.index(axis)
-    side = read.operand.block_along(read.labels[dimension])
+    dimension, side = read.axes.index(axis), side_along(read, axis)
     return min(side, 1) if any(x.steps[dimension] != 1 for x in read.slices) else side
 
 
@@ -48,7 +48,7 @@ class StagedLayout:
         is_widened = (dtype, program.sums_dtype) == (DType.INT8, totals)
         if not is_uniform or not (is_widened or self.step_sums == program.sums_dtype):
             raise UnsupportedError(f"no atom sums {' by '.join(every)} in {program.sums_dtype}")
-        self.warps = config.warps[0] * config.warps[1]
+        self.warps = prod(config.warps)
         self.threads = threads(config, chip)
         self.share = {axis: tile[axis] // x for axis, x in zip(axes, config.warps, strict=True)}
         self.atom = hardware.atom(program, dtype, self.share[program.across])

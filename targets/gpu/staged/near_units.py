@@ -9,7 +9,7 @@ from gemmgen.dialects.numbers import Number
 from gemmgen.dialects.values import Int, all_of
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import Access
-from gemmgen.targets.gpu.hardware import NEAR_BYTES, Hardware, Near, Warp
+from gemmgen.targets.gpu.hardware import NEAR_BYTES, Hardware, Near, Warp, late_lane
 from gemmgen.targets.gpu.realign import cut_words
 from gemmgen.targets.parts.scope import Scope
 
@@ -28,7 +28,7 @@ def clamped(unit: Mapping[str, Int], last: Mapping[str, Int]) -> dict[str, Int]:
 
 def late_thread(warp: Warp) -> Int:
     """Through a shuffle, so that nothing made from it sits in registers all through k."""
-    return warp.number * warp.size + warp.fetch(warp.lane(), warp.lane()) % warp.size
+    return warp.number * warp.size + late_lane(warp)
 
 
 def cut(words: ir.Value, left: Int, inner: str, element_bytes: int) -> ir.Value:
@@ -40,9 +40,8 @@ def cut(words: ir.Value, left: Int, inner: str, element_bytes: int) -> ir.Value:
 
 def late_tile(hardware: Hardware, tile: Scope, access: Access) -> Scope:
     """The same for a factor's start, strides and extent, unless they are in a table."""
-    return (hardware.afresh(tile) if access.operand.storage == "array" else tile).at(
-        {"k": Int.of(0)}
-    )
+    late = hardware.afresh(tile) if access.operand.storage == "array" else tile
+    return late.at({"k": Int.of(0)})
 
 
 class NearUnits:

@@ -16,7 +16,7 @@ from gemmgen.dialects.control import when
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import TileProgram
-from gemmgen.targets.gpu.hardware import Warp
+from gemmgen.targets.gpu.hardware import Warp, late_lane
 from gemmgen.targets.gpu.staged.layout import StagedLayout
 from gemmgen.targets.parts.epilogue import Fragment
 from gemmgen.targets.parts.outputs import TileOutputs, by_output
@@ -66,8 +66,7 @@ class ShareStorer:
         return is_whole & self._outputs.takes_runs(max(slabs[0].run, WIDEST_ACCESS // self._size))
 
     def store(self, slabs: Sequence[Fragment]) -> None:
-        # Through a shuffle, so that no address is computed early, and held all through the k loop.
-        lane = self._warp.fetch(self._warp.lane(), self._warp.lane()) % self._warp.size
+        lane = late_lane(self._warp)
         for number, slab in enumerate(slabs):
             top, left = self._corner(number)
             placed = replace(slab, rows=[top + x for x in slab.rows], left=left + slab.left)

@@ -8,7 +8,7 @@ from gemmgen.model.config import TinyConfig
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import TileProgram
 
-Number = TypeVar("Number", int, Int)
+Thread = TypeVar("Thread", int, Int)
 
 _LONGEST_RUN_OF_BYTES = 4
 
@@ -40,7 +40,7 @@ class ThreadMap:
         self._radices = {axis: self.turns.get(axis, config.problems) for axis in order}
         self.count = config.problems * self.turns["m"] * self.turns["n"]
 
-    def corner(self, thread: Number) -> dict[str, Number]:
+    def corner(self, thread: Thread) -> dict[str, Thread]:
         """A thread's first element in the box, and its problem's number in the block."""
         place = {}
         for axis, radix in self._radices.items():

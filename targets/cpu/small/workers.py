@@ -1,19 +1,38 @@
-"""A worker's way through a run of whole problems."""
+"""What each worker thread of the small cpu family does: it takes runs of whole problems."""
 
 from dataclasses import replace
 
 from gemmgen.dialects.control import IntVariable, loop, repeat_while
 from gemmgen.dialects.values import Int
+from gemmgen.model.config import SmallCpuConfig
+from gemmgen.model.kernel import Field, Workspace
 from gemmgen.targets.chip import CpuChip
+from gemmgen.targets.cpu.claims import Claims
+from gemmgen.targets.cpu.finishing import is_short
 from gemmgen.targets.cpu.small.columns import CopiedColumns
 from gemmgen.targets.cpu.small.emitter import SmallTile
-from gemmgen.targets.cpu.small.geometry import PROBLEMS_AT_ONCE
+from gemmgen.targets.cpu.small.geometry import DEALT_RUNS, PROBLEMS_AT_ONCE, SHAPE
+from gemmgen.targets.cpu.workers import claim_whole_tiles
 from gemmgen.targets.parts.guards import holds
 from gemmgen.targets.parts.scan import gathered_sizes
 from gemmgen.targets.parts.scope import Group, Scope
 
 
-def multiply_problems(scope: Scope, chip: CpuChip, start: Int, end: Int) -> None:
+def claim_problems(scope: Scope, chip: CpuChip, config: SmallCpuConfig, worker: Int) -> Workspace:
+    program = scope.program
+    factors = [x for axis in "mn" for x in program.factors(axis)]
+    is_plain = all(x.is_plain and not x.widening for x in factors)
+    if not (is_plain and is_short(program) and program.result.is_plain):
+        return claim_whole_tiles(scope, chip, worker, None)  # The IR has been edited.
+    for name in SHAPE if not program.gather or program.gather.uniform else ():
+        scope.arguments.slot(Field(name))
+    claims = Claims(scope, worker, scope.arguments.integer(DEALT_RUNS))
+    with claims.runs_below(scope.stop("p")) as (start, end):
+        _multiply_run(scope, chip, start, end)
+    return Workspace()
+
+
+def _multiply_run(scope: Scope, chip: CpuChip, start: Int, end: Int) -> None:
     if all(x.operand.storage == "array" for x in scope.program.factors("m")):
         with loop(start, end) as number:
             _multiply(_problem(scope, number), chip)
