@@ -25,7 +25,8 @@ def subtract(x: Parts, y: Parts) -> Parts:
 
 
 def multiply(x: Parts, y: Parts) -> Parts:
-    """A factor whose imaginary part is zero is real: it scales each part of the other."""
+    """x times y. A factor whose imaginary part is zero is real: it scales each part of the
+    other."""
     if len(x) == 1 or len(y) == 1:
         return _expanded(x, y)
     real, imaginary = select(y[1].equals(0), _expanded(x, y[:1]), scaled(x, y))
@@ -97,7 +98,7 @@ def conjugate(x: Parts) -> Parts:
 
 
 def padded(x: Parts, count: int) -> Parts:
-    """With an imaginary part of zero, if that many parts are wanted."""
+    """x in `count` parts, with an imaginary part of zero if it needs one."""
     return [*x, *(x[0].like(0) for _ in range(count - len(x)))]
 
 

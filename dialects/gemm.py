@@ -296,7 +296,7 @@ class Parts:
 
     @staticmethod
     def build(source: ir.Value) -> Sequence[ir.Value]:
-        """A real source is its own only part."""
+        """The parts. A real source is its own only part."""
         dtype = types.dtype_of(source.type)
         if dtype.parts == 1:
             return [source]

@@ -14,7 +14,7 @@ _FLOAT, _INTEGER = arith.CmpFPredicate, arith.CmpIPredicate
 
 
 class Number:
-    """Floating-point, a signed integer, or with one bit a condition.
+    """A scalar or a vector: of floats, of signed integers, or with one bit of conditions.
 
     Both operands of an operator have one type, which a Python number takes.
     """
@@ -122,14 +122,14 @@ class Number:
         return Number(arith.cmpf(_FLOAT.UNO, self.value, self.value))
 
     def at_least(self, other: Number | float) -> Number:
-        """NaN in either operand gives NaN, as in `at_most`."""
+        """The larger of the two. NaN in either gives NaN, as in `at_most`."""
         return self._either(arith.maximumf, arith.maxsi, other)
 
     def at_most(self, other: Number | float) -> Number:
         return self._either(arith.minimumf, arith.minsi, other)
 
     def times_plus(self, factor: Number | float, addend: Number | float) -> Number:
-        """Rounded once."""
+        """This times the factor, plus the addend, rounded once."""
         return self.apply(math.fma, factor, addend)
 
     def where(self, condition: Number, otherwise: Number | float) -> Number:

@@ -28,7 +28,8 @@ _DTYPES = {spelling: dtype for dtype, spelling in _SPELLINGS.items()}
 
 
 def element(dtype: DType) -> ir.Type:
-    """A bool is the byte that holds it. Only the ops on a byte say whether it has a sign."""
+    """The type of one element. A bool is the byte that holds it. Only the ops on a byte say whether
+    it has a sign."""
     return ir.Type.parse(_SPELLINGS[DType.INT8 if dtype in (DType.BOOL, DType.UINT8) else dtype])
 
 

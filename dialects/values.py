@@ -98,14 +98,14 @@ class Int:
         return self._compare(arith.CmpIPredicate.eq, other)
 
     def is_in_range(self, stop: Int | int) -> Int:
-        """From 0 up to a `stop` that is not negative, in one comparison."""
+        """Whether it is from 0 up to a `stop` that is not negative. That takes one comparison."""
         return self._compare(arith.CmpIPredicate.ult, stop)
 
     def unsigned(self) -> Int:
         return Int(arith.extui(types.integer(64), self.value)) if self.bits < 64 else self
 
     def by_words(self, move: Callable[[Int], Int]) -> Int:
-        """Pass it through something that takes 32 bits at a time."""
+        """The result of passing it through a `move` that takes 32 bits at a time."""
         if self.bits < 64:
             return move(self)
         low, high = (move(x.to(32)).to(64) for x in (self, self // 2**32))
@@ -133,7 +133,7 @@ def same_width(*numbers: Int | int) -> list[ir.Value]:
 
 
 def all_of(*conditions: Int | None) -> Int | None:
-    """None stands for a condition that always holds."""
+    """Whether all the conditions hold. None stands for one that always does."""
     given = [x for x in conditions if x is not None]
     return reduce(Int.__and__, given) if given else None
 
@@ -179,11 +179,12 @@ class Pointer:
         return Pointer(llvm.select(condition.value, self.value, otherwise.value))
 
     def load(self, type_: ir.Type, alignment: int = 1, is_invariant: bool = False) -> ir.Value:
-        """LLVM merges repeated invariant loads, and lifts them over the kernel's stores."""
+        """The value here. LLVM merges repeated invariant loads, and lifts them over the kernel's
+        stores."""
         return llvm.load(type_, self.value, alignment=alignment, invariant=is_invariant)
 
     def prefetch(self, level: int) -> None:
-        """Into the cache of that `level`, for reading. No address can make it fault."""
+        """Bring it into the cache of that `level`, for reading. No address can make it fault."""
         llvm.intr_prefetch(self.value, rw=0, hint=4 - level, cache=1)
 
     def store(self, value: ir.Value, alignment: int = 1) -> None:

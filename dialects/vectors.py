@@ -54,7 +54,7 @@ def zeros(count: int, scalar: ir.Type) -> ir.Value:
 
 
 def first_lanes(inside: Int, count: int) -> ir.Value:
-    """A mask."""
+    """A mask of `count` lanes, of which the first `inside` are set."""
     numbers, stop = from_lanes([i32(x) for x in range(count)]), i32(inside.at_most(count))
     return arith.cmpi(arith.CmpIPredicate.slt, numbers, splat(stop, count))
 

@@ -35,14 +35,14 @@ _LEAST_VALUES: dict[Size, int] = {
 
 
 class Reach(NamedTuple):
-    """`depths` are the most terms in each product's sums."""
+    """What edited IR needs of a call. `depths` are the most terms in each product's sums."""
 
     bounds: tuple[Bound, ...]
     depths: tuple[Size, ...]
 
 
 def reach_of(module: ir.Module) -> Reach:
-    """IR that leaves an operand at every size is refused here."""
+    """The bounds that the IR needs. IR that leaves an operand at every size is refused here."""
     return _Survey(module.operation).reach()
 
 
@@ -108,8 +108,8 @@ class _Survey:
         self._shapes[op.result] = _Shape(name, sizes)
 
     def _loops(self, op: ir.Operation) -> None:
-        """As in the schedules, a loop is as long as the first operand that runs along it. But a
-        product is tiled from its result."""
+        """Bound a product's or a generic's operands by its loops. As in the schedules, a loop is as
+        long as the first operand that runs along it. But a product is tiled from its result."""
         shapes, inputs = list(map(self._shape, op.operands)), len(op.operands) - len(op.results)
         maps = _indexing_maps(op)
         lengths: dict[int, Linear] = {}
@@ -186,7 +186,7 @@ class _Survey:
         self._need(operand, other - size)
 
     def _need(self, operand: str, slack: Linear, elements: Linear = _ONE) -> None:
-        """The slack must be 0 or more, unless there are no `elements` for it to matter to."""
+        """Require the slack to be 0 or more, unless there are no `elements` for it to matter to."""
         least = _at_the_least_sizes(slack)
         if _rises(slack) and least is not None and least >= 0:
             return

@@ -41,7 +41,7 @@ _STRUCTURE = {
 
 
 def check_structure(module: ir.Module) -> None:
-    """One function, in which products of operands feed one elementwise generic."""
+    """Refuse all but one function, in which products of operands feed one elementwise generic."""
     for op in walk(module.operation):
         if op.name not in _STRUCTURE and not op.name.startswith(("arith.", "math.")):
             raise ArgumentError(f"the IR holds {op.name}, which gemmgen does not lower")
@@ -93,7 +93,7 @@ def _check_amax(op: ir.Operation, epilogue: ir.Operation) -> None:
 
 
 def check_edit(edited: ir.Module, original: ir.Module) -> None:
-    """An edit may change the arithmetic, but not what the kernel takes and where it writes."""
+    """Refuse an edit that changes what the kernel takes or where it writes."""
     for before, after in zip(_contract(original), _contract(edited), strict=True):
         if before != after:
             raise ArgumentError(f"the edited IR must keep its {before}; it has {after}")

@@ -49,7 +49,7 @@ _PRECISIONS = {
 
 
 def exp(x: Number) -> Number:
-    """2^n * exp(rest)."""
+    """e^x, as 2^n * exp(rest)."""
     precision = _PRECISIONS[x.scalar.width]
     limits = precision.limits
     x = clamped(x, -precision.exp_end, precision.exp_end)
@@ -63,7 +63,7 @@ def exp(x: Number) -> Number:
 
 
 def log(x: Number) -> Number:
-    """x is 2^n * m with m near 1, and log(m) is 2 atanh((m - 1) / (m + 1))."""
+    """log(x). x is 2^n * m with m near 1, and log(m) is 2 atanh((m - 1) / (m + 1))."""
     precision = _PRECISIONS[x.scalar.width]
     m, whole = split(x, math.sqrt(0.5))
     above_one, n = m - 1, whole.to(x.scalar)
@@ -85,7 +85,8 @@ def erf(x: Number) -> Number:
 
 
 def erfc(x: Number, is_rounded: bool = False) -> Number:
-    """exp magnifies the rounding of x^2. Undoing that is no use where x itself `is_rounded`."""
+    """1 - erf(x). exp magnifies the rounding of x^2. Undoing that is no use where x itself
+    `is_rounded`."""
     tail = _erfc_of_size(x)
     if not is_rounded:
         lost = x.times_plus(x, -(x * x)).where(tail > 0, 0)
@@ -97,7 +98,7 @@ FUNCTIONS: dict[str, Function] = {f"math.{x.__name__}": x for x in (tanh, erf, e
 
 
 def _erfc_of_size(x: Number) -> Number:
-    """exp(-x^2) times a function that is smooth in (x - c) / (x + c)."""
+    """erfc(|x|), as exp(-x^2) times a function that is smooth in (x - c) / (x + c)."""
     end = _PRECISIONS[x.scalar.width].erfc_end
     size = abs(x).unless(abs(x) > end, end)
     inverse = _quotient(x.like(1), size + _ERFC_CENTRE)
@@ -106,7 +107,7 @@ def _erfc_of_size(x: Number) -> Number:
 
 
 def _odd(x: Number, function: Callable[[float], float], far: Number) -> Number:
-    """`far` is the function of x's size, where that is not near zero."""
+    """An odd function of x. `far` is the function of x's size, where that is not near zero."""
     square, degree = x * x, _PRECISIONS[x.scalar.width].odd_degree
     near = x * polynomial(square, _odd_fit(function, degree))
     return near.where(abs(x) < _NEAR_ZERO, (-far).where(x < 0, far))
@@ -134,7 +135,8 @@ def _points(low: float, high: float) -> np.ndarray:
 
 
 def _fit(points: np.ndarray, values: Sequence[float], degree: int) -> list[float]:
-    """A second fit, to what the first left, takes out most of the solver's rounding."""
+    """A polynomial's coefficients. A second fit, to what the first left, takes out most of the
+    solver's rounding."""
     fitted = Polynomial([0.0])
     for _ in range(2):
         fitted += Chebyshev.fit(points, values - fitted(points), degree).convert(kind=Polynomial)
@@ -142,5 +144,5 @@ def _fit(points: np.ndarray, values: Sequence[float], degree: int) -> list[float
 
 
 def _quotient(x: Number, y: Number) -> Number:
-    """It may be approximate, and 0 where the divisor is huge. The divisor is at least 1."""
+    """x / y, for a divisor of at least 1. It may be approximate, and 0 where that is huge."""
     return Number(arith.divf(x.value, y.value, fastmath=arith.FastMathFlags.afn))

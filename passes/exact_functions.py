@@ -29,14 +29,15 @@ def _round(x: Number) -> Number:
 
 
 def _remainder(x: Number, y: Number) -> Number:
-    """Of one integer times 2^n by another. The power is taken modulo the divisor, by squaring."""
+    """The remainder of x by y, as that of one integer times 2^n by another. The power is taken
+    modulo the divisor, by squaring."""
     limits = limits_of(x)
     (dividend, upper), (divisor, lower) = split(abs(x)), split(abs(y))
     dividend, divisor = dividend * 2.0**limits.nmant, divisor * 2.0**limits.nmant
     inverse = 1 / divisor
 
     def centred(value: Number) -> Number:
-        """Exact. The quotient of a product is rough, so that needs this twice."""
+        """The exact remainder nearest to 0. A product's quotient is rough, so needs this twice."""
         return (-value * inverse).apply(math_ops.roundeven).times_plus(divisor, value)
 
     def product(left: Number, right: Number) -> Number:

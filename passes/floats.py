@@ -26,7 +26,7 @@ def split(x: Number, least: float = 1) -> tuple[Number, Number]:
 
 
 def times_power_of_two(x: Number, n: Number) -> Number:
-    """The power comes in two factors, so that it may be subnormal or infinite."""
+    """x * 2^n. The power comes in two factors, so that it may be subnormal or infinite."""
     limits = limits_of(x)
     for exponent in (n >> 1, n - (n >> 1)):
         x *= (exponent + (limits.maxexp - 1) << limits.nmant).reinterpreted(x.scalar)
@@ -34,7 +34,8 @@ def times_power_of_two(x: Number, n: Number) -> Number:
 
 
 def shortened_to_odd(integer: Number, size: Number) -> Number:
-    """So that float32 holds it. Bits that would be rounded there are kept as one odd bit."""
+    """The integer, shortened so that float32 holds it. Bits that would be rounded there are kept as
+    one odd bit."""
     spare: Number = integer.scalar.width - FLOAT32_BITS - size.apply(math.ctlz)
     lost = (integer.like(1) << spare.at_least(0)) - 1
     return (integer | (integer & lost) + lost) & ~lost
@@ -75,6 +76,6 @@ def series(x: Number, coefficient: Callable[[int], float], reach: float) -> Numb
 
 
 def clamped(x: Number, low: float, high: float) -> Number:
-    """NaN passes, in one instruction for each bound."""
+    """x between the bounds. NaN passes, and each bound takes one instruction."""
     x = x.unless(x < low, low)
     return x.unless(x > high, high)

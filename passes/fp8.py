@@ -14,7 +14,8 @@ _SINGLE_FRACTION, _SINGLE_BIAS = 23, 127
 
 
 def widen(byte: Number, dtype: DType, scalar: ir.Type) -> Number:
-    """Moved into a float16's fields, the bits are the value but for a power of two."""
+    """An fp8 byte's value. Moved into a float16's fields, the bits are the value but for a power of
+    two."""
     fraction, bias, _ = FP8_FORMATS[dtype]
     word, half = byte.to(types.integer(16)), types.element(DType.FLOAT16)
     if dtype == DType.E5M2:
@@ -40,7 +41,7 @@ def widen(byte: Number, dtype: DType, scalar: ir.Type) -> Number:
 
 
 def narrow(x: Number, dtype: DType) -> Number:
-    """From float32: to even, and saturating."""
+    """The fp8 byte nearest to a float32. It rounds to even, and saturates."""
     fraction, bias, largest = FP8_FORMATS[dtype]
     size, dropped = abs(x).unless(abs(x) > largest, largest), _SINGLE_FRACTION - fraction
     bits = size.bits()

@@ -29,7 +29,8 @@ _MAY_WRAP = "addi", "subi", "muli", "shli", "trunci", "index_cast", "index_castu
 
 
 class Atom(NamedTuple):
-    """From `low` to `high`. Where those differ, `source` tells it from others in that range."""
+    """An integer from `low` to `high`. Where those differ, `source` tells it from others in that
+    range."""
 
     low: Size
     high: Size

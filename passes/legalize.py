@@ -28,7 +28,8 @@ _QUANTIZED = {"f4E2M1FN": narrow_floats.widen_e2m1, "f8E8M0FNU": narrow_floats.w
 
 
 def use_intrinsics(module: ir.Module) -> None:
-    """IREE's maximumf and minimumf drop NaN, and it calls a library for each lane of the rest."""
+    """Call LLVM's intrinsics for the ops that have one. IREE's maximumf and minimumf drop NaN, and
+    it calls a library for each lane of the rest."""
     for op in find(module.operation, *_INTRINSICS):
         with replacing(op) as use:
             # By name, since the conversion refuses most of the llvm dialect's ops for these.
@@ -37,7 +38,7 @@ def use_intrinsics(module: ir.Module) -> None:
 
 
 def round_in_hardware(module: ir.Module) -> None:
-    """IREE emulates rounding to bfloat16 with integer ops, even where the chip converts."""
+    """Round to bfloat16 with LLVM's op. IREE emulates that, even where the chip converts."""
     for op in find(module.operation, "arith.truncf"):
         if isinstance(types.scalar_of(op.result.type), ir.BF16Type):
             with replacing(op) as use:
@@ -45,7 +46,8 @@ def round_in_hardware(module: ir.Module) -> None:
 
 
 def expand_elementary(module: ir.Module, kept_in_float32: Collection[str] = ()) -> None:
-    """IREE would call a library that the CPU's kernels lack, or take a rough approximation."""
+    """Expand math ops into arithmetic. IREE would call a library that the CPU's kernels lack, or
+    take a rough approximation."""
     single = types.element(DType.FLOAT32)
 
     def is_expanded(op: ir.Operation) -> bool:
@@ -80,7 +82,8 @@ def convert_narrow_floats(
     widen: Callable[[Number, DType, ir.Type], Number] = fp8.widen,
     narrow: Callable[[Number, DType], Number] = fp8.narrow,
 ) -> None:
-    """Neither IREE's conversion nor LLVM has fp8 or fp4. What is left are bit casts that cancel."""
+    """Expand the conversions of fp8 and fp4, which neither IREE's conversion nor LLVM has. What is
+    left are bit casts that cancel."""
     single = types.element(DType.FLOAT32)
     _unpack_nibbles(module)
     for op in find(module.operation, "arith.extf", "arith.truncf"):
@@ -97,7 +100,7 @@ def convert_narrow_floats(
 
 
 def _unpack_nibbles(module: ir.Module) -> None:
-    """LLVM would take a vector of nibbles apart lane by lane."""
+    """Unpack 4-bit codes by shifts. LLVM would take a vector of nibbles apart lane by lane."""
     for op in find(module.operation, "vector.bitcast"):
         if (nibble := op.result.type.element_type).width == 4:
             with replacing(op) as use:

@@ -8,7 +8,7 @@ from gemmgen.passes.traversal import find, producer, unmasked
 
 
 def narrow_sums(module: ir.Module) -> None:
-    """On the `vector` stage. The kernel must then have a precondition on k."""
+    """Narrow the `vector` stage's sums. The kernel must then have a precondition on k."""
     for k_loop in find(module.operation, "scf.for"):
         starts: dict[ir.Type, ir.Value] = {}
         body = k_loop.regions[0].blocks[0]
@@ -21,7 +21,8 @@ def narrow_sums(module: ir.Module) -> None:
 def _narrow(
     k_loop: ir.Operation, number: int, carried: list[ir.Value], starts: dict[ir.Type, ir.Value]
 ) -> None:
-    """Products share their `starts`, since only those that start from one value can be woven."""
+    """Narrow one product's sums. Products share their `starts`, since only those that start from
+    one value can be woven."""
     sums, initial = k_loop.results[number], k_loop.operands[3 + number]
     wide, uses = sums.type, [(x.owner, x.operand_number) for x in sums.uses]
     narrow = ir.VectorType.get(wide.shape, types.integer(32))

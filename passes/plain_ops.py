@@ -44,7 +44,7 @@ def make_plain(module: ir.Module) -> None:
 
 
 def _rounded_once(widening: ir.Operation) -> list[ir.Operation]:
-    """Its ops in a half that round nothing, and a last product of such values."""
+    """A widening's ops in a half that round nothing, and a last product of such values."""
     *ops, end = (x.operation for x in widening.regions[0].blocks[0].operations)
     halves = [types.element(x) for x in HALVES]
     found = [x for x in ops if x.results[0].type in halves and _is_exact(x.results[0])]
@@ -54,7 +54,7 @@ def _rounded_once(widening: ir.Operation) -> list[ir.Operation]:
 
 
 def _is_exact(half: ir.Value) -> bool:
-    """Whether it is as stored, or a whole number that any half holds."""
+    """Whether a value is as stored, or a whole number that any half holds."""
     if isinstance(half, ir.BlockArgument) or producer(half, "arith.extf"):
         return True
     if difference := producer(half, "arith.subf"):
@@ -111,7 +111,7 @@ def _rewrite(op: ir.Operation) -> Sequence[Number]:
 
 
 def _widen(op: ir.Operation) -> Sequence[Number]:
-    """What is narrower than float32 is computed in that, and then rounded once more."""
+    """An op on floats narrower than float32, computed in that and then rounded once more."""
     single, wanted = types.element(DType.FLOAT32), op.result.type
     given = list(map(Number, op.operands))
     if op.name in _MOVES_BITS or not any(_is_narrow(x.type) for x in (*op.operands, op.result)):
@@ -127,7 +127,8 @@ def _widen(op: ir.Operation) -> Sequence[Number]:
 
 
 def _keep_rounding(op: ir.Operation) -> Sequence[Number]:
-    """In bits, since on the CPU IREE drops a rounding to bfloat16 that is widened again."""
+    """A rounding to bfloat16 that is widened again, done in bits: on the CPU, IREE would drop
+    it."""
     rounding = producer(op.operands[0], "arith.truncf") if op.name == "arith.extf" else None
     if rounding is None or not isinstance(rounding.result.type, ir.BF16Type):
         return ()
@@ -141,7 +142,7 @@ def _is_narrow(type_: ir.Type) -> bool:
 
 
 def _rounded_to_odd(conversion: str, x: Number) -> Number:
-    """In float32, with a last bit that stands for all that were lost. Rounding that again is as
+    """x in float32, with a last bit that stands for all that were lost. Rounding that again is as
     good as rounding once."""
     single, double = types.element(DType.FLOAT32), types.element(DType.FLOAT64)
     if not x.is_float:
@@ -158,7 +159,8 @@ def _rounded_to_odd(conversion: str, x: Number) -> Number:
 
 
 def _divided(name: str, x: Number, y: Number) -> Number:
-    """Lanes past an output's edge hold anything, so a divisor that would trap becomes 1."""
+    """An integer quotient or remainder. Lanes past an output's edge hold anything, so a divisor
+    that would trap becomes 1."""
     constant = producer(y.value, "arith.constant")
     if not constant or constant.attributes["value"].value in (0, -1):
         traps = y.equals(0)

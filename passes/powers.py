@@ -36,7 +36,7 @@ def expm1(x: Number) -> Number:
 
 
 def log1p(x: Number) -> Number:
-    """The quotient undoes the rounding of 1 + x."""
+    """log(1 + x). The quotient undoes the rounding of 1 + x."""
     rounded = x + 1
     lost = ((x - (rounded - 1)) / rounded).where(_is_ordinary(rounded), 0)
     return (_log(rounded) + lost).unless(rounded.equals(1), x)
@@ -57,14 +57,14 @@ def powf(x: Number, y: Number) -> Number:
 
 
 def fpowi(x: Number, n: Number) -> Number:
-    """float32 would round the exponent."""
+    """x to an integer power, by way of float64, since float32 would round the exponent."""
     double = types.element(DType.FLOAT64)
     size = _size_of_power(x.to(double), n.to(double)).to(x.scalar)
     return (-size).where(is_negative(x) & (n & 1).equals(1), size)
 
 
 def ipowi(x: Number, n: Number) -> Number:
-    """A negative power is rounded toward zero."""
+    """An integer's power. A negative power is rounded toward zero."""
     result, square = x.like(1), x
     for bit in range(x.scalar.width - 1):
         result, square = (result * square).where((n >> bit & 1).equals(1), result), square * square
@@ -76,7 +76,7 @@ def rsqrt(x: Number) -> Number:
 
 
 def cbrt(x: Number) -> Number:
-    """One step of Newton's takes out what the logarithm's rounding left."""
+    """The cube root. One step of Newton's takes out what the logarithm's rounding left."""
     root = _exp(_log(abs(x)) * (1 / 3))
     root = (abs(x) / (root * root) - root).times_plus(1 / 3, root)
     return with_sign_of(root, x).where(_is_ordinary(abs(x)), x)
@@ -122,13 +122,14 @@ def _nearest_exponent(x: Number) -> Number:
 
 
 def _half_of_exp(x: Number) -> Number:
-    """For where exp alone overflows."""
+    """exp(x) / 2, for where exp alone overflows."""
     root = _exp(0.5 * x)
     return 0.5 * root * root
 
 
 def _inverse_hyperbolic(x: Number, above_one: Number) -> Number:
-    """Long before the square of x overflows, the result is log(2x)."""
+    """log(1 + above_one), for asinh and acosh. Long before the square of x overflows, the result is
+    log(2x)."""
     is_large = x > 1 / float(limits_of(x).eps)
     return log1p(x.where(is_large, above_one)) + x.like(_LN2).where(is_large, 0)
 
@@ -150,7 +151,8 @@ def _log_times(x: Number, factor: Decimal) -> Number:
 
 
 def _long_log(x: Number) -> tuple[Number, Number]:
-    """As a sum of two numbers, with some 10 bits more than one has: exp magnifies what is lost.
+    """log(x) as a sum of two numbers, with some 10 bits more than one has: exp magnifies what is
+    lost.
 
     It is n log(2) + 2r + r^3 (2/3 + 2r^2/5 + ...), where x = 2^n (1 + r) / (1 - r).
     """

@@ -133,7 +133,8 @@ class _Reader:
         return Write(access, self._expression(write.operands[0], self.axes))
 
     def _expression(self, value: ir.Value, axes: str) -> Expression:
-        """`axes` names the loop that runs along each dimension of the vector."""
+        """A vector's Expression. `axes` names the loop that runs along each dimension of the
+        vector."""
         if (value, axes) not in self.expressions:
             self.expressions[value, axes] = self._new_expression(value, axes)
         return self.expressions[value, axes]

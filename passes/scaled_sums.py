@@ -15,7 +15,8 @@ from gemmgen.passes.tile_program import (
 
 
 def scale_sums(program: TileProgram) -> TileProgram:
-    """The kernel must then sum no further along k than a block reaches, before it scales."""
+    """The program with its scales outside the sums. The kernel must then sum no further along k
+    than a block reaches, before it scales."""
     products = []
     for product in program.products:
         (a, scale_a), (b, scale_b) = map(_split, product.factors)

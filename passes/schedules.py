@@ -87,7 +87,8 @@ def vectorize(module: ir.Module, sizes: Tile) -> None:
 
 
 def _disguise_amaxes(module: ir.Module) -> None:
-    """Only MLIR's own elementwise ops are vectorized. This one folds a constant as it should."""
+    """Write each amax as a marked `math.absf`, since only MLIR's own elementwise ops are
+    vectorized. That op folds a constant as an amax would."""
     for op in find(module.operation, gemm.Amax.NAME):
         with replacing(op) as use:
             use(magnitude := math.absf(op.operands[0]))
@@ -95,7 +96,7 @@ def _disguise_amaxes(module: ir.Module) -> None:
 
 
 def _widen_mixed_factors(module: ir.Module) -> None:
-    """A contraction's factors must have one type, which the schedule does not see to."""
+    """Give each contraction's factors one type, which the schedule does not see to."""
     for contract in find(module.operation, "vector.contract"):
         left, right, sums = (x.type.element_type for x in contract.operands)
         outer = contract.parent if contract.parent.name == "vector.mask" else contract

@@ -14,7 +14,8 @@ def simplify_sums(module: ir.Module) -> None:
 
 
 def _drop_tile_masks(module: ir.Module) -> None:
-    """The schedule zeroes sums outside the output, but those are never written."""
+    """Drop the selects with which the schedule zeroes sums outside the output. Those are never
+    written."""
     for select in find(module.operation, "arith.select"):
         if producer(select.operands[0], "vector.create_mask"):
             _bypass(select, select.operands[1])

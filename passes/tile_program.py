@@ -173,7 +173,8 @@ def leaves_of(expression: Expression) -> list[Expression]:
 
 @dataclass(frozen=True)
 class Product:
-    """Each sum over a block of k is multiplied by the `scales`, before it is added to the rest."""
+    """A sum along k of two factors' products. Each sum over a block of k is multiplied by the
+    `scales`, before it is added to the rest."""
 
     factors: tuple[Access, Access]
     initial: Uniform
@@ -192,7 +193,7 @@ class Write:
 
 @dataclass(frozen=True, eq=False)
 class Reduction:
-    """Values are combined by the op that `combiner` names, and nothing gives the `initial` one."""
+    """A reduced output. The op that `combiner` names joins its values, from the `initial` one."""
 
     access: Access
     value: Expression
@@ -215,9 +216,10 @@ class Loop:
 
 @dataclass(frozen=True)
 class TileProgram:
-    """Where it is `woven`, its one product is two columns wide for each of the tile's, and that
-    gives the column of the pair that each of the Sums stands for. A problem is skipped unless all
-    the `guards` hold, which take the facts that `model/bounds.py` names."""
+    """A kernel's arithmetic for one tile. Where it is `woven`, its one product is two columns wide
+    for each of the tile's, and that gives the column of the pair that each of the Sums stands for.
+    A problem is skipped unless all the `guards` hold, which take the facts that `model/bounds.py`
+    names."""
 
     loops: dict[str, Loop]
     tile: dict[str, int]
@@ -303,7 +305,7 @@ class TileProgram:
         return outputs
 
     def operations(self) -> set[Elementwise]:
-        """Those of the epilogue that the writes need."""
+        """The epilogue's ops that the writes need."""
         found, waiting = set[Elementwise](), [write.value for write in self.writes]
         while waiting:
             if isinstance(x := waiting.pop(), Elementwise) and x not in found:

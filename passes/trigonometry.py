@@ -129,7 +129,7 @@ def _unsigned(x: Number, width: int) -> Number:
 
 @cache
 def _two_over_pi(bits: int) -> int:
-    """With so many bits after the point, by Machin's formula."""
+    """2/pi with so many bits after the point, by Machin's formula."""
     one = 1 << bits + 32
 
     def arccot(x: int) -> int:

@@ -61,7 +61,8 @@ def slice_of(op: ir.Operation) -> Slice:
 
 
 def folded_slice(read: ir.Operation, positions: list[int | None]) -> list[Slice]:
-    """A read of one element needs no mask, so its slices become its indices."""
+    """The slice that a read's indices stand for, if any. A read of one element needs no mask, so
+    its slices are folded into those."""
     indices = tuple(read.opview.indices)
     if all(producer(x, "arith.constant") and constant_of(x) == 0 for x in indices):
         return []

@@ -24,7 +24,8 @@ def epilogues(root: ir.Operation) -> list[ir.Operation]:
 
 
 def fuse_widenings(root: ir.Operation) -> None:
-    """Their maps are identities, so a slice of one's result is that of the same slices."""
+    """Move each widening next to its tiled product. Their maps are identities, so a slice of one's
+    result is that of the same slices."""
     wholes = widenings(root)
     for product in find(root, *PRODUCTS):
         for side in range(2):

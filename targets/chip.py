@@ -159,7 +159,7 @@ Chip = CpuChip | CardChip
 
 @cache
 def chips() -> dict[str, Chip]:
-    """By name, with numbers in their order, but each after the one that it extends."""
+    """All chips by name, with numbers in their order, but each after the one that it extends."""
     names = sorted((x.stem for x in _FOLDER.glob("*.toml")), key=_place_in_order)
     return {name: msgspec.convert(_fields(name), Chip) for name in names}
 

@@ -26,7 +26,8 @@ _SIZES = {"m", "n", "k", fields.COUNT}
 
 
 class Family(NamedTuple):
-    """Its heuristic and its lowering are only named, so that neither imports the other."""
+    """A kernel family. Its heuristic and its lowering are only named, so that neither imports the
+    other."""
 
     runs_on: Callable[[Chip], bool]
     geometry: ModuleType  # Has `conditions` and `grid`, each of a call, Spec, Config and chip.

@@ -134,8 +134,9 @@ def _imports() -> tuple[dict[str, list[str]], list[str]]:
 
 @contextmanager
 def _temporary_folder() -> Iterator[str]:
-    """A killed child would leave it. TemporaryDirectory would take it from a daemon thread's child
-    at the program's exit, when a handler may still wait for that thread."""
+    """A folder for the child's files, which a killed child could not remove. TemporaryDirectory
+    would take it from a daemon thread's child at the program's exit, when a handler may still wait
+    for that thread."""
     # The first is made under a lock of `tempfile`'s.
     with delaying_forks():
         folder = tempfile.mkdtemp(prefix="gemmgen-")

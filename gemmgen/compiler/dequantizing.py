@@ -12,7 +12,8 @@ from gemmgen.model.spec import Spec
 
 
 def dequantized(spec: Spec, name: str, elements: Mapping[str, Number]) -> Number:
-    """Beside a quantized factor of 8 bits, the other is widened too, though it has no scales."""
+    """The widened element of the named factor. Beside a quantized factor of 8 bits, the other is
+    widened too, though it has no scales."""
     dtypes = {x.name: x.dtype for x in (spec[name], *spec.parts_of(name))}
     scales, zeros = scales_of(name), zeros_of(name)
     has_whole_zeros = dtypes.get(zeros) != DType.FLOAT32

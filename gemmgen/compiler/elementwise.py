@@ -36,7 +36,8 @@ def scaling_of(alpha: Parts, depth: ir.Value, zero: Number) -> Scaling:
 
 
 class Elementwise:
-    """`elements` has each input as memory holds it: both of its columns, if it has a gate."""
+    """The epilogue of one element. `elements` has each input as memory holds it: both of its
+    columns, if it has a gate."""
 
     def __init__(self, spec: Spec, elements: Mapping[str, Parts], zero: Number) -> None:
         self._spec, self._elements, self._zero = spec, elements, zero
@@ -89,7 +90,7 @@ class Elementwise:
         return parts.add(x, self.input("bias", half)) if "bias" in self._elements else x
 
     def _extra(self, name: str) -> Parts:
-        """Integers stay integers, and a bool is a condition."""
+        """An extra's element. Integers stay integers, and a bool is a condition."""
         given = self._elements[name]
         if any((x.name, x.dtype) == (name, DType.BOOL) for x in self._spec.operands):
             return [~given[0].equals(0)]
@@ -114,7 +115,8 @@ def _block_scale(x: Number, columns: int, codes: DType) -> Number:
 
 
 def _narrowed(x: Number, dtype: DType) -> Number:
-    """Rounded once, to even. The 8-bit types saturate, and int8 takes NaN to 0."""
+    """x in an output's type, rounded once, to even. The 8-bit types saturate, and int8 takes NaN to
+    0."""
     if dtype == DType.INT8:
         x = x.apply(math.roundeven).unless(x.is_nan(), 0) if x.is_float else x
         x = x.at_least(-128).at_most(127)

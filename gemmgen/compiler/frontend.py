@@ -156,7 +156,7 @@ def _generic(
     outputs: Mapping[str, Sequence[ir.Value]],
     maps: Mapping[str, ir.AffineMapAttr],
 ) -> tuple[linalg.GenericOp, dict[str, list[Number]]]:
-    """One with an empty body, and the body's elements of each operand."""
+    """A linalg.generic with an empty body, and the body's elements of each operand."""
     operands = {**inputs, **outputs}
     labels = [name for name, each in operands.items() for _ in each]
     ins, outs = ([x for each in side.values() for x in each] for side in (inputs, outputs))

@@ -56,7 +56,7 @@ def _where(condition: Parts, x: Parts, y: Parts) -> Parts:
 
 
 def _floor_divide(x: Number, y: Number) -> Number:
-    """Dividing by 0 gives 0. Both that and the one quotient that overflows would trap."""
+    """x // y. Dividing by 0 gives 0. Both that and the one quotient that overflows would trap."""
     is_special = y.equals(0) | y.equals(-1)
     divisor = y.unless(is_special, 1)
     quotient = x.apply(arith.divsi, divisor)
@@ -73,7 +73,8 @@ def _is_a_shift(count: Number) -> Number:
 
 
 def _erfc(x: Number) -> Number:
-    """A product is rounded, as gelu's argument is. The last digits of its erfc then mean little."""
+    """erfc(x), marked as approximate if x is a product, as gelu's argument is. That has been
+    rounded, so the result's last digits mean little."""
     is_rounded = producer(x.value, "arith.mulf") is not None
     return Number(math.erfc(x.value, fastmath=arith.FastMathFlags.afn if is_rounded else None))
 

@@ -39,7 +39,7 @@ def compile_kernel(recipe: Recipe) -> Kernel:
 
 
 def compile_sorting(kind: Sorting) -> Kernel:
-    """It has no arithmetic to state, so it starts at the `target` stage."""
+    """The kernel that sorts. It has no arithmetic to state, so it starts at the `target` stage."""
     backend = backend_for(kind.target)
     with _context():
         lowered = backend.lower_sorting(kind)

@@ -34,7 +34,7 @@ def answer(request: Request) -> Reply:
 
 
 def main() -> None:
-    """The one argument is a temporary folder."""
+    """Answer the request and exit. The process's one argument is a temporary folder."""
     reply = answer(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Request))
     # A program that ended during a daemon thread's compile is no longer there to remove it.
     shutil.rmtree(sys.argv[1], ignore_errors=True)

@@ -17,7 +17,7 @@ _DTYPE = DType.FLOAT32
 
 
 def amaxes_of(program: TileProgram) -> list[Amax]:
-    """Each comes after those that it depends on."""
+    """The program's amaxes, each after those that it depends on."""
     found: list[Amax] = []
 
     @cache
@@ -54,7 +54,8 @@ class RowAmax:
         (self._values + column * self._size).store(values)
 
     def find(self) -> None:
-        """As integers, magnitudes keep their order, and NaN is above them all."""
+        """Find each block's amax. As integers, magnitudes keep their order, and NaN is above them
+        all."""
         offsets = range(0, self._amax.columns * self._size, self._lanes * self._size)
         with loop(0, self._columns * self._size, self._amax.columns * self._size) as block:
             runs = (Number((self._values + block + x).load(self._vector)) for x in offsets)

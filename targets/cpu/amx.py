@@ -22,7 +22,8 @@ _ROW_BYTES = 64
 
 @contextmanager
 def configured_tiles() -> Iterator[None]:
-    """All are as large as they can be. Once released, they cost a context switch nothing."""
+    """Inside, AMX's registers are configured, all as large as they can be. Once released, they cost
+    a context switch nothing."""
     palette = [1] + [0] * 15
     widths, heights = [_ROW_BYTES, 0] * _REGISTERS, [TILE_SIDE] * _REGISTERS
     layout = palette + widths + [0] * 16 + heights + [0] * 8
@@ -34,8 +35,8 @@ def configured_tiles() -> Iterator[None]:
 
 
 class AmxTile:
-    """As a RegisterTile. Its sums go on from the earlier ones, since adding those afterwards would
-    take them through memory once more."""
+    """A register tile in AMX's registers. Its sums go on from the earlier ones, since adding those
+    afterwards would take them through memory once more."""
 
     def __init__(self, blocking: Blocking, width: int, scalar: ir.Type) -> None:
         self._blocking, self._columns = blocking, range(width)

@@ -6,7 +6,8 @@ from gemmgen.model.dtypes import DType
 
 
 class Atom(NamedTuple):
-    """It takes the elements along k in words of `word_bytes`, and has sums of 32 bits.
+    """An instruction that takes the elements along k in words of `word_bytes`, and has sums of 32
+    bits.
 
     A "dot" multiplies the words in each lane, and a "square" two rows' words by two columns'.
     "tiles" are AMX's, of 16 rows by 16 words. One that `is_offset` takes the across factor's

@@ -60,7 +60,7 @@ class CpuBackend:
         return Lowered(module, with_partials(interface, tile_partials(program)))
 
     def lower_sorting(self, kind: Sorting) -> Lowered:
-        """One thread sorts, in far less time than the products take."""
+        """The kernel that sorts. One thread does that, in far less time than the products take."""
         with self._kernel() as (module, arguments):
             first, memory = Int.of(0, 32), arguments.pointer(fields.WORKSPACE)
             block = Block(
@@ -109,7 +109,8 @@ def launcher(chip: CpuChip) -> bytes:
 
 
 def _flags(chip: CpuChip, module: ir.Module) -> list[str]:
-    """Only a kernel with an atom gets its extension, with which LLVM might flush subnormals."""
+    """iree-compile's flags. Only a kernel with an atom gets its extension, with which LLVM might
+    flush subnormals."""
     attributes = module.operation.attributes
     features = [attributes[_FEATURES].value] if _FEATURES in attributes else []
     return [

@@ -21,7 +21,8 @@ _SHORTEST_USUAL_LINE = 1024
 
 
 class BlockValues:
-    """They are kept for as long as the next lines share them. `order` is that of a piece."""
+    """A line's values for each block, kept for as long as the next lines share them. `order` is
+    that of a piece."""
 
     def __init__(self, step: Scope, widening: Widening, axis: str, order: list[int]) -> None:
         self._step, self._axis, self._order = step, axis, order
@@ -37,7 +38,8 @@ class BlockValues:
         self._sources = {x: IntVariable(-1) for x in widening.blocked}
 
     def take(self, corner: Position, length: Int, lanes: int) -> None:
-        """Those of the line that starts at a corner."""
+        """Compute the values of the line that starts at a corner, unless they are the last
+        line's."""
         starts = {x: y.at(corner) for x, y in self._windows.items()}
         count, lanes = length.divided_up(self._side), min(lanes, self._most_lanes)
         is_new = Int.of(0, 1)
@@ -58,7 +60,7 @@ class BlockValues:
                 reorder(buffer, count, _scalar(part), self._order)
 
     def of_lanes(self, start: Int, lanes: Sequence[int]) -> dict[Expression, ir.Value]:
-        """For some lanes of the piece at `start`, counted through its vectors."""
+        """The values for some lanes of the piece at `start`, counted through its vectors."""
         blocks = [x if self._side == 1 else self._order[x] // self._side for x in lanes]
         first, found = min(blocks), {}
         for part in self._buffers:
@@ -71,7 +73,7 @@ class BlockValues:
         return self._buffers[part] + block * int(_scalar(part).width // 8)
 
     def _load(self, window: View, start: Pointer, first: Int, lanes: int, count: Int) -> ir.Value:
-        """Only at run time is it known whether scales adjoin."""
+        """A vector of scales or zero points. Only at run time is it known whether they adjoin."""
         stride = Int.of(window.spacing(self._axis))
         (start + first * stride + window.spacing(self._other) * LINES_AHEAD).prefetch(level=1)
         loaded = Variable(vectors.zeros(lanes, types.held(window.dtype)))

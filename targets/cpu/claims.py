@@ -51,7 +51,7 @@ class Claims:
         self.number, self._left = IntVariable(worker * self._run), IntVariable(self._run)
 
     def advance(self) -> None:
-        """Where there is one round."""
+        """Move to the next number. It serves only where there is one round."""
         self.number.set(self.number.get() + 1)
         self._left.set(self._left.get() - 1)
         with when(self._left.get().equals(0)):

@@ -27,7 +27,8 @@ _STREAMS_ACROSS, _STREAMS_FOR_SEVERAL_ROWS = 4, 2
 
 
 def are_code_lines(step: Scope, factor: Factor, chip: CpuChip) -> bool:
-    """Whether it is quantized, no piece starts inside a block, and the blocks' values have room."""
+    """Whether CodeLines can read a factor: it is quantized, no piece starts inside a block, and the
+    blocks' values have room."""
     widening, axis, program = factor.access.widening, factor.unit_axis, step.program
     if not (widening and axis and widening.dtype == DType.FLOAT32):
         return False
@@ -44,14 +45,15 @@ def are_code_lines(step: Scope, factor: Factor, chip: CpuChip) -> bool:
 
 
 def _streams(step: Scope, axis: str) -> int:
-    """Several rows outgrow L1, so two lines share each load of them."""
+    """How many lines are read side by side. Several rows outgrow L1, so two lines share each load
+    of them."""
     if axis != "k":
         return _STREAMS_ACROSS
     return 1 if step.program.tile[step.program.down] == 1 else _STREAMS_FOR_SEVERAL_ROWS
 
 
 class CodeLines:
-    """A piece is the elements whose codes fill a vector.
+    """A quantized factor's Lines. A piece is the elements whose codes fill a vector.
 
     4-bit codes stay in their words and are shifted down, so their order is not their line's. Where
     one vector holds a table, a block that is longer has its own, of the whole expression.
@@ -102,7 +104,8 @@ class CodeLines:
     def _by_blocks(
         self, place: Pointer, inside: Int | None, start: Int, stream: int
     ) -> Iterator[ir.Value]:
-        """A block's words repeat to fill a vector, and each copy is shifted by its own amount."""
+        """A piece's vectors, with a table for each block. A block's words repeat to fill a vector,
+        and each copy is shifted by its own amount."""
         span, count = self._span, self._span // CODES_IN_A_WORD
         for first in range(0, len(self.order), span):
             given = self._of_blocks(start, range(first, first + CODES), stream)

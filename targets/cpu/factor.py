@@ -77,7 +77,8 @@ class Factor:
         return _cut(values, inside)
 
     def _clamped(self, position: Int, k: Int) -> dict[str, Int]:
-        """Positions past the edge repeat the last one, whose sums are never written."""
+        """A position inside the factor. Positions past the edge repeat the last one, whose sums are
+        never written."""
         return {self.axis: position.at_most(self.sizes[self.axis] - 1), "k": k}
 
 

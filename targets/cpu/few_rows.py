@@ -85,7 +85,8 @@ class FewRows:
         return PlainLines(factor, self._lanes, self._scalar)
 
     def _copy(self, factor: Factor, rows: _Rows, order: list[int]) -> None:
-        """In the order of the other factor's lanes, and filled out with zeros."""
+        """Copy the down factor's rows, in the order of the other factor's lanes, and filled out
+        with zeros."""
         depth, lanes = factor.sizes["k"], self._lanes
         with loop(0, self._height) as row:
             if len(order) > lanes:

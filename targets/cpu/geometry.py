@@ -58,7 +58,8 @@ class Panels:
 
 @dataclass(frozen=True)
 class Blocking:
-    """A register tile is `rows` down and `vectors` across, and holds sums of `dtype`.
+    """How a tile is cut up. A register tile is `rows` down and `vectors` across, and holds sums of
+    `dtype`.
 
     Between steps, those that are `wide` are kept in twice as many bytes. With an `atom`, the panels
     hold its words.
@@ -81,7 +82,7 @@ class Blocking:
 
     @property
     def element_bytes(self) -> int:
-        """Of a packed factor."""
+        """The bytes in an element of a packed factor."""
         return (self.atom or self).dtype.size
 
     @property
@@ -106,7 +107,8 @@ class Blocking:
         return self._panels(self.rows, 1 << (self.rows - 1).bit_length())
 
     def turned_panels(self, down: int) -> Panels:
-        """AMX takes the down factor's rows along k, so it has a panel for each turn."""
+        """The down factor's panels for AMX, which takes its rows along k, and so has a panel for
+        each turn."""
         return Panels(TILE_SIDE, TILE_SIDE, -(-down // self.rows) * self.rows, DType.INT32)
 
     def down_bytes(self, down: int) -> int:
@@ -230,7 +232,8 @@ def useful_threads(call: Facts, spec: Spec, chip: CpuChip, tile: Tile | None = N
 
 
 def threads_for(call: Facts, cycles: Size) -> Size:
-    """Where factors are read in place. Each further thread then brings its cache, too."""
+    """How many threads repay their start where factors are read in place. Each further one then
+    brings its cache, too."""
     return _repaid(call, cycles, _CYCLES_FOR_A_THREAD // 3)
 
 
@@ -258,7 +261,7 @@ def _cycles(call: Facts, spec: Spec, chip: CpuChip, tile: Tile | None) -> Size:
 
 
 def unpacked_cycles(call: Facts, spec: Spec, chip: CpuChip) -> Size:
-    """A batch's, where its factors are read in place."""
+    """A batch's cycles, where its factors are read in place."""
     vectors = call[spec.down] * divided_up(call[spec.across], blocking_for(spec, chip).lanes)
     each = vectors * (call["k"] // _FMAS_IN_A_CYCLE + _CYCLES_FOR_A_VECTOR)
     return call[fields.COUNT] * each * spec.real_products

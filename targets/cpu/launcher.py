@@ -100,7 +100,8 @@ class Launcher:
             _release(self._lock(board.get()), 0)
 
     def _is_refused(self, board: Int) -> Int:
-        """A lock that is held has its caller's core, counted from 2. An unknown one is -1."""
+        """Try to lock a board, and say whether that failed. A lock that is held has its caller's
+        core, counted from 2. An unknown one is -1."""
         is_refused = IntVariable(0, 1)
         with when(board < BOARDS):
             is_refused.set(~_replace(self._lock(board), 0, self._core() + 2))
@@ -142,7 +143,7 @@ class Launcher:
             return reduce(Int.__or__, (x.equals(_OFFERED) for x in states))
 
         def look_at_the_callers() -> Int:
-            """Whether there are any."""
+            """Leave any caller's core, and say whether there are any callers."""
             locks, core = [_acquire(self._lock(Int.of(x))) for x in range(BOARDS)], self._core()
             with when(reduce(Int.__or__, (x.equals(core + 2) for x in locks))):
                 self._leave(core)
@@ -191,7 +192,7 @@ class Launcher:
                 self._futex(asleep, _FUTEX_WAKE, 1)
 
     def _spin(self, is_over: Callable[[], Int], is_busy: Callable[[], Int]) -> None:
-        """Until it is over, or the thread should sleep. That is put off while it `is_busy`."""
+        """Spin until it is over, or the thread should sleep. That is put off while it `is_busy`."""
         start, waited, spins = self._now(), IntVariable(0), IntVariable(0)
         limit = IntVariable(_NANOSECONDS_AWAKE)
         with repeat_while(lambda: ~is_over() & (waited.get() < limit.get())):
@@ -208,8 +209,9 @@ class Launcher:
                     _call(self._services.sched_yield, 0)
 
     def _leave(self, core: Int) -> None:
-        """Where no core is idle, Linux wakes a thread on its waker's, and leaves one there that
-        yields. So a helper that finds itself beside a caller bans that core for a moment."""
+        """Move off a core. Where no core is idle, Linux wakes a thread on its waker's, and leaves
+        one there that yields. So a helper that finds itself beside a caller bans that core for a
+        moment."""
         cores, services = on_stack(types.integer(8), _CORE_SET_BYTES, _WORD), self._services
         is_known = _call(services.sched_getaffinity, 0, _CORE_SET_BYTES, cores.address()).equals(0)
         with when(is_known & core.is_in_range(8 * _CORE_SET_BYTES)):
@@ -239,7 +241,8 @@ class Launcher:
         return self._pool + (helper + 1) * SEAT_BYTES
 
     def _seat_for(self, share: _Share, board: Int) -> Pointer:
-        """Each board starts at another helper, so that small calls at once use different ones."""
+        """The seat of a share's helper. Each board starts at another helper, so that small calls at
+        once use different ones."""
         helper = share.first - 1 + board * share.helpers // BOARDS
         return self._seat((helper < share.helpers).select(helper, helper - share.helpers))
 
@@ -273,6 +276,6 @@ def _exchange(word: Pointer, value: int) -> Int:
 
 
 def _replace(word: Pointer, old: int, new: Int | int) -> Int:
-    """Whether the word held the `old` value."""
+    """Write `new` if the word holds the `old` value, and say whether it did."""
     pair = llvm.cmpxchg(word.value, i32(old), i32(new), _ORDER.seq_cst, _ORDER.acquire)
     return Int(llvm.extractvalue(types.integer(1), pair, [1]))

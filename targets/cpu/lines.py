@@ -24,11 +24,11 @@ class Lines(Protocol):
     """The lines that are best read side by side."""
 
     def line(self, number: Int, stream: int) -> Line:
-        """It serves until the stream's next."""
+        """The line with this number. It serves until the stream's next."""
 
 
 class PlainLines:
-    """A piece is one vector."""
+    """The Lines of any factor. A piece is one vector."""
 
     streams = 8
 

@@ -16,7 +16,7 @@ def as_words(bytes_: ir.Value) -> Number:
 
 
 def in_one_vector(table: ir.Value, indices: Number) -> ir.Value:
-    """With AVX-512, which reads only an index's low 4 bits."""
+    """A table's entries at the indices, with AVX-512, which reads only an index's low 4 bits."""
     return _call("llvm.x86.avx512.permvar.sf.512", table, indices.value)
 
 

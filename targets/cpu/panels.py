@@ -30,7 +30,8 @@ def pack_across(factor: Factor, blocking: Blocking, buffer: Pointer) -> None:
 
 
 def pack_down(factor: Factor, blocking: Blocking, height: int, buffer: Pointer, top: Int) -> None:
-    """The buffer has room for `height` rows. Only AMX's may start below the tile's top."""
+    """Pack the down factor. The buffer has room for `height` rows. Only AMX's may start below the
+    tile's top."""
     atom = blocking.atom
     if atom and blocking.has_tiles:
         rows = (factor.size(factor.axis) - top).at_most(height)
@@ -44,7 +45,7 @@ def pack_down(factor: Factor, blocking: Blocking, height: int, buffer: Pointer, 
 
 
 def packed_rows(blocking: Blocking, height: int, buffer: Pointer, top: Int) -> Rows:
-    """Those of one register tile, in what `pack_down` has left."""
+    """The rows of one register tile, in what `pack_down` has left."""
     if blocking.has_tiles:
         panels = blocking.turned_panels(height)
         return Rows([buffer + top * panels.step_bytes], panels.panel_bytes)

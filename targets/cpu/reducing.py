@@ -13,7 +13,8 @@ from gemmgen.targets.parts.scope import Scope
 
 
 def tile_partials(program: TileProgram) -> list[Partials]:
-    """A total keeps its columns apart until they are joined, so that it stays a vector."""
+    """Each reduction's Partials. A total keeps its columns apart until they are joined, so that it
+    stays a vector."""
     every = partials_of(program, program.tile[program.down], program.tile[program.across])
     return [
         x if x.reduction.kept else Partials(program, x.reduction, {**x.grains, program.across: 1})
@@ -22,7 +23,8 @@ def tile_partials(program: TileProgram) -> list[Partials]:
 
 
 def reduce_run(tile: Scope, fragment: Fragment, results: Sequence[ir.Value]) -> None:
-    """`results` end with a vector for each reduction, along one of the tile's rows."""
+    """Add a run to its slots. `results` end with a vector for each reduction, along one of the
+    tile's rows."""
     (row,), every = fragment.rows, tile_partials(tile.program)
     for partials, values in zip(every, results[len(results) - len(every) :], strict=True):
         slots, lanes, inside = partials.of(tile), fragment.run, fragment.inside

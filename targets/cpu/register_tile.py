@@ -49,8 +49,8 @@ class RegisterTile:
         self._sums: dict[tuple[int, int], ir.Value] = {}
 
     def add_step(self, step: Step) -> None:
-        """Summing each step from zero keeps rounding errors small. And one step's products of int8
-        add up to less than 2^24, so float32 holds them exactly."""
+        """Add a step to the earlier sums. Summing each step from zero keeps rounding errors small.
+        And one step's products of int8 add up to less than 2^24, so float32 holds them exactly."""
         rows, panel, depth, earlier, take_turn = step
         assert self._blocking.depth * _LARGEST_PRODUCT_OF_INT8 <= 2**24
         places, unrolled = product(range(self._blocking.rows), range(self._width)), depth & -TURN

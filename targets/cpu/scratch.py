@@ -9,7 +9,7 @@ from gemmgen.targets.cpu.geometry import CACHE_LINE, Blocking
 
 
 def atom_for(program: TileProgram, config: Config) -> Atom | None:
-    """The configuration's, unless edited IR multiplies what that cannot."""
+    """The configuration's atom, unless edited IR multiplies what that cannot."""
     atom = ATOMS.get(getattr(config, "atom", ""))
     factors = [x for product in program.products for x in product.factors]
     fits = atom and all(x.dtype == atom.dtype and not x.widening for x in factors)

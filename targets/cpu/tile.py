@@ -77,7 +77,8 @@ class TileEmitter:
             self._finish(row, column)
 
     def _sum(self, own: Slice | None, next_tile: NextTile | None) -> None:
-        """A slice has no next tile, and no epilogue."""
+        """Sum a whole tile and finish it, or sum a slice, which has no next tile and no
+        epilogue."""
         blocking, initial = self._blocking, initial_sums(self._scope, own)
         first, count = own_steps(self._scope, own)
         along_k = Steps(self._scope, first)
@@ -104,7 +105,7 @@ class TileEmitter:
                     self._sum_row(step, row, finishes=bool(next_tile))
 
     def _sum_row(self, step: _TileStep, row: Int, finishes: bool) -> None:
-        """A row of register tiles."""
+        """Add a step to a row of register tiles."""
         if self._scratch.has_bands:
             self._pack_down(step.factors, row)
         with loop(0, self._columns, self._blocking.columns) as column:
@@ -116,7 +117,7 @@ class TileEmitter:
                     self._finish(row, column)
 
     def _turns(self, depth: Int) -> Int:
-        """Those of one row of register tiles."""
+        """The turns of the innermost loop in one row of register tiles."""
         count = self._columns.divided_up(self._blocking.columns) * len(self._program.products)
         return count * depth.divided_up(self._blocking.turn_depth)
 
@@ -128,7 +129,8 @@ class TileEmitter:
         return (self._rows.divided_up(rows) - needed).at_least(0) * rows
 
     def _turn_taker(self, step: _TileStep, top: Int, left: Int) -> Callable[[], None]:
-        """With bands, each register tile also asks for its share of the next band's rows."""
+        """What prefetches in each turn. With bands, each register tile also asks for its share of
+        the next band's rows."""
         program, blocking = self._program, self._blocking
         if not self._scratch.has_bands:
             return self._ahead.take_turn
@@ -249,7 +251,8 @@ class TileEmitter:
         return packed_rows(self._blocking, self._scratch.packed_rows, self._packed(access), top)
 
     def _finish(self, top: Int, left: Int) -> None:
-        """A quantized output waits for the last register tile across, to have whole blocks."""
+        """Take a register tile's sums through the epilogue. A quantized output waits for the last
+        register tile across, to have whole blocks."""
         blocking, columns, joins = self._blocking, self._width(left), bool(self._program.scales)
         height = (self._rows - top).at_most(blocking.rows)
         if joins:

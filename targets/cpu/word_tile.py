@@ -15,7 +15,7 @@ from gemmgen.targets.cpu.register_tile import Registers, RegisterTile, Rows, Ste
 
 
 class DotTile(RegisterTile):
-    """A word takes an element's place in the outer products."""
+    """A register tile in whose outer products a word takes an element's place."""
 
     def __init__(self, blocking: Blocking, width: int, scalar: ir.Type) -> None:
         super().__init__(blocking, width, scalar)
@@ -37,8 +37,8 @@ class DotTile(RegisterTile):
 
 
 class SquareTile(DotTile):
-    """Within a step, the register of row r and vector v holds a square: the rows from r - r % 2,
-    and the columns from 4 v + r % 2 * 2."""
+    """A register tile of "square" atoms. Within a step, the register of row r and vector v holds a
+    square: the rows from r - r % 2, and the columns from 4 v + r % 2 * 2."""
 
     def _add_outer_products(
         self, registers: Registers, rows: Rows, panel: Pointer, k: Int, count: int

@@ -13,7 +13,7 @@ from gemmgen.targets.cpu.factor import Factor
 
 @dataclass(frozen=True)
 class Words:
-    """It is packed as a Factor is, and has zeros past the end of k.
+    """A factor's words. It is packed as a Factor is, and has zeros past the end of k.
 
     One that `is_unsigned` has 128 added to each element.
     """

@@ -43,8 +43,9 @@ class ByteMma(Atom):
         return [2 * row, 2 * row + 1] if self._pairs_rows else [row, row + 8], lane % 4 * self.run
 
     def first_read(self, panel: Panel, is_down: bool, lane: Lane) -> Read[Lane]:
-        """Of a factor that runs along the output, two matrices bring each lane its four values of
-        k, two from each. From k = 8 on they swap, so a matrix's rows differ in their low bits."""
+        """A lane's first read. Of a factor that runs along the output, two matrices bring each lane
+        its four values of k, two from each. From k = 8 on they swap, so a matrix's rows differ in
+        their low bits."""
         if panel.inner == "k":
             return matrix_row(panel, is_down, lane)
         row = lane % 8
@@ -95,8 +96,8 @@ class ByteMma(Atom):
 
     @staticmethod
     def _widened(words: Sequence[ir.Value], dtype: DType, is_down: bool) -> Registers:
-        """Each word gives the 16 of k that one float16 instruction takes. Both factors take k in
-        the same order, so it need not be the usual one."""
+        """fp8 words as float16 registers. Each word gives the 16 of k that one float16 instruction
+        takes. Both factors take k in the same order, so it need not be the usual one."""
         bytes_ = vector.bitcast(
             types.lanes(4 * len(words), types.integer(8)), vectors.from_lanes(words)
         )

@@ -32,8 +32,8 @@ def legalize(module: ir.Module, chip: CudaChip) -> None:
 
 
 def _widen_e8m0_in_pairs(module: ir.Module) -> None:
-    """With no comparison, two share each instruction. The least code is a subnormal number, and
-    the greatest goes by way of infinity to NaN."""
+    """Widen e8m0 to bfloat16 with no comparison, so that two share each instruction. The least code
+    is a subnormal number, and the greatest goes by way of infinity to NaN."""
     half = types.element(DType.BFLOAT16)
     for op in find(module.operation, "arith.extf"):
         x = Number(op.operands[0])
@@ -44,8 +44,9 @@ def _widen_e8m0_in_pairs(module: ir.Module) -> None:
 
 
 def _divide_quickly(op: ir.Operation, is_inexact: bool) -> None:
-    """A division that rounds correctly has a branch, which keeps elements from overlapping. And at
-    its power limit a card pays for every instruction, even those that tensor cores hide."""
+    """Approximate a float32 division where that is allowed. A division that rounds correctly has a
+    branch, which keeps elements from overlapping. And at its power limit a card pays for every
+    instruction, even those that tensor cores hide."""
     x, y = map(Number, op.operands)
     if not isinstance(op.result.type, ir.VectorType) or x.scalar != types.element(DType.FLOAT32):
         return

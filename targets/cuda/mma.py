@@ -109,7 +109,7 @@ class Tf32Mma(WideMma):
 
 
 def _rounded(element: ir.Value) -> ir.Value:
-    """The instruction itself would truncate."""
+    """An element rounded to TF32. The instruction itself would truncate."""
     single = llvm.bitcast(types.element(DType.FLOAT32), element)
     return llvm.call_intrinsic(types.integer(32), "llvm.nvvm.f2tf32.rna", [single], [], [])
 

@@ -55,7 +55,7 @@ def _packed(codes: ir.Value) -> ir.Value | None:
 
 
 def _in_a_word(short: ir.Value) -> Int:
-    """With anything in its upper half, which spares clearing that."""
+    """16 bits in a word, with anything in its upper half, which spares clearing that."""
     halves = vectors.from_lanes([short, llvm.mlir_undef(short.type)])
     return Int(llvm.bitcast(types.integer(32), halves))
 
@@ -74,8 +74,8 @@ def _e2m1_tables(function: ir.Operation) -> Tables:
 
 
 def _e2m1(tables: Tables, codes: Int, half: DType) -> ir.Value:
-    """A negative code picks a sign from the first table, and so zero; a positive one, from the
-    second."""
+    """Four e2m1 codes' values. A negative code picks a sign from the first table, and so zero; a
+    positive one, from the second."""
     high, first = _QUARTERS[half]
     low_bytes = permuted(*tables[0], codes) + permuted(*tables[1], codes ^ 0x8888)
     pairs = [permuted(low_bytes, high, x) for x in (0x4140, 0x4342)]

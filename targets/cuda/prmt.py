@@ -11,7 +11,7 @@ OTHER_PARITY, OTHER_WORD_FIRST = 0x1111, 0x4444
 
 
 def permuted(low: Int | int, high: Int | int, choices: Int | int) -> Int:
-    """Each of the four low nibbles of `choices` picks one of the eight bytes. With its top bit, it
-    gives that byte's sign in all bits."""
+    """A word of chosen bytes. Each of the four low nibbles of `choices` picks one of the eight
+    bytes. With its top bit, it gives that byte's sign in all bits."""
     operands = [i32(low), i32(high), i32(choices)]
     return Int(llvm.call_intrinsic(types.integer(32), "llvm.nvvm.prmt", operands, [], []))

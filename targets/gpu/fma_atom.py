@@ -16,8 +16,8 @@ _LANES_ACROSS = 8
 
 
 class FmaAtom(Atom):
-    """A lane has one sum. It takes one widest load of each factor, which serves that many atoms in
-    turn, so both panels run along the output."""
+    """An atom in which a lane has one sum. It takes one widest load of each factor, which serves
+    that many atoms in turn, so both panels run along the output."""
 
     depth, run, columns = 1, 1, _LANES_ACROSS
 
@@ -60,8 +60,9 @@ class FmaAtom(Atom):
         return vector.fma(down[0], across[0], sums)
 
     def finished(self, sums: ir.Value) -> ir.Value:
-        """Sums that are stored as vectors need adjacent registers, half of which then share a
-        bank with a factor. An addition, which no assembler may drop, lets it place them freely."""
+        """The sums plus zero. Sums that are stored as vectors need adjacent registers, half of
+        which then share a bank with a factor. An addition, which no assembler may drop, lets it
+        place them freely."""
         return arith.addf(sums, vectors.zeros(1, sums.type.element_type))
 
 

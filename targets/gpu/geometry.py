@@ -99,7 +99,7 @@ def finished_run(rows: int, columns: int, size: int) -> int:
 
 
 def power_of_two(size: Size, largest: int) -> Size:
-    """The next one, up to the `largest`."""
+    """The least power of two that reaches a size, or else the `largest`."""
     found: Size = largest
     for power in (largest >> bit for bit in range(1, largest.bit_length())):
         found = select(is_at_most(size, power), power, found)
@@ -198,8 +198,9 @@ def can_copy(call: Facts, spec: Spec, names: str, beside: Size = 0) -> list[Size
 
 
 def _table_copies(call: Facts, spec: Spec, names: str) -> dict[str, Size]:
-    """Each matrix takes whole chunks, end to end. Only the kernel sums them, so the host reserves
-    what they would take if they had the most rows, or else the longest."""
+    """The fields of tables' copies. Each matrix takes whole chunks, end to end. Only the kernel
+    sums them, so the host reserves what they would take if they had the most rows, or else the
+    longest."""
     values: dict[str, Size] = {}
     total: Size = 0
     count = call[fields.COUNT]

@@ -153,7 +153,7 @@ class Hardware(Protocol):
     def wait_for_last_launch(self) -> None: ...
 
     def atom(self, program: TileProgram, factors: DType, columns: int) -> Atom:
-        """That for a warp whose share of the tile has so many `columns`."""
+        """The atom for a warp whose share of the tile has so many `columns`."""
 
 
 class Entry(NamedTuple):

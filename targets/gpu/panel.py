@@ -29,7 +29,8 @@ def swizzled(offset: Offset, swizzle: Swizzle) -> Offset:
 
 
 def _unswizzled(offset: Int, swizzle: Swizzle) -> Int:
-    """A flip may change bits that flip others. Each round then puts right the next lower ones."""
+    """The inverse of `swizzled`. A flip may change bits that flip others. Each round then puts
+    right the next lower ones."""
     for mask, ratio in reversed(swizzle):
         flipped = offset
         for _ in range(0, mask.bit_count(), ratio.bit_length() - 1):

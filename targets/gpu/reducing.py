@@ -46,7 +46,7 @@ class SlabReducer:
         }
 
     def add(self, fragment: Fragment, results: Sequence[ir.Value]) -> None:
-        """`results` end with a vector for each reduction."""
+        """Reduce a fragment. `results` end with a vector for each reduction."""
         places, last_row = fragment.places(), self._tile.last()[0]
         for partials, values in zip(
             self._every, results[len(results) - len(self._every) :], strict=True

@@ -110,7 +110,8 @@ class _Copier:
                     (destination + number * WIDEST_ACCESS).store(unit, WIDEST_ACCESS)
 
     def _unit(self, position: Position, is_wanted: Int) -> ir.Value:
-        """What lies past a row's end comes along: no kernel multiplies a copy's padding."""
+        """16 bytes of a row. What lies past a row's end comes along: no kernel multiplies a copy's
+        padding."""
         source, inner, size = self.source, self.copy.unit_axis, self.source.dtype.size
         column, run = position[inner].unsigned() * WIDEST_ACCESS, WIDEST_ACCESS // size
         left = (self.arguments.size(self.copy, inner) - position[inner].unsigned() * run).to(32)
@@ -149,7 +150,8 @@ class _Copier:
     def _read(
         self, source: View, tile: dict[str, int], last: Position, shared: Pointer, along: str
     ) -> None:
-        """Past an edge, the last element repeats: no kernel multiplies a copy's padding."""
+        """Read a tile into shared memory. Past an edge, the last element repeats: no kernel
+        multiplies a copy's padding."""
         (other,), size, thread = set(tile) - {along}, source.dtype.size, self.hardware.thread()
         places = [
             {along: thread % tile[along], other: thread // tile[along] + i}
@@ -180,7 +182,8 @@ class _Copier:
         return max(self.copy.dtype.size, BANK_BYTES)
 
     def _extents(self) -> dict[str, Int]:
-        """Along each axis but the contiguous one. What a stride of 0 repeats is copied once."""
+        """The copy's size along each axis but the contiguous one. What a stride of 0 repeats is
+        copied once."""
         strides = self.arguments.array(self.copy).strides
         return {
             axis: Int.of(strides[axis]).equals(0).select(1, self.arguments.size(self.copy, axis))
@@ -189,7 +192,7 @@ class _Copier:
 
 
 def _position(number: Int, extents: dict[str, Int]) -> Position:
-    """The last axis counts fastest."""
+    """The position that has this number, where the last axis is the fastest."""
     position, (outermost, *inner) = {}, extents
     for axis in reversed(inner):
         number, position[axis] = number // extents[axis], number % extents[axis]

@@ -32,14 +32,16 @@ class _Chunks(Order):
         return self.factor.axes.replace(self.factor.unit_axis, "")
 
     def count(self, problem: Scope) -> Int:
-        """Even an empty matrix has one, so that its entry is written."""
+        """The chunks of a problem's copy. Even an empty matrix has one, so that its entry is
+        written."""
         return self.units(problem).divided_up(_UNITS_IN_A_CHUNK).at_least(1)
 
     def place(self, problem: Scope, number: Int) -> Scope:
         return problem.at({_CHUNK_INDEX: number})
 
     def units(self, problem: Scope) -> Int:
-        """None where no tile reads the factor, as its address may then be null."""
+        """The 16-byte units of a problem's copy. There are none where no tile reads the factor, as
+        its address may then be null."""
         depth = problem.at(dict.fromkeys("mn", Int.of(0))).stop("k")
         is_read = (problem.stop("m") > 0) & (problem.stop("n") > 0) & (depth > 0)
         return is_read.select(self._size(problem, self.outer) * self.row_units(problem), 0)
@@ -60,7 +62,8 @@ class _Chunks(Order):
 def copy_tables(
     hardware: Hardware, sources: dict[Operand, Access], scope: Scope, shared: Pointer
 ) -> None:
-    """Each warp walks the table to its chunks, and a chunk's number gives its place in the copy."""
+    """Copy the tables. Each warp walks the table to its chunks, and a chunk's number gives its
+    place in the copy."""
     _check_sizes_are_bounded(scope.program)
     warp, in_a_block = hardware.warp(), REPACKING_THREADS // hardware.chip.warp_size
     warps = scope.arguments.integer(fields.REPACKING_BLOCKS) * in_a_block
@@ -103,7 +106,8 @@ def _copy_chunk(problem: Scope, chunks: _Chunks, copy: Operand, number: Int, war
 
 
 def _check_sizes_are_bounded(program: TileProgram) -> None:
-    """The host reserves room by sizes that any table may have given it."""
+    """Refuse IR that leaves a table out: the host reserves room by sizes that any may have given
+    it."""
     assert program.gather
     sources = program.gather.sources
     given = {gemm.operand_of(x) for x in sources[0].owner.arguments}

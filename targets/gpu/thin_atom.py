@@ -16,7 +16,8 @@ from gemmgen.targets.gpu.staged.geometry import THIN_ROWS
 
 
 class ThinAtom(Atom):
-    """Memory is the limit, so the wide factor keeps its order and is copied at full width."""
+    """The atom for a tile of `THIN_ROWS`. Memory is the limit, so the wide factor keeps its order
+    and is copied at full width."""
 
     rows, run, sums_steps_apart = THIN_ROWS, 1, True
 

@@ -153,7 +153,8 @@ class Arguments:
         self._segments: Operand | None = None
 
     def of_members(self, segments: Operand) -> "Arguments":
-        """For the factors of a call with segments, whose tables and indices may then be empty."""
+        """The arguments for the factors of a call with segments, whose tables and indices may then
+        be empty."""
         other = shallow_copy(self)
         other._segments = segments
         return other
@@ -194,7 +195,8 @@ class Arguments:
     def array(
         self, operand: Operand, pick: gemm.Pick | None = None, problem: Mapping[str, Int] = {}
     ) -> View:
-        """An index that moves along the batch's axes needs the `problem`'s place on those."""
+        """An array's elements. An index that moves along the batch's axes needs the `problem`'s
+        place on those."""
         start = self.pointer(fields.address(operand.name))
         whole = self._view(operand, start, _strides(operand, self.integer))
         if pick is None:
@@ -278,7 +280,8 @@ class Arguments:
         return self._readable(entry)
 
     def _readable(self, entry: Pointer) -> Pointer:
-        """With no member at all, a word of the segments stands in. There is one for any tile."""
+        """An entry's address, or one that can be read in its place. With no member at all, a word
+        of the segments stands in. There is one for any tile."""
         if self._segments is None:
             return entry
         word = self.integer(fields.address(self._segments.name)) & -8

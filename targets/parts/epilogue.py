@@ -46,14 +46,15 @@ def _results(program: TileProgram, compute: Callable[[Expression], ir.Value]) ->
 
 
 class Neighbours(NamedTuple):
-    """Each so many adjacent `lanes` of a crew hold the same rows, so many columns apart."""
+    """The lanes that share an amax. Each so many adjacent `lanes` of a crew hold the same rows, so
+    many columns apart."""
 
     crew: Crew
     lanes: int
     spacing: int
 
     def largest(self, own: Number, block: int) -> Number:
-        """Among the lanes that share a block of columns."""
+        """The largest value among the lanes that share a block of columns."""
         crew, sharers = self.crew, min(self.lanes, block // self.spacing)
         for distance in (1 << bit for bit in range(sharers.bit_length() - 1)):
             other = crew.fetch(Int(own.bits().value), crew.lane() ^ distance)
@@ -166,7 +167,7 @@ class Epilogue:
         return compute
 
     def write_scales(self, fragment: Fragment, results: Sequence[ir.Value]) -> None:
-        """Whichever fragment has a block's first column writes its scale."""
+        """Write the scale of each block whose first column the fragment has."""
         program = self._scope.program
         for write, values in zip(program.scales, results[len(program.writes) :], strict=False):
             last = self._scope.last()

@@ -13,7 +13,8 @@ from gemmgen.targets.parts.scope import clone
 def evaluator(
     lanes: int, known: Callable[[Expression], ir.Value | None]
 ) -> Callable[[Expression], ir.Value]:
-    """Every leaf must be `known`, and so may any expression that has been computed already."""
+    """A function that computes an expression in so many lanes. Every leaf must be `known`, and so
+    may any expression that has been computed already."""
 
     @cache
     def compute(expression: Expression) -> ir.Value:

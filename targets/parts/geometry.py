@@ -20,7 +20,7 @@ def has_pieces(spec: Spec) -> bool:
 
 
 def own_size(call: Facts, spec: Spec, axis: str) -> Size:
-    """One product's, where a problem's k may run through several."""
+    """One product's size along an axis, where a problem's k may run through several."""
     return call[fields.MEMBER_K if spec.is_joined and axis == "k" else axis]
 
 

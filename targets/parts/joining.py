@@ -37,7 +37,8 @@ class Team(NamedTuple):
 
 @dataclass(frozen=True)
 class _Pieces(Order):
-    """A problem's pieces each have a `width` of the `kept` axis. With none it is one piece."""
+    """Numbers a problem's pieces, each with a `width` of the `kept` axis. With none it is one
+    piece."""
 
     kept: str = ""
     width: int = 1
@@ -59,7 +60,8 @@ def join(scope: Scope, every: Sequence[Partials], team: Team) -> None:
 
 
 def _join_lines(scope: Scope, partials: Partials, team: Team) -> None:
-    """Each lane has a row or a column, and the crews share its slots."""
+    """Join a reduction that keeps an axis. Each lane has a row or a column, and the crews share its
+    slots."""
     kept, crew, access = partials.reduction.kept, team.crew, partials.reduction.access
     walker, along = make_walker(scope, crew, _Pieces(kept=kept, width=crew.size)), "mn".strip(kept)
     number = IntVariable(team.pieces.first)
@@ -108,7 +110,7 @@ def _join_all(scope: Scope, partials: Partials, team: Team) -> None:
 
 
 class _Total:
-    """A running total of float32 is kept in float64, since it may take very many terms."""
+    """A running total. One of float32 is kept in float64, since it may take very many terms."""
 
     def __init__(self, scope: Scope, partials: Partials) -> None:
         is_single = partials.reduction.access.dtype == DType.FLOAT32

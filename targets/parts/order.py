@@ -22,8 +22,8 @@ def kept_together(block: Int, blocks: Int, caches: int) -> Int:
 
 @dataclass(frozen=True)
 class Order:
-    """Tiles are numbered down a band of `band` tile rows and then across it, so that tiles with
-    near numbers share their operands in the cache.
+    """An order of tiles. Tiles are numbered down a band of `band` tile rows and then across it, so
+    that tiles with near numbers share their operands in the cache.
 
     With a `grain` they are elastic: they share a problem's rows evenly, in multiples of that.
     """

@@ -26,7 +26,8 @@ _ALIGNMENT = 128
 
 @dataclass(frozen=True)
 class Partials:
-    """A slot holds the reduction of `grains` rows and columns. Along a kept axis that is one.
+    """One reduction's slots in the workspace. A slot holds the reduction of `grains` rows and
+    columns. Along a kept axis that is one.
 
     Only one thread writes each slot, and they are joined in a fixed order. So every run has the
     same bits.
@@ -43,7 +44,7 @@ class Partials:
 
     @property
     def size(self) -> Size:
-        """In bytes, for any call."""
+        """The bytes of all slots, for any call."""
         count = fact(fields.COUNT)
         m, n = (self._slots(x, fact(fields.reducible(x)), count) for x in "mn")
         size = m * n * (1 if self._packed_axis else count) * self.reduction.access.dtype.size
@@ -108,7 +109,8 @@ class Partials:
         return self.program.packed_axis.strip("k")
 
     def _slots(self, axis: str, size: Count, problems: Count) -> Count:
-        """Where problems lie end to end, each may end in a part of a slot."""
+        """The slots along an axis. Where problems lie end to end, each may end in a part of a
+        slot."""
         grain = self.grains[axis]
         slots = (size + (grain - 1)) // grain
         return slots + problems if axis == self._packed_axis and grain > 1 else slots

@@ -45,7 +45,8 @@ class Runs:
         return None
 
     def _run(self, row: Int) -> Int:
-        """A GPU has no division, and LLVM lifts none out of a loop, since it may trap."""
+        """The number of a row's run, by a multiplication. A GPU has no division, and LLVM lifts
+        none out of a loop, since it may trap."""
         return row.to(32).unsigned() * self.multiplier.to(32).unsigned() >> self.shift
 
 
@@ -94,7 +95,7 @@ class Numbers:
         return self.number(row).is_in_range(self.rows.to(32))
 
     def number(self, row: Int) -> Int:
-        """Past the last entry, that repeats. LLVM merges the loads of one."""
+        """A row's entry. Past the last, that repeats. LLVM merges the loads of one."""
         entry = self.entries + row.at_most(self.last.to(32)).to(64) * self.step
         return Int(entry.load(types.element(self.dtype), self.dtype.size, is_invariant=True))
 

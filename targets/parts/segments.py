@@ -15,8 +15,8 @@ MEMBER = "member"
 
 
 class Segment:
-    """Its members run from `first` up to `stop`. The `sizes` are the problem's, and where those are
-    uniform, k is each member's."""
+    """The products that one problem adds up. Its members run from `first` up to `stop`. The `sizes`
+    are the problem's, and where those are uniform, k is each member's."""
 
     def __init__(
         self, arguments: Arguments, gather: gemm.Gather, problem: Int, sizes: Mapping[str, Int]

@@ -35,8 +35,8 @@ def make_slice_walker(
     to_finish: bool = False,
     places: Int | None = None,
 ) -> SliceWalker:
-    """Numbers every slice of every tile; or, `to_finish`, the first of each tile that is cut.
-    The workspace has so many `places` for sums, or else one for each worker."""
+    """A walker that numbers every slice of every tile; or, `to_finish`, the first of each tile that
+    is cut. The workspace has so many `places` for sums, or else one for each worker."""
     if scope.program.has_one_depth:
         return _EvenSlices(make_walker(scope, crew, order), scope, to_finish)
     places = (scope.arguments.integer(fields.WORKERS) if places is None else places).to(32)
@@ -47,7 +47,7 @@ def make_slice_walker(
 
 
 class _EvenSlices:
-    """Every tile has as many slices."""
+    """The walker where every tile has as many slices."""
 
     def __init__(self, tiles: Walker, scope: Scope, to_finish: bool) -> None:
         self._tiles, self._to_finish = tiles, to_finish
@@ -69,7 +69,8 @@ class _EvenSlices:
 
 
 class _SegmentSlices:
-    """The ends of segments are already a running sum, so this needs no scan.
+    """The walker where only segments' lengths differ. Their ends are already a running sum, so it
+    needs no scan.
 
     Marks lie at even distances along the steps of all members. A segment with two marks or more has
     a slice for each, which a search finds, and the marks' places. The others come after, whole.
@@ -119,7 +120,8 @@ class _SegmentSlices:
 
 
 class _UnevenSlices(ScanningWalker):
-    """A second running sum gives each problem that is cut its places in the workspace."""
+    """The walker where sizes differ. A second running sum gives each problem that is cut its places
+    in the workspace."""
 
     def __init__(self, scan: Scan, order: Order, depth: Int, to_finish: bool) -> None:
         super().__init__(scan, order)

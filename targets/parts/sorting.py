@@ -21,7 +21,8 @@ _LOADS_IN_FLIGHT = 16
 
 
 class Block(NamedTuple):
-    """This is crew `member` of a block's `members`, and that is `number` among `blocks`.
+    """Where a crew is: it is crew `member` of a block's `members`, and that is `number` among
+    `blocks`.
 
     `memory` is the block's own. `sync` orders a crew's accesses to it, and `barrier` the block's.
     """
@@ -37,7 +38,8 @@ class Block(NamedTuple):
 
 
 class _Choice(NamedTuple):
-    """`rank` counts the lanes before this one with the same group, of which it may be the last."""
+    """One lane's choice. `rank` counts the lanes before this one with the same group, of which it
+    may be the last."""
 
     number: Int
     exists: Int
@@ -126,7 +128,7 @@ class Sorter:
         return before.get(), total.get()
 
     def _find_starts(self) -> None:
-        """They take the place of the groups' sizes."""
+        """Replace the groups' sizes by their starts, and write their ends out."""
         crew, reach = self._block.crew, IntVariable(0, 32)
         with loop(Int.of(0, 32), self._groups, crew.size) as first:
             group = first + self._lane

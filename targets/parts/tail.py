@@ -22,7 +22,8 @@ class Share(NamedTuple):
 
 
 def fill_tails(scope: Scope, covered: Int, rows: Share, runs: Share, run_bytes: int) -> None:
-    """Rows are written in runs of `run_bytes`, which must divide them, or else by elements."""
+    """Write each output past what is `covered`. Rows are written in runs of `run_bytes`, which must
+    divide them, or else by elements."""
     program, arguments = scope.program, scope.arguments
     down, across = program.down, program.across
     for tail in program.tails:

@@ -41,7 +41,8 @@ def with_uniform_sizes(scope: Scope) -> Scope:
 
 
 class _UniformWalker:
-    """Every problem has as many tiles, so a division finds the one that holds a number."""
+    """The walker where every problem has as many tiles, so that a division finds the one that holds
+    a number."""
 
     def __init__(self, scope: Scope, order: Order) -> None:
         self._scope = with_uniform_sizes(scope)
@@ -120,7 +121,7 @@ class ScanningWalker:
         return self._scan.crew.tally(self._held.stop.get() <= number)
 
     def _find(self, number: Int) -> tuple[Scope, Int]:
-        """That problem, and the number counted from its first."""
+        """The problem that has the number, and that counted from its first tile."""
         crew, held, owner = self._scan.crew, self._held, self._owner(number)
         sizes = {axis: crew.broadcast(size.get(), owner) for axis, size in held.sizes.items()}
         group = Group(crew.broadcast(held.start.get(), owner), sizes)

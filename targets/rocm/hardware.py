@@ -20,7 +20,8 @@ from gemmgen.targets.rocm.matrix_atom import MatrixAtom
 
 
 class RocmHardware:
-    """A copy that is not in line passes through registers, and has arrived when it returns."""
+    """An AMD chip's Hardware. A copy that is not in line passes through registers, and has arrived
+    when it returns."""
 
     thread = staticmethod(waves.thread)
     block = staticmethod(waves.block)
@@ -32,7 +33,8 @@ class RocmHardware:
         return waves.Wave(self.chip.warp_size)
 
     def afresh(self, scope: Scope) -> Scope:
-        """LLVM would load them all at the start, into more scalar registers than there are."""
+        """The scope with arguments that are loaded from here on. LLVM would load them all at the
+        start, into more scalar registers than there are."""
         arguments = scope.arguments
         block = Pointer(opaque(arguments.block.value, "s"))
         return replace(scope, arguments=Arguments(block, arguments.layout, arguments.memory))

@@ -27,8 +27,8 @@ _BY_FRACTION = {3: "fp8", 2: "bf8"}
 
 
 class MatrixAtom(Atom):
-    """A lane takes a widest load's worth of k, which may feed several instructions. Both factors
-    take k in the same order, so it need not be the instructions' own.
+    """An MFMA or WMMA atom. A lane takes a widest load's worth of k, which may feed several
+    instructions. Both factors take k in the same order, so it need not be the instructions' own.
 
     Where a narrow factor's rows run along the output, a lane reads two positions at each k, and so
     two atoms take turns at them, or four in a wide share. A chip that transposes its reads needs no

@@ -21,8 +21,8 @@ def load_near(source: Near) -> ir.Value:
 
 
 def copy_in_line(shared: Pointer, source: Pointer | Near) -> None:
-    """LLVM leaves the wait for an `async` load to us. For any other, it would wait before each read
-    of shared memory."""
+    """Start a copy straight to shared memory. LLVM leaves the wait for an `async` load to us. For
+    any other, it would wait before each read of shared memory."""
     width, zero = i32(WIDEST_ACCESS), i32(0)
     if isinstance(source, Pointer):
         intrinsic("global.load.async.lds", None, source.value, shared.value, width, zero, zero)
@@ -36,7 +36,8 @@ def wait_for_all() -> None:
 
 
 def descriptor(chip: RocmChip, start: Pointer) -> Pointer:
-    """Two that shared their constants would have those copied in at each step."""
+    """A buffer's descriptor, with constants of its own. Two that shared their constants would have
+    those copied in at each step."""
     size, flags = (opaque(i32(x), "s") for x in (NEAR_BYTES, chip.buffer_flags))
     operands = start.value, Int.of(0, 16).value, size, flags
     return Pointer(intrinsic("make.buffer.rsrc", types.pointer(_DESCRIPTOR_SPACE), *operands))

@@ -23,7 +23,7 @@ def block() -> Int:
 
 
 def meet(barrier: str, scope: str) -> None:
-    """A barrier alone does not wait for memory."""
+    """A barrier between fences, since alone it does not wait for memory."""
     llvm.fence(llvm.AtomicOrdering.release, syncscope=scope)
     intrinsic(barrier, None)
     llvm.fence(llvm.AtomicOrdering.acquire, syncscope=scope)
@@ -47,7 +47,7 @@ class Wave:
         return _by_words(value, lambda x: intrinsic("ds.bpermute", x.type, byte, x))
 
     def broadcast(self, value: Int, lane: Int | int) -> Int:
-        """The result is in a scalar register, and so is all that is made from such."""
+        """A lane's value in a scalar register, as all that is made from such then is."""
         return _by_words(value, lambda x: intrinsic("readlane", x.type, x, i32(lane)))
 
     def variable(self, initial: Int | int, bits: int = 64) -> IntVariable:
@@ -59,7 +59,7 @@ class Wave:
 
 
 class _InVectorRegisters(IntVariable):
-    """A tile's own work needs nearly all the scalar ones."""
+    """A wave's variable in vector registers. A tile's own work needs nearly all the scalar ones."""
 
     def __init__(self, initial: Int | int, bits: int) -> None:
         super().__init__(initial, bits)

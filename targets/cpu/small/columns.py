@@ -16,8 +16,8 @@ _WORD = 8
 
 
 class CopiedColumns(Arguments):
-    """For the problems from `first` up to `stop`. Each column that later code asks for is copied to
-    the stack here, where this is made."""
+    """The arguments of the problems from `first` up to `stop`. Each column that later code asks for
+    is copied to the stack here, where this is made."""
 
     def __init__(self, arguments: Arguments, first: Int, stop: Int) -> None:
         super().__init__(arguments.block, arguments.layout, arguments.memory)

@@ -30,7 +30,8 @@ class _Shape(NamedTuple):
 
 
 class SmallTile:
-    """Each sum is one chain of multiply-adds, so it has the same bits as an exact shape's."""
+    """One tile, read in place. Each sum is one chain of multiply-adds, so it has the same bits as
+    an exact shape's."""
 
     def __init__(self, tile: Scope, chip: CpuChip) -> None:
         self._tile, self._program, self._chip = tile, tile.program, chip
@@ -77,7 +78,8 @@ class SmallTile:
                 self._register_tile(shape, *map(_opaque, (top, height, left, width)))
 
     def _register_tile(self, shape: _Shape, top: Int, height: Int, left: Int, width: Int) -> None:
-        """Only its last vector is masked. A row past the edge repeats one, and is not written."""
+        """Compute one register tile. Only its last vector is masked. A row past the edge repeats
+        one, and is not written."""
         down, across, program = self._down, self._across, self._program
         lanes, sure = self._lanes // (1 if shape.vectors else 2), shape.rows - HEIGHTS_APART + 1
         *whole, last = range(0, max(shape.vectors, 1) * lanes, lanes)
@@ -115,7 +117,8 @@ class SmallTile:
                     self._outputs.write(Fragment(*place, [total.get()], end, inside))
 
     def _mask(self, inside: Int, lanes: int) -> ir.Value:
-        """LLVM would repeat a comparison at each step of k, but keeps bits in a mask register."""
+        """A mask of the first lanes. LLVM would repeat a comparison at each step of k, but keeps
+        bits in a mask register."""
         if not self._chip.has_mask_registers:
             return vectors.first_lanes(inside, lanes)
         bits = Int(arith.shli(Int.of(1).value, inside.value)) - 1
@@ -123,7 +126,8 @@ class SmallTile:
 
 
 def _opaque(number: Int) -> Int:
-    """Otherwise LLVM works out the addresses of every shape before the jump, and spills them."""
+    """The number, hidden from LLVM. Otherwise LLVM works out the addresses of every shape before
+    the jump, and spills them."""
     return Int(opaque(number.value, "r"))
 
 

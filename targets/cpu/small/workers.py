@@ -52,7 +52,8 @@ def _problem(scope: Scope, number: Int) -> Scope:
 
 
 def _multiply(problem: Scope, chip: CpuChip) -> None:
-    """Nearly every problem is one tile, and LLVM would prepare much for two loops over them."""
+    """Compute a problem's tiles in one loop. Nearly every problem is one tile, and LLVM would
+    prepare much for two loops over them."""
     m, n, (rows, columns) = IntVariable(0), IntVariable(0), map(problem.size, "mn")
     exists, tile = columns > 0, problem.program.tile
     for guard in problem.program.guards:

@@ -44,7 +44,8 @@ class AlongRows(Emitter):
 
     @contextmanager
     def _each_product(self) -> Iterator[Int]:
-        """A block's sums stay in registers through the whole segment."""
+        """Enters each product, and gives its k. A block's sums stay in registers through the whole
+        segment."""
         if not self._program.is_joined:
             yield self._problem.stop("k")
             return
@@ -109,7 +110,8 @@ class AlongRows(Emitter):
 
 
 def _or_zeros(start: Scope, access: Access) -> View:
-    """A matrix that an index does not pick is one row of zeros, so that no load needs a mask."""
+    """A factor's window. A matrix that an index does not pick is one row of zeros, so that no load
+    needs a mask."""
     view = start.window(access)
     if view.exists is None:
         return view

@@ -123,7 +123,7 @@ TALL_TILINGS = (
 
 
 def widened_axis(spec: Spec) -> str:
-    """That of the factor whose codes are widened in registers, if any."""
+    """The output axis of the factor whose codes are widened in registers, if any."""
     return "" if spec.dtype.size == 1 else {"": "", "a": "m", "b": "n"}[spec.quantized]
 
 

@@ -132,7 +132,7 @@ class GroupTile:
         return Fragment(own[: len(rows)], first, columns, wgmma.RUN, sums).unwoven(self._program)
 
     def _top(self, block: int) -> Int:
-        """In the stage."""
+        """The first row of one of this warpgroup's blocks, in the stage."""
         return (block * self._layout.groups_in_team + self._group) * BLOCK_ROWS
 
     def _row_in_block(self) -> Int:
@@ -142,7 +142,8 @@ class GroupTile:
     def _multiplications(
         self, stage: Int, k: Int | int, length: int, inside: Int | None = None
     ) -> list[tuple[Accumulator, Rows, SharedFactor]]:
-        """Those of a piece of a step. Where rows come from registers, this loads them."""
+        """The sums and factors of each wgmma in a piece of a step. Where rows come from registers,
+        this loads them."""
         layout, parts = self._layout, {x.access: x for x in self._layout.parts}
         size = self._program.products[0].factors[0].dtype.size
         plane, first = k // (ROW_BYTES // size), k % (ROW_BYTES // size)

@@ -52,7 +52,8 @@ class HeldVectors:
         return found
 
     def _load(self, access: Access, axis: str, place: Int, width: int = 1) -> ir.Value:
-        """Clamping needs no branch. An aligned run that starts inside stays in its page."""
+        """An element or a run of a vector. Clamping needs no branch. An aligned run that starts
+        inside stays in its page."""
         window, last = self._tile.window(access), self._tile.extent(axis).to(32) - 1
         position = {axis: place.at_most(last & -width)}
         return window.masked(

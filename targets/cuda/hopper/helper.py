@@ -17,8 +17,8 @@ from gemmgen.targets.parts.slices import own_steps
 
 
 class Helper:
-    """Each thread's copies of picked rows count as one arrival at the stage's barrier, and so do
-    its scales. racecheck would not follow those through one lane's arrival."""
+    """A helper warp. Each thread's copies of picked rows count as one arrival at the stage's
+    barrier, and so do its scales. racecheck would not follow those through one lane's arrival."""
 
     def __init__(self, scope: Scope, layout: HopperLayout, shared: Pointer, warp: Warp) -> None:
         self._layout, self._warp, self._cursor = layout, warp, Cursor(layout.ring(shared))

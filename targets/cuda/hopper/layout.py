@@ -110,7 +110,8 @@ class HopperLayout:
         self.array_maps = [x for x in self.maps.values() if isinstance(x, ArrayMap)]
 
     def _partials(self, program: TileProgram, by_tma: bool) -> list[Partials]:
-        """Each has a slot for a warp's slab. An elastic tile's slabs are reduced only across."""
+        """The reductions' Partials, with a slot for a warp's slab. An elastic tile's slabs are
+        reduced only across."""
         if not by_tma:
             return slab_partials(program, self.slab)
         across = WARP_ROWS // self.row_width if self.config.elastic else self.slab_width
@@ -140,7 +141,8 @@ class HopperLayout:
         self.producers = geometry.producers(self.rows * self.columns, has_spare_warps)
 
     def _place_buffers(self, program: TileProgram, stored: list[Access], shared_bytes: int) -> None:
-        """Stages come first, and the buffers for each warp's slabs get what is left."""
+        """Share out shared memory. Stages come first, and the buffers for each warp's slabs get
+        what is left."""
         config = self.config
         least = 2 if config.elastic else 1
         slabs = max(self.row_blocks * self.columns // self.slab_width * len(stored), 1)
@@ -195,7 +197,7 @@ class HopperLayout:
         return shared + (self._bookkeeping + _BOOKKEEPING_BYTES) + stage * self._scale_bytes
 
     def slab_bytes(self, access: Access) -> int:
-        """Of a matrix, in all of a warpgroup."""
+        """The bytes of a matrix's slab, in all of a warpgroup."""
         return BLOCK_ROWS // self.row_width * self.slab_width * access.dtype.size
 
     @property
@@ -235,8 +237,8 @@ class HopperLayout:
         return [x for x in plain if geometry.is_loadable(x.operand, output)]
 
     def _load_what_fits(self, matrices: list[Access]) -> None:
-        """A team must see all its input steps arrive before it passes its turn, and so before it
-        frees a stage."""
+        """Choose the matrices that pass through the ring. A team must see all its input steps
+        arrive before it passes its turn, and so before it frees a stage."""
         pieces = self.row_blocks * self.columns // self.slab_width
         self.loaded: list[Access] = []
         self.piece_bytes = self.pieces_in_a_step = self.input_steps = 0
@@ -251,7 +253,7 @@ class HopperLayout:
                 self.input_steps = -(-pieces // each)
 
     def _box_width(self, access: Access) -> int:
-        """Of an output, or of a matrix that the epilogue reads."""
+        """The width of a box of an output, or of a matrix that the epilogue reads."""
         if not self.config.elastic:
             return self.slab_width
         return min(BLOCK_ROWS // self.row_width, ROW_BYTES // access.dtype.size)

@@ -54,8 +54,8 @@ class Picker:
         return found
 
     def copy(self, hardware: CudaHardware, stage: Pointer, step: Int) -> None:
-        """A copy of a given size takes several times the instructions, and so does a long address.
-        Most steps need neither."""
+        """Start to copy a step. A copy of a given size takes several times the instructions, and so
+        does a long address. Most steps need neither."""
         part, lane = self._part, self._warp.lane()
         unit, line = lane % UNITS_IN_A_ROW, lane // UNITS_IN_A_ROW + self._top
         own = stage + (part.offset + line * ROW_BYTES + (unit ^ line) * UNIT_BYTES)

@@ -66,7 +66,8 @@ class ScaleTable:
 
 
 def scale_tables(program: TileProgram, extents: dict[str, int], columns: str) -> list[ScaleTable]:
-    """Those of a block whose stage has these `extents`, with wgmma's `columns` along that axis."""
+    """The tables of a block whose stage has these `extents`, with wgmma's `columns` along that
+    axis."""
     values = {x.value: x.axis for product in program.products for x in product.scales}
     for axis in extents:
         for widening in (x.widening for x in program.factors(axis) if x.widening):

@@ -82,11 +82,13 @@ class Stager:
                 threads.prefetch(start + window.offset(self._place(table, thread + top)))
 
     def _place(self, table: ScaleTable, entry: Int) -> dict[str, Int]:
-        """Past an edge, the last one repeats. With no sign, it is quicker to multiply."""
+        """An entry's position. Past an edge, the last one repeats. With no sign, it is quicker to
+        multiply."""
         tile, axis = self._tile, table.axis
         last = tile.extent(axis).to(32) * tile.program.width(axis) - 1
         return {axis: self._layout.in_tile(axis, entry * table.group).at_most(last).unsigned()}
 
     def _depth(self, k: Int) -> dict[str, Int]:
-        """Likewise. A place past k's end may not fit in 31 bits."""
+        """A position along k. Past the end, the last repeats. A place there may not fit in 31
+        bits."""
         return {"k": k.unsigned().at_most(self._tile.stop("k") - 1)}

@@ -16,7 +16,8 @@ from gemmgen.targets.cuda.hopper.wgmma import LANES_IN_A_ROW, RUN
 
 
 class SumScales:
-    """Those of one thread's Accumulator of some `products`, whose first row is `row` of the stage.
+    """The scales of one thread's Accumulator of some `products`, whose first row is `row` of the
+    stage.
 
     Where columns share scales, all are read at once, before the stage is freed. Otherwise each is
     read as it is needed, and the stage `is_needed` to the end.

@@ -60,8 +60,9 @@ class Transposer:
                 self._cursor.advance()
 
     def _turn(self, square: Int) -> None:
-        """Each lane moves two blocks of 4 x 4. The eight lanes that shared memory serves together
-        take blocks that share no row or column, so neither loads nor stores meet in a bank."""
+        """Transpose a square of TF32. Each lane moves two blocks of 4 x 4. The eight lanes that
+        shared memory serves together take blocks that share no row or column, so neither loads nor
+        stores meet in a bank."""
         lane, words = self._warp.lane(), types.lanes(WORDS_IN_A_UNIT, types.integer(32))
         across = lane % UNITS_IN_A_ROW
         downs = [across ^ (lane // UNITS_IN_A_ROW * 2 + i) for i in range(2)]
@@ -80,8 +81,9 @@ class Transposer:
         return [self._shared + (first ^ i * UNIT_BYTES) + i * ROW_BYTES for i in rows]
 
     def _turn_bytes(self, square: Int) -> None:
-        """Blocks of 32 x 32 change places in pairs. Those whose row and column differ in the same
-        bits make two pairs, and each warp takes half of the differences."""
+        """Transpose a square of bytes. Blocks of 32 x 32 change places in pairs. Those whose row
+        and column differ in the same bits make two pairs, and each warp takes half of the
+        differences."""
         blocks, lane = range(0, ROW_BYTES, _BLOCK), self._warp.lane()
         row, matrix = lane % 8, lane // 8
         # Of each eight rows that are moved together, the last four swap with their neighbours'. So

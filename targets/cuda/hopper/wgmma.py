@@ -113,7 +113,7 @@ class Accumulator:
     """
 
     def __init__(self, initial: Sequence[ir.Value]) -> None:
-        """`initial` has a value for each register."""
+        """Start from the `initial` value of each register."""
         self.columns, self._scalar = 2 * len(initial), initial[0].type
         self._registers = list(map(Variable, initial))
 

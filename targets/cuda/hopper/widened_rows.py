@@ -48,7 +48,8 @@ class WidenedRows:
         self._start = stage * layout.stage_bytes + (start + swizzle + part.offset)
 
     def words(self, k: Int | int, length: int, inside: Int | None) -> list[ir.Value]:
-        """For `length` of the step from `k` on, of which only so much may be `inside`."""
+        """The registers for `length` of the step from `k` on, of which only so much may be
+        `inside`."""
         rows = [self._row_of(below, k, length, inside) for below in (0, WARP_ROWS // 2)]
         return [pinned(vectors.lane(x, i)) for i in range(length // _DEPTH * 2) for x in rows]
 

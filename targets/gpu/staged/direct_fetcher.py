@@ -21,8 +21,8 @@ from gemmgen.targets.parts.scope import Scope
 
 
 class DirectFetcher:
-    """A warp's lanes can fill only consecutive places. So each takes the unit that the swizzle
-    puts in its own, and it is the addresses in memory that are shuffled."""
+    """One factor's loader. A warp's lanes can fill only consecutive places. So each takes the unit
+    that the swizzle puts in its own, and it is the addresses in memory that are shuffled."""
 
     def __init__(self, layout: StagedLayout, tile: Scope, access: Access) -> None:
         panel, _ = layout.panels[access]
@@ -46,7 +46,7 @@ class DirectFetcher:
                 self._hardware.copy_in_line(stage + self._first + place, step.at(unit))
 
     def deposit(self, k: Int, depth: Int, stage: Pointer, cuts: bool) -> None:
-        """The step has arrived. If it `cuts`, each thread clears what must be zeros."""
+        """Finish a step that has arrived. If it `cuts`, each thread clears what must be zeros."""
         if not cuts:
             return
         panel, window = self._panel, self._late_tile().window(self._access)

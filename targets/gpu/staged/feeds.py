@@ -89,7 +89,8 @@ class Feed(NamedTuple):
         return copy_later
 
     def _start_segment(self) -> _CopyLater:
-        """Any step may end a member, so they go in order. The ring stays full between members."""
+        """Copy a segment's first step, and return what copies the later ones. Any step may end a
+        member, so they go in order. The ring stays full between members."""
         along_k = Steps(self.tile, self.first)
 
         def copy_later(step: Int, stage: Pointer) -> None:

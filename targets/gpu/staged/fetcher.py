@@ -63,7 +63,7 @@ class Fetcher(ABC):
 
     @abstractmethod
     def _element(self, position: dict[str, Int], exists: Int) -> ir.Value:
-        """One that is loaded at once. It is zero where an index picks nothing."""
+        """An element that is loaded at once. It is zero where an index picks nothing."""
 
     def deposit(self, k: Int, depth: Int, stage: Pointer, cuts: bool) -> None:
         """Write a step to its panel. Only one that k's end `cuts` needs zeros: no sum past an edge
@@ -116,7 +116,7 @@ class Fetcher(ABC):
 
 
 class PlainFetcher(Fetcher):
-    """A unit is a widest load, or is cut from two."""
+    """A fetcher whose unit is a widest load, or is cut from two."""
 
     def __init__(self, layout: StagedLayout, tile: Scope, access: Access) -> None:
         self._is_aligned = layout.is_aligned(access)
@@ -178,7 +178,8 @@ class PlainFetcher(Fetcher):
 
 
 class NearFetcher(PlainFetcher):
-    """For aligned rows, and a k that no index picks. A whole step takes no arithmetic in a lane."""
+    """The fetcher for aligned rows, and a k that no index picks. A whole step takes no arithmetic
+    in a lane."""
 
     def __init__(self, layout: StagedLayout, tile: Scope, access: Access) -> None:
         super().__init__(layout, tile, access)

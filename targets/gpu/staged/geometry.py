@@ -149,7 +149,8 @@ def multiplied(spec: Spec, scaled: bool) -> DType:
 
 
 def tilings(chip: GpuChip, spec: Spec, wide: bool = False, scaled: bool = False) -> list[Tiling]:
-    """There are none that are `scaled` if every step would cross a block along k."""
+    """The tiles for any alignment. There are none that are `scaled` if every step would cross a
+    block along k."""
     dtype, is_cuda = multiplied(spec, scaled), isinstance(chip, CudaChip)
     # AMD holds the fp8 that it cannot multiply as bfloat16, which leaves less room for the rest.
     is_held_wider = isinstance(chip, RocmChip) and dtype not in chip.instructions
@@ -181,7 +182,7 @@ def takes_large_tiles(chip: GpuChip, spec: Spec) -> bool:
 
 
 def large_tilings(chip: GpuChip, spec: Spec) -> list[Tiling]:
-    """Those for a Spec whose factors are in aligned rows."""
+    """The further tiles for a Spec whose factors are in aligned rows."""
     dtype, is_cuda = spec.widened, isinstance(chip, CudaChip)
     has_rows = all(spec[x].unit_axis and "k" not in spec[x].picked for x in "ab")
     if spec.is_joined or spec.output_block or not (has_rows and takes_large_tiles(chip, spec)):
@@ -207,8 +208,8 @@ def large_tilings(chip: GpuChip, spec: Spec) -> list[Tiling]:
 
 
 def _spanning(chip: GpuChip, spec: Spec, wide: bool, depth: int) -> list[Tiling]:
-    """Each warp has a few rows of the widest block that an output can have. With few registers and
-    short steps, these also suit a k of 0, where memory is the limit."""
+    """The tiles in which each warp has a few rows of the widest block that an output can have. With
+    few registers and short steps, these also suit a k of 0, where memory is the limit."""
     slab = _FEWEST_ROWS * (_WIDEST_BLOCK + SLAB_PADDING) * spec.width("n") * (8 if wide else 4)
     fitting = [x for x in (4, 2) if x * slab <= chip.shared_bytes] or [1]
     stages = 3 if chip.copies_ahead else 2

@@ -27,7 +27,7 @@ def clamped(unit: Mapping[str, Int], last: Mapping[str, Int]) -> dict[str, Int]:
 
 
 def late_thread(warp: Warp) -> Int:
-    """Through a shuffle, so that nothing made from it sits in registers all through k."""
+    """The running thread's number, from its `late_lane`."""
     return warp.number * warp.size + late_lane(warp)
 
 
@@ -39,7 +39,8 @@ def cut(words: ir.Value, left: Int, inner: str, element_bytes: int) -> ir.Value:
 
 
 def late_tile(hardware: Hardware, tile: Scope, access: Access) -> Scope:
-    """The same for a factor's start, strides and extent, unless they are in a table."""
+    """The tile at k = 0, from which a factor's start, strides and extent are loaded anew, unless
+    they are in a table. So they do not sit in registers all through k."""
     late = hardware.afresh(tile) if access.operand.storage == "array" else tile
     return late.at({"k": Int.of(0)})
 

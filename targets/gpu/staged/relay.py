@@ -17,7 +17,7 @@ _Fetchers = Mapping[int, Fetcher | DirectFetcher]
 
 
 def general_fetcher(layout: StagedLayout, tile: Scope, access: Access) -> Fetcher:
-    """One that works out its addresses at each step, and so can follow a segment."""
+    """A fetcher that works out its addresses at each step, and so can follow a segment."""
     return (WideningFetcher if access.widening else PlainFetcher)(layout, tile, access)
 
 

@@ -28,7 +28,8 @@ _LANES_IN_A_ROW = 4  # Of those that shared memory serves together.
 
 
 def suits(program: TileProgram, layout: StagedLayout) -> bool:
-    """Only pipelined tiles have too few warps for one's storing to hide behind others' steps."""
+    """Whether this storer serves the program. Only pipelined tiles have too few warps for one's
+    storing to hide behind others' steps."""
     if not layout.config.pipelined or program.reductions or program.scales:
         return False
     output, *further = program.outputs()
@@ -44,7 +45,7 @@ def suits(program: TileProgram, layout: StagedLayout) -> bool:
 
 
 class ShareStorer:
-    """`corner` finds a slab's place in the tile from its number."""
+    """One warp's share storer. `corner` finds a slab's place in the tile from its number."""
 
     def __init__(
         self,
@@ -108,8 +109,8 @@ class ShareStorer:
 
 
 def _pitch(program: TileProgram, layout: StagedLayout) -> int:
-    """Of a slab's results. With this padding, the rows that a warp writes at once lie in different
-    banks."""
+    """The pitch of a slab's results. With this padding, the rows that a warp writes at once lie in
+    different banks."""
     size, (down, across) = program.result.stored.dtype.size, layout.atom.turns
     run = layout.atom.run * across * size
     padding = _LANES_IN_A_ROW * run // down if run <= WIDEST_ACCESS else 0

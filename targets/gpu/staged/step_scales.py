@@ -25,7 +25,8 @@ _SINGLE = DType.FLOAT32
 
 
 class StepScales:
-    """Steps take turns at two buffers. With a barrier in each step, no warp can be two behind."""
+    """A tile's scales, a step at a time. Steps take turns at two buffers. With a barrier in each
+    step, no warp can be two behind."""
 
     def __init__(self, layout: StagedLayout, tile: Scope, shared: Pointer) -> None:
         self._layout, self._tile, self._shared = layout, tile.at({"k": Int.of(0)}), shared
@@ -47,7 +48,8 @@ class StepScales:
                 self._held[read, first].set(window.load(window.at(position | {"k": k}), 1))
 
     def deposit(self, step: Int) -> None:
-        """An index that picks nothing gets 0, since what was loaded in its place may be NaN."""
+        """Write a step's scales to its buffer. An index that picks nothing gets 0, since what was
+        loaded in its place may be NaN."""
         for scale, first, position in self._units():
             given: dict[Expression, ir.Value] = {
                 x: self._held[x, first].get() for x in scale.blocked
@@ -60,7 +62,7 @@ class StepScales:
                 self._place(scale, step, own).store(value, _SINGLE.size)
 
     def load(self, scale: Scale, step: Int, first: Int, count: int) -> ir.Value:
-        """Those of adjacent rows or columns, from a multiple of their count."""
+        """The scales of adjacent rows or columns, from a multiple of their count."""
         type_ = types.lanes(count, types.element(_SINGLE))
         return self._place(scale, step, first).load(type_, min(count * _SINGLE.size, WIDEST_ACCESS))
 

@@ -106,7 +106,8 @@ class WarpTile:
         self._sums = totals
 
     def _scale(self, step: Int, scale: Scale, number: int) -> Number:
-        """For each of a lane's sums in the atoms with this number along the scale's axis."""
+        """The scale of each of a lane's sums in the atoms with this number along the scale's
+        axis."""
         atom, is_down = self._atom, scale.axis == self._program.down
         (rows, left), turns = atom.places(self._lane), atom.turns[not is_down]
         group, turn = divmod(number, turns)

@@ -85,7 +85,8 @@ class WideningFetcher(Fetcher):
         return _Bounds(k, {self._panel.axis: self._extent - 1, "k": last_k})
 
     def _units_of(self, read: Access) -> dict[int, "_Blocked"]:
-        """By the first of the thread's rows that each serves. Those in one block share one."""
+        """A read's units, by the first of the thread's rows that each serves. Those in one block
+        share one."""
         rows, side = self._rows, side_of(read, self._outer)
         if side == WHOLE:
             rows = rows[:1]
@@ -108,7 +109,7 @@ class _Codes:
         self._words = Variable(vectors.zeros(loaded, types.integer(32)))
 
     def fetch(self, first: Position, further: Int) -> None:
-        """The factor has so many `further` codes after the first."""
+        """Start the loads. The factor has so many `further` codes after the first."""
         source, word = self.window.at(first), types.integer(32)
         if not self._shift:
             self._words.set(source.load(types.lanes(self._count, word), self._bytes))
@@ -156,7 +157,7 @@ class _Blocked:
             held.set(self.window.load(self.window.at(place), 1))
 
     def lanes(self, start: Int) -> ir.Value:
-        """For the unit with this `start` along its axis."""
+        """A lane for each element of the unit with this `start` along its axis."""
         pieces = []
         for piece in self._held:
             first, *last = (vectors.lanes_of(x.get(), [0] * self._piece) for x in piece.values())

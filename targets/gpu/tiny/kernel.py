@@ -131,7 +131,8 @@ class Tiny:
             mover.store(image, stages + offset)
 
     def add_segments(self, scope: Scope, shared: Pointer) -> None:
-        """Each step takes one member of every segment, until the longest has ended."""
+        """The kernel's body for segments. Each step takes one member of every segment, until the
+        longest has ended."""
         hardware, threads, program = self._hardware, self._map, self._program
         if self._config.sliced:
             hardware.let_next_launch_start()

@@ -17,9 +17,9 @@ _WORD = 4
 
 
 class Roster:
-    """Each thread finds the piece of work in its `own` place. The one that `is_first` there
-    notes it in shared memory for those who copy, since finding a slice takes a search. A step is
-    one member."""
+    """A block's pieces of work. Each thread finds the piece of work in its `own` place. The one
+    that `is_first` there notes it in shared memory for those who copy, since finding a slice takes
+    a search. A step is one member."""
 
     def __init__(
         self,

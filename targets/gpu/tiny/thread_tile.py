@@ -18,7 +18,7 @@ _UNROLL = 4
 
 
 class ThreadTile:
-    """Each product's sums are one vector, in a Fragment's order."""
+    """A thread's sums. Each product's are one vector, in a Fragment's order."""
 
     def __init__(
         self,

@@ -14,7 +14,8 @@ _LONGEST_RUN_OF_BYTES = 4
 
 
 class ThreadMap:
-    """Along m and n, threads take turns at runs of adjacent elements, each one vector.
+    """Each thread's elements. Along m and n, threads take turns at runs of adjacent elements, each
+    one vector.
 
     `box` is the size of what the block takes. Its axis p counts whole inner batches, and q runs
     through one.
