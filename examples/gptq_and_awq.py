@@ -17,7 +17,7 @@ def from_gptq(qweight, qzeros, scales, g_idx, group, *, is_v2=False):
     in_order = torch.arange(len(g_idx), device=g_idx.device) // (group if group > 0 else len(g_idx))
     if not torch.equal(g_idx.long(), in_order):
         raise ValueError("g_idx is in activation order, so a group is no block of columns")
-    # But for its second version, the format stores each zero point less one.
+    # Version 1 of the format stores each zero point less one.
     zeros = nibbles(qzeros) + (not is_v2)
     return int4(qweight.T.contiguous().view(torch.uint8), scales, zeros, group)
 
