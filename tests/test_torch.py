@@ -35,7 +35,15 @@ def test_tables_of_tensors():
 def test_a_lazy_negation_is_honoured():
     a, b = torch.complex(integers(9, 8), integers(9, 8) + 1).conj().imag, integers(8, 7)
     assert a.is_neg()
-    assert torch.equal(gemmgen.gemm(a, b), a @ b)
+    planned = gemmgen.plan(gemmgen.gemm, a, b)
+    picked = gemmgen.take(a, torch.arange(9))
+    for _ in range(3):
+        for result in (gemmgen.gemm(a, b), planned(a, b), gemmgen.gemm(picked, b)):
+            assert torch.equal(result, a @ b)
+        assert torch.equal(gemmgen.gemm_array([a], [b])[0], a @ b)
+        a.mul_(2)
+    with pytest.raises(gemmgen.Error, match=r"arrays\[0\] is lazily"):
+        gemmgen.Pointers.of([a])
 
 
 def test_lazy_conjugates_are_honoured():

@@ -46,14 +46,15 @@ class Member(NamedTuple):
         return whole._replace(layout=layout, address=address, owner=base)
 
 
-def members_of(entries: Sequence[Array]) -> tuple[list[Member], list[Array]]:
-    """Returns each entry's Member, and the entries again with no hold on the caller's views."""
+def members_of(arrays: Sequence[Any], entries: Sequence[Array]) -> tuple[list[Member], list[Array]]:
+    """Returns each array's Member, and its entry again with no hold on the caller's view."""
     starts: dict[int, int] = {}
     members, kept = [], []
-    for entry in entries:
+    for array, entry in zip(arrays, entries, strict=True):
         base = getattr(entry.owner, "base", None)
         if type(base) is not type(entry.owner) or not _keeps_its_order(base):
-            members.append(Member(entry.owner))
+            # The entry of a lazily negated tensor is a copy, which is not what the caller changes.
+            members.append(Member(array if isinstance(array, type(entry.owner)) else entry.owner))
             kept.append(entry)
             continue
         if id(base) not in starts:

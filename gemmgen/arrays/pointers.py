@@ -118,7 +118,7 @@ class Pointers(TableOwner):
         if listed := of_lists("arrays", arrays):
             return listed.with_parts(*(cls.of(x) if type(x) is list else x for x in listed.parts))
         pointers = cls.__new__(cls)
-        pointers._members, entries = members_of(entries_of("arrays", arrays, 2))
+        pointers._members, entries = members_of(arrays, entries_of("arrays", arrays, 2))
         pointers._build("arrays", entries)
         return pointers
 
