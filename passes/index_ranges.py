@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from math import prod
+from math import isqrt, prod
 from typing import NamedTuple
 
 from iree.compiler import ir
@@ -103,9 +103,23 @@ def result_of(
     ends = (evaluate(x, dict.fromkeys(facts_in(x), 1)) for x in (result.low, result.high))
     if not all(lowest <= x <= highest for x in ends):
         return unknown(value)
+    if highest == _HUGE and value.owner.operation.name in ("arith.muli", "arith.shli"):
+        _hold_factors(value.owner.operation, operand, need)
     need(result - Linear(lowest))
     need(Linear(highest) - result)
     return result
+
+
+def _hold_factors(
+    op: ir.Operation, operand: Callable[[ir.Value], Linear], need: Callable[[Linear], None]
+) -> None:
+    """Keep a product from wrapping in its own bounds, which C and kernels compute in 64 bits."""
+    x, y = map(operand, op.operands)
+    y = Linear(1 << y.constant) if op.name == "arith.shli" else y
+    for factor, other in ((x, y), (y, x)):
+        limit = isqrt(_HUGE) if other.multiples else _HUGE // max(abs(other.constant), 1)
+        for sign in (1, -1) if factor.multiples else ():
+            need(Linear(limit) - factor * sign)
 
 
 def _range_of(value: ir.Value) -> tuple[int, int]:

@@ -211,6 +211,20 @@ def test_an_offset_that_wraps_to_below_zero_is_refused(host, wrapping, extra):
         edited(a, b, extras=(extra,))
 
 
+def test_a_bound_does_not_wrap_in_c(host, tmp_path):
+    a, b = host.integers(20, 16).astype(np.float32), np.ones((16, 8), np.float32)
+    plan = gemmgen.plan(gemmgen.gemm, a, b, epilogue=lambda x, _: x, extras=(0,))
+    first = "%x = arith.muli %extra, %extra : i64\n%first = arith.index_cast %x : i64 to index"
+    gemmgen.build(
+        {"rows": plan.with_ir(times_own_rows(plan.ir(), "%first", first))}, tmp_path / "k"
+    )
+    bundle, d = CBundle(tmp_path / "k", host), host.output((20, 8))
+    for extra, status in ((2**32, -2), (2, 0)):
+        options = {"epilogue": lambda x, _: x, "extras": (extra,), "out": d.array}
+        assert bundle.call("rows", gemmgen.gemm, a, b, **options) == status
+    d.check(a @ a[4:12].T)
+
+
 def test_an_unforeseen_offset_must_be_clamped_after_it_may_wrap(host):
     a, b = host.input(host.integers(20, 16)), np.ones((16, 8), np.float32)
     plan = gemmgen.plan(gemmgen.gemm, a, b, alpha=3.0)
