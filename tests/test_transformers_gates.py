@@ -213,6 +213,7 @@ UNPROVABLE = {
     "in place": in_place,
     "a keyword": lambda gate, up: torch.add(gate, up, alpha=2),
     "a root": lambda gate, up: gate**0.5 * up,
+    "a negative zero": lambda gate, up: gate * -0.0 * up,
     "an except": forgiving,
 }
 

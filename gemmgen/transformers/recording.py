@@ -6,6 +6,7 @@ input. Dynamo traces all of this, and so guards whatever the gate reads.
 
 from __future__ import annotations
 
+import math
 import operator
 import weakref
 from collections.abc import Callable
@@ -98,7 +99,10 @@ def _constant(value: Any) -> Any:
         return value
     # Only `inplace` is ever True.
     _require(value is not True and isinstance(value, (int, float)))
-    return guard_scalar(value) if is_dynamo_compiling() else value
+    value = guard_scalar(value) if is_dynamo_compiling() else value
+    # Expressions are told apart by ==, under which -0.0 would pass for 0.0.
+    _require(value != 0 or math.copysign(1, value) > 0)
+    return value
 
 
 def _applied(name: str, *operands: Any, **keywords: Any) -> _StandIn:
