@@ -17,7 +17,7 @@ from gemmgen.calls.options import Settings
 from gemmgen.calls.shapes import Shape, padded
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.formula import COLUMN, PROBLEM, ROW
-from gemmgen.model.roles import Broadcasting, argument_name, role_of
+from gemmgen.model.roles import Broadcasting, argument_name, role_of, whole_of
 from gemmgen.model.subscripts import labels_of, sizes_of
 
 # A shorter run of adjacent elements fills too little of a step or a tile to be worth following.
@@ -65,8 +65,9 @@ class Contraction:
     def __init__(self, subscripts: str, operands: Mapping[str, Value], settings: Settings) -> None:
         for name, x in operands.items():
             if isinstance(x, Array) and (x.layout.picking or x.layout.block):
+                whole = argument_name(whole_of(name))
                 raise ArgumentTypeError(
-                    f"{argument_name(name)} is taken or Quantized, which einsum does not take"
+                    f"{whole} is taken or Quantized, which einsum does not take"
                 )
         for name in (x for x in ("counts", "segments") if x in operands):
             raise ArgumentError(f"{name} is given, which einsum does not take")
