@@ -3,8 +3,7 @@
 import os
 
 from gemmgen.calls.bind import Call
-from gemmgen.calls.replay import LOG
-from gemmgen.model.environment import getenv
+from gemmgen.model.environment import LOG, getenv
 from gemmgen.model.errors import StorageError
 from gemmgen.sketches.line import line_of
 from gemmgen.sketches.of_call import sketch_of

@@ -35,7 +35,7 @@ from gemmgen.calls.prepared import Prepared
 from gemmgen.calls.unrolled import Steps, runner
 from gemmgen.model import fields
 from gemmgen.model.dtypes import DType
-from gemmgen.model.environment import getenv
+from gemmgen.model.environment import LOG, getenv
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.runtime.cpu_threads import thread_count
 
@@ -43,7 +43,6 @@ Shape = tuple[int, ...]
 Geometry = tuple[Shape, ...]
 """The arrays' shapes, and then their strides, as their library gives them."""
 
-LOG = b"GEMMGEN_LOG"
 _MOST_SIZES, _MOST_LAUNCHES = 1024, 8192
 
 _launches: dict[Values, Callable[[], None]] = {}

@@ -25,11 +25,10 @@ from gemmgen.calls.lists.survey import Survey, Surveyor
 from gemmgen.calls.operands import Scalar, number_of
 from gemmgen.calls.options import Settings
 from gemmgen.calls.prepared import Prepared
-from gemmgen.calls.replay import LOG
 from gemmgen.calls.table_shapes import known_sizes
 from gemmgen.model import fields
 from gemmgen.model.dtypes import FLOATS, DType
-from gemmgen.model.environment import getenv
+from gemmgen.model.environment import LOG, getenv
 from gemmgen.model.problem import LARGEST_SIZE, WIDEST_ACCESS, Problem
 from gemmgen.runtime.cards import card
 from gemmgen.runtime.cpu_threads import thread_count

@@ -16,9 +16,9 @@ from gemmgen.calls import lookup
 from gemmgen.calls.decisions import Decisions
 from gemmgen.calls.forms import Selector, Values, selector
 from gemmgen.calls.launch import binder_on, place_workspace, scratch_on
-from gemmgen.calls.replay import LOG, Geometry, Seen
+from gemmgen.calls.replay import Geometry, Seen
 from gemmgen.model.configuration import current
-from gemmgen.model.environment import getenv
+from gemmgen.model.environment import LOG, getenv
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.runtime.cpu_threads import thread_count
 from gemmgen.torch.warm.scripts import Script, Step, Writer
