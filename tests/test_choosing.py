@@ -28,7 +28,8 @@ def chosen(target, dtype, count, m, n, k, **options):
         ("float64", (500_000, 6, 5, 7), {}, ["tiny"]),
         ("float32", (1, 33, 33, 903168), {}, ["staged", "sliced"]),
         ("bfloat16", (1, 256, 256, 300_000), {}, ["hopper", "sliced"]),
-        ("float32", (300, 1, 900, 700), {}, ["staged-4x"]),
+        ("float32", (300, 1, 900, 700), {}, ["dots"]),
+        ("float32", (300, 4, 900, 700), {}, ["staged-4x"]),
         ("float32", (1, 6_000_000, 3, 3), {}, ["tiny"]),
     ],
 )

@@ -72,6 +72,18 @@ def test_a_gate(card, gate):
     card.check(gemmgen.gemm(*arrays, config=config, **options), np.maximum(first, 0) * second)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "shape", "layouts"),
+    [
+        ("float32", (3, 1, 300, 401), ({}, {}, {})),
+        ("float64", (2, 290, 2, 77), ALONG_THE_SIDES),
+        ("bfloat16", (2, 1, 263, 99), ({}, {"transposed": True, "pitch": 99}, {})),
+    ],
+)
+def test_a_vector_or_two_and_a_matrix(card, dtype, shape, layouts):
+    check_product(card, WHOLE, dtype, shape, layouts)
+
+
 def test_a_table(card):
     function, arrays, options, outputs = calls.listed(card, gemmgen.gemm_array, [(2, 3, 150)] * 7)
     function(*arrays, **options, config=configs(WHOLE, function, *arrays, **options)[0])

@@ -8,7 +8,7 @@ import msgspec
 from gemmgen.model.config import DotsConfig, Tile
 from gemmgen.model.dtypes import DType
 from gemmgen.model.facts import PROCESSORS
-from gemmgen.model.problem import Problem
+from gemmgen.model.problem import WIDEST_ACCESS, Problem
 from gemmgen.model.terms import known
 from gemmgen.targets.gpu.dots import geometry
 from gemmgen.targets.gpu.dots.geometry import THREADS
@@ -16,7 +16,7 @@ from gemmgen.targets.gpu.geometry import LINE, SECTOR, power_of_two, sums_bytes
 from gemmgen.targets.heuristics.estimates import GpuCase, memory_cycles, needs_wide_sums, slowest
 from gemmgen.targets.parts.geometry import has_uneven_sizes, tile_count
 
-_MOST_RESULTS, _LEAST_TERMS = 256, 16
+_MOST_RESULTS, _MOST_VECTORS, _LEAST_TERMS = 256, 2, 16
 _LONGEST_SIDES = (8, 4)
 _MOST_SUMS_BYTES = 256
 _MOST_MULTIPLY_ADDS = 512  # In a round, which is compiled twice.
@@ -27,15 +27,23 @@ _INSTRUCTIONS_FOR_A_LOAD = 3
 
 def candidates(case: GpuCase) -> Iterator[DotsConfig]:
     problem, call, chip, _ = case
-    spec, (m, n, k) = problem.spec, map(problem.size, "mnk")
-    is_few = m * n <= _MOST_RESULTS and k >= max(_LEAST_TERMS, 2 * min(m, n))
+    spec = problem.spec
     is_plain = not (has_uneven_sizes(spec) or spec.has_picked_rows or spec.has_indices)
-    if not is_plain or problem.is_empty or not is_few:
+    if not is_plain or problem.is_empty or not _suits(problem):
         return
     for whole in dict.fromkeys(_config(problem, side) for side in _LONGEST_SIDES):
         for config in (whole, msgspec.structs.replace(whole, sliced=True)):
             if all(geometry.conditions(call, spec, config, chip)):
                 yield config
+
+
+def _suits(problem: Problem) -> bool:
+    """Whether there are few results, or a vector or two meet a matrix. Tensor cores stream such a
+    matrix faster, if it has narrow elements in aligned rows."""
+    m, n, k = map(problem.size, "mnk")
+    is_aligned = problem.alignment("a" if m > n else "b").start >= WIDEST_ACCESS
+    is_thin = min(m, n) <= _MOST_VECTORS and (problem.spec.dtype.size >= 4 or not is_aligned)
+    return (m * n <= _MOST_RESULTS or is_thin) and k >= max(_LEAST_TERMS, 2 * min(m, n))
 
 
 def _config(problem: Problem, longest: int) -> DotsConfig:

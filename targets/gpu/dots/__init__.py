@@ -1,1 +1,1 @@
-"""The dots family: few results with a sum of any length, which threads share."""
+"""The dots family: few results, or a thin output, with sums that threads share."""

@@ -15,8 +15,9 @@ SHARERS = "sharers"
 TILES_FIRST = "tiles_first"
 """The field for whether adjacent threads take adjacent tiles, and not adjacent terms of one."""
 _WANTED = "wanted_sharers"
-_MOST_SHARERS_APART = 8
-MOST_SLICED_TILES = THREADS // _MOST_SHARERS_APART  # In one block.
+# With more sharers than usual, a block reads less than a line of each row.
+_USUAL_SHARERS_APART, _MOST_SHARERS_APART = 8, 32
+MOST_SLICED_TILES = THREADS // _USUAL_SHARERS_APART  # In one block.
 _BLOCKS_TO_FILL = 8  # A multiprocessor.
 _LEAST_ROUNDS = 2
 # Each of a thread's sums passes through shared memory, which takes about as long as so many terms.
@@ -74,7 +75,7 @@ def takes_tiles_first(call: Facts, spec: Spec) -> Size:
 def sharers(call: Facts, spec: Spec, config: DotsConfig) -> Size:
     """Enough to read whole lines, to keep blocks short and to fill the chip, if each has work."""
     tile, is_apart = config.tile, takes_tiles_first(call, spec)
-    limit = select(is_apart, _MOST_SHARERS_APART, THREADS)
+    limit = select(is_apart, _USUAL_SHARERS_APART, THREADS)
     if config.sliced:
         return limit
     in_a_line = select(is_apart, 1, LINE // (run(spec, config) * spec["a"].dtype.size))
@@ -82,6 +83,7 @@ def sharers(call: Facts, spec: Spec, config: DotsConfig) -> Size:
     filling = (
         call[facts.PROCESSORS] * (_BLOCKS_TO_FILL * THREADS) // most(tile_count(call, tile), 1)
     )
+    limit = most(limit, least(filling // 2, _MOST_SHARERS_APART))
     return least(most(in_a_line, call["k"] // terms, filling), divided_up(call["k"], tile.k), limit)
 
 
