@@ -58,7 +58,8 @@ def print_scaling(rows: list[Row], device: str) -> None:
     for name, (small, large) in tenfold_growth(rows, device):
         print(
             f"scaling: {name} takes {large.seconds / small.seconds:.1f} times as long with ten"
-            f" times the batch; workspace {small.workspace_bytes} and {large.workspace_bytes} bytes"
+            f" times the batch, and {large.cold / small.cold:.1f} from cold caches; workspace"
+            f" {small.workspace_bytes} and {large.workspace_bytes} bytes"
         )
 
 

@@ -10,7 +10,7 @@ import gemmgen
 from benchmarks import contractions, workload
 from benchmarks.host import random_lists
 from benchmarks.suite import Row
-from benchmarks.timing import median_seconds
+from benchmarks.timing import cold_seconds, median_seconds
 
 _FACTOR = 10
 _LEAST_BATCH = 3
@@ -18,7 +18,11 @@ _ENTRIES = 300
 
 
 class Cost(NamedTuple):
+    """Repeated on the host, a tenth may stay in a cache that the whole outgrows. So each is also
+    timed `cold`, as a GPU's calls always are."""
+
     seconds: float
+    cold: float
     workspace_bytes: int
 
 
@@ -48,7 +52,9 @@ def _with_batch(row: Row, batch: int) -> Row:
 
 def _cost(call: "partial[Any]", device: str) -> Cost:
     planned = gemmgen.plan(call.func, *call.args, **call.keywords)
-    return Cost(median_seconds({"gemmgen": call}, device)["gemmgen"], planned.workspace_bytes)
+    seconds = median_seconds({"gemmgen": call}, device)["gemmgen"]
+    cold = cold_seconds(call) if device == "cpu" else seconds
+    return Cost(seconds, cold, planned.workspace_bytes)
 
 
 def _cost_on_host(call: "partial[Any]") -> Cost:

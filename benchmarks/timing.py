@@ -34,6 +34,16 @@ def median_seconds(
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def cold_seconds(call: Call) -> float:
+    """The median by the host's clock, with the host's caches flushed before each call."""
+    times = []
+    for _ in range(ROUNDS):
+        _flushed("cpu").add_(1)
+        time.sleep(_SECONDS_FOR_THREADS_TO_SLEEP)
+        times.append(_seconds_of(call))
+    return statistics.median(times)
+
+
 def captured(call: Call) -> Call:
     """What replays it as a CUDA graph. It must have run before."""
     graph = torch.cuda.CUDAGraph()
@@ -53,7 +63,7 @@ def _on_card(flush: Callable[[torch.Tensor], object], call: Call) -> list[float]
     events = [torch.cuda.Event(enable_timing=True) for _ in range(2 * CALLS_IN_A_ROUND)]
     spans, stream = list(zip(events[::2], events[1::2], strict=True)), torch.cuda.current_stream()
     for start, end in [spans[0], *spans]:
-        flush(_flushed())
+        flush(_flushed("cuda"))
         start.record(stream)
         call()
         end.record(stream)
@@ -64,14 +74,15 @@ def _on_card(flush: Callable[[torch.Tensor], object], call: Call) -> list[float]
 def _on_host(call: Call) -> list[float]:
     time.sleep(_SECONDS_FOR_THREADS_TO_SLEEP)
     call()
-    times = []
-    for _ in range(CALLS_IN_A_ROUND):
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return times
+    return [_seconds_of(call) for _ in range(CALLS_IN_A_ROUND)]
+
+
+def _seconds_of(call: Call) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
 
 
 @cache
-def _flushed() -> torch.Tensor:
-    return torch.zeros(_FLUSHED_BYTES // 4, dtype=torch.float32, device="cuda")
+def _flushed(device: str) -> torch.Tensor:
+    return torch.zeros(_FLUSHED_BYTES // 4, dtype=torch.float32, device=device)
