@@ -42,6 +42,7 @@ class StagedCosts(_Table, frozen=True):
     copy: Cycles  # One asynchronous copy by a warp.
     realigned_copy: Cycles  # A warp's 16-byte units, cut from aligned loads.
     multiplying: Factor  # On the time at the chip's `multiply_adds`.
+    thin_multiplying: Factor  # On that, in a thin tile, which reads an element for four sums.
     idle_warp: Factor  # What a warp past the output's edge costs, of a busy one.
     running_alone: Factor  # On a step's work, for a block that has its multiprocessor to itself.
     stored_words: PerCycle  # Of 4 bytes, to aligned rows.
@@ -103,6 +104,7 @@ class HopperCosts(_Table, frozen=True):
     step_start: Cycles  # The least that a step takes, beside asking for its boxes.
     issued_box: Cycles  # A producer's asking for one box.
     stored_line: Cycles  # 128 bytes of results, on the way to L2.
+    lone_turn: Factor  # On a pingpong block's only tile, which leaves one warpgroup idle.
     promoting_alone: Factor  # On fp8's arithmetic, when no other warpgroup multiplies meanwhile.
     row_in_registers: Cycles  # Reading a step of one row of TF32 that does not run along k.
     turned_column: Cycles  # Transposing a step of one such column in its stage.

@@ -262,7 +262,9 @@ def cycles(case: GpuCase, config: HopperConfig) -> float:
     each += costs.claimed_picks * (config.claims and tile.has_picks)
     count = problem.count * prod(tile.counts.values()) * slices
     busy = (main_loop + epilogue) * tile.fullest() ** costs.fullest_weight
-    busy += (_waves(case, config, count) - 1) * each
+    waves = _waves(case, config, count)
+    busy *= costs.lone_turn if waves == 1 and config.consumers == "pingpong" else 1
+    busy += (waves - 1) * each
     busy = max(busy, deepest * tile.step() + costs.tile_start + epilogue)
     l2 = count / slices * config.cluster * traffic / call[PROCESSORS]
     total = slowest(busy, l2, tile.memory(), norm=costs.memory_norm)

@@ -19,7 +19,7 @@ from gemmgen.targets.heuristics.estimates import needs_wide_sums
 from gemmgen.targets.parts.wide_sums import LONGEST_NARROW_SUM
 
 _MOST_KERNELS = 8
-_ROWS = (2, 24, 64, 100, 150, 200, 256, 300, 370, 512, 700, 1024, 1500, 2048, 4000, 12000)
+_ROWS = (2, 24, 64, 100, 150, 200, 256, 300, 370, 512, 700, 1024, 1500, 2048, 4000, 12000, 10**6)
 # An estimate that is this many times the best is as bad as none.
 _WORST = 10.0
 

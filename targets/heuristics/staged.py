@@ -124,6 +124,8 @@ def cycles(case: GpuCase, config: StagedConfig) -> float:
     if config.scaled:
         scaling = _INSTRUCTIONS_TO_SCALE * multiply_adds / tile.k
         multiplying += scaling / chip.multiply_adds[DType.FLOAT32]
+    if tile.size(down) <= geometry.THIN_ROWS:
+        multiplying *= costs.thin_multiplying
     step = busy * (multiplying * costs.multiplying) + _copying(case, config)
     inside = {axis: problem.size(axis) / tiles[axis] for axis in "mn"}
     is_aligned = min(problem.alignment("d")) >= WIDEST_ACCESS
