@@ -5,7 +5,7 @@ from typing import Protocol
 from iree.compiler import ir
 
 from gemmgen.model.config import Config
-from gemmgen.model.forms import Form
+from gemmgen.model.packaging import Packaging
 from gemmgen.model.sorting import Sorting
 from gemmgen.passes.tile_program import TileProgram
 from gemmgen.targets.chip import CpuChip, RocmChip, chip_named
@@ -23,13 +23,13 @@ class Backend(Protocol):
         """The `llvm` or `asm` stage."""
 
 
-def backend_for(target: str, form: Form = "module") -> Backend:
+def backend_for(target: str, packaging: Packaging = "module") -> Backend:
     # Importing a dialect's bindings is part of every cold compile, so only one target's are.
     chip = chip_named(target)
     if isinstance(chip, CpuChip):
         from gemmgen.targets.cpu.backend import CpuBackend
 
-        return CpuBackend(chip, form)
+        return CpuBackend(chip, packaging)
     if isinstance(chip, RocmChip):
         from gemmgen.targets.rocm.backend import RocmBackend
 

@@ -141,7 +141,7 @@ def _check(parts: Mapping[str, Sequence[Part]]) -> None:
 def as_object(recipe: Recipe) -> Recipe | None:
     """The recipe for a CPU kernel's object file, which C links; None for a GPU's kernel."""
     is_cpu = isinstance(chip_named(recipe.target), CpuChip)
-    return msgspec.structs.replace(recipe, form="object") if is_cpu else None
+    return msgspec.structs.replace(recipe, packaging="object") if is_cpu else None
 
 
 def compiled_kernels(recipes: Sequence[Recipe]) -> dict[Recipe, Kernel]:

@@ -13,7 +13,7 @@ from gemmgen.model import fields
 from gemmgen.model.config import CpuConfig
 from gemmgen.model.dtypes import INTEGERS, NIBBLES, DType
 from gemmgen.model.errors import ArgumentError
-from gemmgen.model.forms import Buffer, Standalone
+from gemmgen.model.packaging import Buffer, Standalone
 from gemmgen.model.problem import Problem
 from gemmgen.model.spec import Operand
 from gemmgen.plans.planned import PlannedCall
@@ -42,14 +42,14 @@ def standalone_recipe(name: str, planned: PlannedCall) -> Recipe:
             reals |= {number: float(value.real), fields.imaginary(number): float(value.imag)}
     arrays = [x for x in spec.operands if x.storage == "array"]
     written = [*spec.outputs, *spec.output_scales]
-    form = Standalone(
+    packaging = Standalone(
         tuple(_buffer(problem, x) for x in arrays if x not in written),
         tuple(_buffer(problem, x) for x in written),
         tuple(integers.items()),
         tuple(reals.items()),
         prepared.workspace_bytes,
     )
-    return msgspec.structs.replace(recipe, form=form)
+    return msgspec.structs.replace(recipe, packaging=packaging)
 
 
 def _buffer(problem: Problem, operand: Operand) -> Buffer:

@@ -8,7 +8,6 @@ from gemmgen.arrays.array import Array, QuickLibrary
 from gemmgen.arrays.quantized import Quantized
 from gemmgen.arrays.table import Table
 from gemmgen.calls.bind import Call
-from gemmgen.calls.forms import Form, Values, flattened, form_of
 from gemmgen.calls.launch import borrowed_in
 from gemmgen.calls.lists.arguments import (
     SEQUENCES,
@@ -18,15 +17,16 @@ from gemmgen.calls.lists.arguments import (
     wrapped,
 )
 from gemmgen.calls.lists.replay import Choose, ListReplay
+from gemmgen.calls.patterns import Pattern, Values, flattened, pattern_of
 from gemmgen.calls.prepared import Prepared
 from gemmgen.calls.replays import MOST_CONSTANTS, MOST_VARIANTS, Make, Replays, Resolve, as_traced
 from gemmgen.model.configuration import current
 
 
 class _Listed(NamedTuple):
-    """A Form, whose arrays are its lists too, and its replays by their constants and count."""
+    """A Pattern, whose arrays are its lists too, and its replays by their constants and count."""
 
-    form: Form
+    pattern: Pattern
     replays: dict[Values, list[ListReplay]]
 
 
@@ -48,8 +48,8 @@ class ListReplays(Replays):
             return self.run(given, {**options, "extras": tuple(extras)})
         values, kinds = self._flattened(given, options)
         if not constants and (listed := self._listed.get(kinds)):
-            form, replays = listed
-            constants = form.constants(values)
+            pattern, replays = listed
+            constants = pattern.constants(values)
             for replay in replays.get((constants, _count(values)), ()):
                 if (result := replay.run(values)) is not None:
                     return as_given(result) if Quantized in kinds else result
@@ -83,26 +83,26 @@ class ListReplays(Replays):
         are used as given."""
         values, kinds = self._flattened(given, options)
         listed = self._listed.get(kinds)
-        form = listed.form if listed else self._form_of(given, options, call)
-        if form is None:
+        pattern = listed.pattern if listed else self._pattern_of(given, options, call)
+        if pattern is None:
             return
-        arrays = dict(zip(form.arrays.names, form.arrays.of(values), strict=True))
+        arrays = dict(zip(pattern.arrays.names, pattern.arrays.of(values), strict=True))
         if arrays.keys().isdisjoint("abd") or not all(_is_given(call, *x) for x in arrays.items()):
             return
-        replays = self._listed.setdefault(kinds, _Listed(form, {})).replays
+        replays = self._listed.setdefault(kinds, _Listed(pattern, {})).replays
         values = self._flattened(given, as_traced(options, call.settings))[0]
         if len(replays) >= MOST_CONSTANTS:
             replays.clear()
-        alike = replays.setdefault((form.constants(values), _count(values)), [])
+        alike = replays.setdefault((pattern.constants(values), _count(values)), [])
         if not any(x.learn(call, values, prepared) for x in alike):
-            replay = ListReplay(form, call, values, self._choose)
+            replay = ListReplay(pattern, call, values, self._choose)
             if replay.learn(call, values, prepared):
                 alike[:] = [replay, *alike][:MOST_VARIANTS]
 
-    def _form_of(self, given: Values, options: Mapping[str, Any], call: Call) -> Form | None:
+    def _pattern_of(self, given: Values, options: Mapping[str, Any], call: Call) -> Pattern | None:
         whole = [*map(first_entries, self._whole(given, options))]
         named = dict(zip(options, whole[len(given) :], strict=True))
-        return form_of(self._names, tuple(whole[: len(given)]), named, call.settings)
+        return pattern_of(self._names, tuple(whole[: len(given)]), named, call.settings)
 
     def _flattened(self, given: Values, options: Mapping[str, Any]) -> tuple[Values, Values]:
         values = (*given, *options.values())

@@ -19,7 +19,6 @@ from gemmgen.arrays.placeholder import standing_for
 from gemmgen.arrays.table import Table
 from gemmgen.calls.bind import Call
 from gemmgen.calls.decisions import Decisions
-from gemmgen.calls.forms import Form, Values
 from gemmgen.calls.indices import Limit, check_index, limits_of
 from gemmgen.calls.launch import (
     arguments_of,
@@ -31,6 +30,7 @@ from gemmgen.calls.launch import (
 )
 from gemmgen.calls.operands import Scalar, number_of
 from gemmgen.calls.overlap import check_outputs, span_of
+from gemmgen.calls.patterns import Pattern, Values
 from gemmgen.calls.prepared import Prepared
 from gemmgen.calls.unrolled import Steps, runner
 from gemmgen.model import fields
@@ -86,16 +86,16 @@ class _Sized(NamedTuple):
 class Replay:
     """Runs calls like an earlier one, and holds none of its arrays."""
 
-    def __init__(self, form: Form, call: Call, values: Values, geometry: Geometry) -> None:
+    def __init__(self, pattern: Pattern, call: Call, values: Values, geometry: Geometry) -> None:
         library, device, operands = cast(QuickLibrary, call.library), call.device, call.operands
-        self._form, self._library, self._device = form, library, device
-        self.matches = library.matcher(form.arrays.of(values))
+        self._pattern, self._library, self._device = pattern, library, device
+        self.matches = library.matcher(pattern.arrays.of(values))
         self._in_elements = library.shortcuts().in_elements
         self._sizes: dict[Geometry, tuple[int, _Sized]] = {}
         self._decisions, self._seen = Decisions[_Sized](geometry), Seen()
 
         self._threads = thread_count() if device == CPU else None
-        self._names = names = [*form.arrays.names, *call.made]
+        self._names = names = [*pattern.arrays.names, *call.made]
         # As they are stored, where a call reads them as the parts of a Quantized.
         self._layouts = [library.view(x, cast(Array, operands[x]).owner).layout for x in names]
         self._alignments = [x.alignment for x in self._layouts]
@@ -105,7 +105,7 @@ class Replay:
         self._outputs = call.problem.spec.written
         self._given, self._given_tables = (
             [i for i, x in enumerate(each.names) if x in self._outputs]
-            for each in (form.arrays, form.pointers)
+            for each in (pattern.arrays, pattern.pointers)
         )
 
         tables = [x for x in operands.values() if isinstance(x, Table)]
@@ -113,25 +113,25 @@ class Replay:
         self._arguments = arguments_of(
             {x: y for x, y in operands.items() if not isinstance(y, Array)}, call.stream
         )
-        self._numbers = tuple(map(repr, form.numbers.of(values)))
+        self._numbers = tuple(map(repr, pattern.numbers.of(values)))
         self._number_types = _number_types(call)
         # The numbers' values decide int8's types, and whether a null address is read.
         self._are_numbers_free = (
             call.problem.spec.dtype != DType.INT8
             and not any(x.null_entries.size for x in tables)
-            and self._number_types.keys() >= {*form.numbers.names}
+            and self._number_types.keys() >= {*pattern.numbers.names}
         )
 
-        everything = [*names, *form.pointers.names, *form.composites.names]
+        everything = [*names, *pattern.pointers.names, *pattern.composites.names]
         # An output that is taken or Quantized is returned itself, and not its part.
         places = {name: i for i, name in enumerate(everything)}
         results = [places[x.name] for x in call.problem.spec.outputs]
         result = results if isinstance(call.result, tuple) else results[0]
-        self._run = runner(form, values, self._steps(call), self._given, result)
+        self._run = runner(pattern, values, self._steps(call), self._given, result)
 
     def serves(self, call: Call, prepared: Prepared, values: Values) -> bool:
         """Whether a call whose arrays match is also like this one in all else but its sizes."""
-        has_the_numbers = self._numbers == tuple(map(repr, self._form.numbers.of(values)))
+        has_the_numbers = self._numbers == tuple(map(repr, self._pattern.numbers.of(values)))
         return (
             [cast(Array, call.operands[x]).layout.alignment for x in self._names]
             == self._alignments
@@ -178,7 +178,7 @@ class Replay:
             bind=self._bind,
             check_indices=self._check_indices,
             note_writes=note_writes if self._given else None,
-            launch_with_tables=self._launch_with_tables if self._form.pointers.names else None,
+            launch_with_tables=self._launch_with_tables if self._pattern.pointers.names else None,
         )
 
     def _new_sizes(self, geometry: Geometry) -> tuple[int, _Sized] | None:
@@ -217,13 +217,13 @@ class Replay:
             not x and 0 not in y for x, y in zip(addresses, geometry, strict=False)
         ):
             return None
-        if self._form.pointers.names or (self._given and self._may_overlap(addresses, sized)):
+        if self._pattern.pointers.names or (self._given and self._may_overlap(addresses, sized)):
             self._check_overlap(addresses, geometry, values)
         prepared = sized.prepared
         arguments = prepared.fields.copy()
         arguments.update(zip(self._address_fields, addresses))  # noqa: B905
         if self._numbers != key[stop:]:
-            names, numbers = self._form.numbers
+            names, numbers = self._pattern.numbers
             if not self._takes_other_numbers(prepared):
                 return None
             scalars = dict(zip(names, map(number_of, names, numbers(values)), strict=True))
@@ -249,7 +249,7 @@ class Replay:
         return False
 
     def _check_overlap(self, addresses: Values, geometry: Geometry, values: Values) -> None:
-        names, pointers = self._form.pointers
+        names, pointers = self._pattern.pointers
         operands: dict[str, Array | Table] = {
             name: Array(layout, address, self._device, self._library, None)
             for name, layout, address in zip(
@@ -274,7 +274,7 @@ class Replay:
 
     def _sized(self, call: Call, prepared: Prepared) -> _Sized:
         arrays = [cast(Array, call.operands[x]) for x in self._names]
-        given = len(self._form.arrays.names)
+        given = len(self._pattern.arrays.names)
         shapes = [x.library.view("out", x.owner).layout.shape for x in arrays[given:]]
         limits = limits_of(call.problem) if self._device == CPU else {}
         return _Sized(

@@ -9,9 +9,16 @@ from typing import Any, NamedTuple, cast
 from gemmgen.arrays.array import Array, Device, QuickLibrary
 from gemmgen.arrays.table import Table
 from gemmgen.calls.bind import Call
-from gemmgen.calls.forms import Form, Values, flattened, form_of, with_arrays, with_their_parts
 from gemmgen.calls.launch import borrowed_in
 from gemmgen.calls.options import Settings
+from gemmgen.calls.patterns import (
+    Pattern,
+    Values,
+    flattened,
+    pattern_of,
+    with_arrays,
+    with_their_parts,
+)
 from gemmgen.calls.prepared import Prepared
 from gemmgen.calls.replay import Replay
 from gemmgen.calls.unrolled import Recognizer, recognizer
@@ -49,9 +56,9 @@ def as_traced(options: Mapping[str, Any], settings: Settings) -> Mapping[str, An
 
 
 class _Known(NamedTuple):
-    """A Form's replays by their constants, the newest first."""
+    """A Pattern's replays by their constants, the newest first."""
 
-    form: Form
+    pattern: Pattern
     entries: dict[Values, list[_Entry]]
 
 
@@ -78,7 +85,7 @@ class Replays:
             )
             if (known := self._known.get(kinds)) is None:
                 return self._in_full(given, options)
-        constants = known.form.constants(values)
+        constants = known.pattern.constants(values)
         for entry in known.entries.get(constants, ()):
             # Before the run, which may be the one that clears them all.
             self._latest = entry
@@ -108,30 +115,30 @@ class Replays:
         settings, library = call.settings, cast(QuickLibrary, call.library)
         kinds = flattened(given, options)[1]
         known = self._known.get(kinds)
-        form = known.form if known else form_of(self._names, given, options, settings)
-        if form is None:
+        pattern = known.pattern if known else pattern_of(self._names, given, options, settings)
+        if pattern is None:
             return
         options = as_traced(options, settings)
         values = flattened(given, options)[0]
-        arrays = form.arrays.of(values)
+        arrays = pattern.arrays.of(values)
         if not all(
             isinstance(x := call.operands.get(name), Array)
             and x.owner is array
             and type(x.library) is type(library)
-            for name, array in zip(form.arrays.names, arrays, strict=True)
+            for name, array in zip(pattern.arrays.names, arrays, strict=True)
         ):
             return
-        entries = self._known.setdefault(kinds, _Known(form, {})).entries
+        entries = self._known.setdefault(kinds, _Known(pattern, {})).entries
         if len(entries) >= MOST_CONSTANTS:
             entries.clear()
-        alike = entries.setdefault(form.constants(values), [])
+        alike = entries.setdefault(pattern.constants(values), [])
         geometry = (*(x.shape for x in arrays), *map(library.shortcuts().strides, arrays))
         replay = next(
             (x for _, x in alike if x.matches(*arrays) and x.serves(call, prepared, values)), None
         )
         if replay is None:
-            replay = Replay(form, call, values, geometry)
-            entry = recognizer(form, given, options), replay
+            replay = Replay(pattern, call, values, geometry)
+            entry = recognizer(pattern, given, options), replay
             alike[:] = [entry, *alike][:MOST_VARIANTS]
         elif not any(isinstance(x, Table) for x in call.operands.values()):
             # Only now, so that a program whose sizes never change pays nothing for this.

@@ -1,4 +1,4 @@
-"""Writes the steps of a warm call as straight-line Python, for one Form.
+"""Writes the steps of a warm call as straight-line Python, for one Pattern.
 
 Over a few arrays, a loop or a `map` costs more than what it reads, and most calls have no use for
 most steps.
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmgen.arrays.snapshots import Snapshot, snapshot_of
-from gemmgen.calls.forms import Form, Values
+from gemmgen.calls.patterns import Pattern, Values
 from gemmgen.model.configuration import current
 
 Recognizer = Callable[[Values, Mapping[str, Any]], bool]
@@ -85,7 +85,11 @@ def function(values):
 
 
 def runner(
-    form: Form, values: Values, steps: Steps, written: Sequence[int], results: Sequence[int] | int
+    pattern: Pattern,
+    values: Values,
+    steps: Steps,
+    written: Sequence[int],
+    results: Sequence[int] | int,
 ) -> Callable[[Values], Any]:
     """Returns a function from values like these to the result, or to None for a full call.
 
@@ -93,7 +97,7 @@ def runner(
     composites, in that order.
     """
     names = tuple(f"x{i}" for i in range(len(values)))
-    given, numbers, pointers, composites = (x.of(names) for x in form[1:])
+    given, numbers, pointers, composites = (x.of(names) for x in pattern[1:])
     made = [f"y{i}" for i in range(len(steps.allocators))]
     every = [*given, *made, *pointers, *composites]
     places = [f"address_of_{x}" for x in given]
@@ -106,7 +110,7 @@ def runner(
         places=_tuple(places),
         addresses=_tuple(f"address({x})" for x in given),
     )
-    if {*map(type, form.arrays.of(values))} == {np.ndarray}:
+    if {*map(type, pattern.arrays.of(values))} == {np.ndarray}:
         read = _READ_UNLESS_UNCHANGED.format(
             ids=_tuple(f"id({x})" for x in given),
             places=", ".join(places),
@@ -132,15 +136,15 @@ def runner(
     return _defined(source, objects)
 
 
-def recognizer(form: Form, given: Values, options: Mapping[str, Any]) -> Recognizer:
+def recognizer(pattern: Pattern, given: Values, options: Mapping[str, Any]) -> Recognizer:
     """A test for calls like this one. It passes none with tuples, composites, or constants that
     must be read."""
     values = (*given, *options.values())
-    if tuple in map(type, values) or not isinstance(form.constants, itemgetter):
+    if tuple in map(type, values) or not isinstance(pattern.constants, itemgetter):
         return lambda values, options: False
     names = tuple(f"x{i}" for i in range(len(values)))
     objects: dict[str, Any] = {"current": current, "settings": current(), "named": [*options]}
-    tests, constants = ["current() == settings"], form.constants(names)
+    tests, constants = ["current() == settings"], pattern.constants(names)
     for name, value in zip(names, values, strict=True):
         objects[f"type_of_{name}"] = type(value)
         tests.append(f"{name} is None" if value is None else f"type({name}) is type_of_{name}")

@@ -5,8 +5,8 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from gemmgen.model.config import Config
-from gemmgen.model.forms import Form
 from gemmgen.model.kernel import Kernel
+from gemmgen.model.packaging import Packaging
 from gemmgen.model.sorting import Sorting
 from gemmgen.model.spec import Spec
 
@@ -24,7 +24,7 @@ class Recipe(Struct, frozen=True, cache_hash=True, tag=True):
     config: Config
     target: str
     edited_ir: str | None = None
-    form: Form = "module"
+    packaging: Packaging = "module"
 
 
 class Request(Struct, frozen=True):

@@ -29,7 +29,7 @@ from gemmgen.targets.parts import wide_sums
 
 
 def compile_kernel(recipe: Recipe) -> Kernel:
-    backend = backend_for(recipe.target, recipe.form)
+    backend = backend_for(recipe.target, recipe.packaging)
     with _context():
         module, reach = _linalg(recipe)
         *_, (_, vector) = _shared_stages(module, recipe)

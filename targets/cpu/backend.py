@@ -12,8 +12,8 @@ from gemmgen.dialects.control import on_stack
 from gemmgen.dialects.values import Int, i32
 from gemmgen.model import fields
 from gemmgen.model.config import Config
-from gemmgen.model.forms import Form, Standalone
 from gemmgen.model.kernel import Field, Interface, Launch
+from gemmgen.model.packaging import Packaging, Standalone
 from gemmgen.model.sorting import Sorting
 from gemmgen.passes.legalize import convert_narrow_floats, expand_elementary, use_intrinsics
 from gemmgen.passes.tile_program import TileProgram
@@ -44,7 +44,7 @@ _AS_AN_OBJECT = (
 @dataclass(frozen=True)
 class CpuBackend:
     chip: CpuChip
-    form: Form
+    packaging: Packaging
 
     def lower(self, program: TileProgram, config: Config) -> Lowered:
         with self._kernel() as (module, arguments):
@@ -71,8 +71,12 @@ class CpuBackend:
 
     @contextmanager
     def _kernel(self) -> Iterator[tuple[ir.Module, Arguments]]:
-        form = self.form
-        shell = shells.TensorShell(form) if isinstance(form, Standalone) else shells.BlockShell()
+        packaging = self.packaging
+        shell = (
+            shells.TensorShell(packaging)
+            if isinstance(packaging, Standalone)
+            else shells.BlockShell()
+        )
         module = ir.Module.parse(shell.text())
         (function,) = find(module.operation, "func.func")
         body = function.regions[0].blocks[0]
@@ -84,7 +88,7 @@ class CpuBackend:
         run_passes(module, "cse")
 
     def binary(self, module: ir.Module) -> bytes:
-        if self.form == "object":
+        if self.packaging == "object":
             return run_iree(module, [*_flags(self.chip, module), *_AS_AN_OBJECT], None).ending(".o")
         return run_iree(module, _flags(self.chip, module), None).ending(".vmfb")
 

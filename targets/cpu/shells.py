@@ -12,8 +12,8 @@ from gemmgen.dialects.numbers import Number
 from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model import fields
 from gemmgen.model.dtypes import DType
-from gemmgen.model.forms import LIBRARY_NAME, Buffer, Standalone
 from gemmgen.model.kernel import Field
+from gemmgen.model.packaging import LIBRARY_NAME, Buffer, Standalone
 from gemmgen.passes.traversal import find
 from gemmgen.targets.cpu.geometry import CACHE_LINE
 from gemmgen.targets.parts.arguments import Arguments, Memory

@@ -12,9 +12,9 @@ from gemmgen.targets.cuda import threads
 from gemmgen.targets.cuda.byte_mma import ByteMma
 from gemmgen.targets.cuda.mma import HalfMma, StackedMma, Tf32Mma, WideMma
 from gemmgen.targets.gpu.fma_atom import FmaAtom
+from gemmgen.targets.gpu.geometry import THIN_ROWS
 from gemmgen.targets.gpu.hardware import Atom, Near
 from gemmgen.targets.gpu.realign import load_words
-from gemmgen.targets.gpu.staged.geometry import THIN_ROWS
 from gemmgen.targets.gpu.thin_atom import ThinAtom
 from gemmgen.targets.parts.scope import Scope
 

@@ -20,6 +20,7 @@ SECTOR, LINE = 32, 128  # The bytes in L2's units.
 BANKS, BANK_BYTES = 32, 4
 NARROWEST_COPY = 4  # The bytes in an asynchronous copy to shared memory.
 SLAB_PADDING = 8  # With this, the rows that a warp writes at once lie in different banks.
+THIN_ROWS = 4  # Of the tile that has an atom of its own.
 REPACKING_THREADS, UNITS_IN_A_THREAD = 256, 4
 REPACKED_ROWS = 64  # Of a tile that is repacked by elements. Each is a line.
 CHUNK = 4096  # The bytes of a table's copy that a warp writes at a time.

@@ -10,9 +10,9 @@ from gemmgen.dialects.values import Int, Pointer
 from gemmgen.model.dtypes import DType
 from gemmgen.model.problem import WIDEST_ACCESS
 from gemmgen.passes.tile_program import TileProgram
+from gemmgen.targets.gpu.geometry import THIN_ROWS
 from gemmgen.targets.gpu.hardware import Atom, Registers
 from gemmgen.targets.gpu.panel import Panel
-from gemmgen.targets.gpu.staged.geometry import THIN_ROWS
 
 
 class ThinAtom(Atom):

@@ -11,7 +11,7 @@ from gemmgen.model.facts import PROCESSORS
 from gemmgen.model.problem import WIDEST_ACCESS, Problem
 from gemmgen.model.quantization import WHOLE, scales_of
 from gemmgen.model.spec import Spec
-from gemmgen.targets.gpu.geometry import NARROWEST_COPY, with_copies
+from gemmgen.targets.gpu.geometry import NARROWEST_COPY, THIN_ROWS, with_copies
 from gemmgen.targets.gpu.staged import geometry
 from gemmgen.targets.heuristics import estimates, slicing
 from gemmgen.targets.heuristics.estimates import GpuCase, average_tiles, slowest
@@ -30,7 +30,7 @@ def candidates(case: GpuCase) -> Iterator[StagedConfig]:
     if scaled := _scaled_tilings(case):
         yield from _configs(case, scaled, scaled=True)
         # One float32 tile remains, for edited IR whose scales cannot leave the sums.
-        tilings = [x for x in tilings if x.down > geometry.THIN_ROWS][-1:]
+        tilings = [x for x in tilings if x.down > THIN_ROWS][-1:]
     yield from _configs(case, tilings, scaled=False)
 
 
@@ -83,7 +83,7 @@ def _widened(spec: Spec, scaled: bool) -> str:
 def is_invariant(case: GpuCase, config: StagedConfig) -> bool:
     """The last step goes first, unless it is buffered, so the depth of a step decides the order.
     A copy that turns a factor may order the terms within one otherwise."""
-    spec, thin, scaled = case.problem.spec, geometry.THIN_ROWS, _scaled_tilings(case)
+    spec, thin, scaled = case.problem.spec, THIN_ROWS, _scaled_tilings(case)
     usual = (x for x in scaled or geometry.tilings(case.chip, spec) if x.down > thin)
     ((commonest, _),) = Counter(x.depth for x in usual).most_common(1)
     return (
@@ -124,7 +124,7 @@ def cycles(case: GpuCase, config: StagedConfig) -> float:
     if config.scaled:
         scaling = _INSTRUCTIONS_TO_SCALE * multiply_adds / tile.k
         multiplying += scaling / chip.multiply_adds[DType.FLOAT32]
-    if tile.size(down) <= geometry.THIN_ROWS:
+    if tile.size(down) <= THIN_ROWS:
         multiplying *= costs.thin_multiplying
     step = busy * (multiplying * costs.multiplying) + _copying(case, config)
     inside = {axis: problem.size(axis) / tiles[axis] for axis in "mn"}
@@ -184,7 +184,7 @@ def _copying(case: GpuCase, config: StagedConfig) -> float:
     chip, costs, total = case.chip, case.costs.staged, 0.0
     in_registers = config.buffered or not chip.copies_ahead
     dtype = geometry.multiplied(spec, config.scaled)
-    is_thin = config.tile.size(spec.down) <= geometry.THIN_ROWS
+    is_thin = config.tile.size(spec.down) <= THIN_ROWS
     uses_fma = dtype.real == DType.FLOAT32 and spec.compute == "strict" and not is_thin
     for name, axis, width in zip("ab", "mn", config.alignments, strict=True):
         dtype = spec[name].dtype if dtype.real.size >= 4 and not spec.quantized else dtype

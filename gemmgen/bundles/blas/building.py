@@ -82,4 +82,4 @@ def _held(recipe: Recipe, kernel: Kernel, shape: Shape | None) -> Held:
     sizes = (equal(fact(axis), size) for axis, size in zip("mnk", shape or (), strict=False))
     needs = tuple(dict.fromkeys((*sizes, *kernel.interface.preconditions)))
     own = replace(kernel, interface=replace(kernel.interface, preconditions=needs))
-    return Held(str(recipe.config), own, kernel.binary if recipe.form == "object" else None)
+    return Held(str(recipe.config), own, kernel.binary if recipe.packaging == "object" else None)

@@ -13,7 +13,7 @@ from gemmgen.bundles.c.slots import COMMON, Slots
 from gemmgen.bundles.manifest import KernelEntry, PlanEntry, SelectionEntry, checksum
 from gemmgen.calls.folding import forms_of
 from gemmgen.model.facts import NO_LIMIT
-from gemmgen.model.forms import LIBRARY_NAME
+from gemmgen.model.packaging import LIBRARY_NAME
 from gemmgen.model.problem import Fold
 from gemmgen.model.selection import Sizes
 from gemmgen.model.spec import Spec

@@ -1,11 +1,11 @@
-"""Puts arguments that are lists in the shapes that a Form tells apart."""
+"""Puts arguments that are lists in the shapes that a Pattern tells apart."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from gemmgen.arrays.libraries import is_array
 from gemmgen.arrays.quantized import Quantized, of_lists
-from gemmgen.calls.forms import Values
+from gemmgen.calls.patterns import Values
 from gemmgen.model.errors import Error
 
 

@@ -17,13 +17,13 @@ from gemmgen.arrays.staging import TableBuffer, idle_buffers
 from gemmgen.arrays.table import FIRST_MAPPED_BYTE, STREAM_OF_EACH_THREAD, Table
 from gemmgen.calls.bind import Call
 from gemmgen.calls.decisions import Decisions
-from gemmgen.calls.forms import Form, Values, selector
 from gemmgen.calls.launch import arguments_of, bound, keep_alive, workspace_for
 from gemmgen.calls.lists.members import members_of, table_fields
 from gemmgen.calls.lists.overlap import Overlaps, Spans
 from gemmgen.calls.lists.survey import Survey, Surveyor
 from gemmgen.calls.operands import Scalar, number_of
 from gemmgen.calls.options import Settings
+from gemmgen.calls.patterns import Pattern, Values, selector
 from gemmgen.calls.prepared import Prepared
 from gemmgen.calls.table_shapes import known_sizes
 from gemmgen.model import fields
@@ -83,13 +83,13 @@ class ListReplay:
     Without `choose`, it runs only the sizes that it was given.
     """
 
-    def __init__(self, form: Form, call: Call, values: Values, choose: Choose | None) -> None:
+    def __init__(self, pattern: Pattern, call: Call, values: Values, choose: Choose | None) -> None:
         library, device, operands = cast(QuickLibrary, call.library), call.device, call.operands
-        self._form, self._library, self._device = form, library, device
+        self._pattern, self._library, self._device = pattern, library, device
         self._choose = choose and partial(choose, call.settings, device)
         self._count, self._is_gated = call.problem.count, bool(call.settings.gate)
         self._outputs = call.problem.spec.written
-        self._members = members = members_of(call, form.arrays.names)
+        self._members = members = members_of(call, pattern.arrays.names)
         given = [x for x in members if x.name not in call.made]
         self._made = made = members[len(given) :]
         # Where A's rows and B's columns are.
@@ -97,8 +97,8 @@ class ListReplay:
         self._factors = [slice(x, x + 2 * self._count - 1, 2) for x in starts]
         self._packings = [x.packing(int(x.name == "b")) for x in given if x.name in ("a", "b")]
 
-        places = form.arrays.of(tuple(range(len(values))))
-        place_of = dict(zip(form.arrays.names, places, strict=True))
+        places = pattern.arrays.of(tuple(range(len(values))))
+        place_of = dict(zip(pattern.arrays.names, places, strict=True))
         self._arrays = selector([place_of[x.name] for x in given if not x.is_list])
         self._lists = selector([place_of[x.name] for x in given if x.is_list])
         self._lengths = [self._count for x in given if x.is_list]
@@ -109,9 +109,9 @@ class ListReplay:
         written = [x.entries.start for x in given if x.name in self._outputs]
         self._written = written[0] if written else None
         self._note_writes = library.shortcuts().note_writes
-        everything = [*(x.name for x in given if x.is_list), *form.pointers.names, *call.made]
+        everything = [*(x.name for x in given if x.is_list), *pattern.pointers.names, *call.made]
         # A Quantized output is returned itself, and not its part.
-        order = {name: i for i, name in enumerate([*everything, *form.composites.names])}
+        order = {name: i for i, name in enumerate([*everything, *pattern.composites.names])}
         results = [order[x.name] for x in call.problem.spec.outputs]
         self._result = selector(results) if call.settings.returns_tuple else itemgetter(*results)
 
@@ -121,7 +121,7 @@ class ListReplay:
         self._threads = thread_count() if device == CPU else None
         self._allocators = [library.allocator(x.dtype, device, stream) for x in made]
 
-        tables = {name: cast(Table, operands[name]) for name in form.pointers.names}
+        tables = {name: cast(Table, operands[name]) for name in pattern.pointers.names}
         self._homes = {x.home for x in tables.values()}
         scalars = {name: x for name, x in operands.items() if isinstance(x, Scalar)}
         self._arguments = arguments_of({**scalars, **tables}, call.stream)
@@ -129,8 +129,8 @@ class ListReplay:
         is_int8 = call.problem.spec.dtype == DType.INT8
         are_free = not (is_int8 or any(x.null_entries.size for x in tables.values()))
         # An integer's may decide its own type too, or the bounds of edited IR.
-        are_free &= all(x in scalars and scalars[x].layout in FLOATS for x in form.numbers.names)
-        self._fixed_numbers = None if are_free else [*map(repr, form.numbers.of(values))]
+        are_free &= all(x in scalars and scalars[x].layout in FLOATS for x in pattern.numbers.names)
+        self._fixed_numbers = None if are_free else [*map(repr, pattern.numbers.of(values))]
 
         others = [*tables, *(x.name for x in given if not x.is_list)]
         fixed = {*"".join(call.labels[x] for x in others), *"k" * is_int8}
@@ -146,7 +146,9 @@ class ListReplay:
 
     def learn(self, call: Call, values: Values, prepared: Prepared) -> bool:
         """Takes note of a call that was made in full, unless it is unlike this one."""
-        if members_of(call, self._form.arrays.names) != self._members or not self._serves(values):
+        if members_of(call, self._pattern.arrays.names) != self._members or not self._serves(
+            values
+        ):
             return False
         given = self._reader.read(self.entries(values))
         made = self._made_reader.read(_made_entries(call)) if self._made else (b"", [])
@@ -192,12 +194,12 @@ class ListReplay:
             sized.last = placed
         if self._written is not None:
             self._note_writes(entries[self._written :])
-        pointers = self._form.pointers.of(values)
+        pointers = self._pattern.pointers.of(values)
         tables = self._written_tables(pointers) if pointers else None
         self._launch(sized, placed, values, stream)
         if tables:
             keep_alive(tables, self._homes, self._device, stream)
-        composites = self._form.composites.of(values)
+        composites = self._pattern.composites.of(values)
         return self._result((*self._lists(values), *pointers, *made, *composites))
 
     def _serves(self, values: Values) -> bool:
@@ -206,13 +208,13 @@ class ListReplay:
             and (self._threads is None or self._threads == thread_count())
             and (
                 not self._fixed_numbers
-                or self._fixed_numbers == [*map(repr, self._form.numbers.of(values))]
+                or self._fixed_numbers == [*map(repr, self._pattern.numbers.of(values))]
             )
         )
 
     def _written_tables(self, pointers: Values) -> list[Table]:
         tables = [x._table for x in pointers]
-        for name, table in zip(self._form.pointers.names, tables, strict=True):
+        for name, table in zip(self._pattern.pointers.names, tables, strict=True):
             for library, written in table.owners if name in self._outputs else ():
                 library.note_writes(written)
         return tables
@@ -277,7 +279,7 @@ class ListReplay:
         if (found := sized.prepared.get(bases) or self._chosen(sized, bases)) is None:
             return None
         if self._overlaps and sized.spans:
-            names, pointers = self._form.pointers
+            names, pointers = self._pattern.pointers
             tables = {x: y._table for x, y in zip(names, pointers(values))}  # noqa: B905
             self._overlaps.check(sized.spans, sized.geometry, addresses, tables)
         return _Placed(addresses, sized.geometry + self._pack(*addresses), bases, found[0])
@@ -311,7 +313,7 @@ class ListReplay:
             buffer = TableBuffer(library, device, stream)
         arrays = placed.addresses[: len(self._address_fields)]
         # As text, since 0.0 equals -0.0 and a result can tell them apart.
-        numbers = map(repr, self._form.numbers.of(values))
+        numbers = map(repr, self._pattern.numbers.of(values))
         key = stream, workspace, buffer.put(placed.table), placed.bases, *arrays, *numbers
         (sized.launches.get(key) or self._bind(key, sized, values))()
         idle.append(buffer)
@@ -328,7 +330,7 @@ class ListReplay:
         for name, constant in zip(self._surveyor.constant_fields, constants):  # noqa: B905
             arguments[name] = constant or 0
         arguments.update(zip(self._address_fields, arrays))  # noqa: B905
-        names, numbers = self._form.numbers
+        names, numbers = self._pattern.numbers
         if names and not self._fixed_numbers:
             scalars = {x: number_of(x, y) for x, y in zip(names, numbers(values), strict=True)}
             arguments |= arguments_of(scalars, stream)

@@ -14,8 +14,8 @@ from gemmgen.arrays.array import CPU, alignment_of
 from gemmgen.arrays.torch_library import TorchLibrary, device_of
 from gemmgen.calls import lookup
 from gemmgen.calls.decisions import Decisions
-from gemmgen.calls.forms import Selector, Values, selector
 from gemmgen.calls.launch import binder_on, place_workspace, scratch_on
+from gemmgen.calls.patterns import Selector, Values, selector
 from gemmgen.calls.replay import Geometry, Seen
 from gemmgen.model.configuration import current
 from gemmgen.model.environment import LOG, getenv

@@ -21,9 +21,9 @@ from gemmgen.arrays.array import (
 from gemmgen.arrays.libraries import view
 from gemmgen.arrays.placeholder import Placeholder, standing_for
 from gemmgen.calls.bind import Call
-from gemmgen.calls.forms import selector
 from gemmgen.calls.indices import check_index, limits_of
 from gemmgen.calls.launch import arguments_of, bound, trimmed, workspace_for
+from gemmgen.calls.patterns import selector
 from gemmgen.calls.prepared import Prepared
 from gemmgen.calls.replays import diverted
 from gemmgen.model import fields, terms

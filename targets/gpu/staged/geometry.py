@@ -12,10 +12,16 @@ from gemmgen.model.quantization import OUTPUT_BLOCKS, WHOLE, scales_of
 from gemmgen.model.spec import Spec
 from gemmgen.model.terms import Size, divided_up, is_at_most, least, most, select
 from gemmgen.targets.chip import CudaChip, GpuChip, RocmChip
-from gemmgen.targets.gpu.geometry import SLAB_PADDING, can_copy, can_slice, slicing_grid, sums_bytes
+from gemmgen.targets.gpu.geometry import (
+    SLAB_PADDING,
+    THIN_ROWS,
+    can_copy,
+    can_slice,
+    slicing_grid,
+    sums_bytes,
+)
 from gemmgen.targets.parts.geometry import has_pieces, tile_count
 
-THIN_ROWS = 4
 PREFETCHED_DEPTH = 64
 _SMALL_SHARE, _FEWEST_ROWS = 32, 16
 _WIDEST_BLOCK = max(columns for _, columns in OUTPUT_BLOCKS)

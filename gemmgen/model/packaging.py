@@ -28,5 +28,5 @@ class Standalone(Struct, frozen=True):
     workspace_bytes: int
 
 
-Form = Literal["module", "object"] | Standalone
+Packaging = Literal["module", "object"] | Standalone
 """A module is for the Python runtime, and an object file for a C program."""

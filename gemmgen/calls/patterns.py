@@ -42,7 +42,7 @@ class Places(NamedTuple):
     of: Selector
 
 
-class Form(NamedTuple):
+class Pattern(NamedTuple):
     """Calls whose arguments have the same names and types.
 
     A replay serves those whose `constants` are equal: the values that cannot change, and for each
@@ -58,7 +58,7 @@ class Form(NamedTuple):
 
 
 def flattened(given: Values, options: Mapping[str, Any]) -> tuple[Values, Values]:
-    """The values, with those of tuples spread out, and the kinds that tell their Form and the
+    """The values, with those of tuples spread out, and the kinds that tell their Pattern and the
     process's settings. Then come the source and the index of each that is taken, and last the
     parts of each Quantized."""
     values = (*given, *options.values())
@@ -83,10 +83,10 @@ def with_their_parts(values: Values, kinds: Values) -> tuple[Values, Values]:
     return values, kinds
 
 
-def form_of(
+def pattern_of(
     positional: Sequence[str], given: Values, options: Mapping[str, Any], settings: Settings
-) -> Form | None:
-    """A call's Form, or None if some argument could change unseen."""
+) -> Pattern | None:
+    """A call's Pattern, or None if some argument could change unseen."""
     values, arguments = flattened(given, options)[0], [*positional[: len(given)], *options]
     names = list(_operand_names(arguments, (*given, *options.values())))
     whole = [name for name, x in zip(names, values, strict=False) if type(x) is Taken]
@@ -129,7 +129,7 @@ def form_of(
     kinds = (
         Places([names[i] for i in x], selector(x)) for x in (arrays, numbers, pointers, composites)
     )
-    return Form(constants if readers else select, *kinds)
+    return Pattern(constants if readers else select, *kinds)
 
 
 def selector(places: Sequence[int]) -> Selector:
