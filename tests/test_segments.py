@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 import gemmgen
-from gemmgen import PROBLEM, Pointers, take
+from gemmgen import PROBLEM, Placeholder, Pointers, take
 from tests.support.calls import added_up, picked
+from tests.support.products import configs
 
 STACK = np.ones((4, 3, 3), np.float32)
 SKEWED = np.cumsum([2, 0, 41, 1, 0, 3, 17, 0])
@@ -130,3 +131,14 @@ MANY = np.broadcast_to(np.float32(0), (2**21, 1, 2**12))
 def test_what_is_refused(function, arrays, options, message):
     with pytest.raises(gemmgen.Error, match=message):
         function(*arrays, **{"segments": np.array([1, 4])} | options)
+
+
+def test_large_blocks_on_the_cpu_are_not_read_again_for_each_block_of_registers():
+    def default(side):
+        blocks, ends = (
+            Placeholder(*x) for x in [((9000, side, side), "float32"), ((300,), "int32")]
+        )
+        return str(configs("", gemmgen.gemm, blocks, blocks, segments=ends, target="x86-64-v4")[0])
+
+    assert "tiny" in default(20)
+    assert "tiny" not in default(60)

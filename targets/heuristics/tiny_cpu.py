@@ -58,12 +58,15 @@ def cycles(case: CpuCase, config: TinyCpuConfig) -> float:
         dense = [x for x in elements if parts == 1 and spec[x].unit_axis in ("k", spec.across)]
         dense = [x for x in dense if problem.strides(x).get(inner) != spec[x].dtype.size]
         gathered = sum(size for name, size in elements.items() if name not in dense) / 2
-    factor = across_factor(spec)
-    if spec.is_joined and (factor.unit_axis != spec.across or factor.dtype.parts > 1):
-        # Its sums stay in registers, so each block of them packs every member anew.
+    factor, rereading = across_factor(spec), 0.0
+    if spec.is_joined:
+        # Its sums stay in registers, so each block of them reads, or packs, every member anew.
         blocks = vectors * spec.real_products / (chip.register_rows * chip.register_vectors)
-        gathered += elements[factor.name] * blocks
+        rereading = elements[factor.name] * factor.dtype.size * (blocks - 1) / costs.streamed_bytes
+        is_packed = factor.unit_axis != spec.across or factor.dtype.parts > 1
+        gathered += elements[factor.name] * blocks * is_packed
     each = spec.real_products * vectors * (k / costs.vector_fmas + 1) + parts * gathered
+    each += max(rereading, 0)
     if config.lanes == 1 and not config.in_strips:
         each += _needless_lines(problem) * costs.prefetched_line
         each = max(each, k * _FMA_LATENCY - _OVERLAPPED_CYCLES)
