@@ -29,9 +29,9 @@ def configured_tiles() -> Iterator[None]:
     layout = palette + widths + [0] * 16 + heights + [0] * 8
     memory = on_stack(types.integer(8), len(layout), CACHE_LINE)
     memory.store(vectors.from_lanes([Int.of(x, 8).value for x in layout]))
-    _instruction("llvm.x86.ldtilecfg", [], memory.value)
+    instruction("llvm.x86.ldtilecfg", [], memory.value)
     yield
-    _instruction("llvm.x86.tilerelease", [])
+    instruction("llvm.x86.tilerelease", [])
 
 
 class AmxTile:
@@ -62,7 +62,7 @@ class AmxTile:
                     start = acrosses + column * _ROW_BYTES
                     _move("llvm.x86.tileloaddt164", _ACROSS + column, start, pitch)
                 registers = row * blocking.vectors + column, _DOWN + row, _ACROSS + column
-                _instruction(blocking.atom.intrinsic, list(registers))
+                instruction(blocking.atom.intrinsic, list(registers))
                 for offset in islice(ahead, TILE_SIDE // len(self._rows)):
                     (acrosses + offset).prefetch(level=1)
 
@@ -79,9 +79,9 @@ class AmxTile:
             _move(name, row * self._blocking.vectors + column, place, pitch)
 
 
-def _instruction(name: str, registers: list[int], *operands: ir.Value) -> None:
+def instruction(name: str, registers: list[int], *operands: ir.Value) -> None:
     llvm.call_intrinsic(None, name, [*(Int.of(x, 8).value for x in registers), *operands], [], [])
 
 
 def _move(name: str, register: int, start: Pointer, pitch: int) -> None:
-    _instruction(name, [register], start.value, Int.of(pitch).value)
+    instruction(name, [register], start.value, Int.of(pitch).value)
