@@ -58,6 +58,9 @@ def _configs(case: GpuCase, tilings: list[geometry.Tiling], scaled: bool) -> Ite
         a, b = (max(x, spec[name].dtype.size) for name, x in starts.items())
         can_buffer = chip.copies_ahead and min(a, b) < NARROWEST_COPY and _has_whole_rows(spec)
         feeds = [chip.copies_ahead] if widened else [False, True] if can_buffer else [False]
+        # Beside wide sums, realigning a step that is not buffered spills registers. Invariant
+        # reductions have no other way.
+        feeds = feeds[-1:] if wide and not needs_one_tile(spec) else feeds
         is_lean = min(a, b) == WIDEST_ACCESS and not (wide or scaled or needs_one_tile(spec))
         large = geometry.large_tilings(chip, with_copies(spec, repacked)) if is_lean else []
         # The shortest steps are for FMA. On tensor cores they are mostly barriers.
