@@ -249,6 +249,29 @@ def test_what_is_refused(change, message):
         experts(**given | {"activation": "swiglu"} | change(given))
 
 
+def test_torch_func_gives_gradients_for_each_sample():
+    given, (options, function) = layer("cpu", 6), KINDS["swiglu"]
+    shared = {name: given[name].detach() for name in ("up", "down")}
+    samples = {name: given[name].detach().unflatten(0, (3, 2)) for name in ("x", "ids", "weights")}
+
+    def gradients(run, samples):
+        of_one = torch.func.grad(lambda shared, sample: run(shared | sample).square().sum())
+        return torch.func.vmap(of_one, (None, 0))(shared, samples)
+
+    expected = gradients(lambda x: reference(x, function), samples)
+    assert_near(gradients(lambda x: experts(**x, **options), samples), expected)
+    none = gradients(
+        lambda x: experts(**x, **options), {name: x[:0] for name, x in samples.items()}
+    )
+    assert none["up"].shape == (0, *shared["up"].shape)
+
+
+def test_a_residual_can_be_added_in_place():
+    given, (options, function) = layer("cpu", 9), KINDS["swiglu"]
+    expected = with_gradients(reference(given, function) + given["x"], given)
+    assert_near(with_gradients(experts(**given, **options).add_(given["x"]), given), expected)
+
+
 def test_no_derivative_is_lost_silently():
     given = layer("cpu", 9)
     result = experts(**given, activation="swiglu")
@@ -259,3 +282,11 @@ def test_no_derivative_is_lost_silently():
         dual = torch.autograd.forward_ad.make_dual(given["x"].detach(), given["x"].detach())
         with pytest.raises(gemmgen.Error, match="forward-mode"):
             experts(**given | {"x": dual}, activation="swiglu")
+
+    def total(x):
+        return experts(**given | {"x": x}, activation="swiglu").sum()
+
+    with pytest.raises(gemmgen.Error, match="no second derivative"):
+        torch.func.grad(lambda x: torch.func.grad(total)(x).sum())(given["x"])
+    with pytest.raises(gemmgen.Error, match="forward-mode"):
+        torch.func.hessian(total)(given["x"])

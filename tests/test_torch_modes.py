@@ -18,7 +18,7 @@ from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 import gemmgen  # noqa: E402
 from gemmgen import api  # noqa: E402
-from gemmgen.torch import gemm, gemm_ragged, grouped_mm, registry  # noqa: E402
+from gemmgen.torch import gemm, gemm_ragged, grouped_mm, registry, settings  # noqa: E402
 from gemmgen.torch.options import product_of  # noqa: E402
 from gemmgen.torch.packing import packed  # noqa: E402
 from gemmgen.torch.product import Product  # noqa: E402
@@ -218,7 +218,14 @@ def test_every_operator_of_the_registry_passes_opcheck(device):
     pair, plain = {"epilogue": lambda x: (x, -x)}, {"a": a.detach(), "b": b.detach()}
     swiglu, index = after_product("swiglu", "halves"), torch.arange(9, device=device) % 4 - 1
     ends, options = ends_on(device), [(bias, x, None, 2.0, None) for x in (None, "relu", "swiglu")]
+    weights, down = leaves(device, (9, 1), (3, 3, 3), dtype=torch.float32)
+    form = repr((None, None, False, "relu", None, None, settings.now()))
+    layer = a, index.view(9, 1), weights, down, down, *[None] * 8, form
+    frozen = [x.detach() if isinstance(x, torch.Tensor) else x for x in layer]
+    result, *kept = torch.ops.gemmgen.experts(*frozen, True)
     samples = {
+        "experts": [(*layer, False)],
+        "_experts_backward": [(*frozen, *kept, result, "x weights up")],
         "gemm": [(a, b, *x) for x in options],
         "gemm_ragged": [(a, experts, ends, *options[2])],
         "_keeping": [Product(a, experts, ends, *options[2]).packed],

@@ -91,12 +91,14 @@ def _can_join(call: Product) -> bool:
     return not is_for_the_call and all(x is not PROBLEM for x in operands)
 
 
+def entry_of(x: Tensor, axis: int, i: int) -> Tensor:
+    """A mapped tensor's entry. With none, one of zeros gives the results' shapes."""
+    return x.select(axis, i) if x.shape[axis] else x.sum(axis, dtype=x.dtype)
+
+
 def _one_by_one(call: Product, ids: set[int], count: int) -> Any:
     def entry(i: int) -> Any:
-        # With no entries, one of zeros gives the results' shapes.
-        return call.mapped(
-            lambda x: (x[i] if count else x.sum(0)) if id(x) in ids else x
-        ).dispatch()
+        return call.mapped(lambda x: entry_of(x, 0, i) if id(x) in ids else x).dispatch()
 
     outputs = zip(*[tensors_in(entry(i)) for i in range(count or 1)], strict=True)
     results = [torch.stack(x)[:count] for x in outputs]

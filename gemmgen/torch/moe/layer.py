@@ -8,10 +8,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from gemmgen.arrays import torch_private
 from gemmgen.arrays.quantized import Quantized
-from gemmgen.arrays.torch_library import has_tangent
-from gemmgen.model.errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.sorting import MOST_GROUPS
 from gemmgen.model.spec import Gate
 from gemmgen.torch.epilogues import text_of
@@ -96,8 +94,7 @@ def experts(
         _check_quantize(layer, quantize)
     keeps = torch.is_grad_enabled() and any(y.requires_grad for y in tensors)
     if is_eager:
-        if torch_private.may_have_tangents() and any(map(has_tangent, tensors)):
-            raise UnsupportedError("an input has a forward-mode gradient, which experts would lose")
+        operators.refuse_tangents(tensors)
         if not keeps and direct_way(tensors):
             result = passes.inferred(layer, applied := activation_of(*function))
             _inference.learn(partial(_inferred, applied, formats, layer.quantizes), key, parts)

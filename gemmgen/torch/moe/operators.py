@@ -2,7 +2,7 @@
 
 from ast import literal_eval
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -10,13 +10,17 @@ from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
 from gemmgen.arrays.quantized import Quantized
+from gemmgen.arrays.torch_library import has_tangent
+from gemmgen.arrays.torch_private import apply_at_this_level, may_have_tangents
 from gemmgen.model.errors import UnsupportedError
 from gemmgen.torch import settings
+from gemmgen.torch.batching import entry_of
 from gemmgen.torch.formats import arrays_of, assembled, format_of
 from gemmgen.torch.moe import passes
 from gemmgen.torch.moe.epilogues import Activation, activation_of
 from gemmgen.torch.moe.passes import Kept, Layer
 from gemmgen.torch.moe.routing import Routes
+from gemmgen.torch.registry import below_autograd, define, library, needs_history
 
 # Quantized weights have their codes as `up` and `down`.
 _TENSORS = (
@@ -107,31 +111,72 @@ def _unset_backward(*arguments: Any) -> list[Tensor]:
     ]
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.options, ctx.keeps = inputs[_TENSOR_COUNT:-1], inputs[-1]
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*inputs[:_TENSOR_COUNT], *output[1:])
+class _Forward(torch.autograd.Function):
+    """The node of a layer. A list hides its results from autograd."""
+
+    @staticmethod
+    def forward(ctx: Any, results: list[Tensor], *arguments: Any) -> Tensor:
+        ctx.form, ctx.keeps = arguments[_TENSOR_COUNT:]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*arguments[:_TENSOR_COUNT], *results[1:])
+        return results[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        common, kept = (*saved[:_TENSOR_COUNT], ctx.form), saved[_TENSOR_COUNT:]
+        names = Layer._fields[: Layer._fields.index("up_scale")]
+        asked = zip(names, ctx.needs_input_grad[1:], strict=False)
+        needed, found = [name for name, is_asked in asked if is_asked], {}
+        if gradient is not None:
+            if not ctx.keeps:
+                # A graph that was recorded with gradients off may be run with them on.
+                with torch.no_grad():
+                    _, *kept = _forward(*common, True)
+            each = _backward(*common, *kept, gradient, " ".join(needed))
+            found = dict(zip(needed, each, strict=True))
+        return None, *map(found.get, names), *[None] * (_COMMON_COUNT + 1 - len(names))
 
 
-def _gradients(ctx: Any, gradient: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
-    common, kept = (*saved[:_TENSOR_COUNT], *ctx.options), saved[_TENSOR_COUNT:]
-    names = Layer._fields[: Layer._fields.index("up_scale")]
-    asked = zip(names, ctx.needs_input_grad, strict=False)
-    needed, found = [name for name, is_asked in asked if is_asked], {}
-    if gradient is not None:
-        if not ctx.keeps:
-            # A graph that was recorded with gradients off may be run with them on.
-            with torch.no_grad():
-                _, *kept = _forward(*common, True)
-        each = _backward(*common, *kept, gradient, " ".join(needed))
-        found = dict(zip(needed, each, strict=True))
-    return *map(found.get, names), *[None] * (_COMMON_COUNT + 1 - len(names))
+class _Backward(torch.autograd.Function):
+    """The node of a layer's gradients, which keeps a second derivative from passing for zero."""
+
+    @staticmethod
+    def forward(ctx: Any, results: list[Tensor], *arguments: Any) -> tuple[Tensor, ...]:
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> None:
+        raise UnsupportedError("experts has no second derivative; build the layer from gemm_ragged")
 
 
-def _no_second_derivative(ctx: Any, *gradients: Any) -> None:
-    raise UnsupportedError("experts has no second derivative; build the layer from gemm_ragged")
+def _with_history(operator: Any, keys: Any, *arguments: Any) -> Any:
+    """An operator's Autograd kernel."""
+    tensors = [x for x in arguments if isinstance(x, Tensor)]
+    refuse_tangents(tensors)
+    results = below_autograd(operator, keys, *arguments)
+    if not needs_history(*tensors):
+        return results
+    if operator is _backward:
+        return [*apply_at_this_level(_Backward, [*results], *arguments)]
+    return apply_at_this_level(_Forward, [*results], *arguments), *results[1:]
+
+
+def refuse_tangents(tensors: Sequence[Tensor]) -> None:
+    if may_have_tangents() and any(map(has_tangent, tensors)):
+        raise UnsupportedError("an input has a forward-mode gradient, which experts would lose")
+
+
+def _one_by_one(operator: Any, info: Any, axes: Any, *arguments: Any) -> Any:
+    """An operator's rule for vmap."""
+
+    def entry(i: int) -> Any:
+        pairs = zip(arguments, axes, strict=True)
+        return operator(*[x if axis is None else entry_of(x, axis, i) for x, axis in pairs])
+
+    entries = [entry(i) for i in range(max(info.batch_size, 1))]
+    stacks = (torch.stack(x)[: info.batch_size] for x in zip(*entries, strict=True))
+    return type(entries[0])(stacks), 0
 
 
 def _flops(*arguments: Any, out_val: Any = None) -> Any:
@@ -147,21 +192,18 @@ def _backward_flops(*arguments: Any, out_val: Any = None) -> Any:
 
 
 _KEPT = ", ".join(f"Tensor {name}" for name in Kept._fields)
-_forward = torch.library.custom_op(
-    "gemmgen::experts",
+_forward = define(
+    f"experts({_COMMON}, bool keeps) -> (Tensor{', Tensor' * len(Kept._fields)})",
     _forward_body,
-    mutates_args=(),
-    schema=f"({_COMMON}, bool keeps) -> (Tensor{', Tensor' * len(Kept._fields)})",
+    _unset_forward,
 )
-_backward = torch.library.custom_op(
-    "gemmgen::_experts_backward",
+_backward = define(
+    f"_experts_backward({_COMMON}, {_KEPT}, Tensor gradient, str needed) -> Tensor[]",
     _backward_body,
-    mutates_args=(),
-    schema=f"({_COMMON}, {_KEPT}, Tensor gradient, str needed) -> Tensor[]",
+    _unset_backward,
 )
-_forward.register_fake(_unset_forward)
-_backward.register_fake(_unset_backward)
-_forward.register_autograd(_gradients, setup_context=_keep)
-_backward.register_autograd(_no_second_derivative)
+for _operator in (_forward, _backward):
+    library.impl(_operator, partial(_with_history, _operator), "Autograd", with_keyset=True)
+    torch.library.register_vmap(_operator, partial(_one_by_one, _operator), lib=library)
 register_flop_formula(torch.ops.gemmgen.experts, get_raw=True)(_flops)
 register_flop_formula(torch.ops.gemmgen._experts_backward, get_raw=True)(_backward_flops)

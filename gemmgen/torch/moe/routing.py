@@ -94,8 +94,11 @@ def _sorted_memory(ids: Tensor, groups: int) -> Tensor:
 
 def summed(rows: Tensor | Taken, like: Tensor) -> Tensor:
     """The sums in float32 along the middle axis, for rows of the type and device of `like`."""
-    ones = _one(like).expand(1, int(rows.shape[1]))
-    return api.gemm(ones, rows).squeeze(1)
+    count, terms, width = rows.shape
+    # The result is no view, since autograd would not let a caller add to one in place.
+    sums = like.new_empty(count, width)
+    api.gemm(_one(like).expand(1, int(terms)), rows, out=sums.view(count, 1, width))
+    return sums
 
 
 def _one(like: Tensor) -> Tensor:
