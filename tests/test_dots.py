@@ -76,6 +76,8 @@ def test_a_gate(card, gate):
     ("dtype", "shape", "layouts"),
     [
         ("float32", (3, 1, 300, 401), ({}, {}, {})),
+        ("float32", (1, 2, 132, 2500), ALONG_K),
+        ("complex64", (1, 1, 260, 700), ({}, {}, {})),
         ("float64", (2, 290, 2, 77), ALONG_THE_SIDES),
         ("bfloat16", (2, 1, 263, 99), ({}, {"transposed": True, "pitch": 99}, {})),
     ],
@@ -102,8 +104,9 @@ def test_it_is_the_default_for_few_results(target):
     assert not any(default(*x).startswith("dots") for x in [(10**6, 4, 4, 4), (99, 64, 64, 999)])
 
 
-def test_the_largest_tile_keeps_its_sums_in_registers():
-    a = Placeholder((999, 8, 4096), "bfloat16")
-    b = Placeholder((999, 4096, 8), "bfloat16", strides=(8 * 4096, 1, 4096))
-    config = configs("dots-8x8", gemmgen.gemm, a, b, target="sm_90a")[0]
+@pytest.mark.parametrize(("dtype", "m", "n"), [("bfloat16", 8, 8), ("float64", 2, 512)])
+def test_the_largest_tile_and_the_deepest_round_stay_in_registers(dtype, m, n):
+    a = Placeholder((999, m, 4096), dtype)
+    b = Placeholder((999, 4096, n), dtype, strides=(n * 4096, 1, 4096))
+    config = configs(f"dots-{m}x8(?!.*sliced)", gemmgen.gemm, a, b, target="sm_90a")[0]
     assert not spilled_bytes(assemble("sm_90a", gemmgen.gemm, (a, b), config=config)[1])

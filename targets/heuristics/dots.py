@@ -21,6 +21,7 @@ _LONGEST_SIDES = (8, 4)
 _MOST_SUMS_BYTES = 256
 _MOST_MULTIPLY_ADDS = 512  # In a round, which is compiled twice.
 _WORDS_IN_FLIGHT = 32  # In a thread. With a thousand threads, that hides memory's latency.
+_WORDS_BESIDE_A_VECTOR = 128  # Unless k is sliced, such a product may have few threads.
 _SCHEDULERS = 4
 _INSTRUCTIONS_FOR_A_LOAD = 3
 
@@ -31,10 +32,10 @@ def candidates(case: GpuCase) -> Iterator[DotsConfig]:
     is_plain = not (has_uneven_sizes(spec) or spec.has_picked_rows or spec.has_indices)
     if not is_plain or problem.is_empty or not _suits(problem):
         return
-    for whole in dict.fromkeys(_config(problem, side) for side in _LONGEST_SIDES):
-        for config in (whole, msgspec.structs.replace(whole, sliced=True)):
-            if all(geometry.conditions(call, spec, config, chip)):
-                yield config
+    configs = (_config(problem, x, sliced) for x in _LONGEST_SIDES for sliced in (False, True))
+    for config in dict.fromkeys(configs):
+        if all(geometry.conditions(call, spec, config, chip)):
+            yield config
 
 
 def _suits(problem: Problem) -> bool:
@@ -46,7 +47,7 @@ def _suits(problem: Problem) -> bool:
     return (m * n <= _MOST_RESULTS or is_thin) and k >= max(_LEAST_TERMS, 2 * min(m, n))
 
 
-def _config(problem: Problem, longest: int) -> DotsConfig:
+def _config(problem: Problem, longest: int, sliced: bool) -> DotsConfig:
     spec, dtype, wide = problem.spec, problem.spec.dtype, needs_wide_sums(problem)
     sides = {x: min(1 << (problem.size(x) - 1).bit_length(), longest) for x in "mn"}
     products = spec.real_products
@@ -65,8 +66,12 @@ def _config(problem: Problem, longest: int) -> DotsConfig:
         * {"k": run, axis: min(each[name], sides[axis]), "": 1}[spec[name].unit_axis]
         for name, axis in zip("ab", "mn", strict=True)
     )
-    config = DotsConfig(Tile(k=run, **sides), (a, b), wide=wide)
-    runs = min(_WORDS_IN_FLIGHT // geometry.loaded_words(spec, config), most_terms // run)
+    config = DotsConfig(Tile(k=run, **sides), (a, b), sliced=sliced, wide=wide)
+    fewer, more = sorted(map(problem.size, "mn"))
+    # With elements of other sizes, deeper rounds were as often slower as faster.
+    is_deep = not sliced and fewer <= _MOST_VECTORS < more and dtype.size in (4, 8)
+    words = _WORDS_BESIDE_A_VECTOR if is_deep else _WORDS_IN_FLIGHT
+    runs = min(words // geometry.loaded_words(spec, config), most_terms // run)
     depth = run << max(runs, 1).bit_length() - 1
     return msgspec.structs.replace(config, tile=config.tile._replace(k=depth))
 
