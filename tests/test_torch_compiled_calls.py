@@ -1,5 +1,7 @@
 """The plain calls under torch.compile(fullgraph=True)."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -40,7 +42,7 @@ def counted(a, b, index):
 
 def into_a_list(a, b, index):
     out = a.new_empty(2, len(a), 4)
-    gemmgen.gemm_array([a, a + 1], (b, b), out=out.unbind())
+    gemmgen.gemm_array([a, a + 1], (b, b), out=(out[0], out[1]))
     return out
 
 
@@ -71,14 +73,99 @@ def inputs(device, rows=5):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_call_is_recorded_in_a_whole_graph(device, name):
-    backend = "inductor" if device == "cuda" else "aot_eager"
-    compiled = torch.compile(CALLS[name], fullgraph=True, dynamic=True, backend=backend)
+    compiled = torch.compile(CALLS[name], fullgraph=True, dynamic=True)
     for rows in (5, 7):
         given = inputs(device, rows)
         with torch.compiler.set_stance("default" if rows == 5 else "fail_on_recompile"):
             found, expected = compiled(*given), CALLS[name](*given)
         assert type(found) is type(expected)
         torch.testing.assert_close(found, expected, rtol=0, atol=0, check_stride=True)
+
+
+def added_to_a_matrix(a, b, index, out):
+    gemmgen.gemm(a, b, out[1], out=out[1])
+
+
+def into_a_range(a, b, index, out):
+    gemmgen.gemm(a.expand(2, -1, -1), b, out=out[1:])
+
+
+def into_columns(a, b, index, out):
+    gemmgen.gemm(b.T[:2], a.T, out=out[2, :, 2:].T)
+
+
+def into_each_matrix(a, b, index, out):
+    gemmgen.gemm_array([a, a + 1, a + 2], [b] * 3, out=out.unbind())
+
+
+def into_rows_of_a_matrix(a, b, index, out):
+    gemmgen.gemm(a[:3], b, out=take(out[1], index))
+
+
+def counted_into_a_range(a, b, index, out):
+    gemmgen.gemm(a.expand(2, -1, -1), b, out=out[1:], counts=index[:2])
+
+
+def counted_into_a_copy(a, b, index, out):
+    copy = out[1:].clone()
+    gemmgen.gemm(a.expand(2, -1, -1), b, out=copy, counts=index[:2])
+    out[:2] += copy
+
+
+@pytest.mark.parametrize(
+    ("backend", "dynamic", "infers"),
+    [("inductor", True, False), ("inductor", False, True), ("aot_eager", False, False)],
+)
+@pytest.mark.parametrize(
+    "write",
+    [
+        added_to_a_matrix,
+        into_a_range,
+        into_columns,
+        into_each_matrix,
+        into_rows_of_a_matrix,
+        counted_into_a_range,
+        counted_into_a_copy,
+    ],
+)
+def test_a_view_of_a_slice_is_written_where_it_lies(device, write, backend, dynamic, infers):
+    torch.compiler.reset()
+    compiled = torch.compile(write, fullgraph=True, dynamic=dynamic, backend=backend)
+    # Whole numbers, since a view and its stand-in may get kernels that round differently.
+    given = [(x * 4).round() if x.is_floating_point() else x for x in inputs(device)]
+    for start in (1, 2, 0):
+        found, expected = (torch.arange(120.0, device=device).view(6, 5, 4) for _ in range(2))
+        with torch.inference_mode(infers):
+            compiled(*given, found[start : start + 3])
+        write(*given, expected[start : start + 3])
+        assert torch.equal(found, expected)
+
+
+def test_only_a_view_made_in_the_graph_is_written_through_a_copy():
+    (a, b, _), stack = inputs("cpu"), torch.zeros(2, 5, 4)
+
+    def copies(function, out):
+        compiled = torch.compile(function, fullgraph=True)
+        compiled(out)
+        with mock.patch.object(gemmgen.api, "gemm") as called:
+            compiled(out)
+        return called.call_args.kwargs["out"].data_ptr() != stack[1].data_ptr()
+
+    assert not copies(lambda out: gemmgen.gemm(a, b, out=out), stack[1])
+    assert copies(lambda out: gemmgen.gemm(a, b, out=out[1]), stack)
+
+
+def test_out_with_a_stream_is_left_out_of_the_graph():
+    (a, b, _), graphs = inputs("cpu"), []
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    def write(out):
+        gemmgen.gemm(a + 1, b, out=out[1], stream=7)
+
+    with pytest.raises(gemmgen.Error, match="stream is 7"):
+        write(torch.zeros(2, 5, 4))
+    assert graphs
+    assert not any("gemmgen" in x.code for x in graphs)
 
 
 def test_a_call_is_compiled_by_itself_and_writes_the_callers_out(device):

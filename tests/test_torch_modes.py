@@ -236,7 +236,8 @@ def test_every_operator_of_the_registry_passes_opcheck(device):
         "_scatter": [(a, index, 5)],
         "_plain": [("gemm", *packed(plain | {"out_dtype": None}), True)],
         "_quantize": [packed({"x": a.detach(), "block": (1, 32), "dtype": torch.int8})],
-        "_plain_into": [("gemm", *packed(plain | {"out": "written"}), [before.detach()])],
+        "_plain_into": [("gemm", *packed(plain | {"out": "written"}), [], [before.detach()])],
+        "_plain_out": [("gemm", *packed(plain | {"out": "written"}), [], [before.detach()])],
     }
     import_module("gemmgen.torch.plain")
     for operator in registry._BODIES:

@@ -96,6 +96,13 @@ def base_of(tensor: Any) -> Any:
     return tensor._base if _found("Tensor._base") else None
 
 
+def may_be_a_traced_view(tensor: Any) -> bool:
+    """Whether it may be a view that the compiler will make again from its base."""
+    traced = "_subclasses.functional_tensor.FunctionalTensor"
+    is_base = _found(f"{traced}.is_base_tensor")
+    return not is_base or (isinstance(tensor, _found(traced)) and not is_base(tensor))
+
+
 def may_have_tangents() -> bool:
     """Whether forward-mode differentiation may be under way."""
     is_known = _found("autograd.forward_ad._current_level") is not None

@@ -12,6 +12,7 @@ from gemmgen import api
 from gemmgen.arrays.quantized import Quantized, blocks_shape, checked_block
 from gemmgen.arrays.taken import Taken, check_whole_rows
 from gemmgen.arrays.torch_library import lost_gradient
+from gemmgen.arrays.torch_private import may_be_a_traced_view
 from gemmgen.calls.options import stream_handle
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.formula import Index
@@ -28,6 +29,7 @@ _NOT_FOR_SHAPES = ("batch_axis", "counts", "stream")
 _OWN_FIELDS = ("offsets", "bias", "activation", "gate", "alpha")
 _LISTS = "Tensor[] tensors, SymInt[] integers, float[] reals, str form"
 _PACKED = f"str call, {_LISTS}"
+_WRITING = f"{_PACKED}, Tensor[] before, Tensor(a!)[] out"
 
 
 def recordable(
@@ -39,6 +41,8 @@ def recordable(
         return None
     if not all(name in given for name in positional if name not in _OPTIONAL):
         return None
+    if given.get("stream") is not None and given.get("out") is not None:
+        return None  # That stream would not wait for a copy that compiled code makes to `out`.
     can_pack = all(_can_pack(x) for name, x in given.items() if name not in _READ)
     return given if can_pack and len(tensors_in(given[positional[0]])) else None
 
@@ -83,8 +87,16 @@ def recorded(call: str, given: dict[str, Any]) -> Any:
     if len(missing) < len(results):
         written: list[Tensor] = []
         given["out"] = mapped(lambda x: _moved_to(written, x), out, (Taken, Tensor))
-        _write(call, *packed(given), written)
+        before = written if _keeps_elements(out, given.get("counts")) else []
+        _write(call, *packed(given), before, written)
     return out
+
+
+def _keeps_elements(out: Any, counts: Any) -> bool:
+    """Whether a call may leave a part of `out` as it was."""
+    wrapped: list[Any] = []
+    mapped(wrapped.append, out, (Taken, Quantized))
+    return counts is not None or len(wrapped) > 0
 
 
 def _moved_to(written: list[Tensor], out: Any) -> Any:
@@ -247,11 +259,31 @@ def _one_value(operand: Any) -> Any:
 
 
 def _written(call: str, *arguments: Any) -> None:
-    given, written = unpacked(*arguments[:-1]), iter(arguments[-1])
+    *lists, before, outputs = arguments
+    # Where compiled code gives a copy of `out`, Inductor may have taken it from the wrong offset.
+    for old, new in zip(before, outputs, strict=False):
+        if old.data_ptr() != new.data_ptr():
+            new.copy_(old)
+    given, written = unpacked(*lists), iter(outputs)
     given["out"] = mapped(lambda _: next(written), given["out"], str)
     _run(call, given)
 
 
+def _written_around_views(call: str, *arguments: Any) -> None:
+    """Writes each traced view through a tensor of its own.
+
+    PyTorch makes a view again for an operator that writes it, and often at the wrong place: it
+    drops a symbolic offset, and miscounts that of a base which is itself a slice.
+    """
+    *lists, outputs = arguments
+    wholes = [torch.empty_like(x) if may_be_a_traced_view(x) else x for x in outputs]
+    _write_wholes(call, *lists, wholes)
+    for out, whole in zip(outputs, wholes, strict=True):
+        if whole is not out:
+            out.copy_(whole)
+
+
 _new = define(f"_plain({_PACKED}, bool is_computed) -> Tensor[]", _made, _unset)
-_write = define(f"_plain_into({_PACKED}, Tensor(a!)[] out) -> ()", _written, lambda *x: None)
+_write_wholes = define(f"_plain_into({_WRITING}) -> ()", _written, lambda *x: None)
+_write = define(f"_plain_out({_WRITING}) -> ()", _written_around_views, None)
 _quantize = define(f"_quantize({_LISTS}) -> (Tensor, Tensor)", _quantized_parts, _unset_parts)

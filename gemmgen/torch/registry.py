@@ -33,12 +33,14 @@ _BODIES: dict[Any, Callable[..., Any]] = {}
 _known_keys: dict[int, Any] = {}
 
 
-def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define(schema: str, real: Callable[..., Any], fake: Callable[..., Any] | None) -> Any:
+    """An operator. Without a `fake`, tracers go through `real` and record what that calls."""
     name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    library.impl(name, real, "CompositeExplicitAutograd")
+    library.impl(name, real, "CompositeExplicitAutograd" if fake else "CompositeImplicitAutograd")
     # The kernels read a lazy conjugate as it lies.
     library.impl(name, torch.library.fallthrough_kernel, "Conjugate")
-    torch.library.register_fake(f"gemmgen::{name}", fake, lib=library)
+    if fake:
+        torch.library.register_fake(f"gemmgen::{name}", fake, lib=library)
     operator = getattr(torch.ops.gemmgen, name).default
     _BODIES[operator] = real
     return operator
