@@ -46,6 +46,17 @@ def into_a_list(a, b, index):
     return out
 
 
+def into_a_copy_of_a(a, b, index):
+    hidden = a @ b
+    out = hidden.clone()
+    return gemmgen.gemm(hidden, b.T @ b, out, out=out)
+
+
+def from_a_copy_of_out(a, b, index):
+    out = a @ b
+    return gemmgen.gemm(out.clone(), b.T @ b, out=out)
+
+
 CALLS = {
     "plain": lambda a, b, index: gemmgen.gemm(a + 1, b=b, alpha=2.5, out_dtype=np.float32) * 2,
     "ragged": lambda a, b, index: gemmgen.gemm_ragged(a, b[None], index[:1], activation="swiglu"),
@@ -63,6 +74,7 @@ CALLS = {
         x.__name__: x
         for x in (into_a_slice, into_one_of_two, into_taken_rows, counted, into_a_list)
     },
+    **{x.__name__: x for x in (into_a_copy_of_a, from_a_copy_of_out)},
 }
 
 
@@ -141,18 +153,24 @@ def test_a_view_of_a_slice_is_written_where_it_lies(device, write, backend, dyna
         assert torch.equal(found, expected)
 
 
-def test_only_a_view_made_in_the_graph_is_written_through_a_copy():
-    (a, b, _), stack = inputs("cpu"), torch.zeros(2, 5, 4)
-
-    def copies(function, out):
-        compiled = torch.compile(function, fullgraph=True)
+def test_a_view_that_is_passed_in_is_read_and_written_without_a_copy():
+    (a, b, _), out = inputs("cpu"), torch.zeros(2, 5, 4)[1]
+    compiled = torch.compile(lambda out: gemmgen.gemm(a, b, out, out=out), fullgraph=True)
+    compiled(out)
+    with mock.patch.object(gemmgen.api, "gemm") as called:
         compiled(out)
-        with mock.patch.object(gemmgen.api, "gemm") as called:
-            compiled(out)
-        return called.call_args.kwargs["out"].data_ptr() != stack[1].data_ptr()
+    assert [called.call_args.kwargs[x].data_ptr() for x in ("c", "out")] == [out.data_ptr()] * 2
 
-    assert not copies(lambda out: gemmgen.gemm(a, b, out=out), stack[1])
-    assert copies(lambda out: gemmgen.gemm(a, b, out=out[1]), stack)
+
+@pytest.mark.parametrize("backend", ["inductor", "eager"])
+def test_operands_that_overlap_out_are_read_first(device, backend):
+    def square(x):
+        gemmgen.gemm(x, x, x.T, out=x, epilogue=lambda product, old: product - old, extras=(x,))
+
+    x = torch.arange(16.0, device=device).view(4, 4)
+    expected = x @ x + x.T - x
+    torch.compile(square, fullgraph=True, backend=backend)(x)
+    assert torch.equal(x, expected)
 
 
 def test_out_with_a_stream_is_left_out_of_the_graph():

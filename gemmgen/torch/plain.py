@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +13,11 @@ from gemmgen import api
 from gemmgen.arrays.quantized import Quantized, blocks_shape, checked_block
 from gemmgen.arrays.taken import Taken, check_whole_rows
 from gemmgen.arrays.torch_library import lost_gradient
-from gemmgen.arrays.torch_private import may_be_a_traced_view
 from gemmgen.calls.options import stream_handle
 from gemmgen.model.errors import ArgumentError, ArgumentTypeError
 from gemmgen.model.formula import Index
 from gemmgen.torch import options as reading
+from gemmgen.torch.destinations import around_views, keeps_elements, moved_to, with_outputs
 from gemmgen.torch.epilogues import text_of, trace_from
 from gemmgen.torch.packing import NUMBERS, mapped, packed, tensors_in, unpacked
 from gemmgen.torch.product import Product
@@ -86,25 +87,10 @@ def recorded(call: str, given: dict[str, Any]) -> Any:
     out = tuple(results) if outputs else results[0]
     if len(missing) < len(results):
         written: list[Tensor] = []
-        given["out"] = mapped(lambda x: _moved_to(written, x), out, (Taken, Tensor))
-        before = written if _keeps_elements(out, given.get("counts")) else []
+        given["out"] = moved_to(written, out)
+        before = written if keeps_elements(out, given.get("counts")) else []
         _write(call, *packed(given), before, written)
     return out
-
-
-def _keeps_elements(out: Any, counts: Any) -> bool:
-    """Whether a call may leave a part of `out` as it was."""
-    wrapped: list[Any] = []
-    mapped(wrapped.append, out, (Taken, Quantized))
-    return counts is not None or len(wrapped) > 0
-
-
-def _moved_to(written: list[Tensor], out: Any) -> Any:
-    """`out`, with a word in place of each tensor that is written. An index is only read."""
-    if isinstance(out, Taken):
-        return Taken(mapped(lambda x: _moved_to(written, x), out.source), out.index, out.axis)
-    written.append(out)
-    return "written"
 
 
 def _read_options(given: dict[str, Any]) -> int:
@@ -260,30 +246,10 @@ def _one_value(operand: Any) -> Any:
 
 def _written(call: str, *arguments: Any) -> None:
     *lists, before, outputs = arguments
-    # Where compiled code gives a copy of `out`, Inductor may have taken it from the wrong offset.
-    for old, new in zip(before, outputs, strict=False):
-        if old.data_ptr() != new.data_ptr():
-            new.copy_(old)
-    given, written = unpacked(*lists), iter(outputs)
-    given["out"] = mapped(lambda _: next(written), given["out"], str)
-    _run(call, given)
-
-
-def _written_around_views(call: str, *arguments: Any) -> None:
-    """Writes each traced view through a tensor of its own.
-
-    PyTorch makes a view again for an operator that writes it, and often at the wrong place: it
-    drops a symbolic offset, and miscounts that of a base which is itself a slice.
-    """
-    *lists, outputs = arguments
-    wholes = [torch.empty_like(x) if may_be_a_traced_view(x) else x for x in outputs]
-    _write_wholes(call, *lists, wholes)
-    for out, whole in zip(outputs, wholes, strict=True):
-        if whole is not out:
-            out.copy_(whole)
+    _run(call, with_outputs(unpacked(*lists), before, outputs))
 
 
 _new = define(f"_plain({_PACKED}, bool is_computed) -> Tensor[]", _made, _unset)
 _write_wholes = define(f"_plain_into({_WRITING}) -> ()", _written, lambda *x: None)
-_write = define(f"_plain_out({_WRITING}) -> ()", _written_around_views, None)
+_write = define(f"_plain_out({_WRITING}) -> ()", partial(around_views, _write_wholes), None)
 _quantize = define(f"_quantize({_LISTS}) -> (Tensor, Tensor)", _quantized_parts, _unset_parts)
