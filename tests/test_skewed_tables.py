@@ -59,3 +59,9 @@ def test_tables_of_slight_work_share_their_cells():
     drawn[:, 1] = 32
     cells = [cell_of(planned(x, "bfloat16", "sm_90a").problem, "") for x in drawn]
     assert len({(x.m, x.n, x.k) for x in cells}) == 1
+
+
+def test_a_cell_counts_the_heavy_problems_tiles_and_spans_many_light_ones():
+    tables = ([(1100, 1551, 960), (x, x, 2 * x), (x, x, 2 * x)] for x in (25, 28, 32))
+    ((heavy, _),) = {cell_of(planned(x, "float32", "sm_90a").problem, "").kinds for x in tables}
+    assert (heavy.m, heavy.n) == (9 * 128, 13 * 128)

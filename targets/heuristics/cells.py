@@ -14,7 +14,7 @@ from gemmgen.targets.parts.wide_sums import LONGEST_NARROW_SUM
 
 # Eight bands between powers of two. Up to 2048, no band then crosses a multiple of 128.
 BAND_BITS = 4
-_KIND_BITS = 3
+_KIND_COUNT_BITS, _LIGHT_BITS = 3, 2
 # Multiplications that a GPU ends within about the latency of a launch.
 _SLIGHT = 2**24
 # Added to the alignment of a stride, which then equals no run of small sizes.
@@ -69,9 +69,19 @@ def cell_of(problem: Problem, exact: str) -> Problem:
         values += [(fields.MEMBERS, members), (fields.MEMBER_K, k)]
         k = -(-members * k // (max(count, 1) if spec.has_segments else 1))
     layout = (bounds[0], bounds[1]), problem.alignments, placements, tuple(values)
-    kinds = tuple(Kind(*(rounded(x, _KIND_BITS) for x in kind)) for kind in problem.kinds)
+    kinds = _banded(*problem.kinds) if problem.kinds else ()
     rest = problem.is_empty, problem.guessed, bounds[2], kinds
     return Problem(spec, count, m, n, k, *layout, *rest, max_sms=problem.max_sms)
+
+
+def _banded(heavy: Kind, light: Kind) -> tuple[Kind, Kind]:
+    """The heavy kind is a real problem, whose waves of tiles a wide band would miscount. The light
+    one is an average."""
+    counts = [rounded(x.problems, _KIND_COUNT_BITS) for x in (heavy, light)]
+    return (
+        Kind(counts[0], *(rounded(x) for x in heavy[1:])),
+        Kind(counts[1], *(_middle(x, _LIGHT_BITS) for x in light[1:])),
+    )
 
 
 @in_one_step
