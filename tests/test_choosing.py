@@ -38,6 +38,11 @@ def test_each_family_takes_its_own_problems(dtype, shape, options, words):
     assert all(word in config for word in words), config
 
 
+def test_a_small_factor_is_not_read_by_thousands_of_small_tiles():
+    arrays = Placeholder((24, 40), "bfloat16"), Placeholder((306, 40, 200), "bfloat16")
+    assert planned_call(gemmgen.gemm, arrays, "sm_90a", {}).config.tile.n >= 128
+
+
 def test_the_cpu_packs_nothing_for_dot_products():
     assert chosen("x86-64-v4", "float32", 3000, 1, 1, 700).config.tile.m == 1
 

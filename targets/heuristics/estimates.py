@@ -105,7 +105,7 @@ def memory_cycles(case: GpuCase) -> float:
     problem, spec = case.problem, case.problem.spec
     rows = {"a": problem.m, "b": problem.n * spec.width("n")}
     factors = sum(
-        x * _matrices(problem, name) * element_bytes(spec, name) for name, x in rows.items()
+        x * matrices(problem, name) * element_bytes(spec, name) for name, x in rows.items()
     )
     results = problem.count * problem.m * problem.n * bytes_for_a_result(spec)
     return moving_cycles(case, factors * problem.k + results)
@@ -117,7 +117,8 @@ def element_bytes(spec: Spec, name: str) -> float:
     return spec[name].dtype.bits / 8 + sum(x.dtype.size / prod(x.block) for x in parts)
 
 
-def _matrices(problem: Problem, name: str) -> int:
+def matrices(problem: Problem, name: str) -> int:
+    """How many of a factor there are: one, if the whole batch shares it."""
     strides = [problem.strides(name)[axis] for axis in problem.spec[name].batch_axes]
     return 1 if set(strides) == {0} and not problem.spec[name].taken.strip("mnk") else problem.count
 

@@ -1,7 +1,7 @@
 """The staged family's configurations, and an estimate of their cycles."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import product
 from math import ceil, prod
 
@@ -21,6 +21,7 @@ _SCHEDULERS = 4
 _BUFFERED_STAGES = 2
 _FMA_DEPTH = 8
 _CYCLES_FOR_A_STRAY_ELEMENT = 0.5  # With no unit stride, each lane may take a sector of its own.
+_CYCLES_TO_SERVE_A_LINE = 12  # L2's, for each tile. An H100's times suggest 8 to 16.
 _INSTRUCTIONS_TO_WIDEN, _INSTRUCTIONS_TO_SCALE = 4, 2  # For each code, and for each sum of a step.
 
 
@@ -160,9 +161,21 @@ def cycles(case: GpuCase, config: StagedConfig) -> float:
     l2 = waves * loaded * problem.k / slices / costs.l2_bytes
     memory = estimates.memory_cycles(case) * costs.memory
     total = slowest(waves * work, alone, l2, memory, norm=costs.norm)
+    total = max(total, _most_readers(case, config, tiles) * _CYCLES_TO_SERVE_A_LINE)
     if spec.mode == "grouped":
         total += costs.tail * work * min(waves, residents) * _unevenness(problem)
     return costs.start + total + cutting + estimates.repacking_cycles(case, config.repacked)
+
+
+def _most_readers(case: GpuCase, config: StagedConfig, tiles: Mapping[str, float]) -> float:
+    """The tiles that ask L2 for one line, and so take turns. Only the widest copies pass L1 by."""
+    problem, most = case.problem, 0.0
+    if config.buffered or not case.chip.copies_ahead:
+        return most
+    for name, other, width in zip("ab", "nm", config.alignments, strict=True):
+        if width == WIDEST_ACCESS and not _is_transposed(case, config, name):
+            most = max(most, tiles[other] * problem.count / estimates.matrices(problem, name))
+    return most
 
 
 def _unevenness(problem: Problem) -> float:
@@ -182,13 +195,11 @@ def _atom_rate(case: GpuCase, dtype: DType) -> int:
 
 
 def _copying(case: GpuCase, config: StagedConfig) -> float:
-    """The time to copy a step of both factors. FMA takes one that runs along k by elements."""
+    """The time to copy a step of both factors."""
     spec = with_copies(case.problem.spec, config.repacked)
     chip, costs, total = case.chip, case.costs.staged, 0.0
     in_registers = config.buffered or not chip.copies_ahead
     dtype = geometry.multiplied(spec, config.scaled)
-    is_thin = config.tile.size(spec.down) <= THIN_ROWS
-    uses_fma = dtype.real == DType.FLOAT32 and spec.compute == "strict" and not is_thin
     for name, axis, width in zip("ab", "mn", config.alignments, strict=True):
         dtype = spec[name].dtype if dtype.real.size >= 4 and not spec.quantized else dtype
         warp_bytes = config.tile.size(axis) * config.tile.k * dtype.size / chip.warp_size
@@ -202,6 +213,18 @@ def _copying(case: GpuCase, config: StagedConfig) -> float:
         elif width <= 2 or (width < WIDEST_ACCESS and in_registers):
             total += warp_bytes / WIDEST_ACCESS * costs.realigned_copy
         else:
-            is_transposed = uses_fma and chip.copies_ahead and spec[name].unit_axis == "k"
+            is_transposed = _is_transposed(case, config, name)
             total += warp_bytes / (dtype.size if is_transposed else width) * costs.copy
     return total
+
+
+def _is_transposed(case: GpuCase, config: StagedConfig, name: str) -> bool:
+    """FMA takes a factor that runs along k by elements."""
+    spec = case.problem.spec
+    return (
+        geometry.multiplied(spec, config.scaled).real == DType.FLOAT32
+        and spec.compute == "strict"
+        and config.tile.size(spec.down) > THIN_ROWS
+        and case.chip.copies_ahead
+        and with_copies(spec, config.repacked)[name].unit_axis == "k"
+    )
