@@ -174,7 +174,8 @@ def _most_readers(case: GpuCase, config: StagedConfig, tiles: Mapping[str, float
         return most
     for name, other, width in zip("ab", "nm", config.alignments, strict=True):
         if width == WIDEST_ACCESS and not _is_transposed(case, config, name):
-            most = max(most, tiles[other] * problem.count / estimates.matrices(problem, name))
+            sharers = problem.count if estimates.matrices(problem, name) == 1 else 1
+            most = max(most, tiles[other] * sharers)
     return most
 
 
